@@ -1,0 +1,1 @@
+"""Runs the model: calibration passes, sensitivity, latency and metrics."""

@@ -1,0 +1,1 @@
+"""Streaming statistics, and the ranges chosen from them."""

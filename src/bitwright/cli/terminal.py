@@ -1,0 +1,49 @@
+"""Progress bars and messages on stderr."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from bitwright.records.progress import Progress
+from bitwright.report.escape import printable
+
+
+def console(stderr: bool = False) -> Console:
+    """A console that never reads users' text as markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def complain(kind: str, message: object) -> None:
+    console(stderr=True).print(f"{kind}: {printable(str(message), keep_lines=True)}")
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Live bars on a terminal; in a log, one line for each finished stage."""
+    from rich import progress as bars
+
+    screen = console(stderr=True)
+    if not screen.is_terminal:
+        started: dict[str, float] = {}
+
+        def log(stage: str, done: int, total: int) -> None:
+            start = started.setdefault(stage, time.monotonic())
+            if done >= total:
+                screen.print(f"{printable(stage)}: {done}/{total} in {time.monotonic() - start:.0f} s")
+                del started[stage]
+
+        yield log
+        return
+    label = bars.TextColumn("{task.description}", markup=False)
+    columns = (label, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    with bars.Progress(*columns, console=screen, refresh_per_second=4, redirect_stdout=False) as live:
+        tasks: dict[str, bars.TaskID] = {}
+
+        def show(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = live.add_task(printable(stage))
+            live.update(tasks[stage], completed=done, total=total)
+
+        yield show

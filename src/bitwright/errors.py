@@ -1,0 +1,26 @@
+"""The errors that bitwright raises on purpose."""
+
+
+class BitwrightError(Exception):
+    """Base of every error that bitwright raises on purpose. The message is written for the user."""
+
+
+class InputError(BitwrightError, ValueError):
+    """A model, file, value or option cannot be used. The command exits with 2."""
+
+
+class OutputError(BitwrightError, OSError):
+    """A result cannot be written. What was there before is untouched. The command exits with 2."""
+
+
+class BudgetError(BitwrightError):
+    """No quantized plan keeps the budget. The command exits with 1."""
+
+    def __init__(self, message: str, closest: float | None = None) -> None:
+        super().__init__(message)
+        self.closest = closest
+        """The best figure reached: a drop in percent, or bytes if the size limit was missed."""
+
+
+class BitwrightWarning(UserWarning):
+    """Something that the user should know, which did not stop the job."""

@@ -1,0 +1,1 @@
+"""ONNX models: load, prepare, find layers, run, save."""

@@ -1,0 +1,1 @@
+"""Number formats, quantization parameters, the quantized tensor and its kernels."""

@@ -1,0 +1,1 @@
+"""The jobs that bitwright does, each a short list of stages."""

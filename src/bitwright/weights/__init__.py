@@ -1,0 +1,1 @@
+"""Rounding of weights: scales, smoothing and error feedback."""

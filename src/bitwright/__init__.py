@@ -19,6 +19,16 @@ _HOMES = {
     "BudgetError": "errors",
     "InputError": "errors",
     "OutputError": "errors",
+    "CalibStats": "calibration.stats",
+    "Observer": "calibration.observer",
+    "QuantizationParams": "numerics.params",
+    "QuantizationType": "numerics.params",
+    "NdArrayQTensor": "numerics.qtensor",
+    "QParams": "numerics.qparams",
+    "QuantScheme": "numerics.scheme",
+    "GradientStats": "numerics.gradients",
+    "pack": "pipeline.checkpoints",
+    "unpack": "pipeline.checkpoints",
 }
 
 __all__ = sorted(_HOMES)

@@ -1,0 +1,27 @@
+"""Samples, ready to run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tensors = Mapping[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One run's worth of inputs, in the model's own types."""
+
+    inputs: Tensors
+    ids: NDArray[np.int64]
+    """Each sample's place in the user's data."""
+    label: Array | None = None
+    mask: NDArray[np.bool_] | None = None
+    """Samples by positions, False where a sequence is padding."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ids)

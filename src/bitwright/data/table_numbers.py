@@ -1,0 +1,73 @@
+"""Numbers as spreadsheets write them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?", "-", "\\n"})
+"""Cells that stand for no value in a column of numbers, in lower case."""
+
+_WORDS = {"true": 1.0, "false": 0.0} | {
+    sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
+_CURRENCY = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$")
+_SPACES = " '\u00a0\u202f\u2009\u2019"
+
+
+def _pattern(decimal: str, group: str) -> re.Pattern[str]:
+    point = re.escape(decimal)
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}{_SPACES}][0-9]{{3}})+"
+    return re.compile(rf"[+-]?(?:(?:{whole})(?:{point}[0-9]*)?|{point}[0-9]+)(?:e[+-]?[0-9]+)?")
+
+
+_STYLES = {
+    decimal: (_pattern(decimal, group), str.maketrans(decimal, ".", group + _SPACES))
+    for decimal, group in (".,", ",.")
+}
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def readings(cell: str) -> dict[str, float]:
+    """The cell's value under each decimal mark with which it is a number."""
+    text = cell.strip().lower().replace("\u2212", "-")
+    if text in MISSING or text in _WORDS:
+        return dict.fromkeys(_STYLES, _WORDS.get(text, math.nan))
+    if len(text) > 400:
+        return {}
+    text = _CURRENCY.sub(r"\1", text)
+    exponent = "e-2" if text.endswith("%") and "e" not in text else ""
+    text = text[:-1].rstrip() if exponent else text
+    return {
+        decimal: float(text.translate(plain) + exponent)
+        for decimal, (pattern, plain) in _STYLES.items()
+        if pattern.fullmatch(text)
+    }
+
+
+def is_number(cell: str) -> bool:
+    return not is_missing(cell) and bool(readings(cell))
+
+
+def parse_number(cell: str, decimal: str | None) -> float:
+    """A cell's value, or NaN if it is missing. The `ValueError` says what is wrong with it."""
+    found = readings(cell)
+    if not found:
+        raise ValueError("is not a number. Correct it, or leave the cell empty")
+    if decimal in found:
+        return found[decimal]
+    first, *others = found.values()
+    if others and others[0] != first and not math.isnan(first):
+        raise ValueError(
+            f"could be {first:g} or {others[0]:g}. Save the numbers without thousands separators, "
+            "with a decimal point and commas between the columns"
+        )
+    return first
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks for which some cell is evidence, since it is a number with that mark alone."""
+    found = (readings(cell) for cell in cells if "," in cell or "." in cell)
+    return {mark for each in found if len(each) == 1 for mark in each}

@@ -1,0 +1,165 @@
+"""What every metric offers, and the checks and statistics that they share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from bitwright.records.batch import Array, Batch, Tensors
+from bitwright.records.score import Score
+
+Floats = NDArray[np.float64]
+GROUPS = 16
+"""Samples fall into this many groups for the jackknife."""
+
+
+class NotFiniteError(Exception):
+    """A candidate's output cannot be scored."""
+
+
+class Reference(NamedTuple):
+    shapes: dict[str, tuple[int, ...]]
+    digest: Any
+
+
+class Metric(ABC):
+    """Compares a candidate's outputs with a compact digest of the float model's."""
+
+    name: str
+    description: str
+    """What the drop means."""
+    default_budget: float = 1.0
+    power: int = 2
+    """The drop grows roughly as the amplitude of the noise to this power."""
+    same_shapes = True
+
+    def __init__(self, outputs: Sequence[str]) -> None:
+        self.outputs = tuple(outputs)
+        """The outputs that are scored."""
+        self.why = "It was asked for."
+
+    @abstractmethod
+    def digest(self, batch: Batch, outputs: Tensors) -> Any:
+        """What is kept of the float model's outputs."""
+
+    @abstractmethod
+    def distance(self, batch: Batch, digest: Any, outputs: Tensors) -> float: ...
+
+    @abstractmethod
+    def observe(self, batch: Batch, digest: Any, outputs: Tensors) -> Any:
+        """What the score needs to know of one batch."""
+
+    @abstractmethod
+    def score(self, seen: Sequence[Any], samples: int) -> Score: ...
+
+    def reference(self, batch: Batch, outputs: Tensors) -> Reference:
+        """A small, picklable stand-in for the float model's outputs."""
+        with np.errstate(all="ignore"):
+            return Reference(
+                {name: np.shape(outputs[name]) for name in self.outputs}, self.digest(batch, outputs)
+            )
+
+    def mismatch(self, reference: Reference, outputs: Tensors) -> str | None:
+        for name, shape in reference.shapes.items():
+            if name not in outputs:
+                return f"The output {name!r} is missing."
+            if self.same_shapes and np.shape(outputs[name]) != shape:
+                return (
+                    f"The output {name!r} has the shape {list(np.shape(outputs[name]))}, not {list(shape)}."
+                )
+        return None
+
+    def loss(self, batch: Batch, reference: Reference, outputs: Tensors) -> float:
+        """A smooth mean loss, quadratic in small noise so that layers' losses add. Infinite on failure."""
+        if self.mismatch(reference, outputs):
+            return math.inf
+        try:
+            with np.errstate(all="ignore"):
+                value = self.distance(batch, reference.digest, outputs)
+        except NotFiniteError:
+            return math.inf
+        return max(value, 0.0) if math.isfinite(value) else math.inf
+
+    def tally(self) -> "Tally":
+        return Tally(self)
+
+
+class Tally:
+    """Gathers batches, in a few numbers each, and scores them."""
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self._samples = metric, 0
+        self._seen: list[Any] = []
+        self._failure: str | None = None
+
+    def add(self, batch: Batch, reference: Reference, outputs: Tensors) -> None:
+        self._samples += batch.size
+        self._failure = self._failure or self._metric.mismatch(reference, outputs)
+        if self._failure is None:
+            try:
+                with np.errstate(all="ignore"):
+                    self._seen.append(self._metric.observe(batch, reference.digest, outputs))
+            except NotFiniteError:
+                self._failure = "The outputs have values that are not finite."
+
+    def result(self) -> Score:
+        if self._failure is None and self._seen:
+            with np.errstate(all="ignore"):
+                score = self._metric.score(self._seen, self._samples)
+            if math.isfinite(score.drop):
+                return score
+        failure = self._failure or "The outputs cannot be scored."
+        return Score(math.inf, math.inf, self._samples, math.inf, failure=failure)
+
+
+def checked(array: Array) -> Array:
+    if not np.isfinite(array).all():
+        raise NotFiniteError
+    return array
+
+
+def real_positions(batch: Batch, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
+    """The batch's mask, if an output of this shape has a value for each of its positions."""
+    return batch.mask if batch.mask is not None and batch.mask.shape == shape[:2] else None
+
+
+def by_sample(array: Array, batch: Batch) -> Array:
+    """The array with samples along axis 0; one whose axis 0 is something else counts as one sample."""
+    return array if array.shape[:1] == (batch.size,) else array[np.newaxis]
+
+
+def bounded(
+    drop: float, error: float, groups: int, samples: int, details: Mapping[str, float], slack: float = 0.0
+) -> Score:
+    """A score from shares. With one group nothing is known of the spread, so the bound is twice the drop."""
+    drop = max(drop, 0.0)
+    margin = float(stdtrit(groups - 1, 0.9)) * error if groups > 1 else drop
+    # Losses are skewed, and a low estimate comes with a low error, so the interval is taken on a log scale.
+    upper = drop * math.exp(min(margin / drop, 1.0)) if drop > 0 else 0.0
+    upper = max(upper, drop + margin) + slack
+    known = {key: float(value) for key, value in details.items() if math.isfinite(value)}
+    return Score(100 * float(drop), 100 * float(upper), samples, 100 * float(error), known)
+
+
+def jackknife(estimate: Callable[[NDArray[np.bool_]], float], count: int) -> tuple[float, float, int]:
+    """An estimate from all `count` items, its standard error from leaving out runs of them, and how many.
+
+    Runs of neighbours, rather than scattered items, keep the error honest for the steps of a stream.
+    """
+    groups = min(count, GROUPS)
+    value = estimate(np.ones(count, bool))
+    if groups < 2:
+        return value, 0.0, groups
+    member = np.arange(count) * groups // count
+    partial = np.array([estimate(member != group) for group in range(groups)])
+    partial = np.where(np.isfinite(partial), partial, value)
+    return value, float(np.sqrt((groups - 1) * partial.var())), groups
+
+
+def ratio(top: Array, bottom: Array) -> tuple[float, float, int]:
+    """The jackknife of a ratio of sums, given each sample's part of both."""
+    return jackknife(lambda kept: float(top[kept].sum() / max(bottom[kept].sum(), 1e-300)), len(top))

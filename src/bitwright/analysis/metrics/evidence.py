@@ -1,0 +1,77 @@
+"""What a few runs of the float model show of its task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bitwright.data.roles import is_cache, token_input
+from bitwright.errors import InputError
+from bitwright.records.batch import Array, Batch, Tensors
+from bitwright.records.reading import Reading
+from bitwright.records.signature import Signature, TensorSpec
+
+
+def says(name: str, *words: str) -> bool:
+    return any(word in name.lower() for word in words)
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    signature: Signature
+    batches: Sequence[Batch]
+    outputs: Sequence[Tensors]
+    reading: Reading
+
+    @cached_property
+    def scored(self) -> list[TensorSpec]:
+        """The outputs that are tensors, and neither state nor cache."""
+        state = {output for output, _ in self.reading.state_pairs}
+        found = [
+            spec
+            for spec in self.signature.outputs
+            if spec.name not in state
+            and not is_cache(spec.name)
+            and isinstance(self.outputs[0].get(spec.name), np.ndarray)
+        ]
+        if not found:
+            raise InputError("The model has no tensor output to score, apart from its state.")
+        return found
+
+    @cached_property
+    def floats(self) -> dict[str, Array]:
+        """The first batch's floating-point outputs."""
+        arrays = {spec.name: self.outputs[0][spec.name] for spec in self.scored}
+        return {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
+
+    def all_of(self, name: str) -> list[Array]:
+        return [each[name] for each in self.outputs]
+
+    @cached_property
+    def tokens(self) -> str | None:
+        spec = token_input(self.signature)
+        return spec.name if spec else None
+
+    def per_token(self, array: Array) -> bool:
+        ids = self.batches[0].inputs.get(self.tokens or "")
+        return ids is not None and array.ndim == 3 and array.shape[:2] == ids.shape
+
+    @cached_property
+    def picture(self) -> Array | None:
+        inputs = self.batches[0].inputs.values()
+        return next((x for x in inputs if x.ndim == 4 and {x.shape[1], x.shape[3]} & {1, 3}), None)
+
+    def pick(self, metric: str, ranks: Sequence[int], *preferred: str) -> str:
+        """The float output of a fitting rank, by the first of the preferred words that its name has."""
+        names = [name for name, array in self.floats.items() if array.ndim in ranks]
+        if not names:
+            raise self.unfit(metric, f"a float output with {' or '.join(map(str, ranks))} axes")
+        return next((name for word in preferred for name in names if says(name, word)), names[0])
+
+    def unfit(self, metric: str, needs: str) -> InputError:
+        shapes = ", ".join(f"{s.name!r} {list(self.outputs[0][s.name].shape)}" for s in self.scored[:8])
+        return InputError(
+            f"The {metric} metric needs {needs}, and the model gives {shapes}. "
+            "Use --metric error, or name your own function."
+        )

@@ -1,0 +1,52 @@
+"""Inputs to time a model on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitwright.data.layout import batch_axis
+from bitwright.data.roles import cache, fixed, is_cache, token_input
+from bitwright.records.batch import Array, Batch, Tensors
+from bitwright.records.signature import Signature
+
+
+def decode_step(signature: Signature, batch: Batch, past: int = 128) -> Tensors | None:
+    """One new token of one sequence after `past` cached ones, or None if the model has no growing cache."""
+    tokens = token_input(signature)
+    caches = [spec for spec in signature.inputs if is_cache(spec.name)]
+    if tokens is None or not caches or fixed(tokens, 1) not in (None, 1) or fixed(tokens, 0) not in (None, 1):
+        return None
+    if any(fixed(spec, -2) for spec in caches):
+        return None
+    step: dict[str, Array] = {}
+    for spec in signature.inputs:
+        given = batch.inputs[spec.name]
+        if is_cache(spec.name):
+            shape = (*given.shape[:-2], past, given.shape[-1])
+            plain = batch_axis(signature, spec) == 0 and given.ndim > 2
+            step[spec.name] = np.zeros((1, *shape[1:]), spec.dtype) if plain else cache(spec, 1, past)
+        elif spec.name == "attention_mask":
+            step[spec.name] = np.ones((1, past + 1), spec.dtype)
+        elif spec.name == "position_ids":
+            step[spec.name] = np.full((1, 1), past, spec.dtype)
+        elif spec.name == "use_cache_branch":
+            step[spec.name] = np.ones_like(given)
+        elif given.shape == batch.inputs[tokens.name].shape:
+            step[spec.name] = given[:1, :1].copy()
+        else:
+            step[spec.name] = given[:1] if batch_axis(signature, spec) == 0 else given
+    return step
+
+
+def timing_inputs(signature: Signature, batches: Sequence[Batch], batch_size: int) -> Tensors:
+    """The first batch with `batch_size` samples, repeated if need be; as it is, if its size is fixed."""
+    batch = batches[0]
+    axes = {}
+    for spec in signature.inputs:
+        array, axis = batch.inputs[spec.name], batch_axis(signature, spec) or 0
+        if array.ndim and array.shape[axis] == batch.size and fixed(spec, axis) is None:
+            axes[spec.name] = axis
+    if not axes or fixed(signature.inputs[0], 0) == 1 or all(fixed(out, 0) == 1 for out in signature.outputs):
+        return batch.inputs
+    rows = np.arange(batch_size) % batch.size
+    return {name: x.take(rows, axes[name]) if name in axes else x for name, x in batch.inputs.items()}

@@ -1,0 +1,128 @@
+"""Inputs with a conventional meaning: tokens, masks, positions and caches."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitwright.errors import InputError
+from bitwright.records.batch import Array, Tensors
+from bitwright.records.signature import Signature, TensorSpec
+
+_CACHE = re.compile(r"(past_key_values?|past_(key|value)s?|past|present\w*?)[._]\d+")
+_SEGMENTS = ("token_type_ids", "segment_ids", "token_type")
+_LEAST_VOCABULARY = 32
+
+
+def is_cache(name: str) -> bool:
+    """Whether this is a decoder's key/value cache, going in or coming out."""
+    return _CACHE.match(name) is not None
+
+
+def is_segments(name: str) -> bool:
+    return name.lower().split(":")[0] in _SEGMENTS
+
+
+def is_derived(name: str) -> bool:
+    """Whether `complete` can make this input when the data lacks it."""
+    return is_cache(name) or is_segments(name) or name in ("position_ids", "use_cache_branch")
+
+
+def quoted(names: Iterable[object], most: int = 8) -> str:
+    shown = [repr(name) for name in names]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"
+
+
+def fixed(spec: TensorSpec, axis: int) -> int | None:
+    """The length of an axis, if the model fixes it."""
+    if spec.shape is None or not -len(spec.shape) <= axis < len(spec.shape):
+        return None
+    length = spec.shape[axis]
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def token_input(signature: Signature) -> TensorSpec | None:
+    found = [
+        spec
+        for spec in signature.inputs
+        if spec.dtype.kind in "iu"
+        and (spec.shape is None or len(spec.shape) == 2)
+        and "mask" not in spec.name.lower()
+        and not is_derived(spec.name)
+    ]
+    return next((spec for spec in found if spec.name == "input_ids"), found[0] if found else None)
+
+
+def vocabulary(signature: Signature) -> int | None:
+    """The width of a model's output for each token, if it is wide enough to be a vocabulary."""
+    if token_input(signature) is None:
+        return None
+    widths = [fixed(spec, 2) or 0 for spec in signature.outputs if spec.shape and len(spec.shape) == 3]
+    return max(widths) if widths and max(widths) >= _LEAST_VOCABULARY else None
+
+
+def cache(spec: TensorSpec, samples: int, length: int) -> Array:
+    """A cache of zeros. Its first free axis is the batch and its last the positions."""
+    shape = [fixed(spec, axis) for axis in range(len(spec.shape or ()))]
+    free = [axis for axis, size in enumerate(shape) if size is None]
+    if spec.shape is None or len(free) > 2:
+        raise InputError(f"The model does not fix the shape of its cache {spec.name!r}. Put it in the data.")
+    sizes = dict(zip(reversed(free), (length, samples), strict=False))
+    return np.zeros([size or sizes[axis] for axis, size in enumerate(shape)], spec.dtype)
+
+
+def complete(signature: Signature, given: Tensors) -> dict[str, Array]:
+    """All the model's inputs, in order, with those that follow from the tokens filled in."""
+    lead = token_input(signature)
+    tokens = given[lead.name] if lead and lead.name in given else next(iter(given.values()))
+    inputs = {}
+    for spec in signature.inputs:
+        if spec.name in given:
+            inputs[spec.name] = given[spec.name]
+        elif is_cache(spec.name):
+            inputs[spec.name] = cache(spec, len(tokens), 0)
+        elif spec.name == "position_ids":
+            seen = given.get("attention_mask", np.ones(tokens.shape[:2], bool)) != 0
+            places = np.maximum(np.cumsum(seen, axis=-1) - 1, 0)
+            inputs[spec.name] = places[..., -tokens.shape[-1] :].astype(spec.dtype)
+        elif spec.name == "use_cache_branch":
+            inputs[spec.name] = np.zeros([1] * len(spec.shape or ()), spec.dtype)
+        else:
+            inputs[spec.name] = np.zeros(tokens.shape[:2], spec.dtype)
+    return inputs
+
+
+def _kept(name: str, array: Array) -> NDArray[np.bool_] | None:
+    """The real positions, if these values are a padding mask of any usual convention."""
+    named, zero = "mask" in name.lower(), np.asarray(array == 0)
+    if array.dtype.kind == "f" and (zero | (array <= -1e4)).all() and (named or not zero.all()):
+        keep = zero  # added to the attention scores
+    elif not (zero | (array == 1)).all() or (array.dtype.kind == "f" and not named):
+        return None
+    else:
+        keep = zero if named and "pad" in name.lower() and zero[:, 0].all() else ~zero
+    steps = np.diff(keep.astype(np.int8), axis=1)
+    padded_after, padded_before = (steps <= 0).all(), (steps >= 0).all()
+    if named:
+        return keep if keep.any() and (padded_after or padded_before) else None
+    return keep if padded_after and keep[:, 0].all() else None
+
+
+def find_mask(inputs: Tensors) -> NDArray[np.bool_] | None:
+    """Samples by positions, False for padding, from whichever input is a mask over another."""
+    for name in sorted(inputs, key=lambda name: "mask" not in name.lower()):
+        array = inputs[name]
+        if array.ndim < 2 or not array.size or array.dtype.kind not in "biuf" or is_derived(name):
+            continue
+        if (
+            array.size != len(array) * array.shape[-1]
+            or (keep := _kept(name, array.reshape(len(array), -1))) is None
+        ):
+            continue
+        others = [other.shape[:2] for key, other in inputs.items() if key != name and not is_cache(key)]
+        if keep.shape in others:
+            return keep
+        if name == "attention_mask" and "input_ids" in inputs:  # it covers the cache too
+            return keep[:, -inputs["input_ids"].shape[-1] :]
+    return None

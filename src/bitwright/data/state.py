@@ -1,0 +1,84 @@
+"""Which outputs of a streaming model feed its next step."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from bitwright.data.roles import fixed, is_derived, quoted
+from bitwright.errors import InputError
+from bitwright.records.batch import Array
+from bitwright.records.reading import StatePairs
+from bitwright.records.signature import Signature, TensorSpec
+
+_AFFIX = r"(?:input|output|in|out|new|next|prev|old|init|initial|final|updated)"
+
+
+def _stem(name: str) -> str:
+    """`h0`, `hn`, `h_in` and `new_h` all give `h`."""
+    name = re.sub(rf"^{_AFFIX}[_.]|[_.]{_AFFIX}(?=$|[_.])", "", name.lower())
+    return re.sub(r"(?<=.)[_.]?[0n]$", "", name)
+
+
+def _fits(output: TensorSpec, spec: TensorSpec) -> bool:
+    if output.dtype != spec.dtype:
+        return False
+    if output.shape is None or spec.shape is None:
+        return True
+    sizes = ((fixed(output, axis), fixed(spec, axis)) for axis in range(len(spec.shape)))
+    return len(output.shape) == len(spec.shape) and all(None in pair or pair[0] == pair[1] for pair in sizes)
+
+
+def _checked(signature: Signature, pairs: StatePairs) -> StatePairs:
+    inputs, outputs = ({spec.name: spec for spec in side} for side in (signature.inputs, signature.outputs))
+    for output, name in pairs:
+        if output not in outputs or name not in inputs:
+            raise InputError(
+                f"--state {output}={name} must name an output ({quoted(outputs)}), "
+                f"then an input ({quoted(inputs)})."
+            )
+        if not _fits(outputs[output], inputs[name]):
+            raise InputError(f"The output {output!r} cannot feed {name!r}: their types or shapes differ.")
+    if len({name for _, name in pairs}) < len(pairs):
+        raise InputError("--state names one input twice. Give each input one output.")
+    if len(pairs) == len(inputs) or {output for output, _ in pairs} == set(outputs):
+        raise InputError("--state must leave one input for the data and one output to score.")
+    return pairs
+
+
+def _partner(signature: Signature, spec: TensorSpec, by_name_only: bool) -> str | None:
+    if is_derived(spec.name) or spec.dtype.kind != "f" or "mask" in spec.name.lower():
+        return None
+    found = [output for output in signature.outputs if _fits(output, spec)]
+    named = [output for output in found if _stem(output.name) == _stem(spec.name)]
+    # A shape alone is weak evidence, unless both sides spell it the same way.
+    found = named if named or by_name_only else [output for output in found if output.shape == spec.shape]
+    return found[0].name if len(found) == 1 else None
+
+
+def resolve_state(signature: Signature, asked: StatePairs, given: Collection[str]) -> StatePairs:
+    """The user's pairs, or else one for each input that the data lacks and just one output can feed."""
+    if asked:
+        return _checked(signature, asked)
+    lacking = [spec for spec in signature.inputs if spec.name not in given and not is_derived(spec.name)]
+    pairs = tuple((output, spec.name) for spec in lacking if (output := _partner(signature, spec, False)))
+    distinct = len({output for output, _ in pairs})
+    if distinct < len(lacking) or distinct >= min(len(signature.inputs), len(signature.outputs)):
+        return ()
+    return pairs
+
+
+def recorded_state(signature: Signature) -> StatePairs:
+    """Pairs whose names and shapes say that they are state."""
+    pairs = ((_partner(signature, spec, True), spec.name) for spec in signature.inputs[1:])
+    return tuple((output, name) for output, name in pairs if output)
+
+
+def zero_state(spec: TensorSpec, streams: int) -> Array:
+    shape = [fixed(spec, axis) for axis in range(len(spec.shape or ()))]
+    if spec.shape is None or shape.count(None) > 1:
+        raise InputError(
+            f"The model does not fix the shape of its state {spec.name!r}. "
+            "Put the first step's state in the data, under that name."
+        )
+    return np.zeros([size or streams for size in shape], spec.dtype)

@@ -1,0 +1,173 @@
+"""From feature values to one byte each."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitwright.boost.dataset import blocks, place
+from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array, kernel
+from bitwright.boost.settings import Settings
+from bitwright.boost.threads import Team
+from bitwright.cluster import Cluster
+from bitwright.errors import InputError
+from bitwright.numerics.gradients import random_bits, stream_key
+
+MAX_CATEGORY = (1 << 20) - 1
+"""The largest code of a category. A split is stored as one bit for each code up to its largest."""
+_SAMPLE_STREAM = -1
+_COLUMNS_AT_ONCE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """Feature f has `sizes[f]` bins for values, and then one for missing values."""
+
+    edges: Array
+    """A bin's largest value, or its category; padded with infinity to `SLOTS`."""
+    sizes: Array
+    categorical: Array
+
+
+@kernel
+def draw_rows(key: np.uint64, first_row: int, share: float, chosen: Array) -> None:
+    """Choose each row with probability `share`, by its global number alone."""
+    for row in range(chosen.size):
+        chosen[row] = random_bits(key, first_row + row) < share * 2.0**32
+
+
+@kernel
+def _cut(values: Array, counts: Array, max_bin: int, least: int, edges: Array) -> int:
+    """Give the distinct values bins of about equal weight. A value as heavy as a bin gets its own."""
+    total = 0
+    for count in counts:
+        total += count
+    heavy, rows_left, bins_left = total / max_bin, total, max_bin
+    for count in counts:
+        if count >= heavy:
+            rows_left -= count
+            bins_left -= 1
+    size = filled = 0
+    for index in range(values.size - 1):
+        filled += counts[index]
+        alone = counts[index] >= heavy
+        target = max(least, rows_left / max(bins_left, 1))
+        if values.size - index <= max_bin - size:
+            close = filled >= least
+        else:
+            close = filled >= target or (alone and filled >= least)
+            close = close or (counts[index + 1] >= heavy and filled >= max(least, target / 2))
+        if close and size < max_bin - 1:
+            middle = values[index] / 2 + values[index + 1] / 2
+            edges[size] = middle if values[index] <= middle < values[index + 1] else values[index]
+            size += 1
+            rows_left -= filled - (counts[index] if alone else 0)
+            bins_left -= 0 if alone else 1
+            filled = 0
+    return size + 1
+
+
+def _distinct(column: Array, cluster: Cluster) -> tuple[Array, Array]:
+    column = np.sort(column)
+    column = column[: np.searchsorted(column, np.float32("nan"))]
+    starts = np.flatnonzero(np.concatenate([[column.size > 0], column[1:] != column[:-1]]))
+    values, counts = column[starts].astype(np.float64) + 0.0, np.diff(starts, append=column.size)
+    if cluster.size == 1:
+        return values, counts
+    every_values, every_counts = map(np.concatenate, zip(*cluster.allgather((values, counts)), strict=True))
+    values, inverse = np.unique(every_values, return_inverse=True)
+    return values, np.bincount(inverse, every_counts, values.size).astype(np.int64)
+
+
+def _commonest(values: Array, counts: Array, limit: int, name: str) -> Array:
+    values, counts = values[values >= 0], counts[values >= 0]
+    wrong = values[(values > MAX_CATEGORY) | (values != np.floor(values))]
+    if wrong.size:
+        raise InputError(
+            f"The categorical feature {name!r} holds {wrong[0]:g}. "
+            f"Number its categories with whole numbers from 0 to {MAX_CATEGORY:,}."
+        )
+    return np.sort(values[np.argsort(-counts, kind="stable")[:limit]])
+
+
+def find_bins(
+    features: Array,
+    names: tuple[str, ...],
+    categorical: Collection[int],
+    settings: Settings,
+    cluster: Cluster,
+) -> Bins:
+    """Choose bins from a sample of all ranks' rows. Ranks exchange one column's value counts at a time."""
+    count, width = features.shape
+    first_row, total = place(count, cluster)
+    chosen = np.empty(count, np.bool_)
+    share = max(settings.subsample_for_bin, 1) / total
+    draw_rows(stream_key(settings.random_state, _SAMPLE_STREAM), first_row, share, chosen)
+    sample = np.flatnonzero(chosen)
+    edges, sizes = np.full((width, SLOTS), np.inf), np.zeros(width, np.int64)
+    kind = np.float32 if features.dtype == np.float32 else np.float64
+    for group in blocks(width, _COLUMNS_AT_ONCE):
+        for feature, column in enumerate(features[sample, group].T, group.start):
+            values, counts = _distinct(column.astype(kind), cluster)
+            if feature in categorical:
+                kept = _commonest(values, counts, settings.max_bin, names[feature])
+                edges[feature, : kept.size], sizes[feature] = kept, kept.size
+            else:
+                sizes[feature] = _cut(
+                    values, counts, settings.max_bin, settings.min_data_in_bin, edges[feature]
+                )
+    return Bins(edges, sizes, np.isin(np.arange(width), list(categorical)))
+
+
+@kernel
+def _assign(
+    values: Array, edges: Array, sizes: Array, categorical: Array, columns: Array, start: int
+) -> None:
+    for feature in range(values.shape[1]):
+        table, missing, out = edges[feature], sizes[feature], columns[feature, start:]
+        exact = categorical[feature]
+        for row in range(values.shape[0]):
+            value = values[row, feature]
+            if exact:
+                value = np.trunc(value)
+            found = np.uint64(0)
+            for level in range(8):  # a binary search with no branch to mispredict
+                step = np.uint64(128 >> level)
+                found += step * np.uint64(table[found + step - np.uint64(1)] < value)
+            out[row] = missing if value != value or (exact and table[found] != value) else min(found, missing)
+
+
+def float_block(features: Array, rows: slice) -> Array:
+    """Some rows in the one form that the kernels are compiled for."""
+    return np.require(features[rows], np.float64, ["C", "W", "A", "E"])
+
+
+def bin_columns(features: Array, bins: Bins, team: Team) -> Array:
+    """The binned table with one row for each feature, from which rows are partitioned."""
+    count, width = features.shape
+    columns = np.empty((width, count), np.uint8)
+    parts = blocks(count, max(64, (1 << 15) // width))
+
+    def assign(part: int) -> None:
+        values = float_block(features, parts[part])
+        _assign(values, bins.edges, bins.sizes, bins.categorical, columns, parts[part].start)
+
+    team.map(assign, len(parts))
+    return columns
+
+
+def group_rows(columns: Array, team: Team) -> Array:
+    """The same table as (group of features, row, feature in the group), from which histograms are built."""
+    width, count = columns.shape
+    groups = -(-width // GROUP_WIDTH)
+    group_width = -(-width // groups)
+    table = np.zeros((groups, count, group_width), np.uint8)
+    parts = blocks(count, 1 << 13)
+
+    def transpose(part: int) -> None:
+        for group, features in enumerate(blocks(width, group_width)):
+            block = columns[features, parts[part]]
+            table[group, parts[part], : len(block)] = block.T
+
+    team.map(transpose, len(parts))
+    return table

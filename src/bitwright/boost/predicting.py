@@ -1,0 +1,184 @@
+"""Sums the trees for each row.
+
+Walking down a tree is a chain of mispredicted branches. So a block of rows is first turned into 16-bit ranks
+among the model's thresholds, and each node then moves all the rows that stand on it, a vector at a time.
+That visits every node, so very large trees, and a handful of rows, are walked instead.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitwright.boost.binning import float_block
+from bitwright.boost.dataset import blocks
+from bitwright.boost.native import Array, helper, kernel
+from bitwright.boost.threads import Team
+from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
+
+_BLOCK = 512
+_MIN_ROWS, _MAX_NODES = 16, 1023
+_MISSING = 32767
+"""The rank of NaN. Adding 1 wraps it round to the lowest, which is how a node sends it left."""
+
+
+class Forest(NamedTuple):
+    """All trees' arrays end to end. Tree t's nodes begin at `starts[t]`, its leaves at `starts[t] + t`."""
+
+    starts: Array
+    feature: Array
+    threshold: Array
+    kind: Array
+    left: Array
+    right: Array
+    value: Array
+    set_begin: Array
+    set_end: Array
+    set_words: Array
+    sweepable: Array  # (tree)
+    used: Array  # the features that are turned into ranks
+    cut_starts: Array  # (used + 1)
+    cuts: Array  # each used feature's sorted thresholds, padded to a power of two
+    column: Array  # (node): its feature's place in `used`
+    rank: Array  # (node): its threshold's place in the cuts
+
+
+def flatten(ensemble: Ensemble) -> Forest:
+    trees = ensemble.trees
+    names = ("feature", "threshold", "kind", "left", "right", "value", "set_words")
+    joined = {name: np.concatenate([getattr(tree, name) for tree in trees]) for name in names}
+    sizes = np.array([len(tree.left) for tree in trees])
+    owner = np.repeat(np.arange(len(trees)), sizes)
+    feature, threshold, numeric = joined["feature"], joined["threshold"], joined["kind"] != CATEGORICAL
+
+    word_starts = np.cumsum([0] + [len(tree.set_words) for tree in trees])
+    bounds = np.concatenate(
+        [tree.set_bounds + start for tree, start in zip(trees, word_starts, strict=False)]
+    )
+    first_set = np.cumsum([0] + [len(tree.set_bounds) for tree in trees])[owner]
+    sets = np.where(numeric, 0, first_set + np.where(numeric, 0, threshold).astype(np.int64))
+
+    column, rank = np.zeros((2, len(feature)), np.int64)
+    nodes = np.flatnonzero(numeric)[np.argsort(feature[numeric], kind="stable")]
+    used, firsts = np.unique(feature[nodes], return_index=True)
+    cuts, sweepable = [np.empty(0)], sizes <= _MAX_NODES
+    for place, own in enumerate(np.split(nodes, firsts)[1:]):
+        distinct, rank[own] = np.unique(threshold[own], return_inverse=True)
+        column[own] = place
+        sweepable &= len(distinct) < _MISSING - 1
+        distinct = distinct[: _MISSING - 1]
+        cuts.append(
+            np.concatenate([distinct, np.full((1 << len(distinct).bit_length()) - len(distinct), np.inf)])
+        )
+    return Forest(
+        starts=np.concatenate([[0], sizes.cumsum()]),
+        set_begin=bounds[sets],
+        set_end=bounds[np.where(numeric, 0, sets + 1)],
+        sweepable=sweepable,
+        used=used,
+        cut_starts=np.cumsum([len(each) for each in cuts]),
+        cuts=np.concatenate(cuts),
+        column=column,
+        rank=rank,
+        **joined,
+    )
+
+
+@helper
+def _walk(forest: Forest, tree: int, row: Array) -> Any:
+    start = forest.starts[tree]
+    at = 0 if forest.starts[tree + 1] > start else -1
+    while at >= 0:
+        node = start + at
+        value = row[forest.feature[node]]
+        if forest.kind[node] == CATEGORICAL:
+            left = in_set(value, forest.set_words, forest.set_begin[node], forest.set_end[node])
+        else:
+            left = value <= forest.threshold[node] if value == value else forest.kind[node] == MISSING_LEFT
+        at = forest.left[node] if left else forest.right[node]
+    return ~at
+
+
+@helper
+def _rank_block(forest: Forest, block: Array, ranks: Array, found: Array) -> None:
+    for place in range(forest.used.size):
+        cuts, feature = (
+            forest.cuts[forest.cut_starts[place] : forest.cut_starts[place + 1]],
+            forest.used[place],
+        )
+        for row in range(len(block)):
+            found[row] = 0
+        step = cuts.size >> 1
+        while step:  # one level of every row's binary search at a time, so that the loads overlap
+            upper = cuts[step - 1 :]
+            for row in range(len(block)):
+                found[row] += step * (upper[np.uint16(found[row])] < block[row, feature])
+            step >>= 1
+        for row in range(len(block)):
+            ranks[place, row] = found[row] if block[row, feature] == block[row, feature] else _MISSING
+
+
+@helper
+def _sweep(forest: Forest, tree: int, block: Array, ranks: Array, at: Array) -> None:
+    start, stop = forest.starts[tree], forest.starts[tree + 1]
+    for row in range(at.size):
+        at[row] = 0 if stop > start else -1
+    for node in range(start, stop):
+        here, left, right = np.int16(node - start), np.int16(forest.left[node]), np.int16(forest.right[node])
+        if forest.kind[node] == CATEGORICAL:
+            feature, begin, end = forest.feature[node], forest.set_begin[node], forest.set_end[node]
+            for row in range(at.size):
+                if at[row] == here:
+                    at[row] = left if in_set(block[row, feature], forest.set_words, begin, end) else right
+            continue
+        shift = np.int16(forest.kind[node] == MISSING_LEFT)
+        limit, own = np.int16(forest.rank[node] + shift), ranks[forest.column[node]]
+        for row in range(at.size):
+            child = right if np.int16(own[row] + shift) > limit else left
+            at[row] = at[row] ^ ((at[row] ^ child) & -np.int16(at[row] == here))
+
+
+@kernel
+def _predict(
+    forest: Forest, trees: int, rows: Array, ranks: Array, at: Array, scores: Array, first: int
+) -> None:
+    for start in range(0, len(rows), at.size):
+        block = rows[start : start + at.size]
+        sweeping = len(block) >= _MIN_ROWS
+        if sweeping:
+            _rank_block(forest, block, ranks, at)
+        for tree in range(trees):
+            values, sums = (
+                forest.value[forest.starts[tree] + tree :],
+                scores[tree % len(scores), first + start :],
+            )
+            if sweeping and forest.sweepable[tree]:
+                _sweep(forest, tree, block, ranks, at[: len(block)])
+                for row in range(len(block)):
+                    sums[row] += values[np.uint16(~at[row])]
+            else:
+                for row in range(len(block)):
+                    sums[row] += values[_walk(forest, tree, block[row])]
+
+
+def raw_scores(forest: Forest, trees: int, outputs: int, features: Array, threads: int) -> Array:
+    """The sum of the first `trees` trees, as (row, output)."""
+    count, width = features.shape
+    scores = np.zeros((outputs, count))
+    parts = blocks(count, _BLOCK * max(1, 256 // width))
+
+    def predict(part: int) -> None:
+        rows = float_block(features, parts[part])
+        at = np.empty(min(_BLOCK, len(rows)), np.int16)
+        _predict(
+            forest,
+            trees,
+            rows,
+            np.empty((len(forest.used), len(at)), np.int16),
+            at,
+            scores,
+            parts[part].start,
+        )
+
+    with Team(threads) as team:
+        team.map(predict, len(parts))
+    return scores.T

@@ -1,0 +1,223 @@
+"""LightGBM's text format for models, version 4.
+
+What LightGBM has no place for (class labels, the features' exact names) goes on a line of JSON after the
+trees, which LightGBM skips.
+"""
+
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitwright.boost.native import Array
+from bitwright.boost.settings import OBJECTIVES
+from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Schema, Tree
+from bitwright.errors import InputError
+
+VERSION = 1
+MAX_FILE_BYTES = 1 << 32
+_ZERO_IS_MISSING, _NAN_IS_MISSING = 4, 8
+_SCHEMA, _PANDAS = "bitwright:", "pandas_categorical:"
+
+
+def _line(name: str, values: Array) -> str:
+    return f"{name}={' '.join(map(repr, values.tolist()))}\n"
+
+
+def _node_totals(tree: Tree) -> Array:
+    """Each node's weighted value, weight and count. Leaves follow in reverse, so that children index them."""
+    nodes = len(tree.left)
+    totals = np.zeros((2 * nodes + 1, 3))
+    totals[nodes:] = np.stack([tree.value * tree.weight, tree.weight, tree.count], axis=1)[::-1]
+    for node in reversed(range(nodes)):
+        totals[node] = totals[tree.left[node]] + totals[tree.right[node]]
+    return totals[:nodes]
+
+
+def _tree_text(number: int, tree: Tree) -> str:
+    weighted, weight, count = _node_totals(tree).T
+    fields = {
+        "split_feature": tree.feature,
+        "split_gain": tree.gain,
+        "threshold": tree.threshold,
+        "decision_type": tree.kind | _NAN_IS_MISSING,
+        "left_child": tree.left,
+        "right_child": tree.right,
+        "leaf_value": tree.value,
+        "leaf_weight": tree.weight,
+        "leaf_count": tree.count,
+        "internal_value": np.divide(weighted, weight, out=np.zeros_like(weight), where=weight > 0),
+        "internal_weight": weight,
+        "internal_count": count.astype(np.int64),
+    }
+    if sets := len(tree.set_bounds) - 1:
+        fields |= {"cat_boundaries": tree.set_bounds, "cat_threshold": tree.set_words}
+    body = "".join(_line(name, values) for name, values in fields.items())
+    return (
+        f"Tree={number}\nnum_leaves={len(tree.value)}\nnum_cat={sets}\n{body}is_linear=0\nshrinkage=1\n\n\n"
+    )
+
+
+def _plain_names(names: tuple[str, ...]) -> list[str]:
+    """LightGBM splits names at spaces, and refuses JSON's punctuation in them."""
+    plain = [re.sub(r'[\s\x00-\x1f\ud800-\udfff",:\[\]{}=]', "_", name) or "_" for name in names]
+    return plain if len(set(plain)) == len(plain) else [f"{name}_{index}" for index, name in enumerate(plain)]
+
+
+def to_text(ensemble: Ensemble) -> str:
+    schema, outputs = ensemble.schema, ensemble.outputs
+    option = {"binary": " sigmoid:1", "multiclass": f" num_class:{outputs}"}.get(ensemble.objective, "")
+    trees = [_tree_text(number, tree) for number, tree in enumerate(ensemble.trees)]
+    head = (
+        f"tree\nversion=v4\nnum_class={outputs}\nnum_tree_per_iteration={outputs}\nlabel_index=0\n"
+        f"max_feature_idx={len(schema.names) - 1}\nobjective={ensemble.objective}{option}\n"
+        f"feature_names={' '.join(_plain_names(schema.names))}\n"
+        f"feature_infos={' '.join(['none'] * len(schema.names))}\n"
+        f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
+    )
+    ours, levels = (
+        json.dumps({"version": VERSION, **asdict(schema)}),
+        json.dumps([each for _, each in schema.levels]),
+    )
+    return f"{head}{''.join(trees)}end of trees\n\n{_SCHEMA}{ours}\n\n{_PANDAS}{levels}\n"
+
+
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def _fields(block: str) -> dict[str, str]:
+    return {key.strip(): value for key, _, value in (line.partition("=") for line in block.split("\n"))}
+
+
+def _parse_tree(fields: dict[str, str], width: int) -> Tree:
+    def array(name: str, kind: type, size: int, optional: bool = False) -> Array:
+        if optional and not fields.get(name, "").strip():
+            return np.zeros(size, kind)
+        values: Array = np.array([kind(word) for word in fields[name].split()], kind)
+        _require(len(values) == size and not np.isnan(values).any(), f"{name} does not hold {size} numbers")
+        return values
+
+    _require(fields.get("is_linear", "0").strip() == "0", "linear trees are not supported")
+    leaves, sets = int(fields["num_leaves"]), int(fields["num_cat"])
+    value, nodes = array("leaf_value", float, leaves), leaves - 1
+    _require(leaves > 0 and sets >= 0 and np.isfinite(value).all(), "a tree's leaves are damaged")
+    names = ("split_feature", "decision_type", "left_child", "right_child")
+    feature, decision, left, right = (array(name, int, nodes, not nodes) for name in names)
+    threshold, children = array("threshold", float, nodes, not nodes), np.concatenate([left, right])
+    everyone = np.concatenate([np.arange(-leaves, 0), np.arange(1, nodes)]) if nodes else children
+    forward = (children < 0) | (children > np.tile(np.arange(nodes), 2))
+    _require(np.array_equal(np.sort(children), everyone) and forward.all(), "the children do not form a tree")
+    _require(((feature >= 0) & (feature < width)).all(), "a split names a feature that is not there")
+    _require(not (decision & ~(3 | _NAN_IS_MISSING)).any(), "zero_as_missing is not supported")
+    categorical = decision & CATEGORICAL != 0
+    bounds = array("cat_boundaries", int, sets + 1, not sets)
+    _require(
+        bounds[0] == 0 and (bounds >= 0).all() and (np.diff(bounds) >= 0).all(), "cat_boundaries is damaged"
+    )
+    words = array("cat_threshold", int, int(bounds[-1]), not sets)
+    _require(np.isin(threshold[categorical], np.arange(sets)).all(), "a split names a set that is not there")
+    # Where LightGBM saw no missing value in training, it reads one as 0.
+    missing_left = np.where(decision & _NAN_IS_MISSING, decision & MISSING_LEFT != 0, threshold >= 0)
+    return Tree(
+        feature=feature,
+        threshold=threshold,
+        kind=np.where(categorical, CATEGORICAL, missing_left * MISSING_LEFT),
+        left=left,
+        right=right,
+        gain=array("split_gain", float, nodes, True),
+        value=value,
+        weight=array("leaf_weight", float, leaves, True),
+        count=array("leaf_count", int, leaves, True),
+        set_bounds=bounds,
+        set_words=words.astype(np.uint32),
+    )
+
+
+def _items(values: Any, *kinds: type) -> tuple[Any, ...]:
+    _require(
+        isinstance(values, list) and all(type(each) in kinds for each in values), "the schema is damaged"
+    )
+    return tuple(values)
+
+
+def _parse_schema(tail: str, head: dict[str, str], classes: int, source: str) -> Schema:
+    lines = {key + ":": value for key, _, value in (line.partition(":") for line in tail.split("\n"))}
+    names, labels = head["feature_names"].split(" "), (str, int, float, bool)
+    _require(len(names) == int(head["max_feature_idx"]) + 1, "feature_names has the wrong length")
+    if _SCHEMA not in lines:
+        _require(
+            not json.loads(lines.get(_PANDAS, "null")),
+            "only LightGBM knows which columns were pandas categories",
+        )
+        return Schema(tuple(names), classes=tuple(range(classes)), named=names[0] != "Column_0")
+    saved = json.loads(lines[_SCHEMA])
+    if saved["version"] > VERSION:
+        raise InputError(f"{source} was written by a newer bitwright (format {saved['version']}). Upgrade.")
+    levels = tuple((feature, _items(each, *labels)) for feature, each in saved["levels"])
+    schema = Schema(
+        _items(saved["names"], str),
+        _items(saved["categorical"], int),
+        levels,
+        _items(saved["classes"], *labels),
+        bool(saved["named"]),
+        _items(saved["columns"], int),
+        int(saved["table_width"]),
+    )
+    positions = (*schema.categorical, *_items([feature for feature, _ in levels], int))
+    _require(len(schema.names) == len(names) and len(schema.classes) == classes, "the schema is damaged")
+    _require(all(0 <= each < len(names) for each in positions), "the schema is damaged")
+    _require(all(0 <= each < schema.table_width for each in schema.columns), "the schema is damaged")
+    _require(len(schema.columns) in (0, len(names)), "the schema is damaged")
+    return schema
+
+
+def from_text(text: str, source: str) -> Ensemble:
+    """Read a model of ours, or one of LightGBM's that uses only what we support."""
+    try:
+        body, end, tail = text.replace("\r\n", "\n").partition("\nend of trees")
+        _require(
+            body.lstrip("\ufeff").startswith("tree\n"), "it does not start as LightGBM's text format does"
+        )
+        _require(end, "it is cut short")
+        first, *blocks = body.split("\nTree=")
+        head = _fields(first)
+        _require(
+            head["version"] in ("v3", "v4"),
+            f"its version is {head['version'][:10]}, and v4 is the newest known",
+        )
+        objective, *options = head["objective"].split()
+        outputs = int(head["num_tree_per_iteration"])
+        plain = set(options) <= {"sigmoid:1", f"num_class:{outputs}"} and "average_output" not in head
+        _require(
+            objective in OBJECTIVES and plain, f"the objective {head['objective'][:40]!r} is not supported"
+        )
+        whole = 0 < outputs <= len(blocks) and len(blocks) % outputs == 0
+        _require(whole and (outputs > 1) == (objective == "multiclass"), "the trees do not match the outputs")
+        _require(len(head.get("tree_sizes", "").split()) in (0, len(blocks)), "some trees are missing")
+        classes = {"binary": 2, "multiclass": outputs}.get(objective, 0)
+        schema = _parse_schema(tail, head, classes, source)
+        trees = tuple(_parse_tree(_fields(block), len(schema.names)) for block in blocks)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        fault = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:200]
+        raise InputError(
+            f"Cannot load {source} as a model: {fault}. Give a file that training wrote."
+        ) from error
+    return Ensemble(trees, objective, outputs, schema)
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.exists() and (not path.is_file() or path.stat().st_size > MAX_FILE_BYTES):
+            raise InputError(
+                f"{path} is not a plain file of at most {MAX_FILE_BYTES >> 30} GiB. Check the path."
+            )
+        return path.read_bytes().decode(errors="replace")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error

@@ -65,7 +65,8 @@ def batch_axis(signature: Signature, spec: TensorSpec) -> int | None:
     firsts = [each.shape[0] for each in signature.inputs if each.shape]
     named = [symbol for symbol in symbols if "batch" in symbol.lower()]
     usual = [symbol for symbol in symbols if symbol.upper() in ("N", "B")]
-    for symbol in named or ([*usual, firsts[0]] if firsts and not isinstance(firsts[0], int) else []):
+    leading = firsts[0] if firsts else None
+    for symbol in named or ([] if isinstance(leading, int) else [*usual, leading or ""]):
         if isinstance(symbol, str) and spec.shape and symbol in spec.shape:
             return spec.shape.index(symbol)
     return None

@@ -76,6 +76,13 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__array__") and hasattr(value, "shape")
 
 
+def is_whole(value: object, inputs: int) -> bool:
+    """Whether a tuple holds the inputs in order, and perhaps the labels, rather than batches."""
+    if not isinstance(value, tuple) or not 0 < len(value) <= inputs + 1:
+        return False
+    return is_array(value[-1]) and (is_array(value[0]) or isinstance(value[0], Mapping))
+
+
 def _array(value: Any, name: str, where: str) -> Array:
     if hasattr(value, "detach"):  # a torch tensor, perhaps on a GPU, or of a type that NumPy lacks
         value = value.detach().cpu()

@@ -32,3 +32,5 @@ class Pool:
     unusable: Sequence[int] = ()
     state: StatePairs = ()
     notes: list[str] = field(default_factory=list)
+    batch: int | None = None
+    """The exact number of units in a batch, where the model fixes it."""

@@ -90,19 +90,21 @@ def _batch_size(unit: _Parked, signature: Signature, reading: Reading) -> int:
     return next(size for most, size in ((64e3, 8), (250e3, 4), (800e3, 2), (math.inf, 1)) if values <= most)
 
 
-def _grouped(units: Sequence[_Parked], signature: Signature, reading: Reading) -> list[list[_Parked]]:
+def _grouped(
+    units: Sequence[_Parked], exact: int | None, signature: Signature, reading: Reading
+) -> list[list[_Parked]]:
     """Join units of one kind, keeping the batches in the order of their first members."""
     groups: list[list[_Parked]] = []
     filling: dict[Hashable, tuple[list[_Parked], int]] = {}
     for unit in units:
-        size = 1 if unit.kind is None else _batch_size(unit, signature, reading)
+        size = 1 if unit.kind is None else exact or _batch_size(unit, signature, reading)
         group, room = filling.get(unit.kind, ([], 0))
         if len(group) >= min(room, size):
             group, room = [], size
             groups.append(group)
         group.append(unit)
         filling[unit.kind] = group, min(room, size)
-    return groups
+    return [group for group in groups if exact in (None, len(group))]
 
 
 def _choose(pool: Pool, seed: int, most: tuple[int, int]) -> list[list[int]]:
@@ -142,6 +144,8 @@ def open_data(
     max_held_out: int = 1024,
 ) -> Iterator[Split]:
     """Hold out a quarter. Both parts are shuffled, unless they are the steps of a stream."""
+    if seed < 0:
+        raise InputError(f"The seed is {seed}. It must not be negative.")
     if not signature.inputs:
         raise InputError("The model has no inputs, so there is nothing to calibrate it on.")
     enough = max(4 * max_held_out, math.ceil(max_calibration / 0.75))
@@ -154,9 +158,14 @@ def open_data(
                 ids = range(ends[number] - pool.sizes[number], ends[number])
                 label = None if unit.label is None else spool.put(unit.label)
                 parked[number] = _Parked(spool.put_all(unit.inputs), label, ids, unit.kind)
-        groups = [_grouped([parked[n] for n in part if n in parked], signature, reading) for part in parts]
+        groups = [
+            _grouped([parked[n] for n in part if n in parked], pool.batch, signature, reading)
+            for part in parts
+        ]
         if not all(groups):
-            raise InputError(f"Too few samples in {pool.name} can be read. {' '.join(pool.notes)}")
+            raise InputError(
+                f"Too few samples in {pool.name} are usable to fill two batches. {' '.join(pool.notes[-1:])}"
+            )
         not_finite = int(pool.sizes[list(pool.unusable)].sum())
         skipped = not_finite + len(wanted) - len(parked)
         total, notes = int(ends[-1]) - skipped, list(pool.notes)

@@ -37,6 +37,8 @@ class Reading:
     pooling: str | None = None
     resize: int | tuple[int, int] | None = None
     """The shorter side, or the height and width."""
+    longest_side: int | None = None
+    """Holds back a resize by the shorter side."""
     crop: int | tuple[int, int] | None = None
     letterbox: bool | None = None
     resample: str | None = None
@@ -68,6 +70,7 @@ class Reading:
         for name, least, most in (
             ("max_length", 2, MAX_TOKENS),
             ("length_limit", 2, 1 << 31),
+            ("longest_side", 1, MAX_SIDE),
             ("samples_per_run", 1, 4096),
             ("blank", -(1 << 31), 1 << 31),
         ):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from bitwright.errors import InputError
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
@@ -58,10 +59,14 @@ class Metric(ABC):
 
     def reference(self, batch: Batch, outputs: Tensors) -> Reference:
         """A small, picklable stand-in for the float model's outputs."""
-        with np.errstate(all="ignore"):
-            return Reference(
-                {name: np.shape(outputs[name]) for name in self.outputs}, self.digest(batch, outputs)
-            )
+        try:
+            with np.errstate(all="ignore"):
+                digest = self.digest(batch, outputs)
+        except NotFiniteError:
+            raise InputError(
+                "The float model's outputs are not finite on this data. Check its range."
+            ) from None
+        return Reference({name: np.shape(outputs[name]) for name in self.outputs}, digest)
 
     def mismatch(self, reference: Reference, outputs: Tensors) -> str | None:
         for name, shape in reference.shapes.items():

@@ -3,13 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from bitwright.analysis.metrics.audio import AudioMetric
 from bitwright.analysis.metrics.base import Metric
+from bitwright.analysis.metrics.boxes import find_layout
 from bitwright.analysis.metrics.classes import ClassMetric
+from bitwright.analysis.metrics.ctc import CtcMetric
+from bitwright.analysis.metrics.custom import CustomMetric, load_function
+from bitwright.analysis.metrics.detection import DetectionMetric
 from bitwright.analysis.metrics.embedding import EmbeddingMetric
 from bitwright.analysis.metrics.error import ErrorMetric
 from bitwright.analysis.metrics.evidence import Evidence, says
 from bitwright.analysis.metrics.guess import CLASS_WORDS, EMBEDDING_WORDS, guess
 from bitwright.analysis.metrics.perplexity import PerplexityMetric
+from bitwright.analysis.metrics.rank import RankMetric
 from bitwright.errors import InputError
 from bitwright.records.batch import Batch, Tensors
 from bitwright.records.reading import Reading
@@ -32,13 +40,44 @@ def _error(seen: Evidence) -> ErrorMetric:
     return ErrorMetric(seen.scored, seen.batches, seen.outputs)
 
 
+def _detection(seen: Evidence) -> Metric:
+    layout = find_layout(seen)
+    if layout is None:
+        raise seen.unfit("detection", "boxes of four coordinates with their scores")
+    return DetectionMetric(layout)
+
+
+def _ctc(seen: Evidence) -> Metric:
+    name = seen.pick("ctc", (2, 3), *CLASS_WORDS)
+    return CtcMetric(name, seen.batches, seen.all_of(name), seen.reading.blank)
+
+
+def _rank(seen: Evidence) -> Metric:
+    name = seen.pick("rank", (1, 2), "logit", "score")
+    return RankMetric(name, seen.all_of(name))
+
+
 _BUILDERS: dict[str, Callable[[Evidence], Metric]] = {
     "class": _class,
     "embedding": _embedding,
     "perplexity": lambda seen: PerplexityMetric(seen.pick("perplexity", (2, 3), "logit"), seen.tokens),
     "error": _error,
+    "detection": _detection,
+    "ctc": _ctc,
+    "audio": lambda seen: AudioMetric([seen.pick("audio", (1, 2, 3, 4), "audio", "wav")]),
+    "rank": _rank,
 }
 NAMES = ("auto", *_BUILDERS)
+
+
+def check_metric(metric: object) -> None:
+    """Refuse an unknown metric before any model is loaded."""
+    if callable(metric) or metric in NAMES:
+        return
+    if not isinstance(metric, str) or ".py:" not in metric:
+        raise InputError(
+            f"There is no metric {metric!r}. Use one of {', '.join(NAMES)}, or FILE.py:FUNCTION."
+        )
 
 
 def choose_metric(
@@ -49,10 +88,17 @@ def choose_metric(
     reading: Reading,
 ) -> Metric:
     """`outputs` are the float model's for the first few of `batches`."""
+    check_metric(metric)
     seen = Evidence(signature, list(batches[: len(outputs)]), list(outputs), reading)
+    for name in seen.floats:
+        if any(array.size and np.isnan(array.max()) for array in seen.all_of(name)):
+            raise InputError(
+                f"The float model's output {name!r} is NaN on this data. Check the data's range."
+            )
+    if callable(metric) or metric not in NAMES:
+        function = metric if callable(metric) else load_function(metric)
+        return CustomMetric(function, _error(seen), seen.batches[0], seen.outputs[0])
     name, why = guess(seen) if metric == "auto" else (metric, None)
-    if not isinstance(name, str) or name not in _BUILDERS:
-        raise InputError(f"There is no metric {name!r}. Use one of {', '.join(NAMES)}, or FILE.py:FUNCTION.")
     chosen = _BUILDERS[name](seen)
     chosen.why = why or chosen.why
     return chosen

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import logsumexp
 
+from bitwright.analysis.metrics.boxes import find_layout, in_pixels
 from bitwright.analysis.metrics.classes import class_axis, is_probability
 from bitwright.analysis.metrics.evidence import Evidence, says
 from bitwright.data.roles import is_cache
@@ -11,6 +12,7 @@ from bitwright.records.batch import Array
 EMBEDDING_WORDS = ("sentence_embedding", "embed", "last_hidden", "hidden_state", "pooler")
 CLASS_WORDS = ("logit", "prob", "class", "softmax")
 _WIDER_THAN_HIDDEN = 8192
+_SHORTEST_CLIP = 2048
 _IMAGENET = (1000, 1001)
 
 Guess = tuple[str, str]
@@ -32,9 +34,7 @@ def _language(seen: Evidence) -> Guess | None:
         ids, width = seen.batches[0].inputs[seen.tokens], array.shape[-1]
         covers = seen.per_token(array) and width / 2 < ids.max(initial=0) + 1 <= width and says(name, "logit")
         if cached or width > _WIDER_THAN_HIDDEN or covers:
-            if seen.per_token(array) and not cached and (array.argmax(-1) == ids).mean() > 0.5:
-                return "perplexity", f"{name!r} scores every word of a vocabulary for each token."
-            return "perplexity", f"{name!r} scores each of {width:,} possible next tokens."
+            return "perplexity", f"{name!r} scores a vocabulary of {width:,} for each token."
     return None
 
 
@@ -90,8 +90,44 @@ def _classes(seen: Evidence) -> Guess | None:
     return None
 
 
+def _detector(seen: Evidence) -> Guess | None:
+    layout = find_layout(seen) if seen.picture is not None else None
+    if layout and (
+        says(layout.boxes, "box") or (in_pixels(layout, seen) and seen.floats[layout.boxes].ndim == 3)
+    ):
+        return "detection", f"{layout.boxes!r} holds boxes in an image."
+    return None
+
+
+def _lone_output(seen: Evidence) -> Guess | None:
+    if len(seen.floats) != 1:
+        return None
+    ((name, array),) = seen.floats.items()
+    size = seen.batches[0].size
+    if (
+        seen.tokens
+        and array.size == size
+        and not all(is_probability(x.reshape(-1)) for x in seen.all_of(name))
+    ):
+        return "rank", f"{name!r} is one score for each text, as a reranker gives."
+    if array.ndim and array.shape[-1] >= _SHORTEST_CLIP and array.size <= 2 * size * array.shape[-1]:
+        wave = array.reshape(-1, array.shape[-1]).astype(np.float64)
+        power = (wave**2).sum()
+        # Sound swings about zero, and neighbouring samples are alike, which is not so for scores or vectors.
+        smooth = (wave[:, 1:] * wave[:, :-1]).sum() > 0.5 * power > 5 * wave.mean() ** 2 * wave.size
+        if says(name, "audio", "wav") or (smooth and np.abs(wave).max() <= 2):
+            return "audio", f"{name!r} is a waveform."
+    scores = says(name, *CLASS_WORDS) or _is_distribution(array)
+    if array.ndim == 3 and not seen.tokens and scores and array.shape[1] >= 8 and array.shape[2] >= 10:
+        chosen = np.concatenate([each.argmax(-1).reshape(-1) for each in seen.all_of(name)])
+        blanks = (0, -1) if seen.reading.blank is None else (seen.reading.blank,)
+        if 0.3 < max((chosen == blank % array.shape[2]).mean() for blank in blanks) < 1:
+            return "ctc", f"{name!r} scores symbols for each frame, and many frames are blank."
+    return None
+
+
 def guess(seen: Evidence) -> Guess:
-    for rule in (_language, _embedding, _classes):
+    for rule in (_language, _detector, _lone_output, _embedding, _classes):
         if found := rule(seen):
             return found
     return "error", "The outputs do not show a known task."

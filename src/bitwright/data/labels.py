@@ -1,0 +1,45 @@
+"""Labels as people write them: numbers, or the names of classes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitwright.data.table_numbers import is_missing, readings
+from bitwright.data.tables import Table
+from bitwright.errors import InputError
+from bitwright.records.batch import Array
+from bitwright.records.reading import Reading
+
+_USUAL_NAMES = ("label", "labels", "target", "class", "y", "score")
+
+
+def _key(name: str) -> str:
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+def encode_labels(cells: Sequence[str], class_names: Sequence[str]) -> Array:
+    """Class numbers if the model names these classes, else numbers if they are, else text. Missing is -1."""
+    known = {_key(word): place for place, name in enumerate(class_names) for word in name.split(",")}
+    known |= {_key(name): place for place, name in enumerate(class_names)}
+    filled = {cell for cell in cells if _key(cell) in known or not is_missing(cell)}
+    if all(_key(cell) in known for cell in filled):
+        return np.array([known.get(_key(cell), -1) for cell in cells], np.int64)
+    values = {cell: next(iter(readings(cell).values()), None) for cell in filled}
+    if None in values.values():
+        return np.array([_key(cell)[:200] for cell in cells])
+    numbers = np.array([values.get(cell, np.nan) for cell in cells], np.float64)
+    given = numbers[~np.isnan(numbers)]
+    if (given == np.rint(given)).all() and (np.abs(given) < 2**53).all():
+        return np.nan_to_num(numbers, nan=-1).astype(np.int64)
+    return numbers
+
+
+def label_column(table: Table, reading: Reading, taken: Sequence[int] = ()) -> int | None:
+    """The column that the user named, or the first with a usual name."""
+    if reading.label_column is None:
+        found = (table.find(name) for name in _USUAL_NAMES)
+        return next((column for column in found if column is not None and column not in taken), None)
+    column = table.column(reading.label_column)
+    if column in taken:
+        raise InputError(f"The column {reading.label_column!r} cannot be both an input and the label.")
+    return column

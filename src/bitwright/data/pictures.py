@@ -1,0 +1,122 @@
+"""One image file as the pixels that a model takes."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from bitwright.data.roles import fixed
+from bitwright.errors import InputError
+from bitwright.records.batch import Array
+from bitwright.records.reading import MAX_SIDE, Reading
+from bitwright.records.signature import Signature, TensorSpec
+
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+MAX_PIXELS = 150_000_000
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+"""Left out are those, such as EPS, that Pillow reads by running another program."""
+_LETTERBOX_GREY = 114
+"""What the YOLO family pads with."""
+
+
+def picture_input(signature: Signature) -> TensorSpec | None:
+    shaped = [spec for spec in signature.inputs if spec.shape is not None and len(spec.shape) == 4]
+    known = [spec for spec in shaped if {fixed(spec, 1), fixed(spec, 3)} & {1, 3}]
+    return next(iter(known or [spec for spec in shaped if fixed(spec, 1) is None]), None)
+
+
+def _upright(image: Image.Image, mode: str) -> Image.Image:
+    image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale
+        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)
+
+
+def load_picture(source: Path | Image.Image, mode: str) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if isinstance(source, Image.Image):
+                return _upright(source, mode)
+            with Image.open(source, formats=_FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
+                return _upright(image, mode)
+    except Exception as error:  # Pillow's decoders raise nearly anything on a damaged file
+        raise InputError(f"{source} is not a readable image ({error}).") from error
+
+
+def _both(size: int | tuple[int, int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How pictures are fitted to one input. Sizes are (height, width)."""
+
+    spec: TensorSpec
+    reading: Reading
+
+    @property
+    def channels_first(self) -> bool:
+        return fixed(self.spec, 1) in (1, 3) or fixed(self.spec, 3) not in (1, 3)
+
+    @property
+    def mode(self) -> str:
+        return "L" if fixed(self.spec, 1 if self.channels_first else 3) == 1 else "RGB"
+
+    @property
+    def sides(self) -> tuple[int | None, int | None]:
+        first = 2 if self.channels_first else 1
+        return fixed(self.spec, first), fixed(self.spec, first + 1)
+
+    def _scaled(self, image: Image.Image, height: float, width: float) -> Image.Image:
+        size = max(int(width + 1e-6), 1), max(int(height + 1e-6), 1)
+        if size[0] * size[1] > MAX_SIDE**2:
+            raise InputError(f"An image would be resized to {size[1]} by {size[0]}, which is over the limit.")
+        return image.resize(size, Image.Resampling[(self.reading.resample or "bilinear").upper()])
+
+    def fit(self, image: Image.Image) -> Array:
+        """Height by width by channels, as bytes."""
+        (height, width), resize, crop = self.sides, self.reading.resize, self.reading.crop
+        frame = (height, width) if height and width else None
+        if self.reading.letterbox:
+            if (target := resize or frame) is None:
+                raise InputError("--letterbox needs a size, since the model takes any. Add --resize.")
+            tall, wide = _both(target)
+            scale = min(tall / image.height, wide / image.width)
+            inner = self._scaled(image, round(image.height * scale), round(image.width * scale))
+            image = Image.new(self.mode, (wide, tall), (_LETTERBOX_GREY,) * len(self.mode))
+            image.paste(inner, ((wide - inner.width) // 2, (tall - inner.height) // 2))
+        elif isinstance(resize, int):
+            scale = min(resize / min(image.size), (self.reading.longest_side or np.inf) / max(image.size))
+            image, crop = self._scaled(image, image.height * scale, image.width * scale), crop or frame
+        elif target := resize or (None if crop else frame):
+            image = self._scaled(image, *_both(target))
+        elif not crop and (height or width):
+            scale = height / image.height if height else (width or 1) / image.width
+            image = self._scaled(image, image.height * scale, image.width * scale)
+        if crop:
+            tall, wide = _both(crop)
+            left, top = (image.width - wide) // 2, (image.height - tall) // 2
+            image = image.crop((left, top, left + wide, top + tall))
+        if height not in (None, image.height) or width not in (None, image.width):
+            raise InputError(
+                f"The images come out {image.height} by {image.width}, and the model takes {height or 'any'} "
+                f"by {width or 'any'}. Change --resize or --crop."
+            )
+        return np.asarray(image).reshape(image.height, image.width, -1)
+
+    def normalize(self, pixels: Array) -> Array:
+        """A stack of fitted images in the model's order, scale and type."""
+        reading = self.reading
+        pixels = pixels[..., ::-1] if reading.channel_order == "bgr" else pixels
+        if self.spec.dtype.kind == "f":
+            given = (reading.mean or 0, reading.std or 1)
+            mean, std = (np.array(values, np.float32, ndmin=1)[: pixels.shape[-1]] for values in given)
+            pixels = (pixels * np.float32(reading.pixel_scale or 1 / 255) - mean) / std
+        pixels = pixels.transpose(0, 3, 1, 2) if self.channels_first else pixels
+        return np.ascontiguousarray(pixels, self.spec.dtype)

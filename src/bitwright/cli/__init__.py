@@ -11,14 +11,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from bitwright._version import __version__
-from bitwright.cli import boost, checkpoints
+from bitwright.cli import boost, checkpoints, quantize
 from bitwright.cli.terminal import complain
 from bitwright.errors import BitwrightError, BitwrightWarning, BudgetError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _commands in (checkpoints, boost):
+for _commands in (quantize, checkpoints, boost):
     _commands.register(app)
 
 
@@ -51,3 +51,6 @@ def main() -> None:
     except BitwrightError as error:
         complain("error", error)
         sys.exit(1 if isinstance(error, BudgetError) else 2)
+    except MemoryError:
+        complain("error", "There is not enough memory for this job. Free some, or give smaller samples.")
+        sys.exit(2)

@@ -1,5 +1,8 @@
-"""Progress bars and messages on stderr."""
+"""Progress bars and messages on stderr, and results on stdout."""
 
+import json
+import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +20,26 @@ def console(stderr: bool = False) -> Console:
 
 def complain(kind: str, message: object) -> None:
     console(stderr=True).print(f"{kind}: {printable(str(message), keep_lines=True)}")
+
+
+def show(data: object, text: str, as_json: bool) -> None:
+    """`text` comes from the report package, which has made it printable."""
+    shown = json.dumps(data, indent=1) if as_json else text
+    print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps stdout for the result alone, whatever a compiled library or a user's metric prints."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 @contextmanager

@@ -1,0 +1,59 @@
+"""Scores a model against the float model's outputs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bitwright.analysis.metrics import Metric, Reference
+from bitwright.analysis.streaming import run_in_order
+from bitwright.graph.session import Session, in_parallel
+from bitwright.records.batch import Batch, Tensors
+from bitwright.records.progress import Progress
+from bitwright.records.reading import StatePairs
+from bitwright.records.score import Score
+
+
+def run_all(
+    session: Session, batches: Sequence[Batch], state: StatePairs, stage: str, progress: Progress
+) -> Iterator[tuple[Batch, Tensors]]:
+    """The steps of a stream run in order; other batches run side by side."""
+    if state:
+        results = run_in_order(session, batches, state)
+    else:
+        results = in_parallel(lambda batch: (batch, session(batch.inputs)), batches)
+    progress(stage, 0, len(batches))
+    for done, result in enumerate(results, 1):
+        yield result
+        progress(stage, done, len(batches))
+
+
+@dataclass(frozen=True, eq=False)
+class Exam:
+    """Batches, with a digest of the float model's answers to them."""
+
+    metric: Metric
+    batches: Sequence[Batch]
+    references: Sequence[Reference]
+    state: StatePairs
+
+    @classmethod
+    def set_by(
+        cls,
+        session: Session,
+        metric: Metric,
+        batches: Sequence[Batch],
+        state: StatePairs,
+        stage: str,
+        progress: Progress,
+    ) -> "Exam":
+        results = run_all(session, batches, state, stage, progress)
+        return cls(metric, batches, [metric.reference(batch, outputs) for batch, outputs in results], state)
+
+    def sit(self, session: Session, stage: str, progress: Progress) -> tuple[Score, float]:
+        """The metric's score, and its smooth loss for the mean sample."""
+        tally, loss, samples = self.metric.tally(), 0.0, 0
+        results = run_all(session, self.batches, self.state, stage, progress)
+        for (batch, outputs), reference in zip(results, self.references, strict=True):
+            tally.add(batch, reference, outputs)
+            loss += batch.size * self.metric.loss(batch, reference, outputs)
+            samples += batch.size
+        return tally.result(), loss / samples

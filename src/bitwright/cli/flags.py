@@ -1,0 +1,76 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Group = Callable[..., dict[str, Any]]
+
+
+def option(text: str, metavar: str, *names: str) -> Any:
+    return Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+Model = Annotated[str, Argument(help="An ONNX file, a model folder or a Hugging Face id.", metavar="MODEL")]
+DATA_HELP = "Samples: .npz, .npy, text, a table, or a folder of .npz batches or images."
+Data = Annotated[Path, option(DATA_HELP, "DATA", "--data")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, alone on stdout.")]
+MaxDrop = Annotated[float | None, option("The accuracy budget, in percent. [default: 1; error: 5]", "PCT")]
+Metric = Annotated[
+    str,
+    option(
+        "auto, class, embedding, perplexity, error, detection, ctc, audio, rank, or FILE.py:FUNCTION.", "NAME"
+    ),
+]
+Preset = Annotated[str | None, option("Guard rails and a budget of 2% or 10%.", "conservative|aggressive")]
+Calibrations = Annotated[list[Path] | None, option("Reuse what `calibrate` wrote; repeat to merge.", "FILE")]
+Effort = Annotated[
+    str | None, option("How many samples and trials. [default: normal]", "quick|normal|thorough")
+]
+Seed = Annotated[int | None, option("Decides the split of the data. [default: 0]", "N")]
+BatchSize = Annotated[int | None, option("The batch size that latency is measured at. [default: 1]", "N")]
+Threads = Annotated[int | None, option("The threads that latency is measured on. [default: 1]", "N")]
+
+
+def search_flags(
+    keep_float: Annotated[
+        list[str] | None, option("Leave matching layers alone; repeatable.", "PATTERN")
+    ] = None,
+    target: Annotated[
+        str | None, option("`onnx` writes standard operators only.", "onnxruntime|onnx")
+    ] = None,
+    runtime: Annotated[str | None, option("The oldest ONNX Runtime that must load it.", "VERSION")] = None,
+    cpu: Annotated[
+        str | None, option("`vnni` uses the full int8 range, unsafe on plain AVX2.", "any|vnni")
+    ] = None,
+    batch_size: BatchSize = None,
+    threads: Threads = None,
+    effort: Effort = None,
+    seed: Seed = None,
+) -> dict[str, Any]:
+    return dict(locals())
+
+
+def with_flags(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add each group's parameters to a command, which gets what the groups return as its `**options`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        added = [inspect.signature(group).parameters for group in groups]
+
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            for group, names in zip(groups, added, strict=True):
+                given |= group(**{name: given.pop(name) for name in names})
+            command(**given)
+
+        parameters = [*own, *(parameter for group in added for parameter in group.values())]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate

@@ -1,0 +1,121 @@
+"""The commands on a float model: quantize, analyze and calibrate."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from bitwright.cli import flags
+from bitwright.cli.data_flags import data_flags
+from bitwright.cli.flags import option, search_flags, with_flags
+from bitwright.cli.terminal import progress_bars, show, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from bitwright.pipeline.sources import Source
+
+
+@with_flags(search_flags, data_flags)
+def quantize(
+    model: flags.Model,
+    data: flags.Data,
+    out: Annotated[
+        Path | None, option("[default: MODEL.quantized.onnx, or NAME-quantized/]", "OUT", "-o", "--out")
+    ] = None,
+    max_drop: flags.MaxDrop = None,
+    metric: flags.Metric = "auto",
+    prefer: Annotated[str | None, option("What to spend the budget on.", "balanced|size|speed")] = None,
+    as_json: flags.AsJson = False,
+    preset: flags.Preset = None,
+    max_size: Annotated[
+        str | None, option("The most accurate model under this size, as 25MB.", "BYTES")
+    ] = None,
+    plan: Annotated[Path | None, option("Replay a saved or edited plan, and verify it.", "FILE")] = None,
+    calibration: flags.Calibrations = None,
+    **options: Any,
+) -> None:
+    """Write the smallest fast model that keeps an accuracy budget.
+
+    Exits with 0 if the budget held on held-out data, 1 if no quantized plan keeps it, and 2 on bad input.
+    """
+    from bitwright.cluster import world
+    from bitwright.pipeline.options import given_config
+    from bitwright.pipeline.quantize import run
+
+    chosen: list[Path] = []
+
+    def destination(source: "Source") -> Path:
+        usual = f"{source.name}-quantized" if source.folder else source.onnx.with_suffix(".quantized.onnx")
+        chosen.append(out or Path(usual))
+        return chosen[0]
+
+    options |= {"prefer": prefer, "max_size": max_size}
+    config, files = given_config(preset, max_drop), tuple(calibration or ())
+    with stdout_to_stderr(), progress_bars() as progress:
+        result = run(model, data, config, metric, plan, files, progress, options, destination)
+    if world().is_root:
+        from bitwright.report.summary import labelled
+
+        path = result.save(chosen[0])
+        wrote = labelled([("Wrote", f"{path}, with {path.name}.report.html, .report.json and .plan.json")])
+        show(result.report, f"{result}\n{wrote}", as_json)
+
+
+@with_flags(search_flags, data_flags)
+def analyze(
+    model: flags.Model,
+    data: flags.Data,
+    max_drop: flags.MaxDrop = None,
+    metric: flags.Metric = "auto",
+    as_json: flags.AsJson = False,
+    preset: flags.Preset = None,
+    calibration: flags.Calibrations = None,
+    **options: Any,
+) -> None:
+    """Measure each layer's sensitivity, without writing a model."""
+    from bitwright.cluster import world
+    from bitwright.pipeline.analyze import analyze
+    from bitwright.report.summary import summarize_analysis
+
+    with stdout_to_stderr(), progress_bars() as progress:
+        found = analyze(
+            model,
+            data,
+            max_drop,
+            metric=metric,
+            config=preset,
+            calibration=calibration,
+            progress=progress,
+            **options,
+        )
+    if world().is_root:
+        show(found, summarize_analysis(found), as_json)
+
+
+@with_flags(data_flags)
+def calibrate(
+    model: flags.Model,
+    out: Annotated[Path, option("The file to write.", "OUT", "-o", "--out")],
+    data: Annotated[Path | None, option(flags.DATA_HELP, "DATA")] = None,
+    merge: Annotated[list[Path] | None, option("Add in an earlier calibration; repeatable.", "FILE")] = None,
+    as_json: flags.AsJson = False,
+    effort: flags.Effort = None,
+    seed: flags.Seed = None,
+    **options: Any,
+) -> None:
+    """Save a model's statistics, for `quantize --calibration`."""
+    from bitwright.cluster import world
+    from bitwright.pipeline.calibrate import calibrate
+    from bitwright.report.summary import labelled
+
+    with stdout_to_stderr(), progress_bars() as progress:
+        found = calibrate(
+            model, data, out, merge=merge, progress=progress, effort=effort, seed=seed, **options
+        )
+    if world().is_root:
+        text = f"{out}: {found['tensors']:,} tensors, from {found['samples']:,} samples"
+        show(found, labelled([("Wrote", text)]), as_json)
+
+
+def register(app: typer.Typer) -> None:
+    for command in (quantize, analyze, calibrate):
+        app.command()(command)

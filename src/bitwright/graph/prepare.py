@@ -1,0 +1,148 @@
+"""From the user's model to an equal one whose layers are easy to find and to rewrite."""
+
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from bitwright.errors import InputError
+from bitwright.graph import fold, protos
+from bitwright.graph.editor import Editor
+from bitwright.graph.layers import find_layers
+from bitwright.graph.load import tensor_bytes
+from bitwright.graph.store import Store
+from bitwright.graph.widen import is_half, widen
+from bitwright.records.batch import Array
+from bitwright.records.layer import Layer
+from bitwright.records.plan import FLOAT, HALF, Recipe
+
+NEEDED_OPSET = 13  # the first with a scale for each channel
+_QUANTIZED = (
+    *("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul", "QGemm"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits", "GatherBlockQuantized", "QAttention"),
+    *("DynamicQuantizeLSTM", "MatMulBnb4"),
+)
+MARK = "bitwright"
+"""The metadata key that tells a model written by bitwright."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A float32 model with its layers. Its large tensors are in the store."""
+
+    proto: onnx.ModelProto
+    store: Store
+    layers: tuple[Layer, ...]
+    half: bool
+    """The user's model was half precision, so float16 storage loses nothing."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_tensors", {tensor.name: tensor for tensor in self.proto.graph.initializer})
+
+    @property
+    def unchanged(self) -> Recipe:
+        """The recipe that keeps a weight as the user gave it."""
+        return HALF if self.half else FLOAT
+
+    def constant(self, name: str) -> Array:
+        return self.store.read(ir.serde.deserialize_tensor(vars(self)["_tensors"][name]))
+
+    def matrix(self, layer: Layer) -> Array:
+        return layer.to_matrix(self.constant(layer.weight))
+
+
+def prepare(model: onnx.ModelProto, store: Store) -> Prepared:
+    _refuse_quantized(model)
+    editor = Editor(_raise_opset(_flatten(model)), store)
+    fold.lift_constants(editor)
+    if half := is_half(editor):
+        widen(editor)
+    fold.fold_constants(editor)
+    fold.split_gemms(editor)
+    fold.fold_constants(editor)
+    fold.absorb_affines(editor)
+    fold.share_weights(editor)
+    fold.regroup_gelus(editor)
+    proto = editor.finish()
+    layers = find_layers(Editor(proto, store))
+    if not layers:
+        raise InputError(
+            "The model has no float weights large enough to quantize, so it cannot be made smaller."
+        )
+    return Prepared(proto, store, layers, half)
+
+
+def is_quantized(model: onnx.ModelProto) -> bool:
+    """Whether bitwright wrote the model, or integer codes hold most of its weights."""
+    if any(entry.key == MARK for entry in model.metadata_props):
+        return True
+    kinds = [(ir.DataType(t.data_type), t) for t in protos.all_tensors(model) if t.data_type != t.STRING]
+    codes = sum(tensor_bytes(t) * 8 // kind.bitwidth for kind, t in kinds if kind.bitwidth <= 8)
+    floats = sum(tensor_bytes(t) * 8 // kind.bitwidth for kind, t in kinds if kind.is_floating_point())
+    operators = {node.op_type for node in protos.all_nodes(model)}
+    return bool(operators.intersection(_QUANTIZED)) and (codes > floats / 4 or "QuantizeLinear" in operators)
+
+
+def _refuse_quantized(model: onnx.ModelProto) -> None:
+    if is_quantized(model):
+        raise InputError(
+            "The model is already quantized, and doing it twice would add the errors up. Start from the "
+            "float model; `bitwright compare` and `bitwright inspect` work on this one."
+        )
+
+
+def _flatten(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Inline functions, make names unique, and drop exporters' notes on nodes (often stack traces)."""
+    model = ir.serde.deserialize_model(proto)
+    model.ir_version = max(model.ir_version, 7)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    for step in (passes.RemoveInitializersFromInputsPass, passes.InlinePass, passes.TopologicalSortPass):
+        step()(model)
+    passes.NameFixPass()(model)
+    for graph in model.graphs():
+        graph.metadata_props.clear()
+        for value in (*graph.inputs, *graph.initializers.values()):
+            value.metadata_props.clear()
+        for node in graph:
+            node.metadata_props.clear()
+            node.doc_string = None
+            for value in node.outputs:
+                value.metadata_props.clear()
+    return ir.serde.serialize_model(model)
+
+
+def _raise_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    version = protos.opset(model)
+    if version >= NEEDED_OPSET:
+        return model
+    try:
+        raised = onnx.version_converter.convert_version(_last_axis_softmax(model), NEEDED_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(
+            f"The model has opset {version}, and cannot be converted to the {NEEDED_OPSET} that quantization "
+            f"needs ({str(error).strip().splitlines()[-1][-200:]}). Export it with a newer opset."
+        ) from error
+    # The converter adds the shapes that it inferred, and the caller relies on the axes as they were.
+    for field in ("input", "output", "value_info"):
+        del getattr(raised.graph, field)[:]
+        getattr(raised.graph, field).extend(getattr(model.graph, field))
+    del raised.metadata_props[:]
+    raised.metadata_props.extend(model.metadata_props)
+    return raised
+
+
+def _last_axis_softmax(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A Softmax over the last axis means the same at every opset, and needs no reshaping around it."""
+    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    ranks = {
+        info.name: len(info.type.tensor_type.shape.dim)
+        for info in (*inferred.input, *inferred.value_info, *inferred.output)
+    }
+    for node in model.graph.node:
+        if node.op_type in ("Softmax", "LogSoftmax"):
+            for attr in node.attribute:
+                if attr.name == "axis" and attr.i == ranks.get(node.input[0], 0) - 1:
+                    attr.i = -1
+    return model

@@ -1,0 +1,163 @@
+"""Rounds weights to 2 to 6 bits.
+
+A weight is `levels[code] * (MULTIPLIERS[pick] * gain) * unit`: a code for each weight, a searched pick for
+each block of 32 columns in a row, a gain for each row and a unit for each column. Blocks lie along a row, so
+each one's scale is searched after error feedback has moved its values, whatever order the rows go in.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from bitwright.numerics.jit import kernel, kernel_with, round_code
+from bitwright.records.batch import Array
+from bitwright.weights.feedback import Feedback
+from bitwright.weights.int8 import Container, room
+
+BLOCK = 32
+# Signs alternate and the levels are lopsided, so neighbouring picks fit a block in unrelated ways.
+MULTIPLIERS = np.array(
+    [0.4, -0.58, 0.7, -0.78, 0.85, -0.91, 0.97, -1.03, 1.1, -1.18, 1.28, -1.42, 1.65, -2.1, 3, -5], np.float32
+)
+# How far the levels reach below and above zero, in deviations: fitted to weights with moderate tails.
+_REACH = {2: (1.9, 3.0), 3: (2.3, 3.4), 4: (2.4, 3.4), 5: (2.6, 3.6), 6: (2.6, 3.4)}
+_CELLS, _SPAN = 2048, 4.0
+_LEAST_HALF = 2.0**-14
+
+
+@cache
+def levels(bits: int) -> Array:
+    """Spaced as is best for a normal distribution: evenly in the quantiles of one √3 times as wide."""
+    low, high = ndtr(np.array(_REACH[bits]) * (-1, 1) / 3**0.5)
+    shares = low + (high - low) * (np.arange(2**bits) + 0.5) / 2**bits
+    return np.asarray(np.round(3**0.5 * ndtri(shares) * 1024) / 1024, np.float32)
+
+
+@cache
+def _nearest(bits: int) -> Array:
+    """The nearest code for each cell of a fine grid."""
+    centres = ((np.arange(_CELLS) + 0.5) / _CELLS * 2 - 1) * _SPAN
+    return np.searchsorted((levels(bits)[1:] + levels(bits)[:-1]) / 2, centres).astype(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """Columns are padded to whole blocks."""
+
+    bits: int
+    codes: Array
+    picks: Array
+    gain: Array
+    """float16, for each row."""
+    unit: Array
+    """For each column."""
+    step: Array | None = None
+    """float16, for each column: the int8 grid in units, if the weights are rounded on to one."""
+
+    def normalised(self) -> Array:
+        scales = MULTIPLIERS[self.picks] * self.gain.astype(np.float32)[:, None]
+        values = levels(self.bits)[self.codes].reshape(*scales.shape, BLOCK) * scales[..., None]
+        return np.asarray(values.reshape(self.codes.shape))
+
+
+@kernel_with(fastmath=True)
+def _search(values: Array, gain: float, nearest_level: Array, multipliers: Array, picks: Array) -> None:
+    cells = np.empty(BLOCK, np.uint32)
+    for block in range(len(picks)):
+        x = values[block * BLOCK : (block + 1) * BLOCK]
+        power, peak = np.float32(0), np.float32(0)
+        for i in range(BLOCK):
+            power += x[i] * x[i]
+            peak = max(peak, abs(x[i]))
+        typical = np.sqrt(power / BLOCK) / gain
+        widest = max(1.6 * typical, 0.7 * peak / gain, abs(multipliers[1]))
+        best, picks[block] = np.float32(1e30), len(multipliers) - 1
+        for pick in range(len(multipliers)):
+            if not 0.7 * typical <= abs(multipliers[pick]) <= 1.01 * widest:
+                continue
+            scale = np.float32(multipliers[pick] * gain)
+            stretch = np.float32(_CELLS / 2 / _SPAN) / scale
+            for i in range(BLOCK):
+                cell = min(
+                    max(x[i] * stretch + np.float32(_CELLS / 2), np.float32(0)), np.float32(_CELLS - 1)
+                )
+                cells[i] = np.int32(cell)
+            error = np.float32(0)
+            for i in range(BLOCK):
+                error += (x[i] - nearest_level[cells[i]] * scale) ** 2
+            if error < best:
+                best, picks[block] = error, pick
+
+
+@kernel
+def _assign(values: Array, scales: Array, table: Array, nearest: Array, codes: Array) -> Array:
+    restored = np.empty_like(values)
+    for n in range(len(values)):
+        scale = scales[n // BLOCK]
+        cell = min(max((values[n] / scale / _SPAN + 1) * (_CELLS / 2), 0.0), _CELLS - 1.0)
+        codes[n] = nearest[int(cell)]
+        restored[n] = table[codes[n]] * scale
+    return restored
+
+
+@kernel
+def _contain(
+    restored: Array, scales: Array, table: Array, step: Array, partner: Array, codes: Array, whole: Array
+) -> None:
+    """Round on to int8 as the runtime will, moving a code to the next level until its pair fits."""
+    for n in range(len(restored)):
+        low, high = room(partner[n])
+        scale = scales[n // BLOCK]
+        code = round_code(restored[n], step[n], -128, 127)
+        if not low <= code <= high:
+            move = -1 if (code > high) == (scale > 0) else 1
+            above = code > high
+            while (code > high if above else code < low) and 0 <= codes[n] + move < len(table):
+                codes[n] += move
+                code = round_code(table[codes[n]] * scale, step[n], -128, 127)
+        whole[n] = np.int8(code)
+        restored[n] = code * step[n]
+
+
+def _units(weights: Array) -> Array:
+    """Each column's typical size once rows are evened out, so that one multiplier suits a whole block."""
+    squares = np.square(weights / np.float32(max(weights.max(), -weights.min(), 1e-30)))
+    by_row = squares.mean(axis=1)
+    by_column = (1 / np.maximum(by_row, 1e-4 * by_row.mean() + 1e-30)) @ squares
+    unit = np.sqrt(by_column * by_row.mean() / len(weights)) * max(weights.max(), -weights.min())
+    return np.asarray(np.maximum(unit, 1e-30), np.float32)
+
+
+def round_coded(weights: Array, bits: int, feedback: Feedback, container: Container | None = None) -> Coded:
+    rows, columns = weights.shape
+    padding = (0, -columns % BLOCK)
+    unit = _units(weights)
+    step = None
+    if container:
+        unit = np.maximum(unit, container.scale / 8)
+        step = np.maximum(container.scale / unit * 1.03, _LEAST_HALF).astype(np.float16)
+        step = np.pad(step, padding, constant_values=1)
+    normalised = np.pad(weights / unit, ((0, 0), padding))
+    table, nearest = levels(bits), _nearest(bits)
+    nearest_level = table[nearest]
+    codes, whole = np.zeros(normalised.shape, np.uint8), np.zeros(normalised.shape, np.int8)
+    picks, gains = np.zeros((rows, normalised.shape[1] // BLOCK), np.uint8), np.zeros(rows, np.float16)
+    grid = np.empty(0, np.float32) if step is None else step.astype(np.float32)
+    reach = float(abs(MULTIPLIERS[-1]) * -table[0])
+
+    def rounder(row: int, values: Array) -> Array:
+        size = max((float(values @ values) / columns) ** 0.5, float(np.abs(values).max()) / reach)
+        gains[row] = min(max(size, _LEAST_HALF), 1e4)
+        gain = np.float32(gains[row])
+        _search(values, gain, nearest_level, MULTIPLIERS, picks[row])
+        scales = MULTIPLIERS[picks[row]] * gain
+        restored = _assign(values, scales, table, nearest, codes[row])
+        if container:
+            _contain(restored, scales, table, grid, container.partner(whole, row), codes[row], whole[row])
+        restored[columns:] = 0
+        return restored
+
+    feedback.round(normalised, rounder)
+    return Coded(bits, codes, picks, gains, unit, step)

@@ -1,0 +1,64 @@
+"""Rounds weights to the int8 codes that integer kernels read.
+
+Without VNNI, x86 kernels add the products of rows 2i and 2i+1 with uint8 activations in 16 bits. That sum
+cannot saturate if the two codes add up to at most 128 either way, which is what `paired` enforces.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitwright.numerics.jit import inline, kernel, round_code
+from bitwright.records.batch import Array
+from bitwright.weights.feedback import Feedback
+
+PAIR_LIMIT = 128
+_SMALLEST_SCALE = 1e-30
+
+
+@dataclass(frozen=True, eq=False)
+class Container:
+    """The int8 grid of each column."""
+
+    scale: Array
+    paired: bool
+
+    @classmethod
+    def around(cls, weights: Array, paired: bool, least: Array | float = 0.0) -> "Container":
+        scale = np.maximum(weights.max(axis=0), -weights.min(axis=0)) / 127
+        if paired and len(weights) > 1:
+            sums = weights[:-1:2] + weights[1::2]
+            scale = np.maximum(scale, np.maximum(sums.max(axis=0), -sums.min(axis=0)) / PAIR_LIMIT)
+        return cls(np.maximum(scale, np.maximum(least, _SMALLEST_SCALE)).astype(np.float32), paired)
+
+    def partner(self, codes: Array, row: int) -> Array:
+        """The codes that share a sum with this row's: zeros if there are none yet."""
+        other: Array = codes[row ^ 1] if self.paired and row ^ 1 < len(codes) else np.zeros_like(codes[row])
+        return other
+
+
+@inline
+def room(partner: int) -> tuple[np.float32, np.float32]:
+    """The least and the greatest code that may stand beside `partner`."""
+    other = np.int32(partner)
+    return np.float32(max(-127, -PAIR_LIMIT - other)), np.float32(min(127, PAIR_LIMIT - other))
+
+
+@kernel
+def _round_row(values: Array, scale: Array, partner: Array, codes: Array) -> Array:
+    restored = np.empty_like(values)
+    for n in range(len(values)):
+        low, high = room(partner[n])
+        code = round_code(values[n], scale[n], low, high)
+        codes[n] = np.int8(code)
+        restored[n] = code * scale[n]
+    return restored
+
+
+def round_int8(weights: Array, container: Container, feedback: Feedback) -> Array:
+    codes = np.zeros(weights.shape, np.int8)
+    feedback.round(
+        weights,
+        lambda row, values: _round_row(values, container.scale, container.partner(codes, row), codes[row]),
+    )
+    return codes

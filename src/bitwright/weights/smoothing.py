@@ -1,0 +1,69 @@
+"""Moves the spread between channels from activations into weights (SmoothQuant, Xiao et al. 2022)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitwright.records.batch import Array
+from bitwright.weights.int8 import Container
+
+_STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
+_COLUMNS = 192
+_FEEDBACK_LEAVES = 0.4
+"""About the share of the weights' rounding error that error feedback leaves in the output."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """A layer and its input. Activations are by channel; `channel` gives each weight's."""
+
+    weights: Array
+    channel: Array
+    low: Array
+    high: Array
+    sample: Array
+    """Rows of input, the very loud ones turned down."""
+    per_token: bool
+
+    def thinned(self) -> "Reader":
+        every = max(self.weights.shape[1] // _COLUMNS, 1)
+        channel = self.channel[:, ::every] if self.channel.shape[1] > 1 else self.channel
+        weights = np.ascontiguousarray(self.weights[:, ::every], np.float64)
+        return Reader(weights, channel, self.low, self.high, self.sample[:512], self.per_token)
+
+    def error(self, factors: Array) -> float:
+        """The output's expected squared error at 8 bits, as a share of its power."""
+        weights = self.weights * factors[self.channel]
+        energy = np.square(self.sample, dtype=np.float64).mean(axis=0) / factors**2
+        if self.per_token:
+            step = np.sqrt(np.square(np.abs(self.sample / factors).max(axis=1)).mean()) / 127
+        else:
+            step = (max((self.high / factors).max(), 0) - min((self.low / factors).min(), 0)) / 255
+        grid = Container.around(weights, paired=True).scale.astype(np.float64)
+        noise = step**2 * np.square(weights).sum() + _FEEDBACK_LEAVES * (energy[self.channel] * grid**2).sum()
+        return float(noise / 12 / max((np.square(weights) * energy[self.channel]).sum(), 1e-300))
+
+
+def _floored(sizes: Array, share: float) -> Array:
+    """A channel that was quiet in calibration may not stay so, and is not amplified without end."""
+    return np.asarray(
+        np.maximum(sizes, share * np.median(sizes[sizes > 0]) if sizes.any() else 1), np.float64
+    )
+
+
+def choose_factors(readers: Sequence[Reader], peak: Array, worth: float) -> Array | None:
+    """What to divide each channel by, if that cuts the estimated error by more than the factor `worth`."""
+    heaviest = np.zeros(len(peak))
+    for reader in readers:
+        sizes = np.abs(reader.weights) / np.maximum(np.abs(reader.weights).max(axis=0), 1e-30)
+        sizes = sizes if reader.channel.shape[1] > 1 else sizes.max(axis=1, keepdims=True)
+        np.maximum.at(heaviest, reader.channel, sizes)
+    peak, heaviest = _floored(peak, 0.2), _floored(heaviest, 0.05)
+    best, least = None, sum(reader.error(np.ones(len(peak))) for reader in readers) / worth
+    for strength in _STRENGTHS:
+        factors = peak**strength / heaviest ** (1 - strength)
+        factors /= np.median(factors)
+        if (error := sum(reader.error(factors) for reader in readers)) < least:
+            best, least = factors.astype(np.float32), error
+    return best

@@ -47,14 +47,14 @@ def require(
     for spec in signature.inputs:
         optional = spec.name in carried or (given and is_derived(spec.name))
         if spec.name not in given and not optional:
+            state = ", or use --state if an output feeds it" if given and len(signature.outputs) > 1 else ""
             if UNNAMED in has:
                 raise InputError(
-                    f"{where} has nothing for the input {spec.name!r}. Give one named array for each of "
-                    f"{quoted(spec.name for spec in signature.inputs)}, in a .npz or a dict."
+                    f"There is nothing for the input {spec.name!r} in {where}. Give one named array for each "
+                    f"of {quoted(spec.name for spec in signature.inputs)}, in a .npz or a dict{state}."
                 )
-            state = ", or use --state if an output feeds it" if given and len(signature.outputs) > 1 else ""
             raise InputError(
-                f"{where} has no array {spec.name!r} (it has {quoted(has)}). "
+                f"There is no array {spec.name!r} in {where} (it has {quoted(has)}). "
                 f"Name the arrays after the model's inputs{state}."
             )
 
@@ -65,8 +65,9 @@ def batch_axis(signature: Signature, spec: TensorSpec) -> int | None:
     firsts = [each.shape[0] for each in signature.inputs if each.shape]
     named = [symbol for symbol in symbols if "batch" in symbol.lower()]
     usual = [symbol for symbol in symbols if symbol.upper() in ("N", "B")]
-    leading = firsts[0] if firsts else None
-    for symbol in named or ([] if isinstance(leading, int) else [*usual, leading or ""]):
+    if firsts and isinstance(firsts[0], int):  # then an axis called N is the batch only if it leads elsewhere
+        usual = [symbol for symbol in usual if symbol in firsts]
+    for symbol in named or usual or firsts[:1]:
         if isinstance(symbol, str) and spec.shape and symbol in spec.shape:
             return spec.shape.index(symbol)
     return None
@@ -134,6 +135,14 @@ def _held(signature: Signature, spec: TensorSpec, shape: tuple[int, ...], count:
     return 0 if 0 in axes and fixed(spec, 0) is None else Held.SHARED
 
 
+def _claim(signature: Signature, spec: TensorSpec, shape: tuple[int, ...]) -> tuple[bool, bool, bool]:
+    """How surely this input's array tells the number of samples."""
+    axis = batch_axis(signature, spec)
+    stacked = spec.shape is not None and len(shape) > len(spec.shape)
+    several = stacked or shape[axis or 0 :][:1] > (1,)
+    return axis is not None and several, stacked or (several and fixed(spec, 0) == 1), len(shape) > 1
+
+
 def plan_cut(
     arrays: Mapping[str, Rows],
     signature: Signature,
@@ -146,7 +155,7 @@ def plan_cut(
     specs = [spec for spec in signature.inputs if spec.name in arrays]
     shapes = {name: rows.shape for name, rows in arrays.items()}
     fed = [spec for spec in specs if spec.name not in carried]
-    lead = max(fed, key=lambda spec: (batch_axis(signature, spec) is not None, len(shapes[spec.name]) > 1))
+    lead = max(fed, key=lambda spec: _claim(signature, spec, shapes[spec.name]))
     shape, axis = shapes[lead.name], batch_axis(signature, lead) or 0
     extra = 0 if lead.shape is None else len(shape) - len(lead.shape)
     if not shape or (extra == -1 and ready):

@@ -16,7 +16,7 @@ from bitwright.records.batch import Array
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
 
-_ROW_NUMBERS = ("", "unnamed: 0", "index", "id")
+_ROW_NUMBERS = ("", "column_0", "unnamed: 0", "index", "id")
 _MOST_CLASSES = 100
 
 
@@ -37,7 +37,12 @@ def _features(table: Table, spec: TensorSpec, reading: Reading) -> tuple[list[in
     if width == len(table.names) and reading.label_column is None:
         return list(range(width)), None
     columns = [column for column in range(len(table.names)) if column != label]
-    if len(columns) != width and columns and table.names[columns[0]].casefold() in _ROW_NUMBERS:
+    if (
+        len(columns) != width
+        and table.has_header
+        and 0 in columns
+        and table.names[0].casefold() in _ROW_NUMBERS
+    ):
         columns = columns[1:]
     if label is None and len(columns) - 1 == width:
         ends = [column for column in (columns[0], columns[-1]) if _holds_classes(table, column)]

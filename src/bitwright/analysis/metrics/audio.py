@@ -1,6 +1,6 @@
 """Models that make sound: the distance between log-mel spectrograms, which is deaf to phase."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -48,22 +48,24 @@ class AudioMetric(Metric):
     def digest(self, batch: Batch, outputs: Tensors) -> list[Array]:
         return [power.astype(np.float32) for power in self._spectra(batch, outputs)]
 
-    def _changes(self, batch: Batch, digest: list[Array], outputs: Tensors) -> list[Array]:
-        """In the natural log of each band's amplitude."""
-        floors = [max(_FLOOR * float(wanted.max(initial=0)), 1e-10) for wanted in digest]
-        triples = zip(digest, self.digest(batch, outputs), floors, strict=True)
-        return [
-            0.5 * np.log((found + floor) / (wanted + floor), dtype=np.float64)
-            for wanted, found, floor in triples
-        ]
+    def _pairs(
+        self, batch: Batch, digest: list[Array], outputs: Tensors
+    ) -> Iterator[tuple[Array, Array, float]]:
+        for wanted, found in zip(digest, self.digest(batch, outputs), strict=True):
+            floor = max(_FLOOR * float(wanted.max(initial=0)), 1e-10)
+            yield wanted.astype(np.float64), found.astype(np.float64), floor
 
     def distance(self, batch: Batch, digest: list[Array], outputs: Tensors) -> float:
-        return float(np.mean([np.mean(change**2) for change in self._changes(batch, digest, outputs)]))
+        # In amplitude, since a change of log power would grow as the fourth power of hiss in a silent band.
+        pairs = self._pairs(batch, digest, outputs)
+        return float(
+            np.mean([np.mean((new**0.5 - old**0.5) ** 2 / (old + floor)) for old, new, floor in pairs])
+        )
 
     def observe(self, batch: Batch, digest: list[Array], outputs: Tensors) -> Floats:
-        return np.array(
-            [(np.abs(change).sum(), change.size) for change in self._changes(batch, digest, outputs)]
-        )
+        pairs = self._pairs(batch, digest, outputs)
+        changes = (0.5 * np.log((new + floor) / (old + floor)) for old, new, floor in pairs)
+        return np.array([(np.abs(change).sum(), change.size) for change in changes])
 
     def score(self, seen: Sequence[Floats], samples: int) -> Score:
         drop, error, groups = ratio(*np.concatenate(seen).T)

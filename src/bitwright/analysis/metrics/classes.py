@@ -135,7 +135,7 @@ class ClassMetric(Metric):
 
 
 def expected_loss(wanted: Floats, found: Floats) -> tuple[Floats, float]:
-    """Each decision's smoothed loss of probability, and what one more close call would have added.
+    """Each decision's smoothed loss of probability, and what one more close call could have added.
 
     Few decisions change, so counting them is noisy. Instead each one's measured noise is applied to many
     jittered copies of its own logits. That is a kernel estimate of how dense close calls are; it keeps
@@ -163,5 +163,5 @@ def expected_loss(wanted: Floats, found: Floats) -> tuple[Floats, float]:
         shares = softmax(shaken[row, draw], axis=-1)
         losses = shares.max(-1) - shares[np.arange(len(row)), chosen[row, draw]]
         lost[rows] = np.bincount(row, losses, len(rows)) / draws * np.exp(wanted[rows]).sum(-1)
-    typical = float(np.sqrt(np.mean(noise[:, 1] ** 2)))
-    return lost, 0.5 * math.tanh(typical / 4) * min(typical / max(2 * jitter, 1e-12), 1.0)
+    worst = float(np.abs(noise[:, 1]).max())
+    return lost, 0.5 * math.tanh(worst / 4) * min(worst / max(2 * jitter, 1e-12), 1.0)

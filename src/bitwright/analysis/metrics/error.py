@@ -38,7 +38,8 @@ class _Output:
         if not self.smooth:
             return
         spreads = {}
-        for self._axis in _fixed_axes(spec, examples):
+        positions = examples[0].ndim > 2 and real_positions(batches[0], examples[0].shape) is not None
+        for self._axis in (axis for axis in _fixed_axes(spec, examples) if axis != 1 or not positions):
             power = self._power(batches, examples)[0]
             spreads[self._axis] = np.log(power[power > 0]).std() if power.any() else 0.0
         # The channels lie along the axis where the scales differ most.
@@ -130,8 +131,8 @@ class ErrorMetric(Metric):
         for part, wanted in zip(self._parts, digest, strict=True):
             array = outputs[part.name]
             found, owner = part.table(batch, array)
-            if part.smooth and found.size < array.size and np.isfinite(wanted).all():
-                checked(np.where(np.isneginf(array), 0, array) if batch.mask is None else found)
+            if part.smooth and batch.mask is None and found.size < array.size:
+                checked(array.max())  # the values that were not sampled
             power = (
                 np.where(np.isfinite(wanted), wanted, 0).astype(np.float64) ** 2
                 if part.smooth

@@ -1,0 +1,131 @@
+"""Each task's metric, on a case where the plain relative error misleads."""
+
+import numpy as np
+import pytest
+from metrics.scoring import Case, pictures, scenes, score, tones, transcripts, yolo
+from scipy.special import logit
+from scipy.stats import spearmanr
+
+from bitwright import InputError
+from bitwright.analysis.metrics.ctc import edit_distance
+
+
+def corners(boxes):
+    return np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
+
+
+def with_background(scores):
+    return np.concatenate([scores, 1 - scores.sum(-1, keepdims=True)], -1)
+
+
+LAYOUTS = {
+    "channels first": lambda b, s: {"output0": yolo(b, s)},
+    "objectness": lambda b, s: {
+        "out": np.concatenate([b, s.max(-1, keepdims=True), s / s.max(-1, keepdims=True)], -1)
+    },
+    "class column": lambda b, s: {"out": np.dstack([corners(b), s.max(-1), s.argmax(-1)])},
+    "softmax logits": lambda b, s: {"logits": np.log(with_background(s)) + 5, "pred_boxes": b / 640},
+    "sigmoid logits": lambda b, s: {"logits": logit(s), "pred_boxes": b / 640},
+    "background first": lambda b, s: {
+        "scores": np.roll(with_background(s), 1, -1),
+        "boxes": corners(b) / 640,
+    },
+    "three outputs": lambda b, s: {"labels": s.argmax(-1), "boxes": corners(b), "scores": s.max(-1)},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_small_boxes_that_move_lose_their_precision(layout):
+    boxes, scores = scenes(np.random.default_rng(0))
+    moved = boxes.copy()
+    moved[:, [1, 5], 0] += 14  # every object of one class in three
+    wanted, found = LAYOUTS[layout](boxes, scores), LAYOUTS[layout](moved, scores)
+    case = Case("auto", wanted, pictures(32))
+    result = case.score(found)
+    assert (result.drop, result.details["objects"]) == (pytest.approx(100 / 3), 4 * 32)
+    assert Case("error", wanted).score(found).drop < 1
+    assert (
+        case.score(
+            {
+                name: array[..., ::-1] if layout == "channels first" else array[:, ::-1]
+                for name, array in wanted.items()
+            }
+        ).drop
+        == 0
+    )
+
+
+def test_average_precision_of_a_false_box_above_the_true_ones():
+    wanted = np.tile([[10.0, 10, 20, 20, 0.8, 0]], (8, 1, 1))
+    found = np.concatenate([wanted, np.tile([[50.0, 50, 60, 60, 0.9, 0]], (8, 1, 1))], 1)
+    assert score("detection", wanted, found).drop == pytest.approx(50)
+    assert score("detection", wanted, wanted[:, :0]).drop == 100
+    with pytest.raises(InputError, match="finds nothing"):
+        score("detection", wanted * [1, 1, 1, 1, 0.1, 1], wanted)
+
+
+@pytest.mark.parametrize("blank", [0, 11])
+def test_ctc_counts_characters_not_frames(blank):
+    wanted = transcripts(np.random.default_rng(0), blank=blank)
+    assert score("auto", wanted, np.roll(wanted, 1, 1)).drop > 0  # the last character comes first
+    late = np.concatenate([wanted[:, 1:], wanted[:, :1]], 1)
+    assert score("auto", wanted, late).drop == 0
+    assert score("error", wanted, late).drop > 100
+    lost = wanted.copy()
+    lost[:8, 1, blank] = 20
+    result = score("ctc", wanted, lost)
+    assert (result.drop, result.details["lines_changed"]) == (pytest.approx(100 * 8 / (32 * 20)), 0.25)
+
+
+def test_edit_distance_against_its_recursive_definition():
+    def naive(a, b):
+        if not len(a) or not len(b):
+            return len(a) + len(b)
+        return min(naive(a[1:], b) + 1, naive(a, b[1:]) + 1, naive(a[1:], b[1:]) + (a[0] != b[0]))
+
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        a, b = (rng.integers(0, 3, rng.integers(0, 6)) for _ in "ab")
+        assert edit_distance(a, b) == naive(a, b)
+
+
+def test_audio_ignores_phase_and_hears_hiss():
+    wanted, turned = tones(np.random.default_rng(0)), tones(np.random.default_rng(0), phase=1.0)
+    hissing = wanted + np.random.default_rng(1).normal(0, 0.004, wanted.shape)
+    assert score("auto", wanted, turned).drop < 1
+    assert score("auto", wanted, hissing).drop > 20
+    assert (
+        np.linalg.norm(hissing - wanted)
+        < 0.05 * np.linalg.norm(wanted)
+        < 0.1 * np.linalg.norm(turned - wanted)
+    )
+    assert score("audio", wanted, wanted[:, :-256]).drop == np.inf
+
+
+def test_rerankers_are_judged_by_order():
+    rng = np.random.default_rng(0)
+    wanted, inputs = rng.normal(-10, 0.2, (64, 1)), {"input_ids": np.ones((64, 4), np.int64)}
+    shuffled = wanted + rng.normal(0, 0.1, wanted.shape)
+    assert score("auto", wanted, wanted / 2, inputs=inputs).drop == pytest.approx(0, abs=1e-9)
+    assert score("auto", wanted, shuffled, inputs=inputs).drop == pytest.approx(
+        100 * (1 - spearmanr(wanted, shuffled)[0])
+    )
+    assert score("error", wanted, shuffled).drop < 1.5
+
+
+def test_a_function_that_the_user_names(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def sign(wanted, found, label):\n"
+        "    return 100.0 * ((wanted['logits'] * found['logits'] < 0)[:, 0] & (label == 1))\n"
+        "def likeness(wanted, found):\n    return 1.0\n"
+        "def broken(wanted, found):\n    return found['nothing']\n"
+    )
+    wanted = np.tile([0.001, 5.0], (16, 1))
+    result = score(f"{tmp_path}/mine.py:sign", wanted, wanted - 0.002, label=np.arange(16) % 4)
+    assert result.drop == pytest.approx(25)
+    assert score(
+        lambda a, b: np.abs(a["logits"] - b["logits"]).max(), wanted, wanted + 2
+    ).drop == pytest.approx(2)
+    for name, message in (("likeness", "against itself"), ("broken", "KeyError"), ("absent", "no function")):
+        with pytest.raises(InputError, match=message):
+            score(f"{tmp_path}/mine.py:{name}", wanted, wanted)

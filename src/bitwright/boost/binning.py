@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.boost.dataset import blocks, place
-from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array, kernel
+from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array, count_below, kernel, search_tree
 from bitwright.boost.settings import Settings
 from bitwright.boost.threads import Team
 from bitwright.cluster import Cluster
@@ -79,14 +79,19 @@ def _distinct(column: Array, cluster: Cluster) -> tuple[Array, Array]:
     return values, np.bincount(inverse, every_counts, values.size).astype(np.int64)
 
 
-def _commonest(values: Array, counts: Array, limit: int, name: str) -> Array:
+def _check_codes(column: Array, name: str) -> None:
+    for rows in blocks(len(column)):
+        codes = column[rows].astype(np.float64)
+        if (wrong := codes[(codes > MAX_CATEGORY) | (codes > np.floor(codes))]).size:
+            raise InputError(
+                f"The categorical feature {name!r} holds {wrong[0]:.10g}. "
+                f"Number its categories with whole numbers from 0 to {MAX_CATEGORY:,}."
+            )
+
+
+def _commonest(values: Array, counts: Array, limit: int) -> Array:
+    """Negative codes count as missing, as in LightGBM."""
     values, counts = values[values >= 0], counts[values >= 0]
-    wrong = values[(values > MAX_CATEGORY) | (values != np.floor(values))]
-    if wrong.size:
-        raise InputError(
-            f"The categorical feature {name!r} holds {wrong[0]:g}. "
-            f"Number its categories with whole numbers from 0 to {MAX_CATEGORY:,}."
-        )
     return np.sort(values[np.argsort(-counts, kind="stable")[:limit]])
 
 
@@ -101,7 +106,7 @@ def find_bins(
     count, width = features.shape
     first_row, total = place(count, cluster)
     chosen = np.empty(count, np.bool_)
-    share = max(settings.subsample_for_bin, 1) / total
+    share = settings.subsample_for_bin / total
     draw_rows(stream_key(settings.random_state, _SAMPLE_STREAM), first_row, share, chosen)
     sample = np.flatnonzero(chosen)
     edges, sizes = np.full((width, SLOTS), np.inf), np.zeros(width, np.int64)
@@ -110,7 +115,8 @@ def find_bins(
         for feature, column in enumerate(features[sample, group].T, group.start):
             values, counts = _distinct(column.astype(kind), cluster)
             if feature in categorical:
-                kept = _commonest(values, counts, settings.max_bin, names[feature])
+                _check_codes(features[:, feature], names[feature])
+                kept = _commonest(values, counts, settings.max_bin)
                 edges[feature, : kept.size], sizes[feature] = kept, kept.size
             else:
                 sizes[feature] = _cut(
@@ -120,21 +126,12 @@ def find_bins(
 
 
 @kernel
-def _assign(
-    values: Array, edges: Array, sizes: Array, categorical: Array, columns: Array, start: int
-) -> None:
+def _assign(values: Array, heaps: Array, sizes: Array, found: Array, columns: Array, start: int) -> None:
     for feature in range(values.shape[1]):
-        table, missing, out = edges[feature], sizes[feature], columns[feature, start:]
-        exact = categorical[feature]
-        for row in range(values.shape[0]):
-            value = values[row, feature]
-            if exact:
-                value = np.trunc(value)
-            found = np.uint64(0)
-            for level in range(8):  # a binary search with no branch to mispredict
-                step = np.uint64(128 >> level)
-                found += step * np.uint64(table[found + step - np.uint64(1)] < value)
-            out[row] = missing if value != value or (exact and table[found] != value) else min(found, missing)
+        count_below(heaps[feature], values, feature, found)
+        missing, out = sizes[feature], columns[feature, start:]
+        for row in range(len(values)):
+            out[row] = found[row] if values[row, feature] == values[row, feature] else missing
 
 
 def float_block(features: Array, rows: slice) -> Array:
@@ -146,11 +143,14 @@ def bin_columns(features: Array, bins: Bins, team: Team) -> Array:
     """The binned table with one row for each feature, from which rows are partitioned."""
     count, width = features.shape
     columns = np.empty((width, count), np.uint8)
-    parts = blocks(count, max(64, (1 << 15) // width))
+    parts, heaps = blocks(count, max(256, (1 << 15) // width)), search_tree(bins.edges)
 
     def assign(part: int) -> None:
         values = float_block(features, parts[part])
-        _assign(values, bins.edges, bins.sizes, bins.categorical, columns, parts[part].start)
+        _assign(values, heaps, bins.sizes, np.empty(len(values), np.int16), columns, parts[part].start)
+        for feature in np.flatnonzero(bins.categorical):
+            found = columns[feature, parts[part]]
+            found[bins.edges[feature, found] != np.trunc(values[:, feature])] = bins.sizes[feature]
 
     team.map(assign, len(parts))
     return columns
@@ -160,7 +160,7 @@ def group_rows(columns: Array, team: Team) -> Array:
     """The same table as (group of features, row, feature in the group), from which histograms are built."""
     width, count = columns.shape
     groups = -(-width // GROUP_WIDTH)
-    group_width = -(-width // groups)
+    group_width = -(-width // (4 * groups)) * 4
     table = np.zeros((groups, count, group_width), np.uint8)
     parts = blocks(count, 1 << 13)
 

@@ -29,6 +29,8 @@ def flush(narrow: Array, offsets: Array, wide: Array) -> None:
         for index in range(target.size):
             target[index] += widen(source[index])
             source[index] = 0
+    for padding in range(offsets.size - 1, narrow.size // SLOTS):  # rows are padded with bin 0
+        narrow[padding * SLOTS] = 0
 
 
 @helper
@@ -44,4 +46,4 @@ def accumulate(
         prefetch(table, coming + width - 1)
         entry = np.int64(entries[np.uint64(index)])
         word = 1 if counting else (np.int64(np.int8(entry >> 8)) << 16) + (entry & 255)
-        add_row(narrow, 0, table, base + (entry >> 16) * stride, width, word)
+        add_row(narrow, 0, table, base + (entry >> 16) * stride, (width + 3) >> 2, word)

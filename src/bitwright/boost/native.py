@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -45,23 +46,49 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 @_intrinsic
-def add_row(_: Any, narrow: Any, start: Any, table: Any, index: Any, width: Any, word: Any) -> Any:
-    """`narrow[start + j * SLOTS + table[index + j]] += word` for each j below `width`, with no loop."""
+def add_row(_: Any, narrow: Any, start: Any, table: Any, index: Any, quads: Any, word: Any) -> Any:
+    """`narrow[start + j * SLOTS + table[index + j]] += word` for each j below `4 * quads`, with no loop.
+
+    Memory operations are the bottleneck, so four bins are read as one little-endian word.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         sums, bins = (_address(context, builder, signature, arguments, position) for position in (0, 2))
-        steps = [builder.append_basic_block() for _ in range(GROUP_WIDTH + 1)]
+        bins = builder.bitcast(bins, _I32.as_pointer())
+        steps = [builder.append_basic_block() for _ in range(GROUP_WIDTH // 4 + 1)]
         jump = builder.switch(arguments[4], steps[0])
-        for feature in reversed(range(GROUP_WIDTH)):
-            jump.add_case(_I64(feature + 1), steps[feature + 1])
-            builder.position_at_end(steps[feature + 1])
-            chosen = builder.zext(builder.load(builder.gep(bins, [_I64(feature)])), _I64)
-            cell = builder.gep(builder.gep(sums, [_I64(feature * SLOTS)]), [chosen])
-            builder.store(builder.add(builder.load(cell), arguments[5]), cell)
-            builder.branch(steps[feature])
+        for quad in range(GROUP_WIDTH // 4):
+            jump.add_case(_I64(quad + 1), steps[quad + 1])
+            builder.position_at_end(steps[quad + 1])
+            four = builder.load(builder.gep(bins, [_I64(quad)]), align=1)
+            for byte in range(4):
+                chosen = builder.zext(builder.and_(builder.lshr(four, _I32(8 * byte)), _I32(255)), _I64)
+                cell = builder.gep(builder.gep(sums, [_I64((4 * quad + byte) * SLOTS)]), [chosen])
+                builder.store(builder.add(builder.load(cell), arguments[5]), cell)
+            builder.branch(steps[quad])
         builder.position_at_end(steps[0])
 
     return types.void(narrow, types.int64, table, types.int64, types.int64, types.int32), emit
+
+
+@_intrinsic
+def permute_eight(_: Any, source: Any, start: Any, orders: Any, order: Any, target: Any, place: Any) -> Any:
+    """`target[place + j] = source[start + orders[order + j]]` for j below 8: one shuffle of 32-bit lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = ir.VectorType(_I32, 8)
+        values, picks, out = (
+            builder.bitcast(_address(context, builder, signature, arguments, position), vector.as_pointer())
+            for position in (0, 2, 4)
+        )
+        values, picks = builder.load(values, align=4), builder.load(picks, align=4)
+        result = vector(None)
+        for lane in map(_I32, range(8)):
+            picked = builder.extract_element(values, builder.extract_element(picks, lane))
+            result = builder.insert_element(result, picked, lane)
+        builder.store(result, out, align=4)
+
+    return types.void(source, types.int64, orders, types.int64, target, types.int64), emit
 
 
 @_intrinsic
@@ -126,3 +153,30 @@ def sort_descending(order: Array, keys: Array) -> None:
                 place -= gap
             order[place] = item
         gap //= 3
+
+
+def search_tree(cuts: Array) -> Array:
+    """Sorted cuts, padded to a power of two along the last axis, in the order of a binary heap from 1."""
+    size = cuts.shape[-1]
+    steps = [size >> level for level in range(1, size.bit_length())]
+    order = np.concatenate([[size - 1], *(np.arange(step - 1, size, 2 * step) for step in steps)])
+    return np.ascontiguousarray(cuts[..., order])
+
+
+@helper
+def count_below(heap: Array, block: Array, feature: int, found: Array) -> None:
+    """For each row, how many of a `search_tree`'s cuts are below its value.
+
+    No branch depends on the data, and four rows go down together so that their loads overlap.
+    """
+    last, size, column = len(block) - 1, np.uint64(heap.size), block[:, feature]
+    for row in range(0, len(block), 4):
+        i, j = np.uint64(row), np.uint64(min(row + 1, last))
+        k, m = np.uint64(min(row + 2, last)), np.uint64(min(row + 3, last))
+        w, x, y, z = column[i], column[j], column[k], column[m]
+        a = b = c = d = level = np.uint64(1)
+        while level < size:
+            a, b = a + a + np.uint64(heap[a] < w), b + b + np.uint64(heap[b] < x)
+            c, d = c + c + np.uint64(heap[c] < y), d + d + np.uint64(heap[d] < z)
+            level += level
+        found[i], found[j], found[k], found[m] = a - size, b - size, c - size, d - size

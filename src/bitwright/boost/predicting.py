@@ -11,7 +11,7 @@ import numpy as np
 
 from bitwright.boost.binning import float_block
 from bitwright.boost.dataset import blocks
-from bitwright.boost.native import Array, helper, kernel
+from bitwright.boost.native import Array, count_below, helper, kernel, search_tree
 from bitwright.boost.threads import Team
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
 
@@ -37,7 +37,7 @@ class Forest(NamedTuple):
     sweepable: Array  # (tree)
     used: Array  # the features that are turned into ranks
     cut_starts: Array  # (used + 1)
-    cuts: Array  # each used feature's sorted thresholds, padded to a power of two
+    cuts: Array  # each used feature's thresholds, as a search tree
     column: Array  # (node): its feature's place in `used`
     rank: Array  # (node): its threshold's place in the cuts
 
@@ -66,9 +66,8 @@ def flatten(ensemble: Ensemble) -> Forest:
         column[own] = place
         sweepable &= len(distinct) < _MISSING - 1
         distinct = distinct[: _MISSING - 1]
-        cuts.append(
-            np.concatenate([distinct, np.full((1 << len(distinct).bit_length()) - len(distinct), np.inf)])
-        )
+        padding = np.full((1 << len(distinct).bit_length()) - len(distinct), np.inf)
+        cuts.append(search_tree(np.concatenate([distinct, padding])))
     return Forest(
         starts=np.concatenate([[0], sizes.cumsum()]),
         set_begin=bounds[sets],
@@ -105,14 +104,7 @@ def _rank_block(forest: Forest, block: Array, ranks: Array, found: Array) -> Non
             forest.cuts[forest.cut_starts[place] : forest.cut_starts[place + 1]],
             forest.used[place],
         )
-        for row in range(len(block)):
-            found[row] = 0
-        step = cuts.size >> 1
-        while step:  # one level of every row's binary search at a time, so that the loads overlap
-            upper = cuts[step - 1 :]
-            for row in range(len(block)):
-                found[row] += step * (upper[np.uint16(found[row])] < block[row, feature])
-            step >>= 1
+        count_below(cuts, block, feature, found)
         for row in range(len(block)):
             ranks[place, row] = found[row] if block[row, feature] == block[row, feature] else _MISSING
 

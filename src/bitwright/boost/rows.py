@@ -6,10 +6,16 @@ row's number in the shard, then its gradient and hessian codes, which thus trave
 
 import numpy as np
 
-from bitwright.boost.native import Array, helper, kernel
+from bitwright.boost.native import Array, helper, kernel, permute_eight, prefetch
 from bitwright.numerics.gradients import random_bits
 
 SHARD_ROWS = 1 << 16
+_AHEAD = 64
+
+# For each pattern of eight entries' sides: the order that puts the left ones first, and the right ones first.
+_SIDES = np.arange(256)[:, None] >> np.arange(8) & 1
+_LEFT_FIRST, _RIGHT_FIRST = (np.argsort(key, kind="stable").astype(np.int32) for key in (1 - _SIDES, _SIDES))
+_LEFT_COUNT = _SIDES.sum(axis=1)
 
 
 @kernel
@@ -31,15 +37,26 @@ def fill_entries(codes: Array, key: np.uint64, first_row: int, share: float, ent
 @helper
 def partition(entries: Array, column: Array, goes_left: Array, scratch: Array) -> int:
     """Move the entries that go left to the front, in order, with no branch. Returns their number."""
-    left = np.uint64(0)
-    for index in range(entries.size):
+    left, whole, sparse = 0, entries.size & ~7, entries.size < SHARD_ROWS // 4
+    for start in range(0, whole, 8):
+        if sparse and start + _AHEAD + 8 <= entries.size:
+            for lane in range(8):
+                prefetch(column, np.int64(entries[np.uint64(start + _AHEAD + lane)]) >> 16)
+        sides = np.uint64(0)
+        for lane in range(8):
+            row = entries[np.uint64(start + lane)] >> np.uint32(16)
+            sides += np.uint64(goes_left[column[row]]) << np.uint64(lane)
+        permute_eight(entries, start, _RIGHT_FIRST, np.int64(sides) * 8, scratch, start - left)
+        permute_eight(entries, start, _LEFT_FIRST, np.int64(sides) * 8, entries, left)
+        left += _LEFT_COUNT[sides]
+    for index in range(whole, entries.size):
         entry = entries[index]
-        entries[left] = scratch[np.uint64(index) - left] = entry
-        left += np.uint64(goes_left[column[entry >> np.uint32(16)]])
+        entries[left] = scratch[index - left] = entry
+        left += goes_left[column[entry >> np.uint32(16)]]
     right = entries[left:]
     for index in range(right.size):
         right[index] = scratch[index]
-    return int(np.int64(left))
+    return left
 
 
 @kernel

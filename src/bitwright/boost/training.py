@@ -17,8 +17,8 @@ from bitwright.boost.trees import Ensemble, Schema, Tree
 from bitwright.cluster import SOLO, Cluster
 from bitwright.errors import InputError
 
-Watcher = Callable[[int, Sequence[float]], None]
-"""Called with the rounds done, and the metric on each validation set."""
+Watcher = Callable[[int, str, Sequence[float]], None]
+"""Called with the rounds done, the metric's name, and its value on each validation set."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def train(
                     Ensemble(tuple(trees), settings.objective, outputs, schema), history
                 )
             if how.watcher:
-                how.watcher(iteration + 1, history[-1])
+                how.watcher(iteration + 1, metric, history[-1])
 
     kept = _best_rounds(history, metric) if patience else len(history)
     ensemble = Ensemble(tuple(trees[: kept * outputs]), settings.objective, outputs, schema)

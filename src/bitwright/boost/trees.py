@@ -79,7 +79,7 @@ class Schema:
     named: bool = False
     """Whether the names came with the data, so that columns can be matched by name."""
     columns: tuple[int, ...] = ()
-    """Where the features stood in a table file with no header."""
+    """Where the features stood in the table file, if training read one."""
     table_width: int = 0
 
 

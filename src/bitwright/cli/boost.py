@@ -1,7 +1,197 @@
-"""Commands."""
+"""`bitwright boost train` and `bitwright boost predict`."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Argument, Option
+
+from bitwright.cli.terminal import console, progress_bars
+from bitwright.errors import InputError
+from bitwright.records.progress import Progress, silent
+from bitwright.report.escape import printable
+
+if TYPE_CHECKING:
+    from bitwright.pipeline.boosting import TrainingJob, TrainingSummary
+
+_REPORT_SECONDS = 2.0
+Header = Annotated[
+    bool | None, Option("--header/--no-header", help="Whether the first row holds names. Judged by default.")
+]
+Threads = Annotated[
+    int | None, Option(help="Threads for each rank. By default, its share of the processors.")
+]
+
+
+def _parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
+    from dataclasses import fields
+
+    from bitwright.boost.settings import Settings
+
+    defaults = {each.name: each.default for each in fields(Settings)}
+    settings: dict[str, Any] = {}
+    for pair in pairs:
+        name, _, text = (part.strip() for part in pair.partition("="))
+        default = defaults.get(name := name.replace("-", "_"), ...)
+        if default is ...:
+            raise InputError(f"There is no parameter {name!r}. Choose from {', '.join(defaults)}.")
+        try:
+            if isinstance(default, bool):
+                settings[name] = {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+            else:
+                settings[name] = type(default)(text) if isinstance(default, int | float) else text
+        except (ValueError, KeyError):
+            raise InputError(f"Cannot read {pair!r}. Write it like {name}={default}.") from None
+    return settings
+
+
+def _watcher(rounds: int, progress: Progress) -> Callable[[int, str, Sequence[float]], None]:
+    last = time.monotonic()
+
+    def watch(done: int, name: str, metrics: Sequence[float]) -> None:
+        nonlocal last
+        progress("Training", done, rounds)
+        if metrics and time.monotonic() - last >= _REPORT_SECONDS:
+            last = time.monotonic()
+            console(stderr=True).print(f"round {done}: validation {name} {metrics[-1]:.6g}")
+
+    return watch
+
+
+def _summary(job: "TrainingJob", summary: "TrainingSummary") -> str:
+    result, ensemble = summary.training, summary.training.ensemble
+    schema, run = ensemble.schema, len(result.history)
+    lines = [
+        f"Trained {summary.rounds} rounds of {ensemble.objective} on {summary.training_rows:,} rows and "
+        f"{len(schema.names):,} features" + (f", over {summary.ranks} ranks." if summary.ranks > 1 else ".")
+    ]
+    if schema.categorical:
+        lines.append(f"Read as categories: {', '.join(schema.names[each] for each in schema.categorical)}.")
+    if ensemble.objective == "regression" and "objective" not in job.settings:
+        lines.append("The label was read as a quantity. If it names classes, add --objective multiclass.")
+    if result.resumed_rounds:
+        lines.append(f"Resumed from the checkpoint at round {result.resumed_rounds}.")
+    if run > summary.rounds:
+        lines.append(f"Ran {run} rounds, and kept those up to the best.")
+    if summary.validation_rows:
+        value = result.history[summary.rounds - 1][-1]
+        lines.append(f"Validation {result.metric}: {value:.6g}, on {summary.validation_rows:,} rows.")
+    lines.append(f"Wrote {job.output}" + (f" and {job.onnx}." if job.onnx else "."))
+    return "\n".join(map(printable, lines))
+
+
+def train(
+    data: Annotated[Path, Argument(help="A CSV, TSV, JSON lines or Parquet table.")],
+    label: Annotated[str, Option(help="The column to predict: a name, or a position from 0.")],
+    output: Annotated[Path, Option("--output", "-o", help="The model, in LightGBM's text format.")],
+    objective: Annotated[
+        str | None,
+        Option(help="regression, binary, multiclass, poisson, tweedie or lambdarank. Judged from the label."),
+    ] = None,
+    n_estimators: Annotated[int | None, Option(help="Boosting rounds.  [default: 100]")] = None,
+    learning_rate: Annotated[float | None, Option(help="The step of each round.  [default: 0.1]")] = None,
+    num_leaves: Annotated[int | None, Option(help="Leaves in a tree.  [default: 31]")] = None,
+    early_stopping_rounds: Annotated[
+        int | None, Option(help="Stop after this many rounds with no gain.")
+    ] = None,
+    metric: Annotated[str | None, Option(help="The validation metric. By default, the objective's.")] = None,
+    seed: Annotated[int | None, Option(help="Keys every random draw.  [default: 0]")] = None,
+    parameters: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="Any other parameter, such as reg_lambda=1."),
+    ] = None,
+    weight: Annotated[str | None, Option(help="The column of sample weights.")] = None,
+    group: Annotated[str | None, Option(help="The column of query ids, for ranking.")] = None,
+    categorical: Annotated[
+        list[str] | None, Option(help="A column of numbers to read as categories.")
+    ] = None,
+    ignore: Annotated[list[str] | None, Option(help="A column to leave out. May be repeated.")] = None,
+    header: Header = None,
+    valid: Annotated[Path | None, Option(help="A table to validate on, instead of held-out rows.")] = None,
+    valid_fraction: Annotated[float, Option(help="The share of rows held out for validation.")] = 0.1,
+    onnx: Annotated[Path | None, Option(help="Also write the model as ONNX.")] = None,
+    threads: Threads = None,
+    checkpoint_seconds: Annotated[float, Option(help="Time between saves of OUTPUT.checkpoint.")] = 30.0,
+) -> None:
+    """Train boosted trees on a table. Run it again to resume, or under mpiexec to use several ranks."""
+    from bitwright.boost.settings import Settings
+    from bitwright.cluster import world
+    from bitwright.pipeline.boosting import TrainingJob, train_table
+
+    cluster = world()
+    with cluster.guard(), progress_bars() if cluster.is_root else nullcontext(silent) as progress:
+        flags = {
+            "objective": objective,
+            "n_estimators": n_estimators,
+            "learning_rate": learning_rate,
+            "num_leaves": num_leaves,
+            "early_stopping_rounds": early_stopping_rounds,
+            "metric": metric,
+            "random_state": seed,
+        }
+        settings = _parse_settings(parameters or ()) | {
+            key: value for key, value in flags.items() if value is not None
+        }
+        job = TrainingJob(
+            data,
+            label,
+            output,
+            settings,
+            weight=weight,
+            group=group,
+            categorical=tuple(categorical or ()),
+            ignore=tuple(ignore or ()),
+            header=header,
+            validation=valid,
+            validation_share=valid_fraction,
+            onnx=onnx,
+            threads=threads,
+            checkpoint_seconds=checkpoint_seconds,
+        )
+        rounds = int(settings.get("n_estimators", Settings.n_estimators))
+        summary = train_table(job, progress, _watcher(rounds, progress) if cluster.is_root else None)
+    if cluster.is_root:
+        console().print(_summary(job, summary))
+
+
+def predict(
+    model: Annotated[Path, Argument(help="A model in LightGBM's text format.")],
+    data: Annotated[Path, Argument(help="A table with the model's features.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A CSV or TSV file. By default, stdout.")
+    ] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Write the sums of the trees, before any link function.")
+    ] = False,
+    header: Header = None,
+    threads: Threads = None,
+) -> None:
+    """Write one row of predictions for each row of a table."""
+    from bitwright.cluster import world
+    from bitwright.pipeline.boosting import as_csv, predict_table, save_predictions
+
+    with world().guard():
+        if not world().is_root:
+            return
+        blocks = predict_table(model, data, raw, header, threads)
+        if output is not None:
+            count = save_predictions(blocks, output, [model, data])
+            console().print(printable(f"Wrote {count:,} predictions to {output}."))
+            return
+        for rows in blocks:
+            text = as_csv(rows)
+            sys.stdout.write(printable(text, keep_lines=True) if sys.stdout.isatty() else text)
 
 
 def register(app: typer.Typer) -> None:
     """Add this module's commands."""
+    group = typer.Typer(
+        no_args_is_help=True, rich_markup_mode=None, help="Boosted trees on quantized gradients."
+    )
+    group.command()(train)
+    group.command()(predict)
+    app.add_typer(group, name="boost")

@@ -9,6 +9,8 @@ from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 from numpy.typing import ArrayLike, NDArray
 
 from bitwright.errors import InputError
@@ -29,12 +31,17 @@ def stream_key(seed: int, *counters: int) -> np.uint64:
     return np.uint64(key)
 
 
-@inline
-def _mix(value: Any) -> Any:
-    """MurmurHash3's 32-bit finalizer. With 32 bits, vector units multiply eight lanes at once."""
-    value = np.uint32((value ^ (value >> np.uint32(16))) * np.uint32(0x85EBCA6B))
-    value = np.uint32((value ^ (value >> np.uint32(13))) * np.uint32(0xC2B2AE35))
-    return np.uint32(value ^ (value >> np.uint32(16)))
+@intrinsic  # type: ignore[untyped-decorator]
+def _mix(_: Any, value: Any) -> Any:
+    """MurmurHash3's 32-bit finalizer. Written in Numba, it would widen to 64 bits and vectorize badly."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits, word = arguments[0], arguments[0].type
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, word(shift))), word(factor))
+        return bits
+
+    return types.uint32(types.uint32), emit
 
 
 @inline

@@ -171,6 +171,9 @@ def _tidy(model: Any, plan: Plan) -> None:
         for axis, name in plan.axes[value.name].items():
             if not isinstance(value.shape[axis], int):
                 names.setdefault(str(value.shape[axis].value), name)
+    for value in model.graph.outputs:
+        if value.name.startswith("present.") and value.shape is not None:
+            names.setdefault(str(value.shape[2]), "total_sequence_length")
     model.graph.metadata_props.clear()
     values = [*model.graph.inputs, *model.graph.initializers.values()]
     for node in onnx_ir.traversal.RecursiveGraphIterator(model.graph):

@@ -75,7 +75,13 @@ def _decoder_plan(model: Any) -> Plan:
         return made
 
     def call(model: Any, given: dict[str, Any]) -> dict[str, Any]:
-        cache = DynamicCache()
+        cache, (samples, length) = DynamicCache(), given["input_ids"].shape
+        past = given["past_key_values.0.key"].shape[2]
+        # Saying which axes are equal spares the exporter a symbol for each, which is slow in a deep model.
+        for name in kinds:
+            torch._check(given[f"past_key_values.{name}"].shape[0] == samples)
+            torch._check(given[f"past_key_values.{name}"].shape[2] == past)
+        torch._check(given["position_ids"].shape[1] == length)
         for number in range(len(layers)):
             cache.update(*(given[f"past_key_values.{number}.{side}"] for side in ("key", "value")), number)
         plain = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}

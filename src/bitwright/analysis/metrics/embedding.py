@@ -11,6 +11,7 @@ from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
 _BANDS = 20
+_RARE = 0.001
 _PAIRS_IN_BAND = 1500
 _MOST_COMPARED = 2048
 _LENGTHS = (16, 64, 256, 1024, 1 << 31)
@@ -88,15 +89,16 @@ class _Pairs:
     def __init__(self, before: Floats, after: Floats) -> None:
         left, right = np.triu_indices(len(before), 1)
         similarity = before[left, right]
-        share = (similarity - similarity.min()) / np.ptp(similarity)
-        band = np.minimum((share * _BANDS).astype(np.int64), _BANDS - 1)
+        low, high = np.quantile(similarity, (_RARE, 1 - _RARE))
+        share = (similarity - low) / (high - low if high - low > 1e-9 else np.ptp(similarity))
+        band = np.floor(np.clip(share, -1, 2) * _BANDS).astype(np.int64) + _BANDS
         counts = np.bincount(band)[band]
         chance = np.minimum(_PAIRS_IN_BAND / counts, 1)
         kept = np.random.default_rng(0).random(len(band)) < chance
         self.left, self.right = left[kept], right[kept]
         self._plain = 1 / chance[kept]
-        # The floor stops one lone pair from carrying a whole band.
-        self._level = self._plain / np.maximum(counts[kept], max(len(before) / 32, 2))
+        # A level that is very rare in the data counts for less, however many samples there are.
+        self._level = self._plain / np.maximum(counts[kept], _RARE * len(band))
         # Rounding makes ties of pairs that differ only by the order of a sum.
         sides = (side[self.left, self.right].round(12) for side in (before, after))
         self._places = [np.unique(side, return_inverse=True)[1] for side in sides]

@@ -5,7 +5,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from bitwright.data.table_numbers import decimal_marks, is_missing, is_number
@@ -21,6 +21,7 @@ WHOLE_LINE = "\n"
 MAX_COLUMNS = 1_000_000
 _MAX_CELL_LINES = 100_000
 _MAX_TITLE_ROWS = 20
+_YEAR = re.compile("(19|20)[0-9][0-9]")
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _SAMPLE_CELLS = 1000, 1 << 20, 30_000
 
 
@@ -130,9 +131,11 @@ def _choose_separator(sample: list[tuple[int, str]], path: Path) -> str:
         lone = [cells for _, cells in rows if len(cells) == 1]
         if separator == "," and lone:
             whole = [",".join(cells) for _, cells in rows]
-            late = any(len(cells) == 1 for _, cells in rows[_MAX_TITLE_ROWS:])
-            prose = any(", " in line for line in whole)
-            if all(map(is_number, whole[1:])) or (late and share < 0.9 and prose):
+            first_lone = len(rows[0][1]) == 1
+            below = rows[next(index for index, row in enumerate(rows) if row[1][1:]) :]
+            mixed = any(len(cells) == 1 for _, cells in below[0 if first_lone else _MAX_TITLE_ROWS :])
+            prose = mixed and share < 0.9 and any(", " in text for _, text in sample)
+            if prose or all(map(is_number, whole[first_lone:])):
                 continue  # one column, of decimal commas or of sentences
         if share >= 0.5 and share > best_share:
             best, best_share = separator, share
@@ -150,28 +153,45 @@ def name_key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
+def _words(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) and not is_number(cell) for cell in cells)
+
+
+def _is_title_of_one_column(rows: list[Row]) -> bool:
+    """Text above a gap and a name, or above the name of a column of numbers."""
+    numbers = [is_number(cells[0]) for _, cells in rows]
+    gap = len(rows) > 2 and rows[0][0] + 1 < rows[1][0] == rows[2][0] - 1
+    return not numbers[0] and ((gap and _looks_like_name(rows[1][1][0])) or (numbers[-1] and not numbers[1]))
+
+
+def _is_title(rows: list[Row], width: int) -> bool:
+    """Whether the first of these rows stands above the table."""
+    if width == 1:
+        return _is_title_of_one_column(rows)
+    (number, cells), (next_number, following) = rows[:2]
+    if not cells[0].strip() or is_number(cells[0]):
+        return False
+    filled, words = sum(bool(cell.strip()) for cell in cells), _words(following)
+    names_below = any(_words(row) == width > _words(after) for (_, row), (_, after) in pairwise(rows[1:5]))
+    if filled == 1:  # a title, unless it is a row of data like the next, with its other cells missing
+        adjoins = len(cells) == width and next_number == number + 1
+        return names_below or not (adjoins and words < width and _words(following[:1]))
+    if len(cells) != width and (cells[0].startswith("#") or (words == width and len(cells) > width)):
+        return filled != width
+    if len(cells) < width and filled <= 3 and words > filled + 1:
+        return True
+    return filled < width and words == width and (names_below or filled * 2 <= width)
+
+
 def _skip_titles(rows: list[Row], width: int) -> list[Row]:
-    for index, (number, cells) in enumerate(rows[: min(_MAX_TITLE_ROWS, len(rows) - 1)]):
-        filled = [cell for cell in cells if cell.strip()]
-        following = rows[index + 1 : index + 4]
-        if width == 1:
-            gap = (
-                len(following) > 1 and following[0][0] > number + 1 and following[1][0] == following[0][0] + 1
-            )
-            numbers = [is_number(each[0]) for _, each in rows[index : index + _MAX_TITLE_ROWS]]
-            title = (gap and _looks_like_name(following[0][1][0])) or (numbers[-1] and not numbers[1])
-            title = title and not numbers[0]
-        elif not cells[0].strip() or is_number(cells[0]):
-            title = False
-        else:
-            words = sum(bool(cell.strip()) and not is_number(cell) for cell in following[0][1])
-            sparse = len(filled) == 1 or (len(filled) * 2 <= width and words == width)
-            comment = cells[0].startswith("#") and len(cells) != width
-            short = len(cells) < width and len(filled) <= 3 and words > len(filled) + 1
-            title = sparse or comment or short or (len(cells) > width == words and len(filled) > width)
-        if not title:
-            return rows[index:]
+    for start in range(min(_MAX_TITLE_ROWS, len(rows) - 1)):
+        if not _is_title(rows[start : start + _MAX_TITLE_ROWS], width):
+            return rows[start:]
     return rows[min(_MAX_TITLE_ROWS, len(rows) - 1) :]
+
+
+def _has_years(body: list[list[str]]) -> bool:
+    return any(_YEAR.fullmatch(cell.strip()) for cells in body[:3] for cell in cells[1:])
 
 
 def _is_header(rows: list[Row], path: Path) -> bool:
@@ -196,9 +216,10 @@ def _is_header(rows: list[Row], path: Path) -> bool:
             f"{path}, row {number}, column {texts.index(named[0]) + 1}: {named[0][:40]!r} is not a number, "
             "but the row does not look like a header either. Correct the cell, or name every column."
         )
-    if named:
+    years = [int(text) for text in numbers if _YEAR.fullmatch(text)]
+    if named or (len(years) == len(numbers) > 1 and years == sorted(set(years)) and not _has_years(body)):
         return True
-    return not numbers and not repeats and sum(map(_looks_like_name, texts)) * 2 > len(texts)
+    return not numbers and not repeats and sum(map(_looks_like_name, counted)) * 2 > len(texts)
 
 
 def find_layout(

@@ -4,6 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
+from bitwright.numerics.kernels.repack import repack
+from bitwright.numerics.kernels.threads import run
+from bitwright.numerics.qparams import frozen
+
+_TASK = 2**18
 
 
 def _per_byte(bits: int) -> int:
@@ -14,19 +19,24 @@ def _per_byte(bits: int) -> int:
 
 def pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Pack the low `bits` of each code along the last axis, padding the last byte with zeros."""
-    per_byte = _per_byte(bits)
-    low = codes.astype(np.uint8, copy=False) & np.uint8(2**bits - 1)
-    packed = low[..., ::per_byte].copy()
-    for place in range(1, per_byte):
-        part = low[..., place::per_byte]
-        packed[..., : part.shape[-1]] |= part * np.uint8(1 << place * bits)
+    packed = np.empty((*codes.shape[:-1], -(-codes.shape[-1] // _per_byte(bits))), np.uint8)
+    _repack(codes.astype(np.uint8, copy=False), 8, packed, bits, codes.shape[-1])
     return packed
 
 
 def unpack_bits(packed: NDArray[np.uint8], bits: int, count: int | None = None) -> NDArray[np.uint8]:
     """Undo `pack_bits`. `count` is the length of the last axis before padding."""
-    per_byte = _per_byte(bits)
-    codes = np.empty((*packed.shape[:-1], packed.shape[-1] * per_byte), np.uint8)
-    for place in range(per_byte):
-        codes[..., place::per_byte] = (packed >> np.uint8(place * bits)) & np.uint8(2**bits - 1)
-    return codes[..., :count]
+    held = packed.shape[-1] * _per_byte(bits)
+    codes = np.empty((*packed.shape[:-1], held if count is None else min(count, held)), np.uint8)
+    _repack(packed, bits, codes, 8, codes.shape[-1])
+    return codes
+
+
+def _repack(
+    source: NDArray[np.uint8], bits: int, target: NDArray[np.uint8], new_bits: int, count: int
+) -> None:
+    if target.size:
+        rows = frozen(source, np.uint8).reshape(-1, source.shape[-1])
+        share = max(_TASK // count, 1)
+        tasks = -(-len(rows) // share)
+        run(repack, tasks, share, rows, bits, target.reshape(len(rows), -1), new_bits, count)

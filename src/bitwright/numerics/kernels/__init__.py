@@ -1,0 +1,1 @@
+"""The vector kernels behind `NdArrayQTensor`. They take plain arrays and check nothing."""

@@ -141,6 +141,20 @@ def test_time_major_inputs_are_cut_along_their_batch():
         np.testing.assert_array_equal(batch.inputs["x"][3], X[batch.ids])
 
 
+def test_time_is_not_mistaken_for_the_batch():
+    sequences = np.stack([X] * 6)
+    for data in (sequences, [sequences[:, n : n + 1] for n in range(40)]):
+        for batch in read(data, takes(spec("x", "seq_len", 1, 4))):
+            np.testing.assert_array_equal(batch.inputs["x"], sequences[:, batch.ids])
+
+
+def test_state_whose_batch_axis_has_no_name():
+    signature = takes(spec("x", None, None), spec("h", 2, None, 3))
+    for state, size in ((np.zeros((2, 40, 3)), 8), (np.zeros((2, 1, 3)), 1)):
+        batch = read({"x": X, "h": state}, signature)[0]
+        assert (batch.size, batch.inputs["h"].shape) == (size, (2, size, 3))
+
+
 def test_fixed_batches_and_large_samples():
     assert {batch.inputs["x"].shape for batch in read(X, takes(spec("x", 1, 4)))} == {(1, 4)}
     with pytest.warns(BitwrightWarning, match="Left out 4"):

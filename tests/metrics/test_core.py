@@ -4,7 +4,11 @@ from metrics.scoring import Case, score
 from scipy.special import expit, log_softmax, softmax
 from scipy.stats import spearmanr
 
+from bitwright.analysis.metrics import choose_metric
+from bitwright.records.batch import Batch
+from bitwright.records.reading import Reading
 from bitwright.records.score import Score
+from bitwright.records.signature import Signature, TensorSpec
 
 
 def counted(wanted, found):
@@ -173,6 +177,17 @@ def test_labels_count_by_the_share_changed_and_masked_logits_are_no_fault():
     masked = np.tile([1.0, 2.0, -np.inf], (40, 1))
     assert 0 < score("error", masked, masked * 1.01).drop <= 1
     assert score("class", masked, masked * 1.01).drop < 0.01
+
+
+def test_channels_are_found_where_the_exporter_left_their_number_unstated():
+    signature = Signature((), (TensorSpec("y", np.dtype(float), ("N", "dim_1")),))
+    batch, wanted = Batch({}, np.arange(8)), np.tile([600, 600, 600, 0.5], (8, 1))
+    metric = choose_metric("error", signature, [batch], [{"y": wanted}], Reading())
+    tally = metric.tally()
+    tally.add(batch, metric.reference(batch, {"y": wanted}), {"y": wanted * [1, 1, 1, 0.5]})
+    assert tally.result().drop == pytest.approx(25)
+    tally.add(batch, metric.reference(batch, {"y": wanted[:, :3]}), {"y": wanted[:, :3] * 2})
+    assert 25 < tally.result().drop < 100
 
 
 def test_samples_needed():

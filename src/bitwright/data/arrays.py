@@ -101,6 +101,7 @@ class ArrayReader:
     def pool(self, name: str, pieces: Pieces) -> Pool:
         digests: dict[str, hashlib._Hash] = {}
         good, steps, notes, left_over, samples = [], [], [], 0, 0
+        weight = 0
         strays: list[InputError] = []
         passed: set[int] = set()
         for place, piece in enumerate(pieces()):
@@ -116,6 +117,7 @@ class ArrayReader:
                 raise InputError(f"{name} has over {MAX_SAMPLES:,} samples. Give a part of them.")
             good.append(self._check(cut, piece.where, digests))
             steps.append(cut.step)
+            weight += cut.unit_bytes * cut.units
             left_over += cut.count - cut.units * cut.step
         if strays and not good:
             raise strays[0]
@@ -143,4 +145,5 @@ class ArrayReader:
         unusable = np.flatnonzero(~np.concatenate([np.ones(0, bool), *good])).tolist()
         summary = repr([len(sizes), *((key, digest.hexdigest()) for key, digest in sorted(digests.items()))])
         fingerprint = hashlib.sha256(summary.encode()).hexdigest()
-        return Pool(name, sizes, fingerprint, fetch, self._join, unusable, self._state or (), notes)
+        state, each = self._state or (), weight // max(samples, 1)
+        return Pool(name, sizes, fingerprint, fetch, self._join, unusable, state, notes, each)

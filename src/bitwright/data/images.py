@@ -73,7 +73,7 @@ def image_pool(
             "If it was trained otherwise, give --mean and --std; --mean 0 says that this is right."
         )
 
-    def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
+    def fetch(numbers: Sequence[int], quiet: bool = False) -> Iterator[tuple[int, Unit]]:
         faults = []
         for number in numbers:
             try:
@@ -83,7 +83,7 @@ def image_pool(
                 continue
             pixels, label = framing.fit(image), None if labels is None else labels[number : number + 1]
             yield number, Unit({spec.name: pixels}, label, pixels.shape)
-        if faults:
+        if faults and not quiet:
             notes.append(f"Skipped {len(faults):,} of the images. {faults[0]}")
 
     def join(units: Sequence[Tensors]) -> Tensors:
@@ -95,5 +95,7 @@ def image_pool(
             )
         return inputs
 
-    sizes = np.ones(len(images), np.int64)
-    return Pool(name, sizes, _fingerprint(images, reading), fetch, join, notes=notes, batch=fixed(spec, 0))
+    tried = [unit.inputs[spec.name].nbytes for _, unit in fetch(range(min(len(images), 4)), quiet=True)]
+    sizes, each = np.ones(len(images), np.int64), max(tried, default=0)
+    fingerprint = _fingerprint(images, reading)
+    return Pool(name, sizes, fingerprint, fetch, join, notes=notes, sample_bytes=each, batch=fixed(spec, 0))

@@ -1,6 +1,7 @@
 """Matches arrays to a model's inputs, and finds the axis along which each holds its samples."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -14,6 +15,7 @@ from bitwright.records.batch import Array
 from bitwright.records.signature import Signature, TensorSpec
 
 Rows = Array | StoredArray
+_TIME = re.compile(r"^t$|seq|time|frame|len|step", re.IGNORECASE)
 
 
 class Held(Enum):
@@ -67,10 +69,15 @@ def batch_axis(signature: Signature, spec: TensorSpec) -> int | None:
     usual = [symbol for symbol in symbols if symbol.upper() in ("N", "B")]
     if firsts and isinstance(firsts[0], int):  # then an axis called N is the batch only if it leads elsewhere
         usual = [symbol for symbol in usual if symbol in firsts]
-    for symbol in named or usual or firsts[:1]:
+    leading = [symbol for symbol in firsts[:1] if not _is_time(symbol)]
+    for symbol in named or usual or leading:
         if isinstance(symbol, str) and spec.shape and symbol in spec.shape:
             return spec.shape.index(symbol)
     return None
+
+
+def _is_time(symbol: int | str | None) -> bool:
+    return isinstance(symbol, str) and _TIME.search(symbol) is not None
 
 
 def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
@@ -132,7 +139,7 @@ def _held(signature: Signature, spec: TensorSpec, shape: tuple[int, ...], count:
     misfits = [axis for axis in axes if fixed(spec, axis) not in (None, count)]
     if misfits:
         return misfits[0]
-    return 0 if 0 in axes and fixed(spec, 0) is None else Held.SHARED
+    return next((axis for axis in axes if fixed(spec, axis) is None), Held.SHARED)
 
 
 def _claim(signature: Signature, spec: TensorSpec, shape: tuple[int, ...]) -> tuple[bool, bool, bool]:
@@ -158,25 +165,27 @@ def plan_cut(
     lead = max(fed, key=lambda spec: _claim(signature, spec, shapes[spec.name]))
     shape, axis = shapes[lead.name], batch_axis(signature, lead) or 0
     extra = 0 if lead.shape is None else len(shape) - len(lead.shape)
+    timed = bool(lead.shape and _is_time(lead.shape[axis]))
     if not shape or (extra == -1 and ready):
         count, step, first = 1, 1, Held.BARE if extra else Held.SHARED
     elif extra == 1:
         count, step, first = shape[0], 1, Held.STACKED
     else:
         axis = axis if extra == 0 else 0
+        if extra == 0 and timed and fixed(lead, 1) == 1 and (ready or shape[1] > 1):
+            axis = 1  # time first, and a fixed batch of one
         count, step, first = shape[axis], fixed(lead, axis) or 1, None
     held = {spec.name: _held(signature, spec, shapes[spec.name], count) for spec in specs}
     held[lead.name] = first or axis
-    free = first in (None, Held.BARE) and fixed(lead, axis) is None
+    free = first in (None, Held.BARE) and fixed(lead, axis) is None and not (timed and ready)
     plain = all(how in (0, Held.BARE) and 0 not in shapes[name] for name, how in held.items())
     if ready and all(_fits(shapes[spec.name], spec) for spec in specs):
         recorded = any(name in arrays for name in carried)
         if recorded or not (free and plain):
             return Cut(arrays, dict.fromkeys(arrays, Held.SHARED), count, max(count, 1), joinable=False)
-    # A shared array with a batch axis of its own (a first state, say) fits only one sample at a time.
-    alone = [
-        spec for spec in specs if held[spec.name] is Held.SHARED and batch_axis(signature, spec) is not None
-    ]
+    # A shared array with a free axis (a first state, say) may fit only one sample at a time.
+    shared = [spec for spec in specs if held[spec.name] is Held.SHARED]
+    alone = any(fixed(spec, axis) is None for spec in shared for axis in range(len(spec.shape or ())))
     joinable = (
         free and not carried and not alone and Held.STACKED not in held.values() and (plain or not ready)
     )

@@ -32,5 +32,7 @@ class Pool:
     unusable: Sequence[int] = ()
     state: StatePairs = ()
     notes: list[str] = field(default_factory=list)
+    sample_bytes: int = 0
+    """Roughly, where samples may be large."""
     batch: int | None = None
     """The exact number of units in a batch, where the model fixes it."""

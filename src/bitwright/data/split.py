@@ -21,6 +21,7 @@ from bitwright.records.signature import Signature
 
 LEAST_SAMPLES = 4
 _FEW_SAMPLES = 32
+_PART_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +152,8 @@ def open_data(
     enough = max(4 * max_held_out, math.ceil(max_calibration / 0.75))
     with closing(Spool()) as spool:
         with open_pool(source, signature, reading, enough) as pool:
-            parts = _choose(pool, seed, (max_calibration, max_held_out))
+            room = max(_PART_BYTES // max(pool.sample_bytes, 1), _FEW_SAMPLES)
+            parts = _choose(pool, seed, (min(max_calibration, room), min(max_held_out, room)))
             wanted, ends = sorted(parts[0] + parts[1]), np.cumsum(pool.sizes)
             parked = {}
             for number, unit in pool.fetch(wanted):

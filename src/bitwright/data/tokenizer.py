@@ -2,6 +2,7 @@
 
 import json
 import os
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -127,15 +128,17 @@ class Tokenizer:
         """Token ids and segment ids."""
         import tokenizers
 
+        # Some systems save accents as separate marks, which few vocabularies know.
+        parts = [unicodedata.normalize("NFC", part) for part in ([text] if isinstance(text, str) else text)]
         try:
             if self._compiled is not self._loaded:
                 cut = tokenizers.Truncation(most) if most else None
-                found = self._compiled.encode(text, add_special_tokens=special, truncation=cut)
+                found = self._compiled.encode(
+                    parts if parts[1:] else parts[0], add_special_tokens=special, truncation=cut
+                )
             else:
                 self._loaded.enable_truncation(most) if most else self._loaded.no_truncation()
-                found = self._loaded.encode(
-                    *([text] if isinstance(text, str) else text), add_special_tokens=special
-                )
+                found = self._loaded.encode(*parts, add_special_tokens=special)
         except Exception as error:
             raise InputError(f"The tokenizer fails on {str(text)[:60]!r}: {error}.") from error
         return list(found.ids), list(found.type_ids)

@@ -36,10 +36,6 @@ def _embedding(seen: Evidence) -> Metric:
     return EmbeddingMetric(name, seen.reading.pooling or "mean")
 
 
-def _error(seen: Evidence) -> ErrorMetric:
-    return ErrorMetric(seen.scored, seen.batches, seen.outputs)
-
-
 def _detection(seen: Evidence) -> Metric:
     layout = find_layout(seen)
     if layout is None:
@@ -61,7 +57,7 @@ _BUILDERS: dict[str, Callable[[Evidence], Metric]] = {
     "class": _class,
     "embedding": _embedding,
     "perplexity": lambda seen: PerplexityMetric(seen.pick("perplexity", (2, 3), "logit"), seen.tokens),
-    "error": _error,
+    "error": lambda seen: ErrorMetric(seen.signature, seen.tensors, seen.batches, seen.outputs),
     "detection": _detection,
     "ctc": _ctc,
     "audio": lambda seen: AudioMetric([seen.pick("audio", (1, 2, 3, 4), "audio", "wav")]),
@@ -97,7 +93,8 @@ def choose_metric(
             )
     if callable(metric) or metric not in NAMES:
         function = metric if callable(metric) else load_function(metric)
-        return CustomMetric(function, _error(seen), seen.batches[0], seen.outputs[0])
+        guide = ErrorMetric(signature, seen.scored, seen.batches, seen.outputs)
+        return CustomMetric(function, guide, seen.batches[0], seen.outputs[0])
     name, why = guess(seen) if metric == "auto" else (metric, None)
     chosen = _BUILDERS[name](seen)
     chosen.why = why or chosen.why

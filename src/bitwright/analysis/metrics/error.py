@@ -1,7 +1,7 @@
 """Any model: the worst output's relative error, with every channel counting alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from bitwright.analysis.metrics.base import Floats, Metric, bounded, checked, jackknife, real_positions
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
-from bitwright.records.signature import TensorSpec
+from bitwright.records.signature import Signature, TensorSpec
 
 _MOST_VALUES = 1 << 17
 """Of one sample's output. More are sampled."""
+_MOST_CHANNELS = 4096
 _FLOOR = 0.25
 """Of the median channel's RMS."""
 _PROBABILITY_FLOOR = 0.05
@@ -30,16 +31,19 @@ class _Sums(NamedTuple):
 class _Output:
     """One output as a table of positions by channels."""
 
-    def __init__(self, spec: TensorSpec, batches: Sequence[Batch], examples: Sequence[Array]) -> None:
+    def __init__(
+        self, spec: TensorSpec, free: Collection[object], batches: Sequence[Batch], examples: Sequence[Array]
+    ) -> None:
         self.name, self.smooth = spec.name, examples[0].dtype.kind == "f"
         self._axis: int | None = None
+        self._shape = examples[0].shape
         self._bounded = np.zeros(1, bool)
         self.weight = np.ones(1)
         if not self.smooth:
             return
         spreads = {}
         positions = examples[0].ndim > 2 and real_positions(batches[0], examples[0].shape) is not None
-        for self._axis in (axis for axis in _fixed_axes(spec, examples) if axis != 1 or not positions):
+        for self._axis in (axis for axis in _steady_axes(spec, free, examples) if axis != 1 or not positions):
             power = self._power(batches, examples)[0]
             spreads[self._axis] = np.log(power[power > 0]).std() if power.any() else 0.0
         # The channels lie along the axis where the scales differ most.
@@ -60,7 +64,12 @@ class _Output:
     def table(self, batch: Batch, array: Array) -> tuple[Array, Array]:
         """The rows that count, and the sample that each belongs to."""
         by_sample = array.shape[:1] == (batch.size,)
-        array = array[..., None] if self._axis is None else np.moveaxis(array, self._axis, -1)
+        axis = self._axis
+        # If the length turns out to vary after all, this batch counts as one channel.
+        if axis is None or array.shape[axis : axis + 1] != self._shape[axis : axis + 1]:
+            array = array[..., None]
+        else:
+            array = np.moveaxis(array, axis, -1)
         grid, width = array.shape[:-1], array.shape[-1]
         count, mask = math.prod(grid), real_positions(batch, grid)
         rows = np.arange(count)
@@ -89,17 +98,19 @@ class _Output:
         return float(np.sqrt(np.mean(error / self.floored(sums.power[kept].sum(0) / rows))))
 
 
-def _fixed_axes(spec: TensorSpec, examples: Sequence[Array]) -> list[int]:
-    """The axes, other than the first, that could be channels."""
-    rank = examples[0].ndim
-    declared = spec.shape if spec.shape is not None and len(spec.shape) == rank else None
+def _steady_axes(spec: TensorSpec, free: Collection[object], examples: Sequence[Array]) -> list[int]:
+    """The axes that could be channels. Exporters often leave a constant length unstated."""
+    shape, rank = examples[0].shape, examples[0].ndim
+    declared = spec.shape if spec.shape is not None and len(spec.shape) == rank else (None,) * rank
     return [
         axis
         for axis in range(rank - 1, 0, -1)
         if axis in (1, rank - 1)
-        and declared is not None
-        and examples[0].shape[axis] > 1
-        and all(each.ndim == rank and each.shape[axis] == declared[axis] for each in examples)
+        and (
+            isinstance(declared[axis], int) or (declared[axis] not in free and shape[axis] <= _MOST_CHANNELS)
+        )
+        and shape[axis] > 1
+        and all(each.ndim == rank and each.shape[axis] == shape[axis] for each in examples)
     ]
 
 
@@ -110,10 +121,15 @@ class ErrorMetric(Metric):
     power = 1
 
     def __init__(
-        self, specs: Sequence[TensorSpec], batches: Sequence[Batch], examples: Sequence[Tensors]
+        self,
+        signature: Signature,
+        specs: Sequence[TensorSpec],
+        batches: Sequence[Batch],
+        examples: Sequence[Tensors],
     ) -> None:
         super().__init__([spec.name for spec in specs])
-        self._parts = [_Output(spec, batches, [each[spec.name] for each in examples]) for spec in specs]
+        free = {size for spec in signature.inputs for size in spec.shape or () if isinstance(size, str)}
+        self._parts = [_Output(spec, free, batches, [each[spec.name] for each in examples]) for spec in specs]
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[Array]:
         return [part.table(batch, outputs[part.name])[0].copy() for part in self._parts]
@@ -136,13 +152,16 @@ class ErrorMetric(Metric):
             power = (
                 np.where(np.isfinite(wanted), wanted, 0).astype(np.float64) ** 2
                 if part.smooth
-                else found[:, :0]
+                else np.zeros(found.shape)
             )
             # Wide outputs are summed over the whole batch, to keep the tally small.
-            owner = owner if wanted.shape[1] <= 4096 else np.zeros_like(owner)
+            owner = owner if wanted.shape[1] <= _MOST_CHANNELS else np.zeros_like(owner)
             members = (owner == np.unique(owner)[:, None]).astype(np.float64)
             squares = part.squares(wanted, found)
-            seen.append(_Sums(members @ squares, members @ power.astype(np.float64), members.sum(1)))
+            totals = (
+                members @ side.astype(np.float64) * np.ones_like(part.weight) for side in (squares, power)
+            )
+            seen.append(_Sums(next(totals), next(totals), members.sum(1)))
         return seen
 
     def score(self, seen: Sequence[list[_Sums]], samples: int) -> Score:

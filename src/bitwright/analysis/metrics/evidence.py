@@ -25,19 +25,22 @@ class Evidence:
     reading: Reading
 
     @cached_property
-    def scored(self) -> list[TensorSpec]:
-        """The outputs that are tensors, and neither state nor cache."""
+    def tensors(self) -> list[TensorSpec]:
+        """The outputs that are tensors, and not state."""
         state = {output for output, _ in self.reading.state_pairs}
         found = [
             spec
             for spec in self.signature.outputs
-            if spec.name not in state
-            and not is_cache(spec.name)
-            and isinstance(self.outputs[0].get(spec.name), np.ndarray)
+            if spec.name not in state and isinstance(self.outputs[0].get(spec.name), np.ndarray)
         ]
         if not found:
             raise InputError("The model has no tensor output to score, apart from its state.")
         return found
+
+    @cached_property
+    def scored(self) -> list[TensorSpec]:
+        """Those that are not a decoder's cache either."""
+        return [spec for spec in self.tensors if not is_cache(spec.name)] or self.tensors
 
     @cached_property
     def floats(self) -> dict[str, Array]:

@@ -54,6 +54,15 @@ def test_every_way_to_save_the_table_gives_the_same_model(houses, tmp_path):
         assert Model.load(f"{name}.txt") == Model.load("houses.csv.txt")
 
 
+def test_numbered_categories_match_however_they_are_spelled(houses):
+    data = pd.DataFrame({"zone": np.arange(300) % 3 * 10, "price": np.arange(300) % 3 * 2.5})
+    data.to_csv("zones.csv", index=False)
+    data.astype(float).to_parquet("zones.parquet")
+    run("train zones.csv --label price --categorical zone -o m.txt")
+    assert run("predict m.txt zones.parquet") == run("predict m.txt zones.csv")
+    np.testing.assert_allclose(Model.load("m.txt").predict(data), data["price"], atol=1e-3)
+
+
 def test_a_table_with_no_header_is_matched_by_position(houses):
     houses.iloc[1:, ::-1].to_csv("all.csv", index=False, header=False)
     houses.iloc[1:, 1::-1].to_csv("features.csv", index=False, header=False)

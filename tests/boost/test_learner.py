@@ -72,10 +72,16 @@ CASES = "regression binary multiclass poisson tweedie rare categories missing sa
 def test_as_accurate_as_float_training_and_loads_in_lightgbm(name, rows):
     x, y, kind, settings, extra, loss = hard_case(name, rows)
     settings |= {"n_estimators": 50, "num_leaves": 15, "n_jobs": 1}
-    ours = getattr(boost, kind)(**settings).fit(x[:rows], y[:rows], **extra)
-    theirs = getattr(lightgbm, f"LGBM{kind}")(**settings, verbose=-1).fit(x[:rows], y[:rows], **extra)
-    guess, reference = (getattr(each, "predict_proba", each.predict)(x[rows:]) for each in (ours, theirs))
-    assert loss(y[rows:], guess) < (1.03 if rows > 4000 else 1.07) * loss(y[rows:], reference)
+    results = []
+    for seed in range(8 if name == "sampling" else 1):  # the draw of columns moves the loss by 3%
+        ours = getattr(boost, kind)(**settings, random_state=seed)
+        theirs = getattr(lightgbm, f"LGBM{kind}")(**settings, random_state=seed, verbose=-1)
+        models = [each.fit(x[:rows], y[:rows], **extra) for each in (ours, theirs)]
+        results.append(
+            [loss(y[rows:], getattr(each, "predict_proba", each.predict)(x[rows:])) for each in models]
+        )
+    mine, peer = np.mean(results, axis=0)
+    assert mine < (1.03 if rows > 4000 else 1.07) * peer
     loaded = lightgbm.Booster(model_str=ours.booster_.model_to_string())
     some = x[rows : rows + 2000]
     np.testing.assert_allclose(ours.booster_.predict(some), loaded.predict(some, num_threads=1), 0, 1e-9)

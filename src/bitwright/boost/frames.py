@@ -1,5 +1,6 @@
 """From arrays and pandas frames to a matrix of numbers. Category and text columns become codes."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from bitwright.cluster import Cluster
 from bitwright.errors import InputError
 
 Levels = tuple[tuple[int, tuple[Label, ...]], ...]
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0")
 
 
 def is_frame(data: object) -> bool:
@@ -21,6 +23,26 @@ def plain(value: Any) -> Label:
     """A category or class as JSON can hold it."""
     value = value.item() if isinstance(value, np.generic) else value
     return value if type(value) in (str, int, float, bool) else str(value)
+
+
+def _level_key(value: Label) -> str:
+    """How categories are matched. A table may spell the same one as 3 or 3.0, and as true or TRUE."""
+    text = str(value)
+    if whole := _WHOLE_NUMBER.fullmatch(text):
+        return whole[1]
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+class Codebook:
+    """From a category to its code, or to NaN if training did not see it."""
+
+    def __init__(self, levels: Sequence[Label]) -> None:
+        self._exact = {level: code for code, level in enumerate(levels)}
+        self._alike = {_level_key(level): code for code, level in enumerate(levels)}
+
+    def __call__(self, value: Label) -> float:
+        code = self._exact.get(value)
+        return self._alike.get(_level_key(value), np.nan) if code is None else code
 
 
 def _text_levels(column: Any) -> set[str] | None:
@@ -60,10 +82,8 @@ def encode(data: Any, levels: Levels) -> Any:
         column = data.iloc[:, position]
         if position in known:
             codes, values = column.factorize()
-            lookup = {level: code for code, level in enumerate(known[position])}
-            matrix[:, position] = np.array([*(lookup.get(plain(each), np.nan) for each in values), np.nan])[
-                codes
-            ]
+            lookup = Codebook(known[position])
+            matrix[:, position] = np.array([*(lookup(plain(each)) for each in values), np.nan])[codes]
             continue
         try:
             if column.dtype.kind in "mMc":

@@ -281,6 +281,10 @@ class Grower:
         shrunk = np.sign(grad) * np.maximum(np.abs(grad) - settings.reg_alpha, 0)
         floor = max(settings.min_child_weight, math.ulp(1.0))
         value = 0.0 - settings.learning_rate * shrunk / (np.maximum(hess, floor) + settings.reg_lambda)
+        if not (np.abs(value) < 1e38).all():
+            raise InputError(
+                "Training diverged: a leaf overflowed. Lower learning_rate, or scale the labels."
+            )
         nodes = space.nodes[: len(sums) - 1]
         feature, categorical = nodes["feature"].copy(), self._bins.categorical[nodes["feature"]]
         threshold = self._bins.edges[feature, nodes["cut"]]

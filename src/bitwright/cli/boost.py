@@ -107,7 +107,7 @@ def train(
     weight: Annotated[str | None, Option(help="The column of sample weights.")] = None,
     group: Annotated[str | None, Option(help="The column of query ids, for ranking.")] = None,
     categorical: Annotated[
-        list[str] | None, Option(help="A column of numbers to read as categories.")
+        list[str] | None, Option(help="A column to read as categories, though it has numbers.")
     ] = None,
     ignore: Annotated[list[str] | None, Option(help="A column to leave out. May be repeated.")] = None,
     header: Header = None,
@@ -184,7 +184,8 @@ def predict(
             return
         for rows in blocks:
             text = as_csv(rows)
-            sys.stdout.write(printable(text, keep_lines=True) if sys.stdout.isatty() else text)
+            text = printable(text, keep_lines=True) if sys.stdout.isatty() else text
+            typer.echo(text.encode(errors="replace"), nl=False)
 
 
 def register(app: typer.Typer) -> None:

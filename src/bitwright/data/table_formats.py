@@ -1,11 +1,12 @@
 """Streams the rows of each table format as chunks."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.data.table_layout import MAX_COLUMNS, Record, find_layout, records, split
-from bitwright.data.table_numbers import parse_number
+from bitwright.data.table_numbers import is_missing, is_number, parse_number, readings
 from bitwright.data.table_text import detect_encoding, numbered_lines
 from bitwright.errors import InputError
 
 _CHUNK_CHARACTERS = 1 << 24
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class Source(ABC):
@@ -144,9 +146,34 @@ class DelimitedSource(_TextSource):
         self.separator, self.decimal = layout.separator, layout.decimal
         self._first_line = layout.first_line
 
-    def _rows(self) -> Iterator[tuple[int, Record]]:
+    def _records(self) -> Iterator[tuple[int, Record]]:
         rows = records(numbered_lines(self.path, self._encoding), self.separator, self.path)
         return (row for row in rows if row[0] >= self._first_line)
+
+    def _rows(self) -> Iterator[tuple[int, Record]]:
+        last = None
+        for row in self._records():
+            if last:
+                yield last
+            last = row
+        if last and not self._is_total(last[0], split(last[1], self.separator)):
+            yield last
+
+    def _is_total(self, number: int, cells: list[str]) -> bool:
+        """Whether the last row is called a total, and holds the sum of one of the columns above it."""
+        if not cells or cells[0].strip(" :").lower() not in _TOTALS:
+            return False
+        sums, count = dict.fromkeys((at for at, cell in enumerate(cells) if is_number(cell)), 0.0), 0
+        for _, record in takewhile(lambda row: row[0] < number, self._records()):
+            row, count = split(record, self.separator), count + 1
+            for column in sums:
+                with suppress(ValueError, IndexError):
+                    sums[column] += 0 if is_missing(row[column]) else parse_number(row[column], self.decimal)
+        return count > 1 and any(
+            total and math.isclose(total, value, rel_tol=1e-3)
+            for column, total in sums.items()
+            for value in readings(cells[column]).values()
+        )
 
 
 def _as_text(value: object) -> str:

@@ -190,6 +190,11 @@ def _skip_titles(rows: list[Row], width: int) -> list[Row]:
     return rows[min(_MAX_TITLE_ROWS, len(rows) - 1) :]
 
 
+def _counts_up(numbers: list[str], least: int) -> bool:
+    runs = ([str(first + step) for step in range(len(numbers))] for first in (0, 1))
+    return len(numbers) >= least and numbers in runs
+
+
 def _has_years(body: list[list[str]]) -> bool:
     return any(_YEAR.fullmatch(cell.strip()) for cells in body[:3] for cell in cells[1:])
 
@@ -198,8 +203,11 @@ def _is_header(rows: list[Row], path: Path) -> bool:
     (number, first), body = rows[0], [cells for _, cells in rows[1:]]
     texts = [cell.strip() for cell in first]
     counted = [text for text in texts if text]
-    if len(counted) > 2 and counted == [str(index) for index in range(len(counted))]:
-        return True  # pandas numbers the columns that have no names
+    if _counts_up(counted, 3) and counted[0] == "0":  # pandas numbers the columns that have no names
+        # Among whole numbers the same row is as likely to be data.
+        others = [cell for cells in body[:20] for cell in cells]
+        if len(counted) > 5 or not all(cell.strip().isdecimal() for cell in others):
+            return True
     named, numbers, repeats = [], [], False
     for index, text in enumerate(texts):
         column = [
@@ -211,13 +219,13 @@ def _is_header(rows: list[Row], path: Path) -> bool:
             repeats |= text in column
             if column and sum(map(is_number, column[:50])) >= 0.7 * len(column[:50]):
                 named.append(text)
-    if named and len(numbers) > len(named) and not all(text.isdecimal() for text in numbers):
+    years = all(map(_YEAR.fullmatch, numbers)) and numbers == sorted(set(numbers)) and not _has_years(body)
+    if named and len(numbers) >= len(named) and not years and not _counts_up(numbers, 2):
         raise InputError(
             f"{path}, row {number}, column {texts.index(named[0]) + 1}: {named[0][:40]!r} is not a number, "
             "but the row does not look like a header either. Correct the cell, or name every column."
         )
-    years = [int(text) for text in numbers if _YEAR.fullmatch(text)]
-    if named or (len(years) == len(numbers) > 1 and years == sorted(set(years)) and not _has_years(body)):
+    if named or (years and len(numbers) > 1):
         return True
     return not numbers and not repeats and sum(map(_looks_like_name, counted)) * 2 > len(texts)
 

@@ -11,6 +11,7 @@ _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$")
+_TO_ASCII = {0x2212: "-"} | {0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
 _SPACES = " '\u00a0\u202f\u2009\u2019"
 
 
@@ -32,7 +33,7 @@ def is_missing(cell: str) -> bool:
 
 def readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a number."""
-    text = cell.strip().lower().replace("\u2212", "-")
+    text = cell.strip().lower().translate(_TO_ASCII)
     if text in MISSING or text in _WORDS:
         return dict.fromkeys(_STYLES, _WORDS.get(text, math.nan))
     if len(text) > 400:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bitwright.boost.binning import MAX_CATEGORY, draw_rows
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.frames import Levels
+from bitwright.boost.frames import Codebook, Levels
 from bitwright.boost.native import Array
 from bitwright.boost.objectives import MAX_CLASSES, check_labels
 from bitwright.boost.trees import Label, Schema
@@ -122,16 +122,14 @@ class FeatureReader:
 
     def __init__(self, columns: Sequence[int], levels: Levels) -> None:
         self._columns = columns
-        self._codes = {
-            feature: {str(level): code for code, level in enumerate(each)} for feature, each in levels
-        }
+        self._codes = {feature: Codebook(each) for feature, each in levels}
         self._numeric = [feature for feature in range(len(columns)) if feature not in self._codes]
 
     def read(self, chunk: Chunk) -> Array:
         matrix = np.empty((len(chunk), len(self._columns)))
         matrix[:, self._numeric] = chunk.numbers([self._columns[feature] for feature in self._numeric])
         for feature, codes in self._codes.items():
-            matrix[:, feature] = [codes.get(cell, np.nan) for cell in chunk.text(self._columns[feature])]
+            matrix[:, feature] = list(map(codes, chunk.text(self._columns[feature])))
         return matrix
 
 

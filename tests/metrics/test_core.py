@@ -4,6 +4,7 @@ from metrics.scoring import Case, score
 from scipy.special import expit, log_softmax, softmax
 from scipy.stats import spearmanr
 
+from bitwright import BitwrightWarning
 from bitwright.analysis.metrics import choose_metric
 from bitwright.records.batch import Batch
 from bitwright.records.reading import Reading
@@ -71,7 +72,8 @@ def test_logits_probabilities_and_a_lone_probability_agree():
 
 def test_no_changed_class_is_not_certainty():
     wanted = np.tile([[4.0, -4.0]], (32, 1))
-    result = score("class", wanted, wanted + np.random.default_rng(0).normal(0, 1, wanted.shape))
+    with pytest.warns(BitwrightWarning, match="the same class"):
+        result = score("class", wanted, wanted + np.random.default_rng(0).normal(0, 1, wanted.shape))
     assert result.details["agreement"] == 1
     assert result.upper > 0.1
 
@@ -176,6 +178,7 @@ def test_labels_count_by_the_share_changed_and_masked_logits_are_no_fault():
     assert score("error", labels, np.where(labels < 4, -1, labels)).drop == pytest.approx(10)
     masked = np.tile([1.0, 2.0, -np.inf], (40, 1))
     assert 0 < score("error", masked, masked * 1.01).drop <= 1
+    masked[::2, 0] = 3
     assert score("class", masked, masked * 1.01).drop < 0.01
 
 

@@ -1,6 +1,7 @@
 """Classifiers: the float model's probability of the chosen class, lost."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from scipy.special import log_softmax, softmax
 
 from bitwright.analysis.metrics.base import Floats, Metric, bounded, checked, ratio, real_positions
+from bitwright.errors import BitwrightWarning
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
@@ -53,6 +55,8 @@ class _Seen(NamedTuple):
     owner: Array
     """The sample of the batch that each row belongs to."""
     size: int
+    classes: set[int]
+    """Those that the float model chose."""
     correct: Floats
     """Labelled rows, and how many of them each model got right."""
 
@@ -63,6 +67,7 @@ class ClassMetric(Metric):
 
     def __init__(self, names: Sequence[str], examples: Sequence[Tensors]) -> None:
         super().__init__(names)
+        self._warned = False
         self._probabilities = {
             name: all(is_probability(each[name], class_axis(each[name])) for each in examples)
             for name in names
@@ -110,7 +115,8 @@ class ClassMetric(Metric):
             padding = ((0, 0), (0, _RIVALS - rivals.shape[1]))
             pair = (np.take_along_axis(side, rivals, -1) for side in (wanted, found))
             best, theirs = (np.pad(side, padding, constant_values=_LEAST_LOGIT) for side in pair)
-            seen.append(_Seen(best, theirs, places * batch.size // max(decisions, 1), batch.size, correct))
+            owner = places * batch.size // max(decisions, 1)
+            seen.append(_Seen(best, theirs, owner, batch.size, set(rivals[:, 0].tolist()), correct))
         return seen
 
     def score(self, seen: Sequence[list[_Seen]], samples: int) -> Score:
@@ -118,6 +124,14 @@ class ClassMetric(Metric):
         owner = np.concatenate([part.owner + starts[at] for at, parts in enumerate(seen) for part in parts])
         parts = [part for each in seen for part in each]
         wanted, found = np.concatenate([p.wanted for p in parts]), np.concatenate([p.found for p in parts])
+        if not self._warned and samples >= 16 and len(set().union(*(part.classes for part in parts))) == 1:
+            self._warned = True
+            warnings.warn(
+                f"The float model gives all {samples} samples that were scored the same class, so the drop "
+                "says nothing of the others. Add samples of each class, and check their preprocessing.",
+                BitwrightWarning,
+                stacklevel=2,
+            )
         lost, unseen = expected_loss(wanted, found)
         confidence, chosen = np.exp(wanted[:, 0]), found.argmax(-1)
         drop, error, groups = ratio(

@@ -121,7 +121,7 @@ def _entry(path: Path, name: str, shape: Shape, number: int, data: NDArray[np.ui
 
 def _refuse(path: Path, name: str, number: int) -> NdArrayQTensor:
     raise InputError(
-        f"{path}: {name!r} has GGUF type {number}, and bitwright reads only plain types, Q8_0, Q4_0 and MXFP4. "
+        f"{path}: {name!r} has GGUF type {number}, which is not a plain type, Q8_0, Q4_0 or MXFP4. "
         "Load the other tensors by name, or read this one with the gguf package."
     )
 

@@ -87,7 +87,7 @@ def _dot_plan(weights: Stored, integer: bool) -> tuple[Blocks, Any, dot.Plan] | 
         layout = dot.E2M1 if value is QuantValue.E2M1 and matrix.bits == 4 else None
     if layout is None or matrix.width % dot.GROUP:
         return None
-    # Zero points are taken off after the sum. For an all-zero block, whose scale is 1, that would leave noise.
+    # Zero points are taken off after the sum. For an all-zero block, of scale 1, that would leave noise.
     if matrix.affine and ((matrix.scales == 1) & (matrix.zero_points == value.qmin)).any():
         return None
     if matrix.scales.size < 8 * matrix.grid_rows.size:  # or many rows would need the slow, guarded loads

@@ -42,7 +42,8 @@ class Operand(NamedTuple):
 
 def _narrowed(total: Value, accumulator: Any) -> Value:
     rounded = round_float(total, accumulator.mantissa, accumulator.least_normal)
-    return (rounded.apply("fabs") > accumulator.most).select(rounded * np.inf, rounded)
+    overflows: Value = rounded.apply("fabs") > accumulator.most
+    return overflows.select(rounded * np.inf, rounded)
 
 
 @routine("float32")

@@ -133,11 +133,11 @@ class Value:
         a, b = yes.splat(max(self.lanes, yes.lanes)).paired(no)
         return Value(builder().select(self.raw, a.raw, b.raw), a.dtype)
 
-    def at_most(self, limit: Any) -> "Value":
+    def at_most(self, limit: "Value | float") -> "Value":
         """The lesser of the two, and `limit` in place of NaN."""
         return (self < limit).select(self, limit)
 
-    def at_least(self, limit: Any) -> "Value":
+    def at_least(self, limit: "Value | float") -> "Value":
         return (self > limit).select(self, limit)
 
     def apply(self, function: str, *others: "Value") -> "Value":

@@ -74,6 +74,15 @@ def test_reads_lightgbms_own_models(fill):
     np.testing.assert_allclose(ours.predict(odd_rows()), theirs.booster_.predict(odd_rows()), 0, 1e-9)
 
 
+def test_large_category_codes():
+    x, y = rows()
+    x[:, 3] *= 1000
+    model = Regressor(n_estimators=3).fit(x, y, categorical_feature=[3]).booster_
+    theirs = lightgbm.Booster(model_str=model.model_to_string())
+    assert model.feature_importance()[3] > 0
+    np.testing.assert_allclose(model.predict(x), theirs.predict(x), 0, 1e-9)
+
+
 def test_version_1_files_open(tmp_path):
     model = Model.load(FIXTURES / "model-v1.txt")
     assert (model.feature_names, model.classes) == (("size", "town"), ("no", "yes"))

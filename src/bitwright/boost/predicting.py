@@ -14,9 +14,10 @@ from bitwright.boost.dataset import blocks
 from bitwright.boost.native import Array, count_below, helper, kernel, search_tree
 from bitwright.boost.threads import Team
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
+from bitwright.numerics.jit import inline
 
 _BLOCK = 512
-_MIN_ROWS, _MAX_NODES = 16, 1023
+_MIN_ROWS, _MAX_NODES, _MAX_WORDS = 16, 1023, 256
 _MISSING = 32767
 """The rank of NaN. Adding 1 wraps it round to the lowest, which is how a node sends it left."""
 
@@ -36,9 +37,10 @@ class Forest(NamedTuple):
     set_words: Array
     sweepable: Array  # (tree)
     used: Array  # the features that are turned into ranks
+    coded: Array  # the features that are tested as categories
     cut_starts: Array  # (used + 1)
     cuts: Array  # each used feature's thresholds, as a search tree
-    column: Array  # (node): its feature's place in `used`
+    column: Array  # (node): where a block holds its feature's ranks or codes
     rank: Array  # (node): its threshold's place in the cuts
 
 
@@ -68,12 +70,17 @@ def flatten(ensemble: Ensemble) -> Forest:
         distinct = distinct[: _MISSING - 1]
         padding = np.full((1 << len(distinct).bit_length()) - len(distinct), np.inf)
         cuts.append(search_tree(np.concatenate([distinct, padding])))
+    coded, places = np.unique(feature[~numeric], return_inverse=True)
+    column[~numeric] = len(used) + 2 * places
+    begin, end = bounds[sets], bounds[np.where(numeric, 0, sets + 1)]
+    sweepable[owner[end - begin > _MAX_WORDS]] = False
     return Forest(
         starts=np.concatenate([[0], sizes.cumsum()]),
-        set_begin=bounds[sets],
-        set_end=bounds[np.where(numeric, 0, sets + 1)],
+        set_begin=begin,
+        set_end=end,
         sweepable=sweepable,
         used=used,
+        coded=coded,
         cut_starts=np.cumsum([len(each) for each in cuts]),
         cuts=np.concatenate(cuts),
         column=column,
@@ -107,26 +114,43 @@ def _rank_block(forest: Forest, block: Array, ranks: Array, found: Array) -> Non
         count_below(cuts, block, feature, found)
         for row in range(len(block)):
             ranks[place, row] = found[row] if block[row, feature] == block[row, feature] else _MISSING
+    for place in range(forest.coded.size):  # a category becomes a 16-bit word of a set, and a bit in it
+        halves, bits = ranks[forest.used.size + 2 * place], ranks[forest.used.size + 2 * place + 1]
+        for row in range(len(block)):
+            value = block[row, forest.coded[place]]
+            code = np.int64(value) if -1 < value < _MAX_WORDS * 32 else -1
+            halves[row], bits[row] = code >> 4, 1 << (code & 15)
+
+
+@inline
+def _moved(at: Any, child: Any, moves: Any) -> Any:
+    """Written as `if`, this would become a masked store, which AVX2 lacks for 16 bits."""
+    return at ^ ((at ^ child) & -np.int16(moves))
 
 
 @helper
-def _sweep(forest: Forest, tree: int, block: Array, ranks: Array, at: Array) -> None:
+def _sweep(forest: Forest, tree: int, ranks: Array, at: Array) -> None:
     start, stop = forest.starts[tree], forest.starts[tree + 1]
     for row in range(at.size):
         at[row] = 0 if stop > start else -1
     for node in range(start, stop):
         here, left, right = np.int16(node - start), np.int16(forest.left[node]), np.int16(forest.right[node])
         if forest.kind[node] == CATEGORICAL:
-            feature, begin, end = forest.feature[node], forest.set_begin[node], forest.set_end[node]
+            halves, bits = ranks[forest.column[node]], ranks[forest.column[node] + 1]
+            words = forest.set_words[forest.set_begin[node] : forest.set_end[node]]
+            for half in range(2 * words.size):
+                members = np.int16(words[half >> 1] >> (half & 1) * 16)
+                for row in range(at.size if members else 0):
+                    inside = (halves[row] == np.int16(half)) & (np.int16(bits[row] & members) != 0)
+                    at[row] = _moved(at[row], left, inside & (at[row] == here))
             for row in range(at.size):
-                if at[row] == here:
-                    at[row] = left if in_set(block[row, feature], forest.set_words, begin, end) else right
+                at[row] = _moved(at[row], right, at[row] == here)
             continue
         shift = np.int16(forest.kind[node] == MISSING_LEFT)
         limit, own = np.int16(forest.rank[node] + shift), ranks[forest.column[node]]
         for row in range(at.size):
             child = right if np.int16(own[row] + shift) > limit else left
-            at[row] = at[row] ^ ((at[row] ^ child) & -np.int16(at[row] == here))
+            at[row] = _moved(at[row], child, at[row] == here)
 
 
 @kernel
@@ -144,7 +168,7 @@ def _predict(
                 scores[tree % len(scores), first + start :],
             )
             if sweeping and forest.sweepable[tree]:
-                _sweep(forest, tree, block, ranks, at[: len(block)])
+                _sweep(forest, tree, ranks, at[: len(block)])
                 for row in range(len(block)):
                     sums[row] += values[np.uint16(~at[row])]
             else:
@@ -165,7 +189,7 @@ def raw_scores(forest: Forest, trees: int, outputs: int, features: Array, thread
             forest,
             trees,
             rows,
-            np.empty((len(forest.used), len(at)), np.int16),
+            np.empty((len(forest.used) + 2 * len(forest.coded), len(at)), np.int16),
             at,
             scores,
             parts[part].start,

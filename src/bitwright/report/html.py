@@ -1,7 +1,64 @@
-"""The report as one HTML file."""
+"""The report as one HTML file, which needs no network."""
 
+from functools import cache
 from typing import Any
+
+import jinja2
+
+from bitwright.errors import InputError
+from bitwright.report import charts, units
+from bitwright.report.escape import printable
+from bitwright.report.summary import bound_warning, speed_note
+
+VERSION = 1
+
+
+def _as_text(value: Any) -> Any:
+    """Autoescape stops markup; this stops control characters, such as one that reverses the line."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
+def _times(factor: float | None) -> str:
+    return "not measured" if factor is None else f"{factor:.2f}\N{MULTIPLICATION SIGN}"
+
+
+def _share(value: float | None) -> str:
+    """Sensitivities span many decades, and read best without an exponent."""
+    return "unbounded" if value is None else charts.label(100 * value, 2) + "%"
+
+
+@cache
+def _page() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bitwright.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "size": units.size,
+        "duration": units.duration,
+        "percent": units.percent,
+        "times": _times,
+        "share": _share,
+        "figure": charts.label,
+        "grouped": "{:,}".format,
+        "part": charts.part,
+    }
+    environment.globals["charts"] = charts
+    return environment.get_template("page.html")
 
 
 def render_html(report: dict[str, Any]) -> str:
-    return ""
+    if report.get("format") != "bitwright-report":
+        raise InputError("This is not a bitwright report. Give the content of an OUT.report.json.")
+    if report.get("version") != VERSION:
+        raise InputError(
+            f"The report is of version {report.get('version')!r}, and this bitwright reads version "
+            f"{VERSION}. Upgrade bitwright."
+        )
+    notes = [bound_warning(report), speed_note(report), *report["warnings"]]
+    layers = [row | {"number": number} for number, row in enumerate(report["layers"], 1)]
+    return _page().render(report | {"layers": layers, "notes": [note for note in notes if note]})

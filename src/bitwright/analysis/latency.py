@@ -132,7 +132,7 @@ def _renamed(model: onnx.ModelProto) -> onnx.ModelProto:
     """Numbers for names, the input first: the profiler writes names into its JSON unescaped."""
     graph, numbers = model.graph, dict[str, str]()
     for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
-        value.name = numbers.setdefault(value.name, str(len(numbers)))  # type: ignore[attr-defined]
+        value.name = numbers.setdefault(value.name, str(len(numbers)))
     for index, node in enumerate(graph.node):
         node.name = f"n{index}"
         for names in (node.input, node.output):

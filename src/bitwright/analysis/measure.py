@@ -40,8 +40,10 @@ def pin_reasons(layers: tuple[Layer, ...], patterns: tuple[str, ...]) -> dict[st
     return reasons
 
 
-def menus(context: Context, pinned: Mapping[str, str], independent: bool) -> dict[str, list[Recipe]]:
-    """The recipes worth measuring. `independent` forbids any that lets batch neighbours change a result."""
+def menus(
+    context: Context, pinned: Mapping[str, str], metric: str, decoding: bool
+) -> dict[str, list[Recipe]]:
+    """The recipes worth measuring."""
     prepared, settings = context.prepared, context.settings
     large = sum(layer.size for layer in prepared.layers if layer.kind != "table") > _MOST_UNPACKED_WEIGHTS
     fastest = settings.prefer == "speed" and settings.max_size is None
@@ -49,8 +51,12 @@ def menus(context: Context, pinned: Mapping[str, str], independent: bool) -> dic
     def offered(layer: Layer, recipe: Recipe) -> bool:
         if recipe.bits < 8 and recipe.kernel != "nbits" and (fastest or (large and layer.kind != "table")):
             return False
-        if (recipe.bits < 8 and layer.conditional) or (recipe.kernel == "dynamic" and independent):
+        if recipe.bits < 8 and layer.conditional:
             return False
+        if recipe.kernel == "dynamic" and metric == "embedding":  # its batch neighbours would change a vector
+            return False
+        if recipe.kernel == "nbits" and not (decoding or large or metric == "perplexity"):
+            return False  # no faster on batches, and it asks for a newer runtime
         return recipe.bits >= 8 or catalog.nbytes(layer, recipe) < catalog.nbytes(
             layer, Recipe(8, recipe.kernel)
         )

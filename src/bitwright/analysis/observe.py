@@ -52,7 +52,7 @@ def _patches(tensor: Array, window: Window, most: int, rng: np.random.Generator)
     padded = np.pad(padded, padding) if any(window.pads) else padded
     if any(span > length for span, length in zip(spans, padded.shape[1:], strict=False)):
         return np.empty((0, math.prod(window.kernel) * tensor.shape[1]), np.float32)
-    views = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, spatial + 1)))  # type: ignore[call-overload]
+    views = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, spatial + 1)))
     every = [slice(None, None, step) for step in (1, *window.strides, 1, *window.dilations)]
     views = views[tuple(every)]
     grid = views.shape[: spatial + 1]

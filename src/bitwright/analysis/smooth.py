@@ -43,7 +43,7 @@ def _factors(
         )
         readers.append(reader.thinned())
     peaks = [statistics.channels([name]).peak for name in tensors if name in statistics.tensors]
-    return choose_factors(readers, np.max(peaks, axis=0), worth)
+    return choose_factors(readers, np.max(peaks, axis=0), int(seen.count), worth)
 
 
 def _fold(editor: Editor, group: Group, factors: Array) -> None:
@@ -67,7 +67,7 @@ def smooth(prepared: Prepared, statistics: Statistics) -> tuple[Prepared, Statis
     chosen = in_parallel(
         lambda g: _factors(prepared, statistics, g.readers, g.tensors, _WORTH_FOLDING), groups
     )
-    folded = {}
+    folded: dict[str, Array] = {}
     for group, factors in zip(groups, list(chosen), strict=True):
         if factors is not None:
             _fold(editor, group, factors)

@@ -58,7 +58,9 @@ class Channels:
         low, high = observer.range("mse", QuantizationType.UINT8) if observer.min < observer.max else (0, 0)
         if low == high:
             low, high = float(self.low.min()), float(self.high.max())
-        return QuantizationParams.from_min_max(min(low, 0), max(high, 1e-20), QuantizationType.UINT8, False)
+        headroom = 1 + 2 / int(self.count) ** 0.5  # few positions understate the range
+        low, high = headroom * min(low, 0), headroom * max(high, 1e-20)
+        return QuantizationParams.from_min_max(low, high, QuantizationType.UINT8, False)
 
     @staticmethod
     def merge(parts: Sequence["Channels"]) -> "Channels":

@@ -11,14 +11,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from bitwright._version import __version__
-from bitwright.cli import boost, checkpoints, quantize
+from bitwright.cli import boost, checkpoints, examine, quantize
 from bitwright.cli.terminal import complain
 from bitwright.errors import BitwrightError, BitwrightWarning, BudgetError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _commands in (quantize, checkpoints, boost):
+for _commands in (quantize, examine, checkpoints, boost):
     _commands.register(app)
 
 

@@ -1,14 +1,14 @@
 """Progress bars and messages on stderr, and results on stdout."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 
+from bitwright.files import redirected_stdout
 from bitwright.records.progress import Progress
 from bitwright.report.escape import printable
 
@@ -28,18 +28,9 @@ def show(data: object, text: str, as_json: bool) -> None:
     print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
-@contextmanager
-def stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> AbstractContextManager[None]:
     """Keeps stdout for the result alone, whatever a compiled library or a user's metric prints."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+    return redirected_stdout(2)
 
 
 @contextmanager

@@ -63,10 +63,10 @@ def parse(path: Path) -> onnx.ModelProto:
     if raw.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not an ONNX model. Run `git lfs pull`.")
     try:
-        model = onnx.ModelProto.FromString(raw)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(raw)
     except DecodeError as error:
         raise InputError(
-            f"Cannot parse {path}: it is truncated, corrupt or not an ONNX model. Export or download it again."
+            f"Cannot parse {path}: it is truncated, corrupt or not an ONNX model. Export it again."
         ) from error
     if not model.graph.node or not model.graph.output or not model.opset_import:
         raise InputError(f"{path} is not a valid ONNX model: it has no graph or no opset. Export it again.")
@@ -163,7 +163,7 @@ def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], store: S
         raise damaged
     if length >= INLINE_BYTES:
         for name in _TYPED_FIELDS:
-            tensor.ClearField(name)  # type: ignore[arg-type]
+            tensor.ClearField(name)
         stored = store.put_bytes(raw, ir.DataType(tensor.data_type), ir.Shape(tensor.dims))
         protos.place(tensor, str(stored.location), stored.offset or 0, length)
     elif protos.is_external(tensor):

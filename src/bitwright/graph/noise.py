@@ -17,7 +17,7 @@ def draws_random_numbers(model: onnx.ModelProto) -> bool:
 
 
 def freeze(model: onnx.ModelProto, store: Store) -> onnx.ModelProto:
-    """Replace each draw by fixed noise of the same distribution. A seed is not enough: its stream moves on."""
+    """Replace each draw by fixed noise of its distribution. A seed is not enough: its stream moves on."""
     if not draws_random_numbers(model):
         return model
     editor = Editor(model, store)

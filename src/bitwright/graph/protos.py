@@ -23,7 +23,7 @@ def nodes_below(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for owner in (model.graph, *model.functions):
-        yield from nodes_below(owner.node)  # type: ignore[attr-defined]
+        yield from nodes_below(owner.node)
 
 
 def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:

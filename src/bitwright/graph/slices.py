@@ -42,7 +42,7 @@ def cut(prepared: Prepared) -> list[Slice]:
     model = freeze(prepared.proto, prepared.store)
     graph = model.graph
     fixed = {tensor.name for tensor in graph.initializer}
-    constant, nodes = [], []
+    constant, nodes = list[onnx.NodeProto](), list[onnx.NodeProto]()
     for node in graph.node:  # a slice computes its own constants
         is_constant = fixed.issuperset(protos.reads(node)) and node.op_type != "Multinomial"
         (constant if is_constant else nodes).append(node)

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from bitwright.analysis.measure import pin_reasons
-from bitwright.analysis.metrics import Metric, choose_metric
+from bitwright.analysis.metrics import Metric, check_metric, choose_metric
 from bitwright.analysis.streaming import run_in_order
 from bitwright.analysis.survey import Shapes, Surveyor, difference, work
 from bitwright.cluster import Cluster, world
@@ -124,6 +124,7 @@ def open_job(
     progress: Progress,
     preflight: Preflight | None = None,
 ) -> Iterator[Job]:
+    check_metric(metric)
     cluster = world()
     progress = progress if cluster.is_root else silent
     with cluster.guard(), workspace() as store, resolve_model(model, data, reading, progress) as source:

@@ -109,7 +109,7 @@ def _runnable(context: Context, choices: Choices, threads: int = 0) -> Session:
 def searching(job: Job, context: Context, unseen: Sequence[Batch], config: AnalysisConfig) -> Search | None:
     """Measure every layer on every rank. The root alone goes on to search, and gets the result."""
     work, layers = job.settings.work, context.prepared.layers
-    menus = measure.menus(context, job.pinned, independent=job.metric.name == "embedding")
+    menus = measure.menus(context, job.pinned, job.metric.name, job.decoding)
     # A layer has a run on the probe set and one on half of it, each through half of the model on average.
     probes = job.affordable(unseen, work.probes / (0.85 * len(layers)), least=1)
     probes = job.in_order(probes[: max(work.probe_samples // job.first[0].size, 1)])

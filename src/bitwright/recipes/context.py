@@ -139,4 +139,6 @@ class Context:
         grid = Container.around(weights, paired, least)
         if recipe.bits == 8:
             return Int8(round_int8(weights, grid, feedback), grid.scale)
-        return PackedIntegers.of(round_coded(weights, recipe.bits, feedback, grid))
+        return PackedIntegers.of(
+            round_coded(weights, recipe.bits, feedback, grid), self.settings.target == "onnx"
+        )

@@ -1,5 +1,6 @@
 """Conv on the integer kernel, in the QDQ form that runtimes fuse, and the operators between such layers."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,14 +47,26 @@ def _round_trip(editor: Editor, x: Value, params: QuantizationParams) -> Value:
     return editor.op("DequantizeLinear", editor.op("QuantizeLinear", x, scale, zero), scale, zero)
 
 
+def _ceiling(editor: Editor, value: Value) -> float | None:
+    """The top of the range, if a Relu or a Clip from 0 makes the value."""
+    node = value.producer()
+    if node is None or not is_op(node, "Relu", "Clip") or rectified(editor, operand(node, 0)) is not value:
+        return None
+    return float(editor.array(operand(node, 2)).item()) if is_op(node, "Clip") else math.inf
+
+
+def _params(editor: Editor, name: str, context: Context) -> QuantizationParams:
+    params, ceiling = context.tensor_params(name), _ceiling(editor, editor.values[name])
+    if ceiling is None or not 0 < ceiling < params.max:
+        return params
+    return QuantizationParams.from_min_max(0, ceiling, params.qtype, False)
+
+
 def _quantize_result(editor: Editor, result: Value, params: QuantizationParams) -> None:
     """Every reader of `result` gets its 8-bit version, under the same name."""
     node, raw = result.producer(), result
-    assert node is not None
-    if is_op(node, "Relu", "Clip") and params.zero_point == 0:
-        ceiling = editor.array(operand(node, 2)) if is_op(node, "Clip") and len(node.inputs) > 2 else np.inf
-        if is_op(node, "Relu") or 255 * np.float32(params.scale) <= ceiling * (1 + 1e-5):
-            raw = operand(node, 0)  # saturation does the clipping, and not every runtime sees that
+    if node and params.zero_point == 0 and params.max <= (_ceiling(editor, result) or -1):
+        raw = operand(node, 0)  # saturation does the clipping, and not every runtime sees that
     editor.replace(result, _round_trip(editor, raw, params))
 
 
@@ -77,9 +90,11 @@ def rewrite(editor: Editor, layers: Sequence[tuple[Layer, Encoded]], context: Co
     """`alone` lets all readers of a layer's input see it quantized, as they do in a run of integer layers."""
     nodes = [(layer, encoded, node) for layer, encoded in layers for _, node in present(editor, layer.sites)]
     passive = between(editor, [layer for layer, _, _ in nodes])
-    passive = [(node, result) for node, result in passive if result.name in context.statistics.tensors]
+    passive = [(node, result) for node, result in passive if name_of(result) in context.statistics.tensors]
     results = [layer.sites[0].end for layer, _, _ in nodes] + [name_of(result) for _, result in passive]
-    params = {name: context.tensor_params(name) for name in (*results, *(x.inputs[0] for x, _, _ in nodes))}
+    params = {
+        name: _params(editor, name, context) for name in (*results, *(x.inputs[0] for x, _, _ in nodes))
+    }
     for node, result in passive:  # the runtime fuses a MaxPool only between equal mappings
         if is_op(node, "MaxPool") and (source := name_of(operand(node, 0))) in params:
             params[name_of(result)] = params[source]

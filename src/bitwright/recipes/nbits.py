@@ -60,6 +60,8 @@ class Blocks(Encoding):
     def product(self, editor: Editor, x: Value) -> Value:
         packed, scales = self._stored(editor)
         rows, columns = self.codes.shape
+        # Computed like the scales: with folding off, the kernel gives nonsense if only one is constant.
+        packed = editor.reshape(packed, columns, len(self.scales), -1)
         return editor.op(
             *("MatMulNBits", x, packed, editor.reshape(scales, -1)),
             domain=MICROSOFT,

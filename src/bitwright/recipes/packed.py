@@ -1,11 +1,13 @@
 """Weights of 2 to 6 bits, with the standard operators that unpack them.
 
 Two neighbouring codes make one symbol, stored in planes of 8, 4 and 2 bits, and one Gather turns a symbol
-into both levels.
+into both levels. The runtime keeps every step's result until it has folded them all, so planes are stored in
+shapes that need no Reshape, and the chain is as short as it can be.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -42,37 +44,45 @@ def _digits(editor: Editor, bits: int, count: int) -> Value:
 
 
 def _plane(editor: Editor, select: Select, symbols: Array, bits: int, shift: int) -> Value:
-    """Some bits of each symbol, as int32 in their place. Rows are padded to whole bytes."""
-    packed = pack_bits(((symbols >> shift) & (2**bits - 1)).astype(np.uint8), bits)
-    indices = editor.cast(select(packed), ir.DataType.INT32)
-    if bits == 8:
+    """Some bits of each symbol, as int32 in their place. The last axes of `symbols` have length 2."""
+    inner = (2,) * {8: 0, 4: 1, 2: 2}[bits]
+    outer = symbols.shape[: symbols.ndim - len(inner)]
+    packed = pack_bits(((symbols >> shift) & (2**bits - 1)).astype(np.uint8).reshape(-1), bits)
+    indices = editor.cast(select(packed.reshape(outer)), ir.DataType.INT32)
+    if not inner:
         return indices
-    table = digits = _digits(editor, bits, 8 // bits)
-    if shift:
-        table = editor.once(("plane", bits, shift), lambda: editor.op("Mul", digits, np.int32(2**shift)))
-    return editor.reshape(editor.op("Gather", table, indices), -1, packed.shape[1] * 8 // bits)
+
+    def table() -> Value:
+        return editor.reshape(
+            editor.op("Mul", _digits(editor, bits, 8 // bits), np.int32(2**shift)), -1, *inner
+        )
+
+    return editor.op("Gather", editor.once(("plane", bits, shift), table), indices)
 
 
 def _first(editor: Editor, value: Value, columns: int, present: int) -> Value:
     return value if columns == present else editor.op("Slice", value, ints(0), ints(columns), ints(1))
 
 
-def _normalised(editor: Editor, coded: Coded, select: Select) -> Value:
-    """The nodes for `coded.normalised()`."""
-    bits, blocks = coded.bits, coded.picks.shape[1]
+def _levels(editor: Editor, coded: Coded, select: Select, *leading: int) -> Value:
+    """Each weight's level. The axes after `leading` cover one block."""
+    bits = coded.bits
     pairs = coded.codes[:, ::2] | coded.codes[:, 1::2].astype(np.uint16) << bits
     symbols, shift = None, 0
     for width in _PLANES[2 * bits]:
-        plane = _plane(editor, select, pairs, width, shift)
+        plane = _plane(editor, select, pairs.reshape(*leading, BLOCK // 8, 2, 2), width, shift)
         symbols, shift = plane if symbols is None else editor.op("Add", symbols, plane), shift + width
     table = editor.once(("levels", bits), lambda: editor.op("Gather", levels(bits), _digits(editor, bits, 2)))
-    picks = _first(editor, _plane(editor, select, coded.picks, 4, 0), blocks, blocks + blocks % 2)
-    scales = editor.op(
-        "Mul", editor.op("Gather", MULTIPLIERS, picks), editor.cast(select(coded.gain[:, None]))
-    )
-    assert symbols is not None
-    values = editor.op("Gather", table, editor.reshape(symbols, -1, BLOCK // 2))
-    return editor.reshape(editor.op("Mul", values, editor.reshape(scales, -1, 1, 1)), -1, blocks * BLOCK)
+    return editor.op("Gather", table, symbols)
+
+
+def _scales(editor: Editor, coded: Coded, select: Select) -> Value:
+    """The nodes for `coded.scales()`."""
+    rows, blocks = coded.picks.shape
+    padded = np.pad(coded.picks, ((0, 0), (0, blocks % 2)))
+    picks = editor.reshape(_plane(editor, select, padded.reshape(rows, -1, 2), 4, 0), -1, padded.shape[1])
+    multipliers = editor.op("Gather", MULTIPLIERS, _first(editor, picks, blocks, padded.shape[1]))
+    return editor.op("Mul", multipliers, editor.cast(select(coded.gain[:, None])))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,12 +92,16 @@ class PackedFloats(Encoding):
     """Added to every row: embedding tables have a large common part."""
 
     def restore(self) -> Array:
-        values = self.coded.normalised()[:, : len(self.coded.unit)] * self.coded.unit
+        coded = self.coded
+        values = (coded.blocks() * coded.scales()[..., None]).reshape(coded.codes.shape)
+        values = values[:, : len(coded.unit)] * coded.unit
         return np.asarray(values if self.offset is None else values + self.offset)
 
     def _decode(self, editor: Editor, select: Select) -> Value:
-        coded = self.coded
-        values = _first(editor, _normalised(editor, coded, select), len(coded.unit), coded.codes.shape[1])
+        coded, (rows, blocks) = self.coded, self.coded.picks.shape
+        scales = editor.reshape(_scales(editor, coded, select), -1, blocks, 1, 1, 1, 1)
+        values = editor.op("Mul", _levels(editor, coded, select, rows, blocks), scales)
+        values = _first(editor, editor.reshape(values, -1, blocks * BLOCK), len(coded.unit), blocks * BLOCK)
         values = editor.op("Mul", values, coded.unit)
         return values if self.offset is None else editor.op("Add", values, self.offset)
 
@@ -105,32 +119,43 @@ class PackedFloats(Encoding):
 
         shape = editor.op("Concat", editor.op("Shape", indices), ints(len(self.coded.unit)), axis=0)
         # Reshape reads a 0 as "copy this axis", unless it is told otherwise, which opset 13 cannot do.
-        zero = {"allowzero": 1} if editor.opset >= 14 else {}
+        zero: dict[str, Any] = {"allowzero": 1} if editor.opset >= 14 else {}
         return editor.op("Reshape", self._decode(editor, select), shape, **zero)
 
 
 @dataclass(frozen=True, eq=False)
 class PackedIntegers(IntegerEncoding):
     coded: Coded
+    step: Array
+    place: Array
     scale: Array
+    portable: bool
+    """Spell out the rounding, since other runtimes do not fold QuantizeLinear or take a negative scale."""
 
     @classmethod
-    def of(cls, coded: Coded) -> "PackedIntegers":
-        assert coded.step is not None
-        return cls(coded, coded.step[: len(coded.unit)].astype(np.float32) * coded.unit)
+    def of(cls, coded: Coded, portable: bool) -> "PackedIntegers":
+        assert coded.step is not None and coded.place is not None
+        return cls(coded, coded.step, coded.place, coded.step[coded.place // BLOCK] * coded.unit, portable)
 
     def whole(self) -> Array:
-        assert self.coded.step is not None
-        return to_codes(self.coded.normalised(), self.coded.step, -128, 127)[:, : len(self.scale)].astype(
-            np.int8
-        )
+        codes = to_codes(self.coded.blocks(), (self.step / self.coded.scales())[..., None], -128, 127)
+        return codes.astype(np.int8).reshape(self.coded.codes.shape).take(self.place, 1)
+
+    def _unpack(self, editor: Editor) -> Value:
+        coded = self.coded
+        divisors = editor.op("Div", self.step, _scales(editor, coded, editor.constant))
+        values = _levels(editor, coded, editor.constant, coded.picks.size)
+        if self.portable:
+            values = editor.op("Div", values, editor.reshape(divisors, -1, 1, 1, 1, 1))
+            codes = editor.cast(
+                editor.op("Clip", editor.op("Round", values), np.float32(-128), np.float32(127)),
+                ir.DataType.INT8,
+            )
+        else:
+            zeros = editor.op("Expand", np.int8(0), ints(coded.picks.size))
+            codes = editor.op("QuantizeLinear", values, editor.reshape(divisors, -1), zeros, axis=0)
+        place = editor.cast(self.place.astype(np.min_scalar_type(len(self.place))), ir.DataType.INT32)
+        return editor.op("Gather", editor.reshape(codes, *coded.codes.shape), place, axis=1)
 
     def integers(self, editor: Editor) -> Value:
-        def make() -> Value:
-            width = self.coded.codes.shape[1]
-            zeros = editor.op("Expand", np.int8(0), ints(width))
-            values = _normalised(editor, self.coded, editor.constant)
-            codes = editor.op("QuantizeLinear", values, editor.cast(self.coded.step), zeros, axis=1)
-            return _first(editor, codes, len(self.scale), width)
-
-        return editor.once((id(self), "codes"), make)
+        return editor.once((id(self), "codes"), lambda: self._unpack(editor))

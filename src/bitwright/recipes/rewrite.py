@@ -31,7 +31,7 @@ def rewrite(
 ) -> onnx.ModelProto:
     """`model` is the prepared model or a slice of it.
 
-    `unpacked` writes narrow weights as the int8 that they unfold to, which loads sooner and computes the same.
+    `unpacked` writes narrow weights as the int8 that they unfold to, which is equal and loads sooner.
     """
     editor = Editor(model, context.prepared.store)
     encodings = list(_encodings(choices, context, unpacked))

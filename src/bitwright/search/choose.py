@@ -10,7 +10,6 @@ from bitwright.errors import BudgetError
 from bitwright.records.config import AnalysisConfig
 from bitwright.records.findings import Choices, Measured, Point, Trial, Verdict
 from bitwright.records.plan import Recipe
-from bitwright.records.score import Score
 from bitwright.records.settings import Settings
 from bitwright.search import rails
 from bitwright.search.prefer import Preference
@@ -34,10 +33,6 @@ class Bench:
     """The metric's drop grows as the loss to half this power."""
     plain: Recipe
     pinned: Mapping[str, str]
-
-
-def _cautious(score: Score) -> float:
-    return score.drop + min(score.standard_error, 0.5 * score.drop)
 
 
 class Search:
@@ -91,6 +86,18 @@ class Search:
         self._learn_bytes(trial.choices, trial.nbytes)
         return trial
 
+    def _cautious(self, trial: Trial) -> float:
+        """A trial's drop plus its standard error. The smooth loss is far steadier than the drop, so the
+        ratio between the two is pooled over the trials of about the same loss."""
+        score, exponent = trial.score, self.bench.power / 2
+        if not (0 < trial.loss < math.inf and 0 < score.drop < math.inf):
+            return score.drop
+        near = [
+            t for t in self.trials if trial.loss / 4 < t.loss < 4 * trial.loss and 0 < t.score.drop < math.inf
+        ]
+        drop = np.mean([t.score.drop * (trial.loss / t.loss) ** exponent for t in near])
+        return float(drop * (1 + min(np.mean([t.score.standard_error / t.score.drop for t in near]), 0.5)))
+
     def _best(self, limit: float) -> Point | None:
         """Weighing a plan is cheap beside running it, and a plan aimed at a size should land on it."""
         point = self._preference.best(limit)
@@ -109,7 +116,7 @@ class Search:
             if worst is None:
                 raise BudgetError("Every layer has to stay in float, so there is no quantized plan.")
             raise BudgetError(
-                f"No quantized plan is allowed: each layer is over the float threshold, and the closest loses "
+                f"No quantized plan is allowed: each layer is over the float threshold. The closest loses "
                 f"{100 * worst:.3g}% alone at 8 bits. Loosen the thresholds or choose another metric.",
                 100 * worst,
             )
@@ -128,7 +135,7 @@ class Search:
             point = self._best(limit) or floor
             if passed and point.choices == passed.choices:
                 break
-            found = _cautious(self._try(point).score)
+            found = self._cautious(self._try(point))
             if found <= aim:
                 passed = point
             else:
@@ -167,7 +174,7 @@ class Search:
                 return point
             margin = 2 * margin + 1e-4 * most + 16
         raise BudgetError(
-            f"No plan fits in {most:,} bytes: the smallest that is allowed takes {actual:,}. Raise the limit, "
+            f"No plan fits in {most:,} bytes: the smallest allowed takes {actual:,}. Raise the limit, "
             "or loosen the thresholds with the aggressive preset.",
             actual,
         )

@@ -7,7 +7,8 @@ from bitwright.records.config import AnalysisConfig
 from bitwright.records.findings import Point
 from bitwright.search.program import UNLIMITED, Program, Totals
 
-_NEAR_FASTEST = 1.15
+_NEAR_FASTEST = 1.1
+"""A plan may be 15% slower than the fastest. The rest of that is kept back for what timings miss."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """One recipe for each layer: a multiple-choice knapsack on loss, bytes and time (as in HAWQ-V3)."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from bitwright.files import redirected_stdout
 from bitwright.records.findings import Choices, Measured, Point
 from bitwright.records.plan import FLOAT, Recipe
 
@@ -26,6 +28,12 @@ class Totals(NamedTuple):
 
 
 UNLIMITED = Totals(math.inf, math.inf, math.inf)
+
+
+def _quiet_milp(*arguments: Any, **options: Any) -> Any:
+    """Some builds of the solver print debugging lines, whatever its options say."""
+    with open(os.devnull, "wb") as nowhere, redirected_stdout(nowhere.fileno()):  # noqa: PTH123
+        return milp(*arguments, **options)
 
 
 class Program:
@@ -104,7 +112,7 @@ class Program:
         rows = rows * usable
         objective = np.array(prices) @ rows
         limited = np.isfinite(room)
-        result = milp(
+        result = _quiet_milp(
             objective * (1000 / max(objective.max(), 1e-300)),
             integrality=np.arange(rows.shape[1]) < len(self.options),
             bounds=Bounds(0, usable.astype(float)),

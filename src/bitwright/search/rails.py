@@ -18,7 +18,7 @@ def judge(
     narrow = sensitivity < config.aggressive_threshold
     allowed = tuple(recipe for recipe in recipes if narrow or recipe.bits >= 8)
     if sensitivity > config.sensitivity_threshold:
-        advice = f"Keep its activations in float: over the sensitivity threshold of {config.sensitivity_threshold:g}."
+        advice = f"Keep its activations in float: over the threshold of {config.sensitivity_threshold:g}."
         return Verdict(sensitivity, "high", advice, tuple(recipe for recipe in allowed if not recipe.integer))
     if not narrow:
         advice = f"Go no lower than 8 bits: not under the threshold of {config.aggressive_threshold:g}."

@@ -18,7 +18,7 @@ def _scales(block: Array, pivots: Array, half: int) -> Array:
         scale[scale == 0] = 2.0**-24
         error = pivots @ np.square(to_codes(block, scale, -half, half - 1) * scale - block)
         best, least = np.where(error < least, scale, best), np.minimum(error, least)
-    return best
+    return np.asarray(best)
 
 
 def round_blocks(weights: Array, bits: int, feedback: Feedback) -> tuple[Array, Array, np.float32]:

@@ -24,6 +24,7 @@ MULTIPLIERS = np.array(
 # How far the levels reach below and above zero, in deviations: fitted to weights with moderate tails.
 _REACH = {2: (1.9, 3.0), 3: (2.3, 3.4), 4: (2.4, 3.4), 5: (2.6, 3.6), 6: (2.6, 3.4)}
 _CELLS, _SPAN = 2048, 4.0
+_USUAL_STEP, _COARSEST_STEP = 0.03, 0.16
 _LEAST_HALF = 2.0**-14
 
 
@@ -39,7 +40,7 @@ def levels(bits: int) -> Array:
 def _nearest(bits: int) -> Array:
     """The nearest code for each cell of a fine grid."""
     centres = ((np.arange(_CELLS) + 0.5) / _CELLS * 2 - 1) * _SPAN
-    return np.searchsorted((levels(bits)[1:] + levels(bits)[:-1]) / 2, centres).astype(np.uint8)
+    return np.asarray(np.searchsorted((levels(bits)[1:] + levels(bits)[:-1]) / 2, centres), np.uint8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,18 +53,22 @@ class Coded:
     gain: Array
     """float16, for each row."""
     unit: Array
-    """For each column."""
+    """For each column, in the columns' own order."""
     step: Array | None = None
-    """float16, for each column: the int8 grid in units, if the weights are rounded on to one."""
+    """For each block of columns: the int8 grid in units, if the weights are rounded on to one."""
+    place: Array | None = None
+    """Where each column went, if they were sorted so that those in a block need about the same step."""
 
-    def normalised(self) -> Array:
-        scales = MULTIPLIERS[self.picks] * self.gain.astype(np.float32)[:, None]
-        values = levels(self.bits)[self.codes].reshape(*scales.shape, BLOCK) * scales[..., None]
-        return np.asarray(values.reshape(self.codes.shape))
+    def scales(self) -> Array:
+        return np.asarray(MULTIPLIERS[self.picks] * self.gain.astype(np.float32)[:, None])
+
+    def blocks(self) -> Array:
+        """The levels, by row, block and place in it."""
+        return np.asarray(levels(self.bits)[self.codes].reshape(*self.picks.shape, BLOCK))
 
 
 @kernel_with(fastmath=True)
-def _search(values: Array, gain: float, nearest_level: Array, multipliers: Array, picks: Array) -> None:
+def _search(values: Array, gain: np.float32, nearest_level: Array, multipliers: Array, picks: Array) -> None:
     cells = np.empty(BLOCK, np.uint32)
     for block in range(len(picks)):
         x = values[block * BLOCK : (block + 1) * BLOCK]
@@ -103,22 +108,22 @@ def _assign(values: Array, scales: Array, table: Array, nearest: Array, codes: A
 
 
 @kernel
-def _contain(
-    restored: Array, scales: Array, table: Array, step: Array, partner: Array, codes: Array, whole: Array
-) -> None:
+def _contain(scales: Array, table: Array, step: Array, partner: Array, codes: Array, whole: Array) -> Array:
     """Round on to int8 as the runtime will, moving a code to the next level until its pair fits."""
-    for n in range(len(restored)):
+    restored = np.empty(len(codes), np.float32)
+    for n in range(len(codes)):
         low, high = room(partner[n])
-        scale = scales[n // BLOCK]
-        code = round_code(restored[n], step[n], -128, 127)
+        divisor = step[n // BLOCK] / scales[n // BLOCK]
+        code = round_code(table[codes[n]], divisor, -128, 127)
         if not low <= code <= high:
-            move = -1 if (code > high) == (scale > 0) else 1
             above = code > high
+            move = -1 if above == (divisor > 0) else 1
             while (code > high if above else code < low) and 0 <= codes[n] + move < len(table):
                 codes[n] += move
-                code = round_code(table[codes[n]] * scale, step[n], -128, 127)
+                code = round_code(table[codes[n]], divisor, -128, 127)
         whole[n] = np.int8(code)
-        restored[n] = code * step[n]
+        restored[n] = code * step[n // BLOCK]
+    return restored
 
 
 def _units(weights: Array) -> Array:
@@ -134,17 +139,21 @@ def round_coded(weights: Array, bits: int, feedback: Feedback, container: Contai
     rows, columns = weights.shape
     padding = (0, -columns % BLOCK)
     unit = _units(weights)
-    step = None
+    step = place = None
     if container:
-        unit = np.maximum(unit, container.scale / 8)
-        step = np.maximum(container.scale / unit * 1.03, _LEAST_HALF).astype(np.float16)
-        step = np.pad(step, padding, constant_values=1)
-    normalised = np.pad(weights / unit, ((0, 0), padding))
+        # A block shares its coarsest step, so one dead or spiky column must not set that for the others.
+        faint = np.abs(weights).max(axis=0) < 32 * container.scale
+        unit = np.maximum(unit, container.scale / np.where(faint, _USUAL_STEP, _COARSEST_STEP)).astype(
+            np.float32
+        )
+        order = np.argsort(container.scale / unit, kind="stable")
+        needed = np.pad((container.scale / unit)[order], padding, mode="edge")
+        step, place = needed[BLOCK - 1 :: BLOCK] * np.float32(1.02), np.argsort(order)
+    normalised = np.pad((weights / unit).take(order, 1) if container else weights / unit, ((0, 0), padding))
     table, nearest = levels(bits), _nearest(bits)
     nearest_level = table[nearest]
     codes, whole = np.zeros(normalised.shape, np.uint8), np.zeros(normalised.shape, np.int8)
     picks, gains = np.zeros((rows, normalised.shape[1] // BLOCK), np.uint8), np.zeros(rows, np.float16)
-    grid = np.empty(0, np.float32) if step is None else step.astype(np.float32)
     reach = float(abs(MULTIPLIERS[-1]) * -table[0])
 
     def rounder(row: int, values: Array) -> Array:
@@ -154,10 +163,10 @@ def round_coded(weights: Array, bits: int, feedback: Feedback, container: Contai
         _search(values, gain, nearest_level, MULTIPLIERS, picks[row])
         scales = MULTIPLIERS[picks[row]] * gain
         restored = _assign(values, scales, table, nearest, codes[row])
-        if container:
-            _contain(restored, scales, table, grid, container.partner(whole, row), codes[row], whole[row])
+        if container and step is not None:
+            restored = _contain(scales, table, step, container.partner(whole, row), codes[row], whole[row])
         restored[columns:] = 0
         return restored
 
     feedback.round(normalised, rounder)
-    return Coded(bits, codes, picks, gains, unit, step)
+    return Coded(bits, codes, picks, gains, unit, step, place)

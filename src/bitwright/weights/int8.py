@@ -40,8 +40,7 @@ class Container:
 @inline
 def room(partner: int) -> tuple[np.float32, np.float32]:
     """The least and the greatest code that may stand beside `partner`."""
-    other = np.int32(partner)
-    return np.float32(max(-127, -PAIR_LIMIT - other)), np.float32(min(127, PAIR_LIMIT - other))
+    return np.float32(max(-127, -PAIR_LIMIT - partner)), np.float32(min(127, PAIR_LIMIT - partner))
 
 
 @kernel

@@ -52,14 +52,17 @@ def _floored(sizes: Array, share: float) -> Array:
     )
 
 
-def choose_factors(readers: Sequence[Reader], peak: Array, worth: float) -> Array | None:
-    """What to divide each channel by, if that cuts the estimated error by more than the factor `worth`."""
+def choose_factors(readers: Sequence[Reader], peak: Array, count: int, worth: float) -> Array | None:
+    """What to divide each channel by, if that cuts the estimated error by more than the factor `worth`.
+
+    `count` is the number of positions that the peaks were taken from: the fewer, the less they are trusted.
+    """
     heaviest = np.zeros(len(peak))
     for reader in readers:
         sizes = np.abs(reader.weights) / np.maximum(np.abs(reader.weights).max(axis=0), 1e-30)
         sizes = sizes if reader.channel.shape[1] > 1 else sizes.max(axis=1, keepdims=True)
         np.maximum.at(heaviest, reader.channel, sizes)
-    peak, heaviest = _floored(peak, 0.2), _floored(heaviest, 0.05)
+    peak, heaviest = _floored(peak, float(np.clip(20 / count**0.5, 0.2, 1))), _floored(heaviest, 0.05)
     best, least = None, sum(reader.error(np.ones(len(peak))) for reader in readers) / worth
     for strength in _STRENGTHS:
         factors = peak**strength / heaviest ** (1 - strength)

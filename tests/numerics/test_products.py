@@ -1,4 +1,5 @@
 import hashlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -157,7 +158,8 @@ def portable_check():
         print(hashlib.sha256(q.dequantize().tobytes()).hexdigest())
         if scheme != "nf4,block=64":
             assert_product(q.matmul(x, "int8"), q, rounded)
-    assert_product(quantize(w, "mxfp4") @ x, quantize(w, "mxfp4"), x)
+    for scheme in ("q8f", "q8f,block=32"):
+        assert_product(quantize(w, scheme) @ x, quantize(w, scheme), x)
 
 
 def test_kernels_run_without_vector_extensions(capsys):
@@ -173,3 +175,23 @@ def test_kernels_run_without_vector_extensions(capsys):
     assert child.returncode == 0, child.stderr
     portable_check()
     assert child.stdout == capsys.readouterr().out
+
+
+@pytest.mark.parametrize("scheme", DIRECT[:3] + DIRECT[4:])
+def test_the_largest_sums_do_not_overflow_the_integer_kernels(scheme):
+    for weight in (-1, 1):
+        q = quantize(np.full((5, 512), 1.99 * weight), scheme)
+        for bits in (0x3FFFFFFF, 0x3FFDFE00, 0x3F820200, 0x3FFFF000, 0x3F800FFC):  # digits at their limits
+            x = np.full(512, bits, np.uint32).view(np.float32)
+            assert_product(q @ x, q, x)
+            assert_product(q @ -x, q, -x)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_kernels_work_after_a_fork(monkeypatch):
+    monkeypatch.setattr("bitwright.numerics.kernels.threads.thread_count", lambda: 2)
+    x = np.random.default_rng(0).standard_normal(2**20, np.float32)
+    expected = quantize(x)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(quantize, (x,)).get(60) == expected

@@ -178,6 +178,7 @@ def random_moves(rng, shape):
             lambda a: np.take(a, ids, axis),
             lambda a: np.take_along_axis(a, gather, axis),
             lambda a: a[rows],
+            lambda a: a[rows.tolist(), ...],
             lambda a: a[-1],
             lambda a: a[1:],
             lambda a: np.flip(a, axis),

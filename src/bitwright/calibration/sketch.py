@@ -6,7 +6,7 @@ bin's middle is within 0.4% of every value in it, at any magnitude. Only occupie
 
 import math
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ _PER_OCTAVE = 128
 _BIAS = 1074  # makes the key of float64's least subnormal positive; key 0 is the value 0
 LARGEST_KEY = (1024 + _BIAS + 1) * _PER_OCTAVE - 1
 _FLOAT32_OFFSET = (_BIAS - 126) * _PER_OCTAVE
+_LEADING_BITS = -(2**45)  # of a float64: the sign, the exponent and 7 bits of the mantissa
 _FAST_CHUNK = 2**24
 _WIDE_CHUNK = 2**16
 _scratch = threading.local()
@@ -122,8 +123,15 @@ def _summarize_wide(values: NDArray[Any]) -> Sketch:
     low, high = float(x.min()), float(x.max())
     if not (math.isfinite(low) and math.isfinite(high)):
         raise NotFiniteError
-    octave = math.frexp(max(-low, high))[1]
+    peak = max(-low, high)
+    octave = 0 if 1e-100 < peak < 1e100 else math.frexp(peak)[1]  # scaled only if squares would not fit
     with np.errstate(under="ignore"):
-        unit = np.ldexp(x, -octave)
+        unit = np.ldexp(x, -octave) if octave else x
         mean, spread = math.ldexp(unit.mean(), octave), math.ldexp(unit.std(), octave)
+    with np.errstate(over="ignore", under="ignore"):
+        leading = (x.view(np.int64) & _LEADING_BITS).view(np.float64)
+        narrow = leading.astype(np.float32)
+    # The leading bits decide the bin, so the fast kernel can count any data whose leading bits fit float32.
+    if np.array_equal(narrow, leading) and np.count_nonzero(narrow) == np.count_nonzero(x):
+        return replace(_summarize_float32(narrow), min=low, max=high, mean=mean, std_dev=spread)
     return Sketch(x.size, low, high, mean, spread, *_bins(x))

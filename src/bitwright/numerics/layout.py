@@ -95,10 +95,8 @@ def permute(tensor: Stored, order: Sequence[int]) -> Stored:
 def select(tensor: Stored, key: Any) -> Stored:
     """Index as NumPy does, in time and memory that follow the result."""
     shape, scheme = tensor.shape, tensor.scheme
-    if len(shape) > 1 and isinstance(key, int | slice | np.integer | np.ndarray):
-        rows = _whole_rows(tensor, key)
-        if rows is not None:
-            return rows
+    if len(shape) > 1 and (rows := _whole_rows(tensor, key)) is not None:
+        return rows
     if scheme.store is QuantStore.NATIVE or not shape:
         return rearrange(tensor, lambda array: array[key])
     wanted = np.broadcast_to(np.uint8(0), shape)[key]
@@ -114,6 +112,11 @@ def select(tensor: Stored, key: Any) -> Stored:
 def _whole_rows(tensor: Stored, key: Any) -> Stored | None:
     """An embedding lookup, where each row has scales of its own: nothing is unpacked."""
     shape, scheme = tensor.shape, tensor.scheme
+    if isinstance(key, tuple):
+        everything = [part is ... or (isinstance(part, slice) and part == slice(None)) for part in key[1:]]
+        if len(key) not in (1, 2) or not all(everything) or isinstance(key[0], tuple):
+            return None
+        key = key[0]
     if not isinstance(key, slice) and np.asarray(key).dtype.kind not in "iu":
         return None
     if scheme.block is None or scheme.block_shape(shape)[0] > 1:

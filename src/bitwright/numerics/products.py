@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from bitwright.numerics.formats import AccPrecision, QuantValue, float_info
 from bitwright.numerics.kernels import dot, gemm
 from bitwright.numerics.kernels.blocks import Blocks
+from bitwright.numerics.kernels.row_dot import row_dot
 from bitwright.numerics.kernels.threads import run, thread_count
 from bitwright.numerics.qparams import frozen
 from bitwright.numerics.scheme import QuantScheme
@@ -101,15 +102,20 @@ def _dot_plan(weights: Stored, integer: bool) -> tuple[Blocks, Any, dot.Plan] | 
 
 def _by_dot(weights: Stored, x: Floats, integer: bool) -> Floats | None:
     """The product by the direct kernels, or None where they do not apply."""
+    matrix = weights.matrix
+    outputs, rows = matrix.grid_rows.size, max(_TASK // matrix.columns // 4, 1) * 4
+    plain_bytes = matrix.bits == 8 and weights.scheme.value.is_integer and not matrix.affine
+    if plain_bytes and matrix.grid_columns == 1 and not integer:
+        out = np.empty((x.shape[1], outputs), np.float32)
+        return None if run(row_dot, -(-outputs // rows), rows, matrix, frozen(x.T), out) else out.T
     if integer not in weights.plans:
         weights.plans[integer] = _dot_plan(weights, integer)
     if weights.plans[integer] is None:
         return None
     matrix, kernel, plan = weights.plans[integer]
-    values, scales, sums, finite = dot.reorder(frozen(x.T), plan, matrix.width, matrix.affine)
-    if not finite:
+    digits, scales, sums, usable = dot.reorder(frozen(x.T), plan, matrix.width)
+    if not usable:
         return None
-    out = np.empty((matrix.grid_rows.size, x.shape[1]), np.float32)
-    rows = max(_TASK // matrix.columns // 4, 1) * 4
-    run(kernel, -(-len(out) // rows), rows, matrix, plan, dot.Vectors(values, scales, sums), out)
+    out = np.empty((outputs, x.shape[1]), np.float32)
+    run(kernel, -(-outputs // rows), rows, matrix, plan, dot.Vectors(digits, scales, sums), out)
     return out

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.numerics.kernels import codes
-from bitwright.numerics.kernels.codes import EXPONENT, INTEGER, MAGNITUDE, STEP, Format, sweep
+from bitwright.numerics.kernels.codes import EXPONENT, FLOAT, INTEGER, MAGNITUDE, STEP, TABLE, Format, sweep
 from bitwright.numerics.kernels.simd import Pointer, Value, Variable, choose, constant, routine, steps, when
 from bitwright.numerics.kernels.threads import Work, first_task, next_task, raise_flag, vector_kernel
 
@@ -77,9 +77,9 @@ def _walk(matrix: Any, form: Any, row: Value, start: Value, stop: Value, step: S
         edge.value = crossed.select(edge.value + matrix.width, edge.value)
         return cell.value
 
-    def plain(bits: int) -> None:
+    def plain(kind: int, bits: int) -> None:
         def body(at: Value, count: Value | None) -> None:
-            step(at, count, INTEGER, bits, (matrix.scales + advance(at)).load(), None)
+            step(at, count, kind, bits, (matrix.scales + advance(at)).load(), None)
 
         sweep(start, stop, body)
 
@@ -112,8 +112,14 @@ def _walk(matrix: Any, form: Any, row: Value, start: Value, stop: Value, step: S
         with steps(start, stop, STEP) as at:
             general(at)
 
-    usual = aligned & form.kind.equals(INTEGER) & (matrix.affine ^ True) & (matrix.bits > 2)
-    choose(usual, lambda: choose(matrix.bits.equals(8), lambda: plain(8), lambda: plain(4)), any_format)
+    def dispatch(usual: list[tuple[int, int]]) -> None:
+        if not usual:
+            return any_format()
+        kind, bits = usual[0]
+        matches = aligned & (matrix.affine ^ True) & form.kind.equals(kind) & matrix.bits.equals(bits)
+        choose(matches, lambda: plain(kind, bits), lambda: dispatch(usual[1:]))
+
+    dispatch([(INTEGER, 8), (INTEGER, 4), (FLOAT, 8), (FLOAT, 4), (TABLE, 4)])
 
 
 @routine()

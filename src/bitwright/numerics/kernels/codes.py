@@ -112,8 +112,8 @@ def encode(form: Any, kind: Value | int, x: Value, scale: Value, zero_point: Val
         # Adding a power of two whose last bit is worth one step makes the processor do the rounding.
         magic = binade + (dropped << 23)
         codes = (size + magic.view("f4")).view("i4") - magic + ((binade - least) >> dropped)
-        sign: Value = (y.view("u4") >> 31) << (form.bits - 1)
-        return codes | sign
+        signed: Value = codes | ((y.view("u4") >> 31) << (form.bits - 1))
+        return signed
 
     def table() -> Value:
         codes = constant([0] * STEP, "i4")
@@ -137,8 +137,8 @@ def decode(form: Any, kind: Value | int, codes: Value, scale: Value, zero_point:
         normal = (size << (constant(23, "i4") - form.mantissa)) + (least - (1 << 23))
         subnormal = size.to("f4") * (least - (form.mantissa << 23)).view("f4")
         value = (size < (one << form.mantissa)).select(subnormal.view("i4"), normal)
-        sign: Value = (codes >> (form.bits - 1)) << 31
-        return (value | sign).view("f4")
+        signed: Value = value | ((codes >> (form.bits - 1)) << 31)
+        return signed.view("f4")
 
     def table() -> Value:
         halves = [codes.shuffle(range(first, first + 8)) for first in (0, 8)]

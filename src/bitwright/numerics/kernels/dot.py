@@ -1,21 +1,32 @@
-"""Matrix-vector products straight from 8-bit and 4-bit codes.
+"""Matrix-vector products straight from 8-bit and 4-bit codes, in integer arithmetic.
 
-A row is read in units of four 32-byte loads. Each 32-bit lane of a load sums its own codes, and the vector is
-reordered beforehand to match, so no code ever crosses a lane. Each half of a load lies in one group of 32
-columns, which has one scale in the matrix and one in the vector.
+A row is read in units of 128 bytes, transposed in registers so that each of eight lanes holds 16 neighbouring
+bytes. A lane lies in one group of 32 columns, which has one scale in the matrix and one in the vector. The
+vector is reordered beforehand to match, as whole numbers: int8 codes, or for a float vector, 23-bit
+fixed point split into digits. That takes fewer cycles than turning each weight into a float.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.numerics.jit import round_code
 from bitwright.numerics.kernels import instructions as cpu
 from bitwright.numerics.kernels.blocks import Blocks
-from bitwright.numerics.kernels.simd import Pointer, Value, Variable, choose, constant, routine, stack, steps
+from bitwright.numerics.kernels.codes import EXPONENT, MAGNITUDE
+from bitwright.numerics.kernels.simd import (
+    Pointer,
+    Value,
+    Variable,
+    choose,
+    constant,
+    routine,
+    stack,
+    steps,
+    when,
+)
 from bitwright.numerics.kernels.threads import Work, first_task, next_task, vector_kernel
 
 GROUP = 32
@@ -23,16 +34,26 @@ BYTES, NIBBLES, E2M1 = range(3)
 _UNIT_BYTES = 128
 _AHEAD = 1024
 _STREAMS = 4  # rows read side by side: one stream alone cannot keep the memory busy
-_WHOLE_NUMBERS = {
-    NIBBLES: np.r_[0:8, -8:0],
-    E2M1: np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]),  # doubled
-}
-_OFFSETS = {BYTES: 0, NIBBLES: 8, E2M1: 12}  # added to each whole number, to make it unsigned
-# A 4-bit code becomes a float without a conversion: the float whose third byte is 0xC0 + n, and whose other
-# bytes are 0, is (1.5 + n / 128) * 2**-126. What the 1.5 adds to each lane is known, and is taken off.
-_FLOAT_ZERO = 0xC0
-_FLOAT_STEPS = {NIBBLES: 8, E2M1: 4}
-_TOO_LARGE = 1e37
+_DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+_OFFSETS = {BYTES: 0, NIBBLES: 8, E2M1: 12}  # added to each weight, to make it unsigned
+_FRACTION_BITS = 21  # with the leading bit and the sign, all that lets a lane's sum fit in int32
+_WIDE_DIGIT = 11
+_FLOAT_RANGE = 2.0**-64, 2.0**64  # of a group's peak, so that products of scales stay normal numbers
+
+
+class Digits(NamedTuple):
+    """How a unit of the vector is laid out: a line for each digit, lowest first."""
+
+    lines: int
+    bits: int
+    line_bytes: int
+    """A 4-bit line ends with the 16 corrections for the weights' offset."""
+
+
+def _digits(layout: int, integer: int) -> Digits:
+    if layout != BYTES:
+        return Digits(1 if integer else 3, 8, 2 * _UNIT_BYTES + 32)
+    return Digits(1, 8, _UNIT_BYTES) if integer else Digits(2, _WIDE_DIGIT, 2 * _UNIT_BYTES)
 
 
 class Plan(NamedTuple):
@@ -41,155 +62,144 @@ class Plan(NamedTuple):
     order: NDArray[np.int32]
     """The column that each place of a reordered unit holds."""
     groups: NDArray[np.int32]
-    """For each unit, the group of each half load: first the four lower halves, then the upper."""
+    """For each unit, each lane's group."""
     first_blocks: NDArray[np.int32]
     blocks: NDArray[np.int32]
-    """Like `groups`, but blocks, counted from the unit's first."""
+    """For each unit, each lane's block, counted from the unit's first."""
     units: int
-    integer: bool
+    digits: Digits
     offset: int
-    before: float
-    """What a float vector is multiplied by, once its group's magnitude is taken out."""
-    after: float
-    """What a lane's sum is multiplied by."""
+    gain: float
+    """How many times too large the weights are, as the kernel reads them."""
 
 
 class Vectors(NamedTuple):
     """Reordered vectors, one a row."""
 
-    values: NDArray[np.float32]
-    """Each unit has its floats or int8 codes, and then what to take off each of its 32 lanes."""
+    digits: NDArray[np.int8]
     scales: NDArray[np.float32]
     block_sums: NDArray[np.float32]
 
 
 def plan(layout: int, integer: bool, columns: int, width: int) -> Plan:
-    planes = 1 if layout == BYTES else 2
-    unit = _UNIT_BYTES * planes
+    digits, unit = _digits(layout, integer), _UNIT_BYTES * (1 if layout == BYTES else 2)
     units = -(-columns // unit)
-    places = np.arange(unit).reshape(4, 8, 4, planes)  # load, lane, byte, nibble
-    order = places.transpose((0, 3, 1, 2) if integer else (0, 3, 2, 1)).ravel()
-    starts = np.arange(units)[:, None] * unit + places[:, ::4, 0, 0].T.ravel()
+    # Load, half, word, place in the word, plane. Planes are a byte's nibbles, or the bytes of an int16.
+    places = np.arange(unit).reshape(4, 2, 4, 4 if digits.bits == 8 else 2, -1)
+    starts = np.arange(units)[:, None] * unit + places[:, :, 0, 0, 0].T.ravel()
     blocks = np.minimum(starts, columns - 1) // width
-    a, b, c, d = (
-        np.array(v, np.int32).ravel() for v in (order, starts // GROUP, blocks[:, 0], blocks - blocks[:, :1])
-    )
-    if integer:
-        before, after = 1.0, 0.5 if layout == E2M1 else 1.0
-    else:  # a byte is converted from the top of its lane
-        before, after = (2.0**-24, 1.0) if layout == BYTES else (2.0**126, 16.0)
-    return Plan(a, b, c, d, units, integer, _OFFSETS[layout], before, after)
+    tables = places.transpose(2, 4, 1, 0, 3), starts // GROUP, blocks[:, 0], blocks - blocks[:, :1]
+    order, groups, first_blocks, nearby = (np.array(table, np.int32).ravel() for table in tables)
+    gain = 2.0 if layout == E2M1 else 1.0 if digits.bits == 8 else 256.0
+    return Plan(order, groups, first_blocks, nearby, units, digits, _OFFSETS[layout], gain)
+
+
+@routine("float32")
+def _scale_group(x: Pointer, count: Value, integer: Value, whole: Pointer, total: Pointer) -> Value:
+    """Write a group as whole numbers and return their scale, or NaN if it cannot be done."""
+    values = x.load(GROUP, count)
+    bits = (values.view("i4") & MAGNITUDE).fold(Value.at_least)
+    peak, tiny = bits.view("f4"), float(np.finfo(np.float32).smallest_subnormal)
+    power_of_two = (bits & EXPONENT).view("f4") * 2.0**-_FRACTION_BITS
+    scale = integer.select(peak / 127, power_of_two).at_least(tiny)
+    rounded = (values / scale).apply("rint")
+    whole.store(rounded.to("i4"))
+    total.store(total.load() + rounded.fold(Value.__add__) * scale)
+    in_range = (peak > _FLOAT_RANGE[0]) & (peak < _FLOAT_RANGE[1])
+    return in_range.select(scale, bits.equals(0).select(peak, np.nan))
 
 
 @routine()
-def _store_float_offsets(x: Pointer) -> None:
-    """By the very steps of the product, so that codes of 0 give exactly 0."""
-    zeros = constant([_FLOAT_ZERO] * 32, "u1")
-    for j, total in enumerate(_chains([[zeros, zeros]] * 4, x)):
-        (x + (256 + 8 * j)).store(total)
+def _split_unit(how: Any, whole: Pointer, size: Value, out: Pointer) -> None:
+    """Reorder a unit's whole numbers and write them as signed digits."""
+    rest, bits = stack("i4", 2 * _UNIT_BYTES), how.digits.bits
+    with steps(0, size) as at:
+        (rest + at).store((whole + (how.order + at).load()).load())
+    with steps(0, how.digits.lines) as number:
+        line, correction = out + number * how.digits.line_bytes, Variable(constant([0] * 16, "i2"))
+        spare = (number + 1 < how.digits.lines).select(constant(32, "i4") - bits, 0)
+        with steps(0, size, 32) as at:
+            left = (rest + at).load(32)
+            digit = (left << spare) >> spare
+            (rest + at).store((left - digit) >> bits)
+            with when(bits > 8):
+                (line.view("i2") + at).store(digit.to("i2"))
+            with when(bits.equals(8)):
+                (line + at).store(digit.to("i1"))
+                correction.value -= cpu.pair_products(how.offset.to("u1").splat(32), digit.to("i1"))
+        with when(how.offset > 0):
+            (line + size).view("i2").store(correction.value)
 
 
 @vector_kernel(_nrt=True)
 def reorder(
-    x: NDArray[np.float32], how: Plan, width: int, affine: bool
-) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float32], bool]:
+    x: NDArray[np.float32], how: Plan, width: int
+) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32], bool]:
     """The fields of `Vectors` for the rows of `x`, and whether these kernels can take them."""
     count, columns = x.shape
-    unit = how.order.size
-    stride = (unit // 4 if how.integer else unit) + 32
-    values = np.empty((count, how.units * stride), np.float32)
+    unit, stride = how.order.size, how.digits.lines * how.digits.line_bytes
+    digits = np.empty((count, how.units * stride), np.int8)
     scales = np.empty((count, how.groups.size), np.float32)
-    sums = np.zeros((count, (columns - 1) // width + 1 if affine else 0), np.float32)
-    scaled = np.zeros(how.units * unit, np.float32)
-    group_scales = np.zeros(scaled.size // GROUP, np.float32)
+    sums = np.zeros((count, (columns - 1) // width + 1), np.float32)
+    whole = np.zeros(how.units * unit, np.int32)
+    group_scales = np.zeros(whole.size // GROUP, np.float32)
     for row in range(count):
-        for group in range((columns - 1) // GROUP + 1):
-            part, into = x[row, group * GROUP : (group + 1) * GROUP], scaled[group * GROUP :]
-            bits: Any = np.int32(0)
-            for i in range(part.size):
-                bits = max(bits, np.int32(np.float32(part[i]).view(np.int32) & 0x7FFFFFFF))
-            peak = np.int32(bits).view(np.float32)
-            if not peak < _TOO_LARGE:
-                return values, scales, sums, False
-            if how.integer:
-                scale = max(peak / np.float32(127), np.float32(1e-45))
-                for i in range(part.size):
-                    into[i] = round_code(part[i], scale, -127, 127)
-            else:  # a power of two, which costs no precision, keeps the sums far from overflow
-                scale = np.int32(max(bits & 0x7F800000, 0x00800000)).view(np.float32)
-                factor = how.before / np.float64(scale)
-                for i in range(part.size):
-                    into[i] = part[i] * factor
-            group_scales[group] = scale * how.after
-            if affine:
-                total = 0.0
-                for i in range(part.size):
-                    total += into[i]
-                sums[row, group * GROUP // width] += total * scale / how.before
-        for i in range(how.groups.size):
-            scales[row, i] = group_scales[how.groups[i]]
+        for at in range(0, columns, GROUP):
+            scale = _scale_group(
+                x[row, at:], columns - at, how.digits.lines == 1, whole[at:], sums[row, at // width :]
+            )
+            if np.isnan(scale):
+                return digits, scales, sums, False
+            group_scales[at // GROUP] = scale / how.gain
+        for lane in range(how.groups.size):
+            scales[row, lane] = group_scales[how.groups[lane]]
         for u in range(how.units):
-            source, target = scaled[u * unit :], values[row, u * stride : (u + 1) * stride]
-            if how.integer:
-                small, corrections = target.view(np.int8), target.view(np.int32)[unit // 4 :]
-                for i in range(unit):
-                    small[i] = np.int8(source[np.uint32(how.order[i])])
-                for lane in range(32 if how.offset else 0):
-                    total = 0.0
-                    for i in range(8):
-                        total += source[8 * lane + i]
-                    corrections[lane] = how.offset * total
-            else:
-                for i in range(unit):
-                    target[i] = source[np.uint32(how.order[i])]
-                if how.offset:
-                    _store_float_offsets(target)
-    return values, scales, sums, True
+            _split_unit(how, whole[u * unit :], unit, digits[row, u * stride :])
+    return digits, scales, sums, True
 
 
-def _nibbles(packed: Value) -> list[Value]:
-    return [packed & 15, (packed.view("u2") >> 4).view("u1") & 15]
+def _transposed(loads: list[Value]) -> list[Value]:
+    """A 4 by 4 transpose of 32-bit words, within each half."""
+    a, b, c, d = (load.view("i4") for load in loads)
+    mixed = [
+        [p.shuffle([k, 8 + k, k + 1, 9 + k, k + 4, 12 + k, k + 5, 13 + k], q) for p, q in ((a, b), (c, d))]
+        for k in (0, 2)
+    ]
+    return [
+        p.view("i8").shuffle([k, 4 + k, k + 2, 6 + k], q.view("i8")).view("u1")
+        for p, q in mixed
+        for k in (0, 1)
+    ]
 
 
-def _integer_sums(layout: int, loads: list[Value], x: Pointer) -> list[Value]:
-    codes, sums = x.view("i1"), []
-    for j, packed in enumerate(loads):
-        if layout == BYTES:
-            sums.append(cpu.pair_sums(cpu.signed_pair_products(packed, (codes + 32 * j).load(32))))
-            continue
-        if layout == NIBBLES:
-            planes = _nibbles(packed ^ 0x88)
-        else:
-            planes = [
-                cpu.look_up_bytes(constant(_WHOLE_NUMBERS[layout] + _OFFSETS[layout], "u1"), p)
-                for p in _nibbles(packed)
-            ]
-        low, high = (cpu.pair_products(p, (codes + 64 * j + 32 * i).load(32)) for i, p in enumerate(planes))
-        sums.append(cpu.pair_sums(low + high) - (x.view("i4") + 64 + 8 * j).load(8))
-    return [total.to("f4") for total in sums]
-
-
-def _chains(planes: list[list[Value]], x: Pointer) -> list[Value]:
-    """For each load, the sum in each lane of its bytes, read as floats, times the vector."""
-    places = 4 * len(planes[0])
+def _byte_sums(words: list[Value], x: Pointer, digits: Digits) -> Value:
+    if digits.lines == 1:
+        products = (cpu.signed_pair_products(word, (x + 32 * i).load(32)) for i, word in enumerate(words))
+        return reduce(
+            Value.__add__, (cpu.word_products(pairs, constant([1] * 16, "i2")) for pairs in products)
+        ).to("f4")
+    planes = [plane for word in words for plane in (word.view("i2") << 8, word.view("i2") & -256)]
     sums: dict[int, Value] = {}
-    byte = 3 if places == 4 else 2
-    for place in range(places):
-        moved = [i - byte + place % 4 if i % 4 == byte else 32 for i in range(32)]
-        for j, load in enumerate(planes):
-            lanes = load[place // 4].shuffle(moved, constant([0] * 32, "u1"))
-            weights = lanes.view("i4").to("f4") if places == 4 else lanes.view("f4")
-            inputs = (x + 8 * (places * j + place)).load(8)
-            sums[j] = cpu.in_order(weights.apply("fmuladd", inputs, sums[j]) if place else weights * inputs)
-    return list(sums.values())
+    for i, plane in enumerate(planes):
+        for line in range(2):
+            part = cpu.word_products(plane, (x + line * digits.line_bytes + 32 * i).view("i2").load(16))
+            sums[line] = cpu.in_order(sums[line] + part if i else part)
+    return sums[1].to("f4") * 2.0**digits.bits + sums[0].to("f4")
 
 
-def _float_sums(layout: int, loads: list[Value], x: Pointer) -> list[Value]:
-    if layout == BYTES:
-        return _chains([[packed] for packed in loads], x)
-    table = constant(_FLOAT_ZERO + _FLOAT_STEPS[layout] * _WHOLE_NUMBERS[layout], "u1")
-    planes = [[cpu.look_up_bytes(table, plane) for plane in _nibbles(packed)] for packed in loads]
-    return [total - (x + (256 + 8 * j)).load(8) for j, total in enumerate(_chains(planes, x))]
+def _nibble_sums(layout: int, words: list[Value], x: Pointer, digits: Digits) -> Value:
+    lines = [x + line * digits.line_bytes for line in range(digits.lines)]
+    # These int16 sums may wrap on the way, but starting from the correction, they end in range.
+    sums = [(line + 2 * _UNIT_BYTES).view("i2").load(16) for line in lines]
+    for i, word in enumerate(words):
+        packed = word ^ 0x88 if layout == NIBBLES else word
+        for j, plane in enumerate((packed & 15, (packed.view("u2") >> 4).view("u1") & 15)):
+            if layout == E2M1:
+                plane = cpu.look_up_bytes(constant(_DOUBLED_E2M1 + _OFFSETS[E2M1], "u1"), plane)
+            for n, line in enumerate(lines):
+                sums[n] = cpu.in_order(sums[n] + cpu.pair_products(plane, (line + 64 * i + 32 * j).load(32)))
+    wide = [cpu.word_products(total, constant([256 if n else 1] * 16, "i2")) for n, total in enumerate(sums)]
+    return (wide[0] if digits.lines == 1 else wide[0] + wide[1] + (wide[2] << 8)).to("f4")
 
 
 def _zero_point_term(matrix: Any, first_cell: Value, block_sums: Pointer) -> Value:
@@ -224,8 +234,7 @@ def _dot_rows(
     out: Pointer,
 ) -> None:
     """One vector's products with the rows `first`, `first + gap` and so on, none of them past `last`."""
-    unit = _UNIT_BYTES * (1 if layout == BYTES else 2)
-    stride = (unit // 4 if integer else unit) + 32
+    digits = _digits(layout, integer)
     rows, cells, totals = stack("i8", _STREAMS), stack("i8", _STREAMS), stack("f4", 8 * _STREAMS)
     with steps(0, _STREAMS) as stream:
         row = (first + stream * gap).at_most(last)
@@ -244,12 +253,13 @@ def _dot_rows(
             nearby = (matrix.scales + cell).load(8, sizes.scales - cell if guarded else None)
             here = vector * how.units + u
             scales = cpu.look_up_floats(nearby, (how.blocks + u * 8).load(8)) * (x.scales + here * 8).load(8)
-            total = (totals + stream * 8).load(8)
-            for j, part in enumerate(
-                (_integer_sums if integer else _float_sums)(layout, loads, x.values + here * stride)
-            ):
-                total = part.apply("fmuladd", scales.shuffle([j] * 4 + [4 + j] * 4), total)
-            (totals + stream * 8).store(total)
+            words, unit = _transposed(loads), x.digits + here * (digits.lines * digits.line_bytes)
+            sums = (
+                _byte_sums(words, unit, digits)
+                if layout == BYTES
+                else _nibble_sums(layout, words, unit, digits)
+            )
+            (totals + stream * 8).store((totals + stream * 8).load(8) + sums * scales)
 
     # Reading on into the next row is harmless, since the vector is 0 there. Reading past the array is not.
     inside = sizes.codes >= (rows + (_STREAMS - 1)).load() * matrix.row_bytes + how.units * _UNIT_BYTES

@@ -35,11 +35,11 @@ def signed_pair_products(a: Value, b: Value) -> Value:
     return _add_neighbours(a.to("i2") * b.to("i2"))
 
 
-def pair_sums(words: Value) -> Value:
-    """16 int16 lanes to 8 int32 lanes, with neighbours added."""
+def word_products(a: Value, b: Value) -> Value:
+    """16 int16 lanes times 16, with neighbours added in int32."""
     if has_feature("avx2"):
-        return _avx2("pmadd.wd", "i4", 8, words, constant([1] * 16, "i2"))
-    return _add_neighbours(words.to("i4"))
+        return _avx2("pmadd.wd", "i4", 8, a, b)
+    return _add_neighbours(a.to("i4") * b.to("i4"))
 
 
 def look_up_floats(table: Value, indices: Value) -> Value:
@@ -57,7 +57,7 @@ def look_up_bytes(table: Value, indices: Value) -> Value:
 
 
 def in_order(vector: Value) -> Value:
-    """Keep interleaved chains of work interleaved. LLVM would run them in turn, each waiting on itself."""
+    """The same vector, computed here and as written. LLVM would regroup the work, and spill registers."""
     if not has_feature("avx2"):
         return vector
     signature = ir.FunctionType(vector.raw.type, [vector.raw.type])

@@ -18,7 +18,7 @@ from numba import extending, types
 from numba.core import cgutils
 
 _emitting: ContextVar[tuple[Any, Any]] = ContextVar("emitting")
-_Operator = Callable[["Value", Any], "Value"]
+_Operator = Callable[["Value", "Value | float"], "Value"]
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
 
 

@@ -22,6 +22,8 @@ _HOMES = {
     "quantize": "pipeline.quantize",
     "analyze": "pipeline.analyze",
     "calibrate": "pipeline.calibrate",
+    "compare": "pipeline.compare",
+    "inspect": "pipeline.inspect",
     "Result": "pipeline.result",
     "Plan": "records.plan",
     "AnalysisConfig": "records.config",

@@ -1,4 +1,4 @@
-"""Where the marks of the report's charts go. Places are percentages of the plot, so a chart fits any width."""
+"""Where the marks of the report's charts go. Places are in percent, so that a chart fits any width."""
 
 import itertools
 import math

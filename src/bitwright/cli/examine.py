@@ -1,0 +1,50 @@
+"""The commands on any model, whichever tool made it: compare and inspect."""
+
+from typing import Annotated, Any
+
+import typer
+
+from bitwright.cli import flags
+from bitwright.cli.data_flags import data_flags
+from bitwright.cli.flags import option, with_flags
+from bitwright.cli.terminal import progress_bars, show, stdout_to_stderr
+
+
+@with_flags(data_flags)
+def compare(
+    a: Annotated[str, typer.Argument(help="The reference, most often the float model.", metavar="A")],
+    b: Annotated[str, typer.Argument(help="The model to judge, made by any tool.", metavar="B")],
+    data: flags.Data,
+    metric: flags.Metric = "auto",
+    as_json: flags.AsJson = False,
+    batch_size: flags.BatchSize = None,
+    threads: flags.Threads = None,
+    effort: Annotated[
+        str | None, option("How many samples. [default: normal]", "quick|normal|thorough")
+    ] = None,
+    seed: Annotated[int | None, option("Decides which samples are used. [default: 0]", "N")] = None,
+    **options: Any,
+) -> None:
+    """Measure B against A: drop, size, speed, and where they diverge."""
+    from bitwright.pipeline.compare import compare
+    from bitwright.report.examined import summarize_comparison
+
+    options |= {"batch_size": batch_size, "threads": threads, "effort": effort, "seed": seed}
+    with stdout_to_stderr(), progress_bars() as progress:
+        found = compare(a, b, data, metric=metric, progress=progress, **options)
+    show(found, summarize_comparison(found), as_json)
+
+
+def inspect(model: flags.Model, as_json: flags.AsJson = False) -> None:
+    """List a model's layers, types and bytes, and the kernels that will run it."""
+    from bitwright.pipeline.inspect import inspect
+    from bitwright.report.examined import summarize_inspection
+
+    with stdout_to_stderr(), progress_bars() as progress:
+        found = inspect(model, progress=progress)
+    show(found, summarize_inspection(found), as_json)
+
+
+def register(app: typer.Typer) -> None:
+    for command in (compare, inspect):
+        app.command()(command)

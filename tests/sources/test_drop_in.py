@@ -98,21 +98,20 @@ def node(tmp_path_factory):
 
 def cosines(left, right):
     left, right = (np.array(side) / np.linalg.norm(side, axis=1, keepdims=True) for side in (left, right))
-    print((left * right).sum(1))
     return (left * right).sum(1)
 
 
 def test_sentence_transformers(folder, ours):
     pytest.importorskip("optimum.onnxruntime")
     model = pytest.importorskip("sentence_transformers").SentenceTransformer(str(folder), backend="onnx")
-    assert cosines(model.encode(ASKED), ours).min() > 0.999
+    assert cosines(model.encode(ASKED), ours).min() > 0.9999
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "q8"])  # its defaults under Node and in a browser
 def test_transformers_js(dtype, folder, ours, node):
-    assert cosines(node(TRANSFORMERS_JS, folder, dtype, json.dumps(ASKED)), ours).min() > 0.995
+    assert cosines(node(TRANSFORMERS_JS, folder, dtype, json.dumps(ASKED)), ours).min() > 0.9999
 
 
 def test_onnxruntime_web(folder, rows, ours, node):
     found = node(RUNTIME_WEB, folder / "onnx/model.onnx", json.dumps(rows))
-    assert cosines([np.reshape(each, (-1, ours.shape[1])).mean(0) for each in found], ours).min() > 0.995
+    assert cosines([np.reshape(each, (-1, ours.shape[1])).mean(0) for each in found], ours).min() > 0.9999

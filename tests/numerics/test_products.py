@@ -16,7 +16,13 @@ from bitwright import InputError, NdArrayQTensor, QuantScheme
 
 quantize = NdArrayQTensor.quantize
 DIRECT = ["q8f", "q8s,block=32", "q4f,block=32,store=u32", "q4f,block=3x96,store=u32,mode=affine", "mxfp4"]
-DECODED = ["nf4,block=64,store=u32", "mxfp8", "q2f,block=5x7,store=u32", "q8f,block=-1x1,mode=affine"]
+OTHERS = [
+    "q8f,block=64,mode=affine",
+    "nf4,block=64,store=u32",
+    "mxfp8",
+    "q2f,block=5x7,store=u32",
+    "q8f,block=-1x1,mode=affine",
+]
 
 
 def assert_product(result, a, b):
@@ -31,7 +37,7 @@ def assert_product(result, a, b):
     ).all()
 
 
-@pytest.mark.parametrize("scheme", DIRECT + DECODED)
+@pytest.mark.parametrize("scheme", DIRECT + OTHERS)
 @pytest.mark.parametrize("shape", [(1, 1), (7, 33), (50, 256), (101, 1100)])
 def test_products_match_float64(scheme, shape):
     rng = np.random.default_rng(0)
@@ -158,7 +164,7 @@ def portable_check():
         print(hashlib.sha256(q.dequantize().tobytes()).hexdigest())
         if scheme != "nf4,block=64":
             assert_product(q.matmul(x, "int8"), q, rounded)
-    for scheme in ("q8f", "q8f,block=32"):
+    for scheme in ("q8f", "q8f,mode=affine"):
         assert_product(quantize(w, scheme) @ x, quantize(w, scheme), x)
 
 

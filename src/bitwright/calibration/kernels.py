@@ -5,28 +5,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.numerics.jit import kernel, kernel_with
+from bitwright.numerics.jit import inline, kernel, kernel_with
+from bitwright.numerics.kernels.threads import Work, first_task, next_task, take_seat, vector_kernel
 
 TABLE = 2**16
 """A float32's bin is its top 16 bits: the sign, the exponent and 7 bits of the mantissa."""
+TASK = 2**17
 _RUN = 1024
 _INFINITY = 0x7F80
 _SIGN = 0x8000
 _MAGNITUDE = 0x7FFFFFFF
 
 
-@kernel_with(fastmath={"reassoc", "contract"})
-def tally(
-    x: NDArray[np.float32], table: NDArray[np.uint32]
+@inline
+def _tally(
+    x: NDArray[np.float32], shift: float, table: NDArray[np.uint32], bins: NDArray[np.uint32]
 ) -> tuple[np.int32, np.int32, np.uint32, float, float]:
     """Count `x` into `table`, and zeros into the bins of NaN.
 
     Returns the least and greatest value as ordered integers (see `from_ordered`), one less than the bits of
-    the least magnitude above 0, and the sums of `x - x[0]` and of its square.
+    the least magnitude above 0, and the sums of `x - shift` and of its square.
     """
     words = x.view(np.int32)
-    bins = np.empty(_RUN, np.uint32)
-    shift = np.float64(x[0])
     least, most, nearest = np.int32(_MAGNITUDE), np.int32(-_MAGNITUDE - 1), np.uint32(0xFFFFFFFF)
     total = squares = 0.0
     for start in range(0, x.size, _RUN):
@@ -49,31 +49,55 @@ def tally(
     return least, most, nearest, total, squares
 
 
+@vector_kernel(_nrt=True, fastmath={"reassoc", "contract"})
+def tally(
+    work: Work, x: NDArray[np.float32], tables: NDArray[np.uint32], results: NDArray[np.float64]
+) -> None:
+    """Each thread counts into its own row of `tables`, and each task fills a row of `results`."""
+    table, bins = tables[take_seat(work)], np.empty(_RUN, np.uint32)
+    task = first_task(work)
+    while task >= 0:
+        least, most, nearest, total, squares = _tally(
+            x[task * TASK : (task + 1) * TASK], np.float64(x[0]), table, bins
+        )
+        for column, value in enumerate(
+            (np.float64(least), np.float64(most), np.float64(nearest), total, squares)
+        ):
+            results[task, column] = value
+        task = next_task(work)
+
+
 def from_ordered(ordered: Any) -> float:
     word = int(ordered)
     return float(np.int32(word ^ ((word >> 31) & _MAGNITUDE)).view(np.float32))
 
 
+@inline
+def _take(tables: NDArray[np.uint32], slot: int) -> int:
+    count = 0
+    for row in range(len(tables)):
+        count += tables[row, slot]
+        tables[row, slot] = 0
+    return count
+
+
 @kernel
 def drain(
-    table: NDArray[np.uint32], first: int, last: int, offset: int
+    tables: NDArray[np.uint32], first: int, last: int, offset: int
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Empty the bins of magnitude `first` to `last`, and zero's, into sorted signed keys and counts."""
     room = 2 * max(last - first + 1, 0) + 1
     keys, counts = np.empty(room, np.int32), np.empty(room, np.int64)
     used = 0
     for slot in range(last, first - 1, -1):
-        keys[used], counts[used] = -slot - offset, table[_SIGN + slot]
-        table[_SIGN + slot] = 0
+        keys[used], counts[used] = -slot - offset, _take(tables, _SIGN + slot)
         used += counts[used] > 0
     keys[used], counts[used] = 0, 0
     for slot in range(_INFINITY, _INFINITY + 64):
-        counts[used] += table[slot]
-        table[slot] = 0
+        counts[used] += _take(tables, slot)
     used += counts[used] > 0
     for slot in range(first, last + 1):
-        keys[used], counts[used] = slot + offset, table[slot]
-        table[slot] = 0
+        keys[used], counts[used] = slot + offset, _take(tables, slot)
         used += counts[used] > 0
     return keys[:used], counts[:used]
 

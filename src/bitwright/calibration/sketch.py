@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.calibration import kernels
+from bitwright.numerics.kernels.threads import crew_size, run
 
 _PER_OCTAVE = 128
 _BIAS = 1074  # makes the key of float64's least subnormal positive; key 0 is the value 0
@@ -90,18 +91,21 @@ def summarize(values: NDArray[Any]) -> Sketch:
 def _summarize_float32(values: NDArray[Any]) -> Sketch:
     x = np.ascontiguousarray(values, np.float32).view()
     x.flags.writeable = False  # one compiled version serves read-only input too
-    # The table is handed back only once it is empty again.
-    table = vars(_scratch).pop("table", None)
-    if table is None:
-        table = np.zeros(kernels.TABLE, np.uint32)
-    least, most, nearest, total, squares = kernels.tally(x, table)
+    tasks = -(-x.size // kernels.TASK)
+    # The tables are handed back only once they are empty again.
+    tables, crew, results = vars(_scratch).pop("tables", ()), crew_size(tasks), np.empty((tasks, 5))
+    if len(tables) < crew:
+        tables = np.zeros((crew, kernels.TABLE), np.uint32)
+    run(kernels.tally, tasks, x, tables, results)
+    lows, highs, nears, totals, all_squares = results.T.tolist()
+    least, most, nearest, total, squares = min(lows), max(highs), min(nears), sum(totals), sum(all_squares)
     low, high = kernels.from_ordered(least), kernels.from_ordered(most)
     if not (math.isfinite(low) and math.isfinite(high)):
         raise NotFiniteError
     first = (int(nearest) + 1) >> 16
     last = int(np.float32(max(-low, high, 0.0)).view(np.uint32) & 0x7FFFFFFF) >> 16
-    keys, counts = kernels.drain(table, first, last, _FLOAT32_OFFSET)
-    _scratch.table = table
+    keys, counts = kernels.drain(tables[:crew], first, last, _FLOAT32_OFFSET)
+    _scratch.tables = tables
     if first < _PER_OCTAVE:  # subnormals have too few leading bits to be binned by them
         tiny = x[np.abs(x) < np.finfo(np.float32).smallest_normal]
         normal = np.abs(keys) >= _FLOAT32_OFFSET + _PER_OCTAVE

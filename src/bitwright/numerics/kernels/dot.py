@@ -32,8 +32,8 @@ from bitwright.numerics.kernels.threads import Work, first_task, next_task, vect
 GROUP = 32
 BYTES, NIBBLES, E2M1 = range(3)
 _UNIT_BYTES = 128
-_AHEAD = 1024
-_STREAMS = 4  # rows read side by side: one stream alone cannot keep the memory busy
+_STREAMS = {BYTES: 4, NIBBLES: 1, E2M1: 1}  # rows read side by side: one cannot keep the memory busy
+_AHEAD = 4096  # bytes, over all the streams
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _OFFSETS = {BYTES: 0, NIBBLES: 8, E2M1: 12}  # added to each weight, to make it unsigned
 _FRACTION_BITS = 21  # with the leading bit and the sign, all that lets a lane's sum fit in int32
@@ -234,20 +234,20 @@ def _dot_rows(
     out: Pointer,
 ) -> None:
     """One vector's products with the rows `first`, `first + gap` and so on, none of them past `last`."""
-    digits = _digits(layout, integer)
-    rows, cells, totals = stack("i8", _STREAMS), stack("i8", _STREAMS), stack("f4", 8 * _STREAMS)
-    with steps(0, _STREAMS) as stream:
+    digits, streams = _digits(layout, integer), _STREAMS[layout]
+    rows, cells, totals = stack("i8", streams), stack("i8", streams), stack("f4", 8 * streams)
+    with steps(0, streams) as stream:
         row = (first + stream * gap).at_most(last)
         (rows + stream).store(row)
         (cells + stream).store((matrix.grid_rows + row).load() * matrix.grid_columns)
         (totals + stream * 8).store(constant([0] * 8, "f4"))
 
     def sweep(guarded: bool) -> None:
-        with steps(0, how.units) as u, steps(0, _STREAMS) as stream:
+        with steps(0, how.units) as u, steps(0, streams) as stream:
             byte = (rows + stream).load() * matrix.row_bytes + u * _UNIT_BYTES
             cell = (cells + stream).load() + (how.first_blocks + u).load()
             for line in (0, 64):
-                (matrix.codes + byte + (_AHEAD + line)).prefetch()
+                (matrix.codes + byte + (_AHEAD // streams + line)).prefetch()
             room = [sizes.codes - byte - 32 * j if guarded else None for j in range(4)]
             loads = [(matrix.codes + byte + 32 * j).load(32, room[j]) for j in range(4)]
             nearby = (matrix.scales + cell).load(8, sizes.scales - cell if guarded else None)
@@ -262,10 +262,10 @@ def _dot_rows(
             (totals + stream * 8).store((totals + stream * 8).load(8) + sums * scales)
 
     # Reading on into the next row is harmless, since the vector is 0 there. Reading past the array is not.
-    inside = sizes.codes >= (rows + (_STREAMS - 1)).load() * matrix.row_bytes + how.units * _UNIT_BYTES
-    inside &= sizes.scales >= (cells + (_STREAMS - 1)).load() + matrix.grid_columns + 7
+    inside = sizes.codes >= (rows + (streams - 1)).load() * matrix.row_bytes + how.units * _UNIT_BYTES
+    inside &= sizes.scales >= (cells + (streams - 1)).load() + matrix.grid_columns + 7
     choose(inside, lambda: sweep(False), lambda: sweep(True))
-    with steps(0, _STREAMS) as stream:
+    with steps(0, streams) as stream:
         term = _zero_point_term(matrix, (cells + stream).load(), x.block_sums + vector * matrix.grid_columns)
         total = ((totals + stream * 8).load(8) - term).fold(Value.__add__)
         (out + (rows + stream).load() * sizes.vectors + vector).store(total)
@@ -274,6 +274,7 @@ def _dot_rows(
 @cache
 def dot_kernel(layout: int, integer: int) -> Callable[..., None]:
     """The kernel for one layout and one type of vector, compiled when it is first needed."""
+    streams = _STREAMS[layout]
 
     @vector_kernel(f"_{layout}_{integer}")
     def dot(work: Work, rows: int, matrix: Blocks, how: Plan, x: Vectors, out: NDArray[np.float32]) -> None:
@@ -281,7 +282,7 @@ def dot_kernel(layout: int, integer: int) -> Callable[..., None]:
         task = first_task(work)
         while task >= 0:
             top, last = task * rows, min((task + 1) * rows, out.shape[0]) - 1
-            gap = (last - top) // _STREAMS + 1
+            gap = (last - top) // streams + 1
             for vector in range(sizes.vectors):
                 for row in range(top, top + gap):
                     _dot_rows(layout, integer, matrix, how, x, sizes, row, gap, last, vector, out)

@@ -23,7 +23,7 @@ from bitwright.numerics.jit import F, kernel_with
 from bitwright.numerics.kernels.simd import Pointer, Value, builder, index, routine
 
 Work = NDArray[np.int64]
-_CLAIMED, _FINISHED, _TOTAL, _FLAG = range(4)
+_CLAIMED, _FINISHED, _TOTAL, _FLAG, _SEATS = range(5)
 _SPINS = 200_000
 # Numba notices a change only in a kernel's own file, and these kernels are assembled from several.
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
@@ -60,6 +60,12 @@ def next_task(work: Pointer) -> Value:
     return _claim(work)
 
 
+@routine("int64")
+def take_seat(work: Pointer) -> Value:
+    """A number for this thread, below `crew_size(tasks)`."""
+    return _add(work + _SEATS, 1)
+
+
 @routine()
 def raise_flag(work: Pointer) -> None:
     _add(work + _FLAG, 1)
@@ -86,6 +92,11 @@ def thread_count() -> int:
     except ValueError:  # asking for the count would start Numba's own pool, which may not survive a fork
         return int(numba.config.NUMBA_NUM_THREADS)
     return int(numba.get_num_threads())
+
+
+def crew_size(tasks: int) -> int:
+    """The most threads that `run` uses. Waking one takes about as long as a task or two."""
+    return min(thread_count(), tasks) if tasks > 2 else 1
 
 
 class _Helpers:
@@ -118,7 +129,7 @@ if hasattr(os, "register_at_fork"):
 
 def run(kernel: Callable[..., None], tasks: int, *arguments: Any, scratch: int = 0) -> bool:
     """Call `kernel(work, [scratch,] *arguments)` on each thread. Returns whether any raised the flag."""
-    work = np.array((0, 0, tasks, 0), np.int64)
+    work = np.array((0, 0, tasks, 0, 0), np.int64)
 
     def job() -> None:
         if scratch:
@@ -127,8 +138,7 @@ def run(kernel: Callable[..., None], tasks: int, *arguments: Any, scratch: int =
         else:
             kernel(work, *arguments)
 
-    if tasks > 2:
-        _helpers.offer(job, min(thread_count(), tasks) - 1)
+    _helpers.offer(job, crew_size(tasks) - 1)
     job()
     while not _settled(work):
         time.sleep(5e-5)

@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# torch and the peers are large, so they get an environment of their own.
+HEAVY := .venv-heavy/bin
+# The reference suite that builds and scores the benchmark's models, and the public data beside it.
+YARDSTICK ?= ../shared/yardstick
 
-.PHONY: demo test
+.PHONY: demo test test-heavy bench
 
 .venv/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -10,6 +14,11 @@ BIN := .venv/bin
 
 .venv/.dev: .venv/.base
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-heavy/.ready: pyproject.toml
+	test -x $(HEAVY)/python || $(PYTHON) -m venv .venv-heavy
+	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]'
 	touch $@
 
 demo: .venv/.base
@@ -21,3 +30,12 @@ test: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2
+
+test-heavy: .venv-heavy/.ready
+	$(HEAVY)/pytest -q -m heavy
+
+bench: .venv-heavy/.ready
+	$(HEAVY)/python benchmarks/models.py $(YARDSTICK)
+	$(HEAVY)/python benchmarks/memory.py
+	$(HEAVY)/python benchmarks/tensors.py
+	$(HEAVY)/python benchmarks/boosting.py $(YARDSTICK)/../data/higgs

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from models import Net, error, kernels, mlp, resnet, run
+from models import Net, error, kernels, mlp, relative, resnet, run
 
 import bitwright
 from bitwright import AnalysisConfig, BudgetError, InputError, NormalizationFactors
@@ -40,9 +40,10 @@ def test_speed_means_integer_kernels_within_the_budget(make):
     result = quantize(net, 5, prefer="speed")
     found = kernels(result.model)
     assert found["MatMulIntegerToFloat"] + found["QLinearConv"] == len(result.plan.layers)
-    assert result.report["accuracy"]["drop"] == pytest.approx(
-        100 * error(net.model(), result.model, net.data()), rel=0.4
-    )
+    inputs = net.data()
+    made, wanted = (np.moveaxis(run(model, inputs), 1, 0) for model in (result.model, net.model()))
+    by_channel = np.array(list(map(relative, made, wanted)))
+    assert result.report["accuracy"]["drop"] == pytest.approx(100 * np.sqrt(np.mean(by_channel**2)), rel=0.25)
     assert result.report["accuracy"]["drop"] <= result.report["accuracy"]["upper_bound"] <= 5
 
 

@@ -15,6 +15,7 @@ MAX_GRAM_WIDTH = 8192
 """Wider inputs keep only the diagonal of XᵀX, and their layers go without error feedback."""
 _SAMPLE_VALUES = 1 << 18
 _LOUD = 8
+_TOWARDS_EXTREMES, _WIDEST = 0.8, 3
 
 
 def sample_rows(channels: int) -> int:
@@ -50,17 +51,25 @@ class Channels:
         observer.update(self.sample)
         return observer
 
-    def params(self, keep_extremes: bool) -> QuantizationParams:
-        """The uint8 mapping with the least squared error; `keep_extremes` counts the extremes as samples."""
-        observer = self.observer()
-        if keep_extremes:
-            observer.update(np.stack([self.low, self.high]))
-        low, high = observer.range("mse", QuantizationType.UINT8) if observer.min < observer.max else (0, 0)
-        if low == high:
-            low, high = float(self.low.min()), float(self.high.max())
-        headroom = 1 + 2 / int(self.count) ** 0.5  # few positions understate the range
-        low, high = headroom * min(low, 0), headroom * max(high, 1e-20)
-        return QuantizationParams.from_min_max(low, high, QuantizationType.UINT8, False)
+    def params(self) -> QuantizationParams:
+        """The uint8 mapping with the least squared error on the sample, widened towards the extremes.
+
+        The sample misses rare peaks, and clipping a peak harms a model far more than its squared error says.
+        """
+        observer, extremes = (
+            self.observer(),
+            np.array([min(self.low.min(), 0), max(self.high.max(), 0)], float),
+        )
+        best = (
+            np.array(observer.range("mse", QuantizationType.UINT8))
+            if observer.min < observer.max
+            else extremes
+        )
+        best = np.array([min(best[0], 0), max(best[1], 0)])
+        reach = _WIDEST * (best[1] - best[0])
+        ends = best + np.clip(_TOWARDS_EXTREMES * (extremes - best), -reach, reach)
+        low, high = ends * (1 + 2 / int(self.count) ** 0.5)  # few positions understate the range
+        return QuantizationParams.from_min_max(low, max(high, 1e-20), QuantizationType.UINT8, False)
 
     @staticmethod
     def merge(parts: Sequence["Channels"]) -> "Channels":

@@ -3,6 +3,7 @@
 Command modules import the pipeline inside their functions, so that `--help` stays quick.
 """
 
+import os
 import signal
 import sys
 import warnings
@@ -43,6 +44,7 @@ def _interrupt(*_: object) -> NoReturn:
 
 def main() -> None:
     """Exit with 0 on success, 1 if the budget cannot be kept, and 2 on bad input."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the runtime would leave a session file behind
     signal.signal(signal.SIGTERM, _interrupt)  # unwind, so that temporary files are removed
     warnings.simplefilter("always", BitwrightWarning)
     warnings.showwarning = lambda message, *_, **__: complain("warning", message)

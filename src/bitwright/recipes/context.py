@@ -54,7 +54,7 @@ class Context:
 
     def tensor_params(self, name: str) -> QuantizationParams:
         if (name,) not in self._params:
-            self._params[name,] = self.statistics.channels([name]).params(keep_extremes=False)
+            self._params[name,] = self.statistics.channels([name]).params()
         return self._params[name,]
 
     def input_params(self, layer: Layer) -> QuantizationParams:
@@ -65,7 +65,7 @@ class Context:
             channels = self.statistics.channels(layer.inputs)
             if layer.source in self.smoothing:
                 channels = channels.divided(self.smoothing[layer.source])
-            self._params[key] = channels.params(keep_extremes=True)
+            self._params[key] = channels.params()
         return self._params[key]
 
     def feedback(self, layer: Layer) -> tuple[Feedback, Array | None]:

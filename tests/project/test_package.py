@@ -1,0 +1,103 @@
+"""The package as it is installed and imported."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from models import mlp, write
+
+import bitwright
+
+ROOT = Path(__file__).parents[2]
+PUBLIC = [
+    "AccPrecision",
+    "AnalysisConfig",
+    "BitwrightError",
+    "BitwrightWarning",
+    "BudgetError",
+    "CalibStats",
+    "EfficiencyWeights",
+    "GradientStats",
+    "InputError",
+    "NdArrayQTensor",
+    "NormalizationFactors",
+    "Observer",
+    "OutputError",
+    "Plan",
+    "Propagation",
+    "QParams",
+    "QuantMode",
+    "QuantScheme",
+    "QuantStore",
+    "QuantValue",
+    "QuantizationParams",
+    "QuantizationType",
+    "Result",
+    "ScaleType",
+    "analyze",
+    "calibrate",
+    "compare",
+    "inspect",
+    "load_tensors",
+    "pack",
+    "quantize",
+    "quantize_gguf",
+    "save_tensors",
+    "unpack",
+]
+
+
+def test_the_public_surface_is_the_listed_one():
+    assert bitwright.__all__ == sorted(PUBLIC)
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    for name in PUBLIC:
+        assert getattr(bitwright, name).__name__ == name
+        assert f"`{name}" in page
+
+
+def test_import_and_help_load_nothing_heavy():
+    script = "import sys, bitwright.cli as c; c.app(['quantize', '--help'], standalone_mode=False); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "--max-drop" in loaded
+    assert not {"numpy", "numba", "onnx", "onnxruntime", "scipy"} & set(loaded.splitlines()[-1].split())
+
+
+def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    python = tmp_path / "env" / "bin" / "python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        "--no-index",
+        *tmp_path.glob("*.whl"),
+    )
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    # This lends the dependencies. The link to the checkout is itself a .pth file, which is not followed.
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert run(python, "-c", "import bitwright; print(bitwright.__file__)").startswith(str(site))
+    assert (site / "bitwright" / "py.typed").exists()
+    model, data = write(tmp_path, mlp())
+    assert "smaller" in run(
+        python.with_name("bitwright"), "quantize", model, "--data", data, "--metric", "error"
+    )
+    assert (tmp_path / "model.quantized.onnx").stat().st_size < model.stat().st_size / 3
+
+
+def test_the_demo_without_a_network(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
+    command = [sys.executable, ROOT / "examples" / "demo.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True, check=True)
+    assert "no network" in done.stdout
+    assert "Metric   class" in done.stdout
+    assert (tmp_path / "build" / "demo" / "model.onnx").exists()

@@ -9,7 +9,7 @@ import onnx
 from common import BITWRIGHT, print_table, watch
 from onnx import helper
 
-WIDTH, INNER = 1536, 6144
+WIDTH, INNER = 2048, 4096
 
 
 def write_model(folder: Path, blocks: int) -> Path:
@@ -77,6 +77,6 @@ if __name__ == "__main__":
     rows = [
         measure("256 samples", 1, 32, 32),
         measure("2,560 samples", 1, 320, 32),
-        measure("over 2 GB", 30, 8, 2),
+        measure("over 2 GB", 34, 8, 2),
     ]
     print_table(("job", "model GB", "data GB", "smaller", "peak GB", "peak / model", "seconds"), rows)

@@ -58,7 +58,8 @@ def test_the_public_surface_is_the_listed_one():
 
 
 def test_import_and_help_load_nothing_heavy():
-    script = "import sys, bitwright.cli as c; c.app(['quantize', '--help'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys, bitwright.cli as c; c.app(['quantize', '--help'], standalone_mode=False)"
+    script += "; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--max-drop" in loaded
     assert not {"numpy", "numba", "onnx", "onnxruntime", "scipy"} & set(loaded.splitlines()[-1].split())

@@ -219,6 +219,18 @@ def test_shrinks_and_keeps_the_budget(build):
         onnx.checker.check_model(result.model, full_check=True)
 
 
+def test_indices_and_masks_shrink_without_changing():
+    net = Net()
+    x = net.linear(net.input("x", "N", 64), 64, 64)
+    indices = net.rng.integers(-64, 64, (100, 100))
+    mask = np.triu(np.full((100, 100), np.finfo(np.float32).min), 1)
+    net.output(net.op("Softmax", net.op("Add", net.op("Gather", x, indices, axis=1), mask)), "N", 100, 100)
+    made, inputs = bitwright.quantize(net.model(), net.data(), 5, metric="error").model, net.data(4)
+    assert made.ByteSize() < net.model().ByteSize() / 4.5
+    assert np.array_equal(run(made, inputs) == 0, run(net.model(), inputs) == 0)
+    assert error(net.model(), made, inputs) < 0.05
+
+
 def test_padding_does_not_set_the_ranges():
     net = Net()
     net.input("x", "N", 10, 128), net.input("attention_mask", "N", 10, dtype=np.int64)

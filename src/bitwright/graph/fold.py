@@ -26,6 +26,7 @@ _FOLDABLE = (
     *("Concat", "Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Reciprocal", "ReduceL2", "Pow"),
 )
 _SMALL = 256
+_SHARED = (ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.UINT8, ir.DataType.INT64)
 
 
 def _size(value: Value) -> int:
@@ -114,7 +115,12 @@ def share_weights(editor: Editor) -> None:
     """Store once a weight that the exporter wrote twice, as it is or transposed."""
     seen: dict[tuple[int, bytes], list[Value]] = {}
     for value in list(editor.graph.initializers.values()):
-        if not _is_float(value) or _size(value) < 64 * _SMALL or not value.uses() or value.is_graph_output():
+        if (
+            value.dtype not in _SHARED
+            or _size(value) < 64 * _SMALL
+            or not value.uses()
+            or value.is_graph_output()
+        ):
             continue
         array = editor.array(value)
         twins = seen.setdefault((array.size, np.array([array.min(), array.max()]).tobytes()), [])

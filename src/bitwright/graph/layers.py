@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import (
@@ -19,6 +18,7 @@ from bitwright.graph.editor import (
     sole_user,
     users,
 )
+from bitwright.graph.exact import is_mask
 from bitwright.graph.lengths import length_setters
 from bitwright.records.layer import Layer, Site, Window
 
@@ -47,7 +47,7 @@ def find_layers(editor: Editor) -> tuple[Layer, ...]:
             continue
         if value in setters:
             layer = replace(layer, pinned="the model computes an output's length from it")
-        elif not np.isfinite(array := editor.array(value)).all() or np.abs(array).max() > 1e30:
+        elif is_mask(editor.array(value)):
             layer = replace(layer, pinned="it holds infinite or mask values")
         main = next((node for node, _ in readers if node.op_type == layer.op), readers[0][0])
         found.append((place[readers[0][0]], main.name or "", layer))

@@ -9,6 +9,7 @@ from onnx_ir.passes import common as passes
 from bitwright.errors import InputError
 from bitwright.graph import fold, protos
 from bitwright.graph.editor import Editor
+from bitwright.graph.exact import shrink_exactly
 from bitwright.graph.layers import find_layers
 from bitwright.graph.load import tensor_bytes
 from bitwright.graph.store import Store
@@ -64,6 +65,7 @@ def prepare(model: onnx.ModelProto, store: Store) -> Prepared:
     fold.absorb_affines(editor)
     fold.share_weights(editor)
     fold.regroup_gelus(editor)
+    shrink_exactly(editor)
     proto = editor.finish()
     layers = find_layers(Editor(proto, store))
     if not layers:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitwright.errors import BudgetError
 from bitwright.records.config import AnalysisConfig
-from bitwright.records.findings import Choices, Measured, Point, Trial, Verdict
+from bitwright.records.findings import Choices, Finding, Measured, Point, Trial, Verdict
 from bitwright.records.plan import Recipe
 from bitwright.records.settings import Settings
 from bitwright.search import rails
@@ -35,6 +35,32 @@ class Bench:
     pinned: Mapping[str, str]
 
 
+def _with_activations_of(trial: Trial, measured: Measured) -> Measured:
+    """Scale what quantized activations cost so that the estimates add up to an 8-bit trial's real loss.
+
+    A small probe set seldom holds the samples that clip. That leaves the correction loop the weights.
+    """
+
+    def stored(finding: Finding, recipe: Recipe) -> float:
+        alike = finding.costs.get(Recipe(recipe.bits), finding.costs[recipe])
+        return min(alike.loss, finding.costs[recipe].loss)
+
+    used = [(measured.findings[name], recipe) for name, recipe in trial.choices.items()]
+    by_weights = sum(stored(finding, recipe) for finding, recipe in used)
+    by_activations = sum(finding.costs[recipe].loss for finding, recipe in used) - by_weights
+    if by_activations <= 0 or not math.isfinite(trial.loss):
+        return measured
+    factor = float(np.clip((trial.loss - by_weights) / by_activations, 0.5, 100))
+
+    def scaled(finding: Finding) -> Finding:
+        parts = ((recipe, cost, stored(finding, recipe)) for recipe, cost in finding.costs.items())
+        return replace(
+            finding, costs={r: replace(c, loss=own + factor * (c.loss - own)) for r, c, own in parts}
+        )
+
+    return replace(measured, findings={name: scaled(finding) for name, finding in measured.findings.items()})
+
+
 class Search:
     """Made by running one plan, which turns losses into drops and so into each layer's sensitivity."""
 
@@ -42,6 +68,7 @@ class Search:
         self.bench, self.config, self.settings = bench, config, settings
         self.trials: list[Trial] = []
         self._rate = self._exchange_rate(measured)
+        measured = _with_activations_of(self.trials[-1], measured)
         self.verdicts: dict[str, Verdict] = {
             name: rails.judge(found, self.drop(found.loss), config, bench.pinned.get(name, ""), bench.plain)
             for name, found in measured.findings.items()
@@ -96,7 +123,8 @@ class Search:
             t for t in self.trials if trial.loss / 4 < t.loss < 4 * trial.loss and 0 < t.score.drop < math.inf
         ]
         drop = np.mean([t.score.drop * (trial.loss / t.loss) ** exponent for t in near])
-        return float(drop * (1 + min(np.mean([t.score.standard_error / t.score.drop for t in near]), 0.5)))
+        spread = float(np.mean([t.score.standard_error / t.score.drop for t in near]))
+        return float(drop) * (1 + min(spread, 0.5))
 
     def _best(self, limit: float) -> Point | None:
         """Weighing a plan is cheap beside running it, and a plan aimed at a size should land on it."""

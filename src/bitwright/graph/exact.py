@@ -1,0 +1,46 @@
+"""Shrinks, without changing a value, the large constants that must not be rounded: indices and masks."""
+
+import numpy as np
+import onnx_ir as ir
+
+from bitwright.graph.editor import Editor, Value
+from bitwright.graph.store import INLINE_BYTES
+from bitwright.records.batch import Array
+
+_MASK_VALUE = 1e30
+
+
+def is_mask(array: Array) -> bool:
+    return not np.isfinite(array).all() or bool(np.abs(array).max() > _MASK_VALUE)
+
+
+def _narrowed(editor: Editor, array: Array, dtype: ir.DataType) -> Value | None:
+    for kind in (np.uint8, np.int8, np.uint16, np.int16, np.int32):
+        limits = np.iinfo(kind)
+        if limits.bits < 8 * array.itemsize and limits.min <= array.min() and array.max() <= limits.max:
+            return editor.cast(editor.initializer(editor.store.put(array.astype(kind))), dtype)
+    return None
+
+
+def _looked_up(editor: Editor, array: Array) -> Value | None:
+    table, places = np.unique(array, return_inverse=True)
+    if len(table) > 256:
+        return None
+    codes = editor.initializer(editor.store.put(places.reshape(array.shape).astype(np.uint8)))
+    return editor.op("Gather", table, editor.cast(codes, ir.DataType.INT32))
+
+
+def shrink_exactly(editor: Editor) -> None:
+    for value in list(editor.graph.initializers.values()):
+        tensor = value.const_value
+        if tensor is None or tensor.nbytes < INLINE_BYTES or value.is_graph_output() or not value.uses():
+            continue
+        smaller = None
+        if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32):
+            smaller = _narrowed(editor, editor.array(value), tensor.dtype)
+        elif tensor.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and is_mask(
+            array := editor.array(value)
+        ):
+            smaller = _looked_up(editor, array)
+        if smaller is not None:
+            value.replace_all_uses_with(smaller)

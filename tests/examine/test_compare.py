@@ -214,3 +214,20 @@ def test_the_command(mlp_file, rows, tmp_path):
     failed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (failed.returncode, failed.stdout) == (2, "")
     assert failed.stderr.startswith("error: The models' inputs differ")
+
+
+def test_a_loss_that_only_the_fused_kernel_has_is_pointed_out():
+    """Full-range codes saturate the int8 kernel of x86 without VNNI. Elsewhere there must be no note."""
+    rng = np.random.default_rng(0)
+    codes, data = rng.integers(90, 128, (64, 32), np.int8), {"x": rng.uniform(0.5, 1, (40, 64)).astype("f")}
+    shapes = {"x": ["n", 64]}, {"y": ["n", 32]}
+    a = model([node("MatMul", ["x", "w"], "y")], *shapes, {"w": codes / np.float32(255)})
+    nodes = [node("QuantizeLinear", ["x", "s", "z"], "q"), node("DequantizeLinear", ["q", "s", "z"], "d")]
+    nodes += [node("DequantizeLinear", ["codes", "s", "wz"], "w"), node("MatMul", ["d", "w"], "y")]
+    b = model(nodes, *shapes, {"codes": codes, "s": np.float32(1 / 255), "z": np.uint8(0), "wz": np.int8(0)})
+    real = ort.InferenceSession(b.SerializeToString()).run(None, data)[0]
+    saturates = decibels(data["x"] @ codes / 255, real) < 30
+    found = compare(a, b, data)
+    assert by_name(found)["y"]["raw_snr_db"] > 50
+    assert any("fused kernel" in note for note in found["warnings"]) == saturates
+    assert (found["accuracy"]["drop"] > 3) == saturates

@@ -196,9 +196,9 @@ def _peak_bytes():
 def child_scale(rows, trees, threads):
     warm_up()
     x, y = synthetic(rows, 28)
-    before = _peak_bytes()
+    before, start = _peak_bytes(), time.process_time()
     seconds = timed(boost.Classifier(n_estimators=trees, num_leaves=63, n_jobs=threads).fit, x, y)
-    print(json.dumps([seconds, _peak_bytes() - before]))
+    print(json.dumps([seconds, time.process_time() - start, _peak_bytes() - before]))
 
 
 def scale(options):
@@ -206,9 +206,14 @@ def scale(options):
         for threads in options.threads:
             first = None
             for count in (options.rows, 10 * options.rows):
-                seconds, memory = _child("scale", count, options.trees, threads)
-                first = first or seconds
-                ratios = f"{seconds / first:.1f}", f"{memory / 1e6:.0f}", f"{memory / (count * 28):.2f}"
+                seconds, busy, memory = _child("scale", count, options.trees, threads)
+                first = first or (seconds, busy)
+                ratios = (
+                    f"{seconds / first[0]:.1f}",
+                    f"{busy / first[1]:.1f}",
+                    f"{memory / 1e6:.0f}",
+                    f"{memory / (count * 28):.2f}",
+                )
                 yield [f"{count:,}", threads, f"{seconds:.2f}", *ratios]
 
     header = [
@@ -219,7 +224,7 @@ def scale(options):
         "peak beyond the input, MB",
         "in binned tables",
     ]
-    table("Ten times the rows: 28 features, 63 leaves", header, rows())
+    table(f"Ten times the rows: 28 features, {options.trees} trees of 63 leaves", header, rows())
 
 
 def child_ranks(rows, trees):

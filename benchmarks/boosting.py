@@ -221,6 +221,7 @@ def scale(options):
         "threads",
         "seconds",
         "times the first",
+        "in CPU time",
         "peak beyond the input, MB",
         "in binned tables",
     ]

@@ -7,24 +7,28 @@ import sys
 from pathlib import Path
 
 _SCRIPT = """
-import json, sys, time, onnxruntime, psutil
+import ctypes, json, sys, time, onnxruntime, psutil
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads, options.log_severity_level = 1, 4
 before, start = psutil.Process().memory_info().rss, time.perf_counter()
 session = onnxruntime.InferenceSession(sys.argv[1], options, providers=["CPUExecutionProvider"])
 seconds = time.perf_counter() - start
-print(json.dumps([seconds, max(psutil.Process().memory_info().rss - before, 0)]))
+held, trimmed = max(psutil.Process().memory_info().rss - before, 0), None
+if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    libc.malloc_trim(0)
+    trimmed = max(psutil.Process().memory_info().rss - before, 0)
+print(json.dumps([seconds, held, trimmed]))
 """
 
 
 def footprint(path: Path) -> dict[str, float | None]:
-    """Seconds to load, and the resident bytes that it adds. None where no process can be started."""
+    """Seconds to load, the resident bytes that it adds, and those left once glibc returns what is free."""
     try:
         done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, path], capture_output=True, check=True)
-        seconds, memory = json.loads(done.stdout.splitlines()[-1])
+        seconds, memory, trimmed = json.loads(done.stdout.splitlines()[-1])
     except (OSError, subprocess.CalledProcessError, ValueError, IndexError):
-        seconds = memory = None
-    return {"load_seconds": seconds, "memory_bytes": memory}
+        seconds = memory = trimmed = None
+    return {"load_seconds": seconds, "memory_bytes": memory, "trimmed_bytes": trimmed}
 
 
 def processor() -> dict[str, str | bool | None]:

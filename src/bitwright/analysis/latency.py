@@ -8,7 +8,7 @@ what they are on most. Every speed that is reported as measured is free of that 
 import json
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,9 @@ _AT_LEAST = {"static": 1.0, "dynamic": 1.06, "token": 1.15}
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "ReorderOutput")
 
 
-def race(sessions: Sequence[Session], inputs: Tensors, seconds: float = 3.0) -> list[float]:
+def race(
+    sessions: Sequence[Callable[[Tensors], object]], inputs: Tensors, seconds: float = 3.0
+) -> list[float]:
     """Each model's median time, from runs taken in turn so that a busy moment hits all alike."""
     times: list[list[float]] = []
     begun = time.perf_counter()

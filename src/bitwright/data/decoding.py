@@ -50,3 +50,16 @@ def timing_inputs(signature: Signature, batches: Sequence[Batch], batch_size: in
         return batch.inputs
     rows = np.arange(batch_size) % batch.size
     return {name: x.take(rows, axes[name]) if name in axes else x for name, x in batch.inputs.items()}
+
+
+def first_sample(signature: Signature, batch: Batch) -> Batch:
+    """The batch cut down to one sample; as it is, unless every input has its samples along a free axis 0."""
+    specs = signature.inputs
+    if any(
+        batch.inputs[x.name].shape[:1] != (batch.size,) or batch_axis(signature, x) or fixed(x, 0)
+        for x in specs
+    ):
+        return batch
+    inputs = {name: array[:1] for name, array in batch.inputs.items()}
+    label, mask = (None if array is None else array[:1] for array in (batch.label, batch.mask))
+    return Batch(inputs, batch.ids[:1], label, mask)

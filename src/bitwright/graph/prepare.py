@@ -102,7 +102,10 @@ def _flatten(proto: onnx.ModelProto) -> onnx.ModelProto:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     for step in (passes.RemoveInitializersFromInputsPass, passes.InlinePass, passes.TopologicalSortPass):
         step()(model)
+    unnamed = [node for node in model.graph.all_nodes() if not node.name]
     passes.NameFixPass()(model)
+    for node in unnamed:  # so that its layer goes by the weight's name
+        node.name = ""
     for graph in model.graphs():
         graph.metadata_props.clear()
         for value in (*graph.inputs, *graph.initializers.values()):

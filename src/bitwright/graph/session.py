@@ -45,7 +45,9 @@ class Session:
     def __init__(self, path: Path, threads: int = 0, chosen: ort.SessionOptions | None = None) -> None:
         chosen = chosen or options(threads or CORES // WORKERS)
         try:
-            self.inner = ort.InferenceSession(str(path), chosen, providers=["CPUExecutionProvider"])
+            self.inner = ort.InferenceSession(
+                str(path), chosen, providers=["CPUExecutionProvider"], enable_fallback=0
+            )
             self.inputs = [value.name for value in self.inner.get_inputs()]
             self.outputs = [
                 value.name for value in self.inner.get_outputs() if value.type.startswith("tensor")

@@ -9,7 +9,12 @@ from bitwright.records.settings import OLDEST_RUNTIME, parse_runtime
 Version = tuple[int, int]
 _BY_OPSET = {20: (1, 17), 21: (1, 18), 22: (1, 21), 23: (1, 23), 24: (1, 24)}
 _BY_IR = {10: (1, 18), 11: (1, 23)}
-_BY_OPERATOR = {"GroupQueryAttention": (1, 18), "RotaryEmbedding": (1, 17), "MultiHeadAttention": (1, 16)}
+_BY_OPERATOR = {
+    "GroupQueryAttention": (1, 18),
+    "GatherBlockQuantized": (1, 20),
+    "RotaryEmbedding": (1, 17),
+    "MultiHeadAttention": (1, 16),
+}
 NBITS_SINCE = {4: (1, 17), 8: (1, 23)}
 
 

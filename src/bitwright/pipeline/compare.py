@@ -185,7 +185,7 @@ def _speed(models: Sequence[_Model], timed: Tensors, threads: int, progress: Pro
         )
         for m in models
     ]
-    a, b = race(runs, timed)  # type: ignore[arg-type]
+    a, b = race(runs, timed)
     progress("time both models", 1, 1)
     return {
         "a_seconds": a,

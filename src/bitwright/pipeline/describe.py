@@ -20,7 +20,7 @@ from bitwright.recipes.context import Context
 from bitwright.records.config import AnalysisConfig
 from bitwright.records.findings import Choices, Point
 from bitwright.records.layer import Layer
-from bitwright.records.plan import FLOAT, Plan, Recipe
+from bitwright.records.plan import FLOAT, INTEGER_KERNELS, Plan, Recipe
 from bitwright.records.score import Score
 from bitwright.search.choose import Search
 from bitwright.search.reasons import reason
@@ -68,7 +68,10 @@ def _histogram(layer: Layer, context: Context) -> Data | None:
 
 
 def _layer(layer: Layer, job: Job, context: Context, search: Search | None, recipe: Recipe | None) -> Data:
-    smoothed = layer.source in context.smoothing or any(n in context.statistics.factors for n in layer.inputs)
+    explicit = recipe is None or recipe.kernel in INTEGER_KERNELS
+    smoothed = (explicit and layer.source in context.smoothing) or any(
+        n in context.statistics.factors for n in layer.inputs
+    )
     row: Data = {
         "name": layer.name,
         "op": layer.op,

@@ -109,9 +109,15 @@ def _prepared(loaded: Loaded, store: Store) -> Prepared:
         return prepare(loaded.proto, store)
     except InputError:
         raise
-    except Exception:
-        Session.of(loaded.proto, store)  # a malformed graph: the runtime says best what is wrong
-        raise
+    except Exception as error:  # the graph libraries meet a malformed model with errors of any kind
+        if isinstance(error, OSError | MemoryError):
+            raise
+        Session.of(loaded.proto, store)  # the runtime says best what is wrong
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        raise InputError(
+            f"The model's graph cannot be edited ({type(error).__name__}: {cause}). Check it with "
+            "onnx.checker, or export it again."
+        ) from error
 
 
 @contextmanager

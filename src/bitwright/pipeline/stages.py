@@ -14,6 +14,7 @@ from bitwright.analysis.smooth import smooth
 from bitwright.analysis.survey import difference
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Statistics
+from bitwright.data.decoding import first_sample
 from bitwright.errors import InputError
 from bitwright.files import PathLike
 from bitwright.graph.noise import freeze
@@ -111,7 +112,10 @@ def searching(job: Job, context: Context, unseen: Sequence[Batch], config: Analy
     work, layers = job.settings.work, context.prepared.layers
     menus = measure.menus(context, job.pinned, job.metric.name, job.decoding)
     # A layer has a run on the probe set and one on half of it, each through half of the model on average.
-    probes = job.affordable(unseen, work.probes / (0.85 * len(layers)), least=1)
+    allowance = work.probes / (0.85 * len(layers))
+    probes = job.affordable(unseen, allowance, least=1)
+    if allowance < job.work / 3 and not job.split.state:
+        probes = [first_sample(job.loaded.signature, probes[0])]
     probes = job.in_order(probes[: max(work.probe_samples // job.first[0].size, 1)])
     losses = measure_losses(
         context, cut(context.prepared), job.metric, probes, menus, job.cluster, job.progress

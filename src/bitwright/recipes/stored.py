@@ -42,6 +42,7 @@ def rewrite_lookups(editor: Editor, layer: Layer, weights: Encoding, factors: Ar
             rows = weights.columns(editor, operand(node, 1))
         else:
             continue
+        editor.rename_like(rows, node)
         editor.replace(node.outputs[0], rows if factors is None else editor.op("Div", rows, factors))
 
 

@@ -24,7 +24,7 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(300, 500, 280, 600, 16, 2),
-    "normal": Effort(1500, 5000, 1400, 3000, 48, 4),
+    "normal": Effort(1500, 5000, 1400, 3000, 48, 5),
     "thorough": Effort(6000, 25000, 6000, 20000, 128, 7),
 }
 CHOICES = {

@@ -8,7 +8,7 @@ import jinja2
 from bitwright.errors import InputError
 from bitwright.report import charts, units
 from bitwright.report.escape import printable
-from bitwright.report.summary import bound_warning, speed_note
+from bitwright.report.summary import bound_warning, memory_note, speed_note
 
 VERSION = 1
 
@@ -61,4 +61,7 @@ def render_html(report: dict[str, Any]) -> str:
         )
     notes = [bound_warning(report), speed_note(report), *report["warnings"]]
     layers = [row | {"number": number} for number, row in enumerate(report["layers"], 1)]
-    return _page().render(report | {"layers": layers, "notes": [note for note in notes if note]})
+    return _page().render(
+        report
+        | {"layers": layers, "memory_note": memory_note(report), "notes": [note for note in notes if note]}
+    )

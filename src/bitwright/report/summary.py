@@ -35,6 +35,15 @@ def speed_note(report: Data) -> str | None:
     return None
 
 
+def memory_note(report: Data) -> str | None:
+    loading = report["loading"]
+    if not loading["unpacks"]:
+        return None
+    trimmed = loading["quantized"].get("trimmed_bytes")
+    rest = f" All but {size(trimmed)} is free again, and malloc_trim returns it." if trimmed else ""
+    return f"Narrow weights unpack at load, so they save disk and not memory.{rest}"
+
+
 def _left_in_float(entry: Data) -> str:
     names = entry["layers"]
     shown = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
@@ -69,7 +78,8 @@ def summarize(report: Data) -> str:
         ("Size", f"{size(sizes['float_bytes'])} -> {size(sizes['bytes'])}, {sizes['smaller']:.2f}x smaller"),
         ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting})"),
         ("", speed_note(report) or ""),
-        ("Memory", f"{memory} after loading" + " (narrow weights unpack at load)" * loading["unpacks"]),
+        ("Memory", f"{memory} after loading"),
+        ("", memory_note(report) or ""),
         ("Layers", ", ".join(f"{count} {name}" for name, count in recipes)),
         *(("In float" * (i == 0), _left_in_float(entry)) for i, entry in enumerate(sizes["left_in_float"])),
         ("Runtime", f"ONNX Runtime {report['runtime']['oldest']} or later"),

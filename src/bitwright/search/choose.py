@@ -17,7 +17,7 @@ from bitwright.search.program import Program, Totals
 
 _AIM = 0.9
 """The share of the budget that a plan's drop, plus its standard error, may reach on the search samples."""
-_CLOSE_ENOUGH = 0.88
+_CLOSE_ENOUGH = 0.85
 _RUNGS = (0.2, 0.65)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
@@ -59,6 +59,19 @@ def _with_activations_of(trial: Trial, measured: Measured) -> Measured:
         )
 
     return replace(measured, findings={name: scaled(finding) for name, finding in measured.findings.items()})
+
+
+def _next_limit(seen: list[tuple[float, float]], aim: float, exponent: float, limit: float) -> float:
+    """From the trials' estimated losses and real drops: interpolate if they bracket the aim, else scale."""
+    target = (1 + _CLOSE_ENOUGH) / 2 * aim
+    low = max(((loss, drop) for loss, drop in seen if drop <= aim), default=None)
+    high = min(((loss, drop) for loss, drop in seen if drop > aim), default=None)
+    if low and high and min(low) > 0 and low[0] < high[0]:
+        share = math.log(target / low[1]) / math.log(high[1] / low[1])
+        return float(low[0] * (high[0] / low[0]) ** np.clip(share, 0.2, 0.8))
+    loss, drop = seen[-1]
+    step = float(np.clip(target / max(drop, 1e-12), 0.05, 8) ** exponent)
+    return max(loss, limit / 4) * step if drop <= aim else loss * min(step, 0.9)
 
 
 class Search:
@@ -154,32 +167,24 @@ class Search:
         """A few plans from safe to bold, the last of them aimed just under the budget."""
         if self.settings.max_size is not None:
             return [self._within(self.settings.max_size).choices]
-        floor, exponent = self._safest(), 2 / self.bench.power
-        aim = _AIM * budget
-        limit = (aim / 100 / 1.2 / self._rate) ** exponent
+        floor, aim = self._safest(), _AIM * budget
+        limit = (aim / 100 / 1.2 / self._rate) ** (2 / self.bench.power)
         passed: Point | None = None
-        failed = math.inf
-        for turn in range(self.settings.work.corrections + _RETREATS):
+        seen: list[tuple[float, float]] = []
+        for turn in range(1, self.settings.work.corrections + _RETREATS):
             point = self._best(limit) or floor
             if passed and point.choices == passed.choices:
                 break
             found = self._cautious(self._try(point))
+            seen.append((point.loss, found))
             if found <= aim:
                 passed = point
-            else:
-                failed = min(failed, point.loss)
-            done = found <= aim and (found > _CLOSE_ENOUGH * aim or (point.loss < 0.5 * limit and turn))
-            if (
-                done
-                or (passed and turn + 1 >= self.settings.work.corrections)
-                or (point is floor and not passed)
-            ):
+                slack = point.loss < 0.5 * limit and turn > 1  # something other than the budget stops it
+                if found > _CLOSE_ENOUGH * aim or slack:
+                    break
+            if (passed and turn >= self.settings.work.corrections) or (point is floor and not passed):
                 break
-            step = np.clip(0.95 * aim / max(found, 1e-12), 0.05, 8) ** exponent
-            limit = max(point.loss, limit / 4 if found <= aim else 0) * float(step)
-            if (passed and limit >= failed) or (passed and limit <= passed.loss):
-                limit = math.sqrt(passed.loss * failed) if math.isfinite(failed) else 2 * passed.loss
-            limit = min(limit, 0.97 * failed)
+            limit = _next_limit(seen, aim, 2 / self.bench.power, limit)
         return self._rungs(passed or floor, floor)
 
     def _rungs(self, bold: Point, floor: Point) -> list[Choices]:

@@ -1,5 +1,7 @@
 """Says why a layer got its recipe, from the costs that the search weighed."""
 
+import numpy as np
+
 from bitwright.records.layer import Layer
 from bitwright.records.plan import Recipe
 from bitwright.search.choose import Search
@@ -16,6 +18,10 @@ def _times(more: float, less: float) -> str:
     return f"{more / less:.2g} times" if 0 < less < more < 100 * less else "far" if more > less else "no"
 
 
+def _percent(value: float) -> str:
+    return f"{np.format_float_positional(value, 2, fractional=False, trim='-')}%"
+
+
 def _storage(search: Search, layer: Layer, recipe: Recipe) -> str:
     costs, verdict = search.program.measured.findings[layer.name].costs, search.verdicts[layer.name]
     narrower = [r for r in verdict.allowed if r.kernel == recipe.kernel and r.bits < recipe.bits]
@@ -27,7 +33,9 @@ def _storage(search: Search, layer: Layer, recipe: Recipe) -> str:
         return "fewer would be no faster" if search.settings.prefer == "speed" else "the fewest on offer"
     below = max(narrower)
     saved, alone = costs[recipe].nbytes - costs[below].nbytes, 100 * search.drop(costs[below].loss)
-    return f"at {below.bits} it would save {saved / 1000:,.0f} kB but alone lose an estimated {alone:.2g}%"
+    return (
+        f"at {below.bits} it would save {saved / 1000:,.0f} kB but alone lose an estimated {_percent(alone)}"
+    )
 
 
 def _compute(search: Search, layer: Layer, recipe: Recipe) -> str:
@@ -46,9 +54,7 @@ def _compute(search: Search, layer: Layer, recipe: Recipe) -> str:
     if static.planned >= costs[recipe].planned:
         return "Float compute: the integer kernel is no faster for this shape."
     alone = 100 * search.drop(static.loss)
-    return (
-        f"Float compute: the time saved is not worth the estimated {alone:.2g}% that 8-bit activations lose."
-    )
+    return f"Float compute: the time saved is not worth the estimated {_percent(alone)} that 8-bit activations lose."
 
 
 def reason(search: Search, layer: Layer, recipe: Recipe) -> str:

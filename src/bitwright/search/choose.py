@@ -133,7 +133,7 @@ class Search:
         if not (0 < trial.loss < math.inf and 0 < score.drop < math.inf):
             return score.drop
         near = [
-            t for t in self.trials if trial.loss / 4 < t.loss < 4 * trial.loss and 0 < t.score.drop < math.inf
+            t for t in self.trials if trial.loss / 8 < t.loss < 8 * trial.loss and 0 < t.score.drop < math.inf
         ]
         drop = np.mean([t.score.drop * (trial.loss / t.loss) ** exponent for t in near])
         spread = float(np.mean([t.score.standard_error / t.score.drop for t in near]))

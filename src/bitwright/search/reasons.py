@@ -54,7 +54,7 @@ def _compute(search: Search, layer: Layer, recipe: Recipe) -> str:
     if static.planned >= costs[recipe].planned:
         return "Float compute: the integer kernel is no faster for this shape."
     alone = 100 * search.drop(static.loss)
-    return f"Float compute: the time saved is not worth the estimated {_percent(alone)} that 8-bit activations lose."
+    return f"Float compute: 8-bit activations would lose an estimated {_percent(alone)}, for too little time."
 
 
 def reason(search: Search, layer: Layer, recipe: Recipe) -> str:

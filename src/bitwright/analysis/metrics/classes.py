@@ -18,6 +18,7 @@ _MOST_PIXELS = 1024
 _LEAST_PROBABILITY = 1e-12
 _LEAST_LOGIT = -1e4
 _WIDEST_JITTER = 1.5
+_TEMPERATURE = 2.5
 _DRAWS = 400_000
 
 
@@ -96,7 +97,12 @@ class ClassMetric(Metric):
         return [self._rows(batch, outputs, name)[0] for name in self.outputs]
 
     def distance(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> float:
-        return float(np.mean(list(map(divergence, digest, self.digest(batch, outputs)))))
+        """At a raised temperature, so that all samples and many classes count, and not a few close calls."""
+        sides = (
+            [log_softmax(rows / _TEMPERATURE, axis=-1) for rows in side]
+            for side in (digest, self.digest(batch, outputs))
+        )
+        return float(np.mean(list(map(divergence, *sides))))
 
     def observe(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> list[_Seen]:
         seen = []

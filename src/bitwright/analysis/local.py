@@ -15,8 +15,8 @@ from bitwright.weights.feedback import Feedback
 
 _COLUMNS = 96
 _TABLE_ROWS = 1024
-# Feedback moves weights by about their rounding error, which at the lowest widths is much of their size.
-_OVERLOAD = {2: 1.35, 3: 1.08}
+# At the lowest widths feedback moves weights by much of their size, and layers' errors more than add up.
+_OVERLOAD = {2: 2.0, 3: 1.4}
 
 
 def weight_errors(layer: Layer, recipes: Iterable[Recipe], context: Context) -> dict[Recipe, float]:

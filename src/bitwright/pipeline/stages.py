@@ -32,8 +32,8 @@ from bitwright.records.findings import Choices, Measured, Trial
 from bitwright.search.choose import Bench, Search
 
 _OBSERVED_SHARE = 2 / 3
-_SLOWER = 1.3
-_NOTICEABLE_SECONDS = 1e-3
+_SLOWER = 1.25
+_NOTICEABLE_SECONDS = 1e-4
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,9 @@
 """Scores a model against the float model's outputs."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from bitwright.analysis.metrics import Metric, Reference
 from bitwright.analysis.streaming import run_in_order
@@ -32,7 +34,8 @@ class Exam:
 
     metric: Metric
     batches: Sequence[Batch]
-    references: Sequence[Reference]
+    answers: Path
+    """A scratch file of our own, so that memory does not grow with the samples."""
     state: StatePairs
 
     @classmethod
@@ -42,17 +45,25 @@ class Exam:
         metric: Metric,
         batches: Sequence[Batch],
         state: StatePairs,
+        answers: Path,
         stage: str,
         progress: Progress,
     ) -> "Exam":
-        results = run_all(session, batches, state, stage, progress)
-        return cls(metric, batches, [metric.reference(batch, outputs) for batch, outputs in results], state)
+        with answers.open("wb") as file:
+            for batch, outputs in run_all(session, batches, state, stage, progress):
+                pickle.dump(metric.reference(batch, outputs), file)
+        return cls(metric, batches, answers, state)
+
+    def _references(self) -> Iterator[Reference]:
+        with self.answers.open("rb") as file:
+            for _ in range(len(self.batches)):
+                yield pickle.load(file)
 
     def sit(self, session: Session, stage: str, progress: Progress) -> tuple[Score, float]:
         """The metric's score, and its smooth loss for the mean sample."""
         tally, loss, samples = self.metric.tally(), 0.0, 0
         results = run_all(session, self.batches, self.state, stage, progress)
-        for (batch, outputs), reference in zip(results, self.references, strict=True):
+        for (batch, outputs), reference in zip(results, self._references(), strict=True):
             tally.add(batch, reference, outputs)
             loss += batch.size * self.metric.loss(batch, reference, outputs)
             samples += batch.size

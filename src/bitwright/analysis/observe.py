@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,7 @@ from bitwright.records.progress import Progress
 _ROWS_PER_WIDTH = 8
 _LEAST_ROWS = 8192
 _MOST_VALUES = 48_000_000
-Taken = tuple[dict[str, Channels | None], dict[str, list[Array]]]
+Taken = dict[str, Channels | None]
 
 
 def _positions(tensor: Array, axis: int, batch: Batch) -> Array:
@@ -70,9 +70,12 @@ class _Watch:
     """What to take from each batch in one slice. Samples are keyed by batch, so ranks do not change them."""
 
     axes: dict[str, int]
-    layers: dict[str, Layer]
+    layers: list[Layer]
+    """One for each source."""
     batches: int
     seed: int
+    shelf: Shelf
+    """Where sampled rows wait, so that memory holds only those of the sources being multiplied out."""
 
     def _rng(self, key: str, index: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(key.encode()), index])
@@ -94,16 +97,17 @@ class _Watch:
         return _finite(rows[_drawn(len(rows), most, rng)])
 
     def take(self, tensors: Tensors, batch: Batch, index: int) -> Taken:
-        channels = {name: self.channels(name, tensors[name], batch, index) for name in self.axes}
-        rows = {
-            source: [
-                self.rows(layer, tensors[n], batch, index)
-                for n in layer.inputs
-                if n in self.axes and tensors[n].size
-            ]
-            for source, layer in self.layers.items()
-        }
-        return channels, rows
+        for number, layer in enumerate(self.layers):
+            seen = [name for name in layer.inputs if name in self.axes and tensors[name].size]
+            self.shelf.put(
+                f"{number} {index}", {name: self.rows(layer, tensors[name], batch, index) for name in seen}
+            )
+        return {name: self.channels(name, tensors[name], batch, index) for name in self.axes}
+
+    def taken_rows(self, number: int, indices: range) -> list[Array]:
+        return [
+            rows for index in indices for rows in self.shelf.get(f"{number} {index}").values() if len(rows)
+        ]
 
 
 def _watched_axes(prepared: Prepared) -> dict[str, int]:
@@ -115,12 +119,11 @@ def _watched_axes(prepared: Prepared) -> dict[str, int]:
     return axes | {name: -1 for layer in prepared.layers if layer.kind == "matmul" for name in layer.inputs}
 
 
-def _keep_moments(shelf: Shelf, layer: Layer, parts: Iterable[Array]) -> None:
-    if rows := [part for part in parts if len(part)]:
-        moments = Moments.of(np.concatenate(rows), layer.window.groups if layer.window else 1)
-        if layer.source in shelf:  # a shared weight whose other uses were in earlier slices
-            moments = Moments.merge([Moments(**shelf.get(layer.source)), moments])
-        shelf.put(layer.source, vars(moments))
+def _keep_moments(shelf: Shelf, layer: Layer, rows: Array) -> None:
+    moments = Moments.of(rows, layer.window.groups if layer.window else 1)
+    if layer.source in shelf:  # a shared weight whose other uses were in earlier slices
+        moments = Moments.merge([Moments(**shelf.get(layer.source)), moments])
+    shelf.put(layer.source, vars(moments))
 
 
 def observe(
@@ -135,6 +138,7 @@ def observe(
     store = prepared.store
     statistics = Statistics.within(store.new_path(""))
     waiting, unseen, mine = Shelf(store.new_path("")), _watched_axes(prepared), cluster.share(len(batches))
+    sampled = Shelf(store.new_path(""))
     for number, part in enumerate(slices):
         progress("calibrate", number, len(slices))
         here = part.makes() | {value.name for value in part.proto.graph.input}
@@ -142,7 +146,7 @@ def observe(
         layers = {
             layer.source: layer for layer in prepared.layers if not axes.keys().isdisjoint(layer.inputs)
         }
-        watch = _Watch(axes, layers, len(batches), seed)
+        watch = _Watch(axes, list(layers.values()), len(batches), seed, sampled)
         session = Session.of(exposing(part.proto, part.makes() & axes.keys()), store)
 
         def step(index: int, part: Slice = part, watch: _Watch = watch, session: Session = session) -> Taken:
@@ -153,20 +157,23 @@ def observe(
             return watch.take(tensors, batch, index)
 
         taken = [result for rank in cluster.allgather(list(in_parallel(step, mine))) for result in rank]
-        _keep(statistics, watch, taken)
+        _keep(statistics, watch, taken, cluster)
     progress("calibrate", len(slices), len(slices))
     return statistics
 
 
-def _keep(statistics: Statistics, watch: _Watch, taken: list[Taken]) -> None:
+def _keep(statistics: Statistics, watch: _Watch, taken: list[Taken], cluster: Cluster) -> None:
     for name in watch.axes:
-        parts = [found for channels, _ in taken if (found := channels[name])]
+        parts = [found for channels in taken if (found := channels[name])]
         if len({len(part.low) for part in parts}) == 1:
             statistics.tensors.put(name, vars(Channels.merge(parts)))
 
-    def keep(source: str) -> None:
-        _keep_moments(
-            statistics.sources, watch.layers[source], (x for _, rows in taken for x in rows.pop(source))
-        )
+    def keep(number: int) -> None:
+        ranks = cluster.allgather(watch.taken_rows(number, cluster.share(watch.batches)))
+        if any(ranks):
+            rows = np.concatenate([part for rank in ranks for part in rank])
+            del ranks
+            _keep_moments(statistics.sources, watch.layers[number], rows)
 
-    list(in_parallel(keep, watch.layers))
+    numbers = range(len(watch.layers))
+    list(in_parallel(keep, numbers) if cluster.size == 1 else map(keep, numbers))  # collectives go in order

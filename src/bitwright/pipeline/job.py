@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from bitwright.analysis.evaluate import Exam
 from bitwright.analysis.measure import pin_reasons
 from bitwright.analysis.metrics import Metric, check_metric, choose_metric
 from bitwright.analysis.streaming import run_in_order
@@ -66,6 +67,12 @@ class Job:
     ) -> Sequence[Batch]:
         """As many of the batches as an allowance of work pays for."""
         return batches[: max(int(allowance / self.work), least)]
+
+    def exam(self, batches: Sequence[Batch], stage: str) -> Exam:
+        answers = self.prepared.store.new_path("")
+        return Exam.set_by(
+            self.session(), self.metric, batches, self.split.state, answers, stage, self.progress
+        )
 
     def in_order(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """The steps of a stream with the float model's state filled in, so that each can run alone."""

@@ -125,9 +125,7 @@ def searching(job: Job, context: Context, unseen: Sequence[Batch], config: Analy
     timings = time_layers(context, menus, job.timed_shapes, job.progress)
     findings = {x.name: measure.price(x, menus[x.name], losses.get(x.name), timings[x.name]) for x in layers}
     batches = job.affordable(unseen, work.search)
-    exam = Exam.set_by(
-        job.session(), job.metric, batches, job.split.state, "run the float model", job.progress
-    )
+    exam = job.exam(batches, "run the float model")
     seconds, slower = _speed(
         job, context, {name: f.probed for name, f in findings.items() if f.probed in f.costs}
     )

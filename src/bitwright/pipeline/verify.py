@@ -6,7 +6,6 @@ from pathlib import Path
 
 import onnx
 
-from bitwright.analysis.evaluate import Exam
 from bitwright.analysis.footprint import footprint
 from bitwright.analysis.latency import race
 from bitwright.errors import BudgetError
@@ -58,9 +57,7 @@ def _open(job: Job, path: Path) -> Session:
 def verify(job: Job, context: Context, ladder: Sequence[Choices], budget: float) -> Proof:
     """Safest first, stopping at the first failure, so that trying several does not wear the data out."""
     held_out = job.affordable(job.split.held_out, job.settings.work.verification)
-    exam = Exam.set_by(
-        job.session(), job.metric, held_out, job.split.state, "run on held-out data", job.progress
-    )
+    exam = job.exam(held_out, "run on held-out data")
     external = job.loaded.nbytes > MAX_FILE_BYTES
     rungs: list[Rung] = []
     kept: tuple[Rung, Path] | None = None

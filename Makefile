@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # torch and the peers are large, so they get an environment of their own.
 HEAVY := .venv-heavy/bin
+# sentence-transformers' ONNX backend needs an older transformers than the exporter's tests do.
+LOADERS := sentence-transformers==5.1.2 optimum-onnx==0.1.0 transformers==4.57.3
 # The reference suite that builds and scores the benchmark's models, and the public data beside it.
 YARDSTICK ?= ../shared/yardstick
 
@@ -32,7 +34,10 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2
 
 test-heavy: .venv-heavy/.ready
-	$(HEAVY)/pytest -q -m heavy
+	$(HEAVY)/pytest -q -m heavy -k 'not sentence_transformers'
+	test -x .venv-loaders/bin/python || $(PYTHON) -m venv .venv-loaders
+	.venv-loaders/bin/python -m pip install --quiet --editable . pytest $(LOADERS)
+	.venv-loaders/bin/pytest -q -m heavy tests/sources/test_drop_in.py -k sentence_transformers
 
 bench: .venv-heavy/.ready
 	$(HEAVY)/python benchmarks/models.py $(YARDSTICK)

@@ -47,7 +47,7 @@ def _losses(
         kernel = "token"
     probed = Recipe(8, kernel)
     stored = _NARROW if any(recipe.bits < 8 for recipe in menu) else Recipe(8)
-    stored_loss = probe(stored, True)
+    stored_loss = probe(stored, stored == _NARROW)
     gain = stored_loss / by_weights[stored] if by_weights[stored] else 0.0
     loss = stored_loss if probed == stored else probe(probed, False)
     if not math.isfinite(gain) and math.isfinite(loss):  # 4 bits break the model outright, and 8 do not

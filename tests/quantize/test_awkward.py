@@ -42,6 +42,31 @@ def huge_bias_on_faint_weights(net):
     net.output(net.op("Conv", net.input("x", "N", 32, 6, 6), kernel, bias), "N", 64, 4, 4)
 
 
+def bias_that_dwarfs_the_other_channels(net):
+    bias = net.random(64, scale=0.1)
+    bias[7] = 3000
+    x = net.op("Conv", net.input("x", "N", 32, 6, 6), net.random(64, 32, 3, 3, scale=0.06), bias)
+    net.output(net.op("Tanh", x), "N", 64, 4, 4)
+
+
+def channels_of_very_unequal_size(net):
+    sizes = np.geomspace(0.01, 100, 48).astype(np.float32)[:, None, None]
+    x = net.op("Mul", net.input("x", "N", 48, 5, 5), sizes)
+    net.output(net.op("Conv", x, net.random(64, 48, 3, 3) / sizes), "N", 64, 3, 3)
+
+
+def raw_features(net):
+    sizes = np.geomspace(0.001, 1000, 96).astype(np.float32)
+    net.output(net.op("MatMul", net.input("x", "N", 96), net.random(96, 128) / sizes[:, None]), "N", 128)
+    net.data = lambda count=96: {"x": net.random(count, 96) * sizes}
+
+
+def weights_with_outliers(net):
+    weights = net.random(192, 128)
+    weights[net.rng.random(weights.shape) < 0.004] *= 30
+    net.output(net.op("MatMul", net.input("x", "N", 192), weights), "N", 128)
+
+
 def dead_input_and_layer(net):
     x = net.input("x", "N", 128)
     silent = net.linear(net.op("Relu", net.op("Neg", net.op("Abs", x))), 128, 96)
@@ -200,7 +225,8 @@ CASES = [
     *(batched_weights, gemm_with_everything, constants_behind_chains, batch_norms, three_spatial_axes),
     *(transposed_convolution, recurrent, einsum_and_a_learned_offset, double_precision, half_precision),
     *(old_opset, weights_in_a_scan, weights_in_a_function, sequences_between_layers, fused_attention),
-    *(grouped_query_attention, hostile_names),
+    *(grouped_query_attention, hostile_names, bias_that_dwarfs_the_other_channels),
+    *(channels_of_very_unequal_size, raw_features, weights_with_outliers),
 ]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from bitwright.calibration.activations import Shelf, Statistics
 from bitwright.graph.prepare import Prepared
 from bitwright.numerics.params import QuantizationParams
-from bitwright.recipes.encoding import Encoding, Half, Int8, Int8Rows
+from bitwright.recipes.encoding import Encoding, Half, Int8, Int8Rows, RowScaled
 from bitwright.recipes.nbits import Blocks
 from bitwright.recipes.packed import PackedFloats, PackedIntegers
 from bitwright.records.batch import Array
@@ -23,6 +23,7 @@ from bitwright.weights.feedback import Feedback
 from bitwright.weights.int8 import Container, round_int8
 
 _CACHED_WEIGHTS = 400_000_000
+_FAINT_ROW = 0.02
 _BIAS_CODES = 2**29  # leaves room in int32 for the products that are added to it
 
 
@@ -31,6 +32,16 @@ class Encoded:
     weights: Encoding
     shift: Array | None
     """The mean output that rounding took away, to be added to the bias."""
+
+
+def _uneven_rows(weights: Array) -> Array | None:
+    """Each row's size beside its columns' peaks, if some rows would keep only a few codes."""
+    sizes = np.abs(weights)
+    sizes = (sizes / np.maximum(sizes.max(axis=0), 1e-30)).max(axis=1)
+    live = sizes[sizes > 1e-12]
+    if weights.shape[1] < 16 or not live.size or live.min() > _FAINT_ROW:
+        return None
+    return np.asarray(np.maximum(sizes, live.min()), np.float32)
 
 
 class Context:
@@ -135,6 +146,9 @@ class Context:
             return Int8Rows(round_int8(by_column, grid, Feedback.none(by_column[:, 0])).T, grid.scale)
         if recipe.bits < 8 and not recipe.integer:
             return PackedFloats(round_coded(weights, recipe.bits, feedback))
+        if not recipe.integer and not layer.lookups and (sizes := _uneven_rows(weights)) is not None:
+            grid = Container.around(even := weights / sizes[:, None], paired=False)
+            return RowScaled(Int8(round_int8(even, grid, feedback.rescaled(1 / sizes)), grid.scale), sizes)
         paired = recipe.integer and self.settings.cpu == "any" and not layer.depthwise
         grid = Container.around(weights, paired, least)
         if recipe.bits == 8:

@@ -72,6 +72,20 @@ class Int8(IntegerEncoding):
 
 
 @dataclass(frozen=True, eq=False)
+class RowScaled(Encoding):
+    """For rows of very unequal size, such as the weights of raw features, which one grid cannot serve."""
+
+    inner: Encoding
+    factors: Array
+
+    def restore(self) -> Array:
+        return np.asarray(self.inner.restore() * self.factors[:, None])
+
+    def floats(self, editor: Editor) -> Value:
+        return editor.op("Mul", self.inner.floats(editor), self.factors[:, None])
+
+
+@dataclass(frozen=True, eq=False)
 class Int8Rows(Encoding):
     """An embedding table, with a scale for each row."""
 

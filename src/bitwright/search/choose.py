@@ -83,7 +83,7 @@ class Search:
         self._rate = self._exchange_rate(measured)
         measured = _with_activations_of(self.trials[-1], measured)
         self.verdicts: dict[str, Verdict] = {
-            name: rails.judge(found, self.drop(found.loss), config, bench.pinned.get(name, ""), bench.plain)
+            name: rails.judge(found, self.drop, config, bench.pinned.get(name, ""), bench.plain)
             for name, found in measured.findings.items()
         }
         self.program = Program(measured, {name: verdict.allowed for name, verdict in self.verdicts.items()})

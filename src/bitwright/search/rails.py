@@ -1,17 +1,38 @@
 """The config's guard rails: what each layer's sensitivity allows."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from bitwright.records.config import AnalysisConfig
 from bitwright.records.findings import Finding, Verdict
 from bitwright.records.plan import Recipe
 
+_RUINOUS = 0.05
+
 
 def judge(
-    finding: Finding, sensitivity: float, config: AnalysisConfig, pinned: str, plain: Recipe
+    finding: Finding, drop: Callable[[float], float], config: AnalysisConfig, pinned: str, plain: Recipe
 ) -> Verdict:
-    """`plain` is the recipe that leaves a layer as it is."""
-    recipes = tuple(finding.costs)
+    """`drop` turns a loss into a share of the metric, and `plain` is the recipe that leaves a layer as it is.
+
+    Where no 8-bit range can hold a layer's activations, as with one huge bias, its 8-bit form is that with
+    float compute, and its weights can still shrink.
+    """
+    recipes, sensitivity, stored = tuple(finding.costs), drop(finding.loss), finding.costs.get(Recipe(8))
     if pinned:
         return Verdict(sensitivity, "pinned", f"Keep in float: {pinned}.", recipes)
+    if sensitivity > _RUINOUS and stored and drop(stored.loss) < sensitivity / 4:
+        verdict = _by_thresholds(tuple(r for r in recipes if not r.integer), drop(stored.loss), config, plain)
+        cost = f"lose {sensitivity:.0%}" if sensitivity < 1 else "ruin the output"
+        return replace(
+            verdict, advice=f"8-bit activations would {cost}, so they stay in float. {verdict.advice}"
+        )
+    return _by_thresholds(recipes, sensitivity, config, plain)
+
+
+def _by_thresholds(
+    recipes: tuple[Recipe, ...], sensitivity: float, config: AnalysisConfig, plain: Recipe
+) -> Verdict:
     if sensitivity > config.fp32_threshold:
         advice = f"Keep in float: over the float threshold of {config.fp32_threshold:g}."
         return Verdict(sensitivity, "critical", advice, (plain,) if plain in recipes else recipes[:1])

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from metrics.scoring import Case, pictures, scenes, score, tones, transcripts, yolo
 from scipy.special import softmax
+from scoring import Case, pictures, scenes, score, tones, transcripts, yolo
 
 from bitwright import InputError
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from metrics.scoring import Case, score
 from scipy.special import expit, log_softmax, softmax
 from scipy.stats import spearmanr
+from scoring import Case, score
 
 from bitwright import BitwrightWarning
 from bitwright.analysis.metrics import choose_metric

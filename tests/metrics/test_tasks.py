@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from metrics.scoring import Case, pictures, scenes, score, tones, transcripts, yolo
 from scipy.special import logit
 from scipy.stats import spearmanr
+from scoring import Case, pictures, scenes, score, tones, transcripts, yolo
 
 from bitwright import InputError
 from bitwright.analysis.metrics.ctc import edit_distance

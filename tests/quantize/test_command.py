@@ -91,7 +91,13 @@ def test_a_full_disk_loses_nothing(job, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing_behind(job, tmp_path, how):
     before = contents(tmp_path)
-    with subprocess.Popen([*COMMAND, *map(str, job)], stderr=subprocess.PIPE, text=True) as process:
+    # A test run in the background inherits an ignored SIGINT, unlike a user's terminal.
+    options = {
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "preexec_fn": lambda: signal.signal(how, signal.SIG_DFL),
+    }
+    with subprocess.Popen([*COMMAND, *map(str, job)], **options) as process:
         assert process.stderr.readline().startswith("prepare")
         process.send_signal(how)
         assert "Traceback" not in process.stderr.read()

@@ -114,7 +114,7 @@ class Editor:
         """An initializer. Small equal ones are shared."""
         data = np.asarray(array, order="C")
         if data.nbytes >= INLINE_BYTES:
-            return self.initializer(ir.Tensor(data))
+            return self.initializer(self.store.put(data) if self.store.frugal else ir.Tensor(data))
         return self.once((data.dtype, data.shape, data.tobytes()), lambda: self.initializer(ir.Tensor(data)))
 
     def node(self, kind: str, inputs: Sequence[Operand], outputs: int, domain: str, **attrs: Any) -> ir.Node:

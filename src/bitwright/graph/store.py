@@ -22,6 +22,8 @@ class Store:
         self.folder = folder
         self._lock = threading.Lock()
         self._numbers = itertools.count()
+        self.frugal = False
+        """Set for a model so large that even its quantized weights should wait here, and not in graphs."""
 
     def new_path(self, suffix: str) -> Path:
         return self.folder / f"{next(self._numbers)}{suffix}"

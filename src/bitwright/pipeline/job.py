@@ -36,6 +36,7 @@ Preflight = Callable[[Source, Loaded], None]
 """Checks, before the long work, that the result can be written."""
 _EVIDENCE_SAMPLES = 32
 _LEAST_BATCHES = 2
+_FRUGAL_BYTES = 10**9
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +144,7 @@ def open_job(
     with cluster.guard(), workspace() as store, resolve_model(model, data, reading, progress) as source:
         progress("prepare", 0, 1)
         loaded = load(source.onnx, store)
+        store.frugal = loaded.nbytes > _FRUGAL_BYTES
         if preflight and cluster.is_root:
             preflight(source, loaded)
         prepared = _prepared(loaded, store)

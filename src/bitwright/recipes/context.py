@@ -22,7 +22,7 @@ from bitwright.weights.codebook import round_coded
 from bitwright.weights.feedback import Feedback
 from bitwright.weights.int8 import Container, round_int8
 
-_CACHED_WEIGHTS = 400_000_000
+_CACHED_WEIGHTS = 600_000_000
 _FAINT_ROW = 0.02
 _BIAS_CODES = 2**29  # leaves room in int32 for the products that are added to it
 

@@ -1,10 +1,7 @@
 """Runs models in ONNX Runtime."""
 
-import ctypes
-import gc
 import os
 import re
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -40,13 +37,6 @@ def options(threads: int) -> ort.SessionOptions:
     chosen.intra_op_num_threads, chosen.log_severity_level = threads, 4
     chosen.add_session_config_entry("session.force_spinning_stop", "1")
     return chosen
-
-
-def release_memory() -> None:
-    """Edited graphs are cycles that hold their weights, and glibc keeps what each thread has freed."""
-    gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 class Session:

@@ -1,7 +1,10 @@
 """A scratch folder that holds large tensors, so that a graph stays light whatever its weights weigh."""
 
+import ctypes
+import gc
 import itertools
 import math
+import sys
 import threading
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from bitwright.records.batch import Array
 INLINE_BYTES = 16 << 10
 _FILE = "weights.bin"
 _PAGE = 4096
+_WORTH_RELEASING = 50_000_000
 
 
 class Store:
@@ -40,6 +44,14 @@ class Store:
         if array.nbytes < INLINE_BYTES:
             return tensor
         return self.put_bytes(tensor.tobytes(), tensor.dtype, tensor.shape)
+
+    def release_memory(self) -> None:
+        """Edited graphs are cycles that hold their weights, and glibc keeps what each thread has freed."""
+        weights = self.folder / _FILE
+        if weights.exists() and weights.stat().st_size > _WORTH_RELEASING:
+            gc.collect()
+            if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+                trim(0)
 
     def read_bytes(self, offset: int, length: int) -> bytes:
         with (self.folder / _FILE).open("rb") as file:

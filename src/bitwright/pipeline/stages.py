@@ -20,7 +20,7 @@ from bitwright.files import PathLike
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import MARK
 from bitwright.graph.save import standalone_bytes
-from bitwright.graph.session import Session, release_memory
+from bitwright.graph.session import Session
 from bitwright.graph.slices import cut
 from bitwright.graph.versions import lower_ir_version
 from bitwright.pipeline.job import Job, tolerance
@@ -94,7 +94,7 @@ def smoothed(job: Job, statistics: Statistics) -> Context:
 
 def build(context: Context, choices: Choices) -> onnx.ModelProto:
     """The model as it will be saved, but for the weights that are still in the store."""
-    release_memory()
+    context.prepared.store.release_memory()
     model = rewrite(context.prepared.proto, choices, context)
     model.metadata_props.add(key=MARK, value="quantized")
     lower_ir_version(model)
@@ -103,7 +103,7 @@ def build(context: Context, choices: Choices) -> onnx.ModelProto:
 
 def _runnable(context: Context, choices: Choices, threads: int = 0) -> Session:
     store = context.prepared.store
-    release_memory()
+    store.release_memory()
     return Session.of(
         freeze(rewrite(context.prepared.proto, choices, context, unpacked=True), store), store, threads
     )

@@ -12,7 +12,7 @@ from bitwright.errors import BudgetError
 from bitwright.graph.load import MAX_FILE_BYTES, load
 from bitwright.graph.noise import draws_random_numbers, freeze
 from bitwright.graph.save import embed_weights, save
-from bitwright.graph.session import Session, release_memory
+from bitwright.graph.session import Session
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.stages import build
 from bitwright.recipes.context import Context
@@ -48,7 +48,7 @@ def _write(context: Context, choices: Choices, external: bool) -> tuple[Path, in
 
 
 def _open(job: Job, path: Path) -> Session:
-    release_memory()
+    job.prepared.store.release_memory()
     if draws_random_numbers(job.loaded.proto):
         store = job.prepared.store
         return Session.of(freeze(load(path, store).proto, store), store)
@@ -82,12 +82,12 @@ def verify(job: Job, context: Context, ladder: Sequence[Choices], budget: float)
     chosen, path = kept
     job.progress("time the result", 0, 1)
     context.forget()
-    release_memory()
+    job.prepared.store.release_memory()
     threads = job.settings.threads
     plain, made = race(
         [Session.of(job.loaded.proto, job.prepared.store, threads), Session(path, threads)], job.timed
     )
-    release_memory()
+    job.prepared.store.release_memory()
     footprints = footprint(job.source.onnx), footprint(path)
     job.progress("time the result", 1, 1)
     return Proof(tuple(rungs), chosen, onnx.load(path), external, (plain, made), footprints)

@@ -41,6 +41,7 @@ test-heavy: .venv-heavy/.ready
 
 bench: .venv-heavy/.ready
 	$(HEAVY)/python benchmarks/models.py $(YARDSTICK)
+	$(HEAVY)/python benchmarks/tasks.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/memory.py
 	$(HEAVY)/python benchmarks/tensors.py
 	$(HEAVY)/python benchmarks/boosting.py $(YARDSTICK)/../data/higgs

@@ -1,6 +1,7 @@
 import hashlib
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -10,9 +11,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from llvmlite.binding import get_host_cpu_features
 from numerics import twins
 
 from bitwright import InputError, NdArrayQTensor, QuantScheme
+from bitwright.numerics.kernels import gemm
 
 quantize = NdArrayQTensor.quantize
 DIRECT = ["q8f", "q8s,block=32", "q4f,block=32,store=u32", "q4f,block=3x96,store=u32,mode=affine", "mxfp4"]
@@ -168,19 +171,37 @@ def portable_check():
         assert_product(quantize(w, scheme) @ x, quantize(w, scheme), x)
 
 
-def test_kernels_run_without_vector_extensions(capsys):
-    settings = {
-        "NUMBA_CPU_NAME": "generic",
-        "NUMBA_CPU_FEATURES": "",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
-    }
-    code = "from numerics.test_products import portable_check; portable_check()"
+def in_child(function, **settings):
+    settings |= {"PYTHONPATH": str(Path(__file__).parents[1])}
+    code = f"from numerics.test_products import {function}; {function}()"
     child = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
     )
     assert child.returncode == 0, child.stderr
+    return child.stdout
+
+
+def test_kernels_run_without_vector_extensions(capsys):
     portable_check()
-    assert child.stdout == capsys.readouterr().out
+    assert (
+        in_child("portable_check", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == capsys.readouterr().out
+    )
+
+
+def print_gemm_assembly():
+    q = quantize(np.ones((32, 32)))
+    q @ np.ones((32, 32))
+    print(*gemm.multiply.inspect_asm().values())
+
+
+@pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="needs AVX2")
+def test_the_matrix_product_keeps_its_sums_in_registers(tmp_path):
+    """Tuning for Zen 3 is the hard case: left to itself, LLVM spills them, which halves the speed."""
+    assembly = in_child("print_gemm_assembly", NUMBA_CPU_NAME="znver3", NUMBA_CACHE_DIR=str(tmp_path))
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", assembly, re.MULTILINE)
+    inner = [body for _, body in loops if body.count("vfmadd") >= 12]
+    assert len(inner) == 2
+    assert not any("(%rsp)" in body for body in inner)
 
 
 @pytest.mark.parametrize("scheme", DIRECT[:3] + DIRECT[4:])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from bitwright.numerics.formats import AccPrecision, QuantValue, float_info
 from bitwright.numerics.kernels import dot, gemm
 from bitwright.numerics.kernels.blocks import Blocks
-from bitwright.numerics.kernels.byte_dot import byte_dot
+from bitwright.numerics.kernels.byte_dot import Split, byte_dot, split
 from bitwright.numerics.kernels.threads import run, thread_count
 from bitwright.numerics.qparams import frozen
 from bitwright.numerics.scheme import QuantScheme
@@ -106,8 +106,12 @@ def _by_dot(weights: Stored, x: Floats, integer: bool) -> Floats | None:
     outputs, rows = matrix.grid_rows.size, max(_TASK // matrix.columns // 4, 1) * 4
     plain_bytes = matrix.bits == 8 and weights.scheme.value.is_integer and not matrix.affine
     if plain_bytes and matrix.width % dot.GROUP == 0 and not integer:
+        words, scales, blocks, usable = split(frozen(x.T), matrix.width)
+        if not usable:
+            return None
         out = np.empty((x.shape[1], outputs), np.float32)
-        return None if run(byte_dot, -(-outputs // rows), rows, matrix, frozen(x.T), out) else out.T
+        run(byte_dot, -(-outputs // rows), rows, matrix, Split(words, scales, blocks), out)
+        return out.T
     if integer not in weights.plans:
         weights.plans[integer] = _dot_plan(weights, integer)
     if weights.plans[integer] is None:

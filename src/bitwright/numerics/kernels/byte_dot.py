@@ -1,74 +1,111 @@
-"""Products of symmetric int8 codes and float vectors, which convert each code as it is read."""
+"""Products of symmetric int8 codes and float vectors, in integer arithmetic.
 
-from typing import Any
+A vector is held as in `dot`, in fixed point with a scale for each group of 32, here as two int16 digits.
+Widening the codes as they are read takes fewer cycles than transposing them, or turning them into floats.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.numerics.kernels import instructions as cpu
 from bitwright.numerics.kernels.blocks import Blocks
-from bitwright.numerics.kernels.dot import GROUP
+from bitwright.numerics.kernels.dot import FRACTION_BITS, GROUP, scale_group
 from bitwright.numerics.kernels.simd import Pointer, Value, Variable, constant, routine, steps, when
-from bitwright.numerics.kernels.threads import Work, first_task, next_task, raise_flag, vector_kernel
+from bitwright.numerics.kernels.threads import Work, first_task, next_task, vector_kernel
 
 _STREAMS = 4  # rows read side by side: one stream alone cannot keep the memory busy
 _AHEAD = 1024
+_LOW_BITS = 8
+_LARGEST = 2 ** (FRACTION_BITS + 1) - 1  # a lane's four products with -128 must fit in int32
 
 
-def _on_top(twice: Value, start: int) -> Value:
-    """Eight codes times 2**24, from sixteen that are in both halves, by one shuffle within each half."""
-    picks = [i // 16 * 16 + start + i // 4 if i % 4 == 3 else 32 for i in range(32)]
-    return twice.shuffle(picks, constant([0] * 32, "u1")).view("i4")
+class Split(NamedTuple):
+    """Vectors, one a row. Each group has its low digits, then its high ones."""
+
+    digits: NDArray[np.int16]
+    scales: NDArray[np.float32]
+    blocks: NDArray[np.int64]
+    """Each group's block in a row of the matrix."""
 
 
 @routine()
-def _dot_rows(matrix: Any, first: Value, gap: Value, last: Value, x: Pointer, out: Pointer) -> None:
+def _split_group(whole: Pointer, out: Pointer) -> None:
+    numbers = whole.load(GROUP).at_most(_LARGEST).at_least(-_LARGEST)
+    out.store((numbers & (2**_LOW_BITS - 1)).to("i2"))
+    (out + GROUP).store((numbers >> _LOW_BITS).to("i2"))
+
+
+@vector_kernel(_nrt=True)
+def split(
+    x: NDArray[np.float32], width: int
+) -> tuple[NDArray[np.int16], NDArray[np.float32], NDArray[np.int64], bool]:
+    """The fields of `Split` for the rows of `x`, and whether this kernel can take them."""
+    count, columns = x.shape
+    groups = (columns - 1) // GROUP + 1
+    digits, scales = np.empty((count, 2 * GROUP * groups), np.int16), np.empty((count, groups), np.float32)
+    blocks, whole, unused = np.empty(groups, np.int64), np.empty(GROUP, np.int32), np.zeros(1, np.float32)
+    for row in range(count):
+        for group in range(groups):
+            at = group * GROUP
+            blocks[group] = at // width
+            scales[row, group] = scale_group(x[row, at:], columns - at, False, whole, unused)
+            if np.isnan(scales[row, group]):
+                return digits, scales, blocks, False
+            _split_group(whole, digits[row, 2 * at :])
+    return digits, scales, blocks, True
+
+
+def _group_sums(codes: Pointer, count: Value | None, digits: list[Value]) -> Value:
+    a, b = ((codes + i).view("i1").load(16, None if count is None else count - i).to("i2") for i in (0, 16))
+    low, high = (cpu.word_products(a, digits[i]) + cpu.word_products(b, digits[i + 1]) for i in (0, 2))
+    return cpu.in_order((low + (high << _LOW_BITS)).to("f4"))
+
+
+@routine()
+def _dot_rows(
+    matrix: Any,
+    first: Value,
+    gap: Value,
+    last: Value,
+    digits: Pointer,
+    group_scales: Pointer,
+    blocks: Pointer,
+    out: Pointer,
+) -> None:
     """The products with the rows `first`, `first + gap` and so on, none of them past `last`."""
     rows = [(first + gap * stream).at_most(last) for stream in range(_STREAMS)]
     sources = [matrix.codes + row * matrix.row_bytes for row in rows]
     scales = [matrix.scales + (matrix.grid_rows + row).load() * matrix.grid_columns for row in rows]
     totals = [Variable(constant([0] * 8, "f4")) for _ in rows]
-    block, edge = Variable(constant(0, "i8")), Variable(matrix.width)
 
-    def add_group(at: Value, count: Value | None) -> None:
-        def left(skipped: int) -> Value | None:
-            return None if count is None else count - skipped
+    def add_group(group: Value, count: Value | None) -> None:
+        at, block, own = group * GROUP, (blocks + group).load(), (group_scales + group).load().splat(8)
+        inputs = [(digits + at * 2 + 16 * i).load(16) for i in range(4)]
+        sums = [_group_sums(source + at, count, inputs) for source in sources]
+        for part, scale, total in zip(sums, scales, totals, strict=True):
+            total.value = part.apply("fmuladd", own * (scale + block).load(), total.value)
 
-        crossed = at >= edge.value
-        block.value, edge.value = block.value + crossed, crossed.select(edge.value + matrix.width, edge.value)
-        inputs = [(x + at + start).load(8, left(start)) for start in range(0, GROUP, 8)]
-        for source, scale, total in zip(sources, scales, totals, strict=True):
-            loads = [
-                cpu.in_order((source + at + i).load(16, left(i)).shuffle([*range(16)] * 2)) for i in (0, 16)
-            ]
-            weights = [_on_top(load, start).to("f4") for load in loads for start in (0, 8)]
-            part = weights[0] * inputs[0]
-            for weight, values in zip(weights[1:], inputs[1:], strict=True):
-                part = weight.apply("fmuladd", values, part)
-            total.value = part.apply("fmuladd", (scale + block.value).load(), total.value)
-
-    whole = matrix.columns & -GROUP
-    with steps(0, whole, GROUP) as at:
+    whole = matrix.columns // GROUP
+    with steps(0, whole) as group:
         for source in sources:
-            (source + at + _AHEAD).prefetch()
-        add_group(at, None)
-    with when(whole < matrix.columns):
-        add_group(whole, matrix.columns - whole)
+            (source + group * GROUP + _AHEAD).prefetch()
+        add_group(group, None)
+    with when(whole * GROUP < matrix.columns):
+        add_group(whole, matrix.columns - whole * GROUP)
     for row, total in zip(rows, totals, strict=True):
-        (out + row).store(total.value.fold(Value.__add__) * 2.0**-24)
+        (out + row).store(total.value.fold(Value.__add__))
 
 
 @vector_kernel()
-def byte_dot(work: Work, rows: int, matrix: Blocks, x: NDArray[np.float32], out: NDArray[np.float32]) -> None:
-    """Vectors are rows of `x` and `out`. Flags a result that is not finite: it may have overflowed early."""
+def byte_dot(work: Work, rows: int, matrix: Blocks, x: Split, out: NDArray[np.float32]) -> None:
+    """Each vector's products are a row of `out`."""
     task = first_task(work)
     while task >= 0:
         top, last = task * rows, min((task + 1) * rows, out.shape[1]) - 1
         gap = (last - top) // _STREAMS + 1
-        for vector in range(len(x)):
+        for vector in range(len(out)):
             for row in range(top, top + gap):
-                _dot_rows(matrix, row, gap, last, x[vector], out[vector])
-            for row in range(top, last + 1):
-                if not np.isfinite(out[vector, row]):
-                    raise_flag(work)
+                _dot_rows(matrix, row, gap, last, x.digits[vector], x.scales[vector], x.blocks, out[vector])
         task = next_task(work)

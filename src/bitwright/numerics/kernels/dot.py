@@ -36,7 +36,7 @@ _STREAMS = {BYTES: 4, NIBBLES: 1, E2M1: 1}  # rows read side by side: one cannot
 _AHEAD = 4096  # bytes, over all the streams
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _OFFSETS = {BYTES: 0, NIBBLES: 8, E2M1: 12}  # added to each weight, to make it unsigned
-_FRACTION_BITS = 21  # with the leading bit and the sign, all that lets a lane's sum fit in int32
+FRACTION_BITS = 21  # with the leading bit and the sign, all that lets a lane's sum fit in int32
 _WIDE_DIGIT = 11
 _FLOAT_RANGE = 2.0**-64, 2.0**64  # of a group's peak, so that products of scales stay normal numbers
 
@@ -95,12 +95,12 @@ def plan(layout: int, integer: bool, columns: int, width: int) -> Plan:
 
 
 @routine("float32")
-def _scale_group(x: Pointer, count: Value, integer: Value, whole: Pointer, total: Pointer) -> Value:
+def scale_group(x: Pointer, count: Value, integer: Value, whole: Pointer, total: Pointer) -> Value:
     """Write a group as whole numbers and return their scale, or NaN if it cannot be done."""
     values = x.load(GROUP, count)
     bits = (values.view("i4") & MAGNITUDE).fold(Value.at_least)
     peak, tiny = bits.view("f4"), float(np.finfo(np.float32).smallest_subnormal)
-    power_of_two = (bits & EXPONENT).view("f4") * 2.0**-_FRACTION_BITS
+    power_of_two = (bits & EXPONENT).view("f4") * 2.0**-FRACTION_BITS
     scale = integer.select(peak / 127, power_of_two).at_least(tiny)
     rounded = (values / scale).apply("rint")
     whole.store(rounded.to("i4"))
@@ -145,7 +145,7 @@ def reorder(
     group_scales = np.zeros(whole.size // GROUP, np.float32)
     for row in range(count):
         for at in range(0, columns, GROUP):
-            scale = _scale_group(
+            scale = scale_group(
                 x[row, at:], columns - at, how.digits.lines == 1, whole[at:], sums[row, at // width :]
             )
             if np.isnan(scale):

@@ -3,6 +3,7 @@
 Each output is summed by one thread, in an order fixed by the shapes alone.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,17 @@ from numpy.typing import NDArray
 
 from bitwright.numerics.kernels.blocks import Blocks, decode_span
 from bitwright.numerics.kernels.codes import Format, round_float
-from bitwright.numerics.kernels.simd import Pointer, Value, Variable, choose, constant, routine, stack, steps
+from bitwright.numerics.kernels.simd import (
+    Pointer,
+    Value,
+    Variable,
+    apart,
+    choose,
+    constant,
+    routine,
+    stack,
+    steps,
+)
 from bitwright.numerics.kernels.threads import Work, first_task, next_task, vector_kernel
 
 Floats = NDArray[np.float32]
@@ -59,6 +70,21 @@ def narrow_sums(terms: Floats, accumulator: Accumulator, out: Floats) -> None:
             out[column] = _add_narrow(out[column], terms[row, column], accumulator)
 
 
+def _tile_sums(
+    row_stride: int, depth_stride: int, panel: Pointer, strip: Pointer, depth: Value, out: Pointer
+) -> None:
+    sums = [[Variable(constant([0] * 8, "f4")) for _ in range(2)] for _ in range(_TILE_ROWS)]
+    with steps(0, depth) as k:
+        inputs = [(strip + k * _TILE_COLUMNS + half).load(8) for half in (0, 8)]
+        for row, halves in enumerate(sums):
+            weight = (panel + k * depth_stride + row * row_stride).load()
+            for values, total in zip(inputs, halves, strict=True):
+                total.value = values.apply("fmuladd", weight, total.value)
+    for row, halves in enumerate(sums):
+        for half, total in enumerate(halves):
+            (out + (row * _TILE_COLUMNS + 8 * half)).store(total.value)
+
+
 @routine()
 def _tile(
     panel: Pointer,
@@ -75,19 +101,10 @@ def _tile(
     spilled = stack("f4", _TILE_ROWS * _TILE_COLUMNS)
 
     def wide(row_stride: int, depth_stride: int) -> None:
-        sums = [[Variable(constant([0] * 8, "f4")) for _ in range(2)] for _ in range(_TILE_ROWS)]
         for row in range(_TILE_ROWS):
             (out + stride * row).prefetch()
             (out + stride * row + (_TILE_COLUMNS - 1)).prefetch()
-        with steps(0, depth) as k:
-            inputs = [(strip + k * _TILE_COLUMNS + half).load(8) for half in (0, 8)]
-            for row, halves in enumerate(sums):
-                weight = (panel + k * depth_stride + row * row_stride).load()
-                for values, total in zip(inputs, halves, strict=True):
-                    total.value = values.apply("fmuladd", weight, total.value)
-        for row, halves in enumerate(sums):
-            for half, total in enumerate(halves):
-                (spilled + (row * _TILE_COLUMNS + 8 * half)).store(total.value)
+        apart(partial(_tile_sums, row_stride, depth_stride), panel, strip, depth, spilled)
         with steps(0, rows.at_most(_TILE_ROWS)) as line:
             target = out + stride * line
             target.store(

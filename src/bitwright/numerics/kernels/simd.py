@@ -223,10 +223,21 @@ def index(number: Value | int) -> Value:
     return number.to("i8") if isinstance(number, Value) else constant(number, "i8")
 
 
+def _as_written() -> Any:
+    """Marks a loop. For some processors, such as Zen 3, LLVM would unroll it and run out of registers."""
+    module = builder().module
+    hint = module.add_metadata(["llvm.loop.unroll.runtime.disable"])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, hint)
+    return loop
+
+
 @contextmanager
 def steps(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
     with cgutils.for_range_slice(builder(), index(start).raw, index(stop).raw, index(step).raw) as (at, _):
         yield Value(at, "i8")
+        last = builder().block
+    last.terminator.set_metadata("llvm.loop", _as_written())
 
 
 @contextmanager
@@ -250,6 +261,21 @@ def choose(condition: Value | bool, yes: Callable[[], Any], no: Callable[[], Any
     for value, block in results:
         merged.add_incoming(value.raw, block)
     return Value(merged, results[0][0].dtype)
+
+
+def apart(emit: Callable[..., None], *arguments: "Value | Pointer") -> None:
+    """Call `emit` as a function of its own, so that a loop which needs every register gets them."""
+    module, kinds = builder().module, [argument.raw.type for argument in arguments]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), module.get_unique_name("apart"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    token = _emitting.set((_emitting.get()[0], ir.IRBuilder(function.append_basic_block())))
+    try:
+        emit(*(type(given)(raw, given.dtype) for given, raw in zip(arguments, function.args, strict=True)))
+        builder().ret_void()
+    finally:
+        _emitting.reset(token)
+    builder().call(function, [argument.raw for argument in arguments])
 
 
 def _wrap(kind: Any, raw: Any) -> Any:

@@ -223,21 +223,10 @@ def index(number: Value | int) -> Value:
     return number.to("i8") if isinstance(number, Value) else constant(number, "i8")
 
 
-def _as_written() -> Any:
-    """Marks a loop. For some processors, such as Zen 3, LLVM would unroll it and run out of registers."""
-    module = builder().module
-    hint = module.add_metadata(["llvm.loop.unroll.runtime.disable"])
-    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, hint)
-    return loop
-
-
 @contextmanager
 def steps(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
     with cgutils.for_range_slice(builder(), index(start).raw, index(stop).raw, index(step).raw) as (at, _):
         yield Value(at, "i8")
-        last = builder().block
-    last.terminator.set_metadata("llvm.loop", _as_written())
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def bound_warning(report: Data) -> str | None:
 
 def speed_note(report: Data) -> str | None:
     if report["speed"]["processor"]["dot_product"] is False and report["speed"]["faster"] < 1.5:
-        return "This processor lacks int8 dot-product instructions (VNNI), so integer kernels gain little."
+        return "This processor lacks int8 dot-product instructions (VNNI), which limits the speed-up."
     return None
 
 

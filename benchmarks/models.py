@@ -29,10 +29,10 @@ ROWS = {
         "ort_4bit",
         "nncf",
     ],
-    "distilbert": ["default", "--prefer=speed", "ort_dynamic", "ort_4bit"],
-    "resnet50": ["default", "--prefer=speed", "--max-drop=2", "ort_static", "nncf"],
-    "vit": ["default", "ort_dynamic"],
-    "smollm": ["default", "--max-drop=5", "ort_dynamic", "ort_4bit"],
+    "distilbert": ["default", "--prefer=speed", "--effort=quick", "ort_dynamic", "ort_4bit"],
+    "resnet50": ["default", "--prefer=speed", "--max-drop=2", "--effort=quick", "ort_static", "nncf"],
+    "vit": ["default", "--effort=quick", "ort_dynamic"],
+    "smollm": ["default", "--max-drop=5", "--effort=quick", "ort_dynamic", "ort_4bit"],
 }
 # One recipe for all layers, each followed by the search at that file's size.
 for width in (3, 4):

@@ -47,6 +47,13 @@ def test_speed_means_integer_kernels_within_the_budget(make):
     assert result.report["accuracy"]["drop"] <= result.report["accuracy"]["upper_bound"] <= 5
 
 
+def test_where_memory_is_the_limit_time_follows_the_bytes_read(monkeypatch):
+    monkeypatch.setattr("bitwright.analysis.latency._seconds_per_byte", lambda layers: 1e-3)
+    result = quantize(lopsided(), 5)
+    (chosen,) = (point for point in result.report["front"] if point["chosen"])
+    assert chosen["estimated_faster"] == pytest.approx(4, rel=0.01)
+
+
 def test_a_looser_budget_buys_a_smaller_file():
     net = lopsided()
     results = {budget: quantize(net, budget, prefer="size", config="aggressive") for budget in (1, 4, 15)}

@@ -7,6 +7,7 @@ what they are on most. Every speed that is reported as measured is free of that 
 
 import json
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,8 +26,10 @@ from bitwright.records.findings import Link
 from bitwright.records.layer import Layer
 from bitwright.records.plan import FLOAT, INTEGER_KERNELS, Recipe
 from bitwright.records.progress import Progress, track
+from bitwright.weights.blocks import BLOCK
 
 _RUNS = 9
+_CACHE_BYTES = 32 << 20
 _CREDITED = 0.45
 _LEVEL, _JITTER = 1.6, 25e-6
 # Each of these does the static kernel's work and more, whatever a noisy clock says.
@@ -110,7 +113,25 @@ def _profile(sessions: Sequence[Session], inputs: Tensors) -> list[dict[tuple[st
     return found
 
 
-def _time_layer(layer: Layer, recipes: Sequence[Recipe], shape: tuple[int, ...], context: Context) -> Timing:
+def _seconds_per_byte(layers: Sequence[Layer]) -> float:
+    """How long weights take to arrive from memory, in a model too large for the processor's cache."""
+    nbytes = 4 * sum(layer.size for layer in layers if layer.sites)
+    if nbytes < _CACHE_BYTES:
+        return 0.0
+    weights = np.ones(min(nbytes, 4 * _CACHE_BYTES) // 4, np.float32)
+    return min(timeit.repeat(weights.max, number=1, repeat=3)) / weights.nbytes
+
+
+def _bytes_read(layer: Layer, recipe: Recipe) -> float:
+    if recipe.kernel == "nbits":
+        return layer.size * (recipe.bits / 8 + 4 / BLOCK)
+    return layer.size * (1 if recipe.integer else 4)
+
+
+def _time_layer(
+    layer: Layer, recipes: Sequence[Recipe], shape: tuple[int, ...], context: Context, per_byte: float
+) -> Timing:
+    """Run alone, a layer finds its weights in the cache. In the model, it must at least wait for them."""
     store, sessions = context.prepared.store, {}
     model = _alone(layer, context.prepared.proto, len(shape))
     for recipe in recipes:
@@ -125,7 +146,8 @@ def _time_layer(layer: Layer, recipes: Sequence[Recipe], shape: tuple[int, ...],
     seconds, conversion = {}, 0.0
     for recipe, nodes in zip(sessions, _profile(list(sessions.values()), inputs), strict=True):
         around = sum(t for (_, op), t in nodes.items() if op in _CONVERSIONS and layer.kind == "conv")
-        seconds[recipe] = max(sum(nodes.values()) - around, 5e-7) * len(layer.sites)
+        waiting = per_byte * _bytes_read(layer, recipe)
+        seconds[recipe] = max(sum(nodes.values()) - around, waiting, 5e-7) * len(layer.sites)
         conversion = max(conversion, around)
     return Timing(seconds, conversion)
 
@@ -147,6 +169,7 @@ def time_layers(
 ) -> dict[str, Timing]:
     timings: dict[str, Timing] = {}
     known: dict[object, Timing] = {}
+    per_byte = _seconds_per_byte(context.prepared.layers) / context.settings.threads
     for layer in track(context.prepared.layers, "time kernels", progress):
         kernels = [
             r for r in menus[layer.name] if r == FLOAT or r.kernel == "nbits" or (r.bits == 8 and r.integer)
@@ -157,7 +180,8 @@ def time_layers(
             continue
         key = (layer.shape, layer.order, layer.window, len(layer.sites), shape, *kernels)
         if key not in known:
-            known[key] = _time_layer(layer, kernels, tuple(max(length, 1) for length in shape), context)
+            shape = tuple(max(length, 1) for length in shape)
+            known[key] = _time_layer(layer, kernels, shape, context, per_byte)
         timings[layer.name] = known[key]
     return timings
 

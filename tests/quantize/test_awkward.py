@@ -1,5 +1,7 @@
 """Models as people really have them."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ from models import Net, error, kernels, mlp, relative, run, session
 from onnx import TensorProto, helper, numpy_helper
 
 import bitwright
+from bitwright.records.settings import EFFORTS
 
 
 def masked(net, hide):
@@ -318,9 +321,11 @@ def test_layers_that_set_an_output_length_stay_exact():
         assert made.run(None, inputs)[0].shape == original.run(None, inputs)[0].shape
 
 
-def test_a_decoder_is_scored_by_perplexity_and_timed_by_the_token(tmp_path):
+@pytest.mark.parametrize("effort", ["normal", "quick"])
+def test_a_decoder_is_scored_by_perplexity_and_timed_by_the_token(tmp_path, monkeypatch, effort):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
+    monkeypatch.setitem(EFFORTS, "quick", replace(EFFORTS["quick"], probes=1e-9))  # as for a deep model
     net, words = Net(), [f"w{number}" for number in range(1200)]
     tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -331,7 +336,8 @@ def test_a_decoder_is_scored_by_perplexity_and_timed_by_the_token(tmp_path):
     x = net.op("Add", x, net.op("ReduceMean", keys, axes=[2], keepdims=0))
     net.output(net.linear(x, 64, 1200), "N", "T", 1200, name="logits")
     net.output(keys, "N", 1, "S", 64, name="present.0.key")
-    report = bitwright.quantize(net.model(), tmp_path / "text.txt", tokenizer=tokenizer, max_length=32).report
+    options = {"tokenizer": tokenizer, "max_length": 40, "effort": effort}
+    report = bitwright.quantize(net.model(), tmp_path / "text.txt", **options).report
     assert report["metric"]["name"] == "perplexity"
     assert report["speed"]["decoding"]
     assert report["speed"]["input_shapes"]["input_ids"] == [1, 1]

@@ -1,4 +1,4 @@
-"""Inputs to time a model on."""
+"""Inputs to time or probe a model on."""
 
 from collections.abc import Sequence
 
@@ -50,6 +50,16 @@ def timing_inputs(signature: Signature, batches: Sequence[Batch], batch_size: in
         return batch.inputs
     rows = np.arange(batch_size) % batch.size
     return {name: x.take(rows, axes[name]) if name in axes else x for name, x in batch.inputs.items()}
+
+
+def first_tokens(signature: Signature, batch: Batch, count: int) -> Batch:
+    """The batch with its texts cut short; as it is, if their length is fixed or they start with padding."""
+    tokens = token_input(signature)
+    if tokens is None or fixed(tokens, 1) or (batch.mask is not None and not batch.mask[:, 0].all()):
+        return batch
+    shape = batch.inputs[tokens.name].shape
+    inputs = {name: x[:, :count].copy() if x.shape == shape else x for name, x in batch.inputs.items()}
+    return Batch(inputs, batch.ids, None, None if batch.mask is None else batch.mask[:, :count])
 
 
 def first_sample(signature: Signature, batch: Batch) -> Batch:

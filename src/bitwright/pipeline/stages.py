@@ -1,6 +1,7 @@
 """The middle stages, from a job to a search: calibrate, smooth, measure."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
@@ -14,13 +15,13 @@ from bitwright.analysis.smooth import smooth
 from bitwright.analysis.survey import difference
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Statistics
-from bitwright.data.decoding import first_sample
+from bitwright.data.decoding import first_sample, first_tokens
 from bitwright.errors import InputError
 from bitwright.files import PathLike
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import MARK
 from bitwright.graph.save import standalone_bytes
-from bitwright.graph.session import Session
+from bitwright.graph.session import RunError, Session
 from bitwright.graph.slices import cut
 from bitwright.graph.versions import lower_ir_version
 from bitwright.pipeline.job import Job, tolerance
@@ -32,6 +33,7 @@ from bitwright.records.findings import Choices, Measured, Trial
 from bitwright.search.choose import Bench, Search
 
 _OBSERVED_SHARE = 2 / 3
+_QUICK_TOKENS = 32
 _SLOWER = 1.25
 _NOTICEABLE_SECONDS = 1e-4
 
@@ -109,16 +111,26 @@ def _runnable(context: Context, choices: Choices, threads: int = 0) -> Session:
     )
 
 
+def _probes(job: Job, unseen: Sequence[Batch]) -> Sequence[Batch]:
+    """A layer has a run on these and one on half of them, each through half of the model on average."""
+    work, signature = job.settings.work, job.loaded.signature
+    allowance = work.probes / (0.85 * len(job.prepared.layers))
+    probes = job.affordable(unseen, allowance, least=1)
+    if allowance >= job.work / 3 or job.split.state:
+        return job.in_order(probes[: max(work.probe_samples // job.first[0].size, 1)])
+    probe = first_sample(signature, probes[0])
+    if job.settings.effort == "quick" and job.metric.name == "perplexity":  # each token is a sample
+        with suppress(RunError):  # the model's axes may claim more freedom than its operators have
+            job.session()((short := first_tokens(signature, probe, _QUICK_TOKENS)).inputs)
+            return [short]
+    return [probe]
+
+
 def searching(job: Job, context: Context, unseen: Sequence[Batch], config: AnalysisConfig) -> Search | None:
     """Measure every layer on every rank. The root alone goes on to search, and gets the result."""
     work, layers = job.settings.work, context.prepared.layers
     menus = measure.menus(context, job.pinned, job.metric.name, job.decoding)
-    # A layer has a run on the probe set and one on half of it, each through half of the model on average.
-    allowance = work.probes / (0.85 * len(layers))
-    probes = job.affordable(unseen, allowance, least=1)
-    if allowance < job.work / 3 and not job.split.state:
-        probes = [first_sample(job.loaded.signature, probes[0])]
-    probes = job.in_order(probes[: max(work.probe_samples // job.first[0].size, 1)])
+    probes = _probes(job, unseen)
     losses = measure_losses(
         context, cut(context.prepared), job.metric, probes, menus, job.cluster, job.progress
     )

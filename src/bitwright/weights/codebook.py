@@ -5,6 +5,7 @@ each block of 32 columns in a row, a gain for each row and a unit for each colum
 each one's scale is searched after error feedback has moved its values, whatever order the rows go in.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -97,14 +98,36 @@ def _search(values: Array, gain: np.float32, nearest_level: Array, multipliers: 
 
 
 @kernel
-def _assign(values: Array, scales: Array, table: Array, nearest: Array, codes: Array) -> Array:
-    restored = np.empty_like(values)
-    for n in range(len(values)):
-        scale = scales[n // BLOCK]
-        cell = min(max((values[n] / scale / _SPAN + 1) * (_CELLS / 2), 0.0), _CELLS - 1.0)
-        codes[n] = nearest[int(cell)]
-        restored[n] = table[codes[n]] * scale
-    return restored
+def _gain(values: Array, columns: int, reach: float) -> np.float32:
+    """A row's size, as a number that float16 holds."""
+    power, peak = 0.0, 0.0
+    for value in values:
+        power, peak = power + np.float64(value) ** 2, max(peak, abs(value))
+    fraction, exponent = math.frexp(min(max((power / columns) ** 0.5, peak / reach, _LEAST_HALF), 1e4))
+    return np.float32(math.ldexp(np.rint(fraction * 2048), exponent - 11))
+
+
+@kernel
+def _round_row(
+    values: Array,
+    columns: int,
+    table: Array,
+    nearest: Array,
+    nearest_level: Array,
+    picks: Array,
+    codes: Array,
+) -> tuple[np.float32, Array, Array]:
+    """Fill in the picks and codes. Returns the gain, the blocks' scales and what the codes stand for."""
+    gain = _gain(values, columns, abs(MULTIPLIERS[-1]) * -table[0])
+    _search(values, gain, nearest_level, MULTIPLIERS, picks)
+    scales, restored = np.empty(len(picks), np.float32), np.empty_like(values)
+    for block in range(len(picks)):
+        scales[block] = scale = MULTIPLIERS[picks[block]] * gain
+        for n in range(block * BLOCK, (block + 1) * BLOCK):
+            cell = min(max((values[n] / scale / _SPAN + 1) * (_CELLS / 2), 0.0), _CELLS - 1.0)
+            codes[n] = nearest[int(cell)]
+            restored[n] = table[codes[n]] * scale
+    return gain, scales, restored
 
 
 @kernel
@@ -151,18 +174,12 @@ def round_coded(weights: Array, bits: int, feedback: Feedback, container: Contai
         step, place = needed[BLOCK - 1 :: BLOCK] * np.float32(1.02), np.argsort(order)
     normalised = np.pad((weights / unit).take(order, 1) if container else weights / unit, ((0, 0), padding))
     table, nearest = levels(bits), _nearest(bits)
-    nearest_level = table[nearest]
+    tables = table, nearest, table[nearest]
     codes, whole = np.zeros(normalised.shape, np.uint8), np.zeros(normalised.shape, np.int8)
     picks, gains = np.zeros((rows, normalised.shape[1] // BLOCK), np.uint8), np.zeros(rows, np.float16)
-    reach = float(abs(MULTIPLIERS[-1]) * -table[0])
 
     def rounder(row: int, values: Array) -> Array:
-        size = max((float(values @ values) / columns) ** 0.5, float(np.abs(values).max()) / reach)
-        gains[row] = min(max(size, _LEAST_HALF), 1e4)
-        gain = np.float32(gains[row])
-        _search(values, gain, nearest_level, MULTIPLIERS, picks[row])
-        scales = MULTIPLIERS[picks[row]] * gain
-        restored = _assign(values, scales, table, nearest, codes[row])
+        gains[row], scales, restored = _round_row(values, columns, *tables, picks[row], codes[row])
         if container and step is not None:
             restored = _contain(scales, table, step, container.partner(whole, row), codes[row], whole[row])
         restored[columns:] = 0

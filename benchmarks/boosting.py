@@ -251,8 +251,8 @@ def child_ranks(rows, trees):
 def ranks(options):
     trees, mpiexec = options.trees, Path(sys.executable).with_name("mpiexec")
     launcher = [str(mpiexec) if mpiexec.exists() else "mpiexec", "-n"]
+    small = _child("ranks", options.rows // 100, trees, launcher=[*launcher, "2"])  # this one compiles
     one, two = (_child("ranks", options.rows, trees, launcher=[*launcher, count]) for count in "12")
-    small = _child("ranks", options.rows // 100, trees, launcher=[*launcher, "2"])
     sent, floats = two["histogram_bytes"] / trees, two["bins"] * 16 / trees
     calls = (two["histograms"] + two["counts"]) / trees + 4
     rows = [

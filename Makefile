@@ -37,7 +37,7 @@ test-heavy: .venv-heavy/.ready
 	$(HEAVY)/pytest -q -m heavy -k 'not sentence_transformers'
 	test -x .venv-loaders/bin/python || $(PYTHON) -m venv .venv-loaders
 	.venv-loaders/bin/python -m pip install --quiet --editable . pytest $(LOADERS)
-	.venv-loaders/bin/pytest -q -m heavy tests/sources/test_drop_in.py -k sentence_transformers
+	.venv-loaders/bin/pytest -q -m heavy tests/models/test_drop_in.py -k sentence_transformers
 
 bench: .venv-heavy/.ready
 	$(HEAVY)/python benchmarks/models.py $(YARDSTICK)

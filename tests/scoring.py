@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 
-from bitwright.analysis.metrics import choose_metric
+from bitwright.metrics import choose_metric
 from bitwright.records.batch import Batch
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec

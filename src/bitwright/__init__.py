@@ -3,82 +3,70 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bitwright import _moved
 from bitwright._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from bitwright import boost as boost
+    from bitwright.boost.gradients import GradientStats as GradientStats
+    from bitwright.calibration.observer import CalibStats as CalibStats
     from bitwright.calibration.observer import Observer as Observer
-    from bitwright.calibration.stats import CalibStats as CalibStats
     from bitwright.errors import BitwrightError as BitwrightError
     from bitwright.errors import BitwrightWarning as BitwrightWarning
     from bitwright.errors import BudgetError as BudgetError
     from bitwright.errors import InputError as InputError
     from bitwright.errors import OutputError as OutputError
-    from bitwright.numerics.formats import AccPrecision as AccPrecision
-    from bitwright.numerics.formats import Propagation as Propagation
-    from bitwright.numerics.formats import QuantMode as QuantMode
-    from bitwright.numerics.formats import QuantStore as QuantStore
-    from bitwright.numerics.formats import QuantValue as QuantValue
-    from bitwright.numerics.formats import ScaleType as ScaleType
-    from bitwright.numerics.gguf_codecs import quantize_gguf as quantize_gguf
-    from bitwright.numerics.gradients import GradientStats as GradientStats
-    from bitwright.numerics.params import QuantizationParams as QuantizationParams
-    from bitwright.numerics.params import QuantizationType as QuantizationType
-    from bitwright.numerics.qparams import QParams as QParams
-    from bitwright.numerics.qtensor import NdArrayQTensor as NdArrayQTensor
-    from bitwright.numerics.scheme import QuantScheme as QuantScheme
-    from bitwright.numerics.tensor_files import load_tensors as load_tensors
-    from bitwright.numerics.tensor_files import save_tensors as save_tensors
-    from bitwright.pipeline.analyze import analyze as analyze
-    from bitwright.pipeline.calibrate import calibrate as calibrate
-    from bitwright.pipeline.checkpoints import pack as pack
-    from bitwright.pipeline.checkpoints import unpack as unpack
-    from bitwright.pipeline.compare import compare as compare
-    from bitwright.pipeline.inspect import inspect as inspect
-    from bitwright.pipeline.quantize import quantize as quantize
-    from bitwright.pipeline.result import Result as Result
+    from bitwright.jobs.analyze import analyze as analyze
+    from bitwright.jobs.calibrate import calibrate as calibrate
+    from bitwright.jobs.compare import compare as compare
+    from bitwright.jobs.inspect import inspect as inspect
+    from bitwright.jobs.quantize import quantize as quantize
+    from bitwright.jobs.result import Result as Result
+    from bitwright.recipes.plan import Plan as Plan
     from bitwright.records.config import AnalysisConfig as AnalysisConfig
     from bitwright.records.config import EfficiencyWeights as EfficiencyWeights
     from bitwright.records.config import NormalizationFactors as NormalizationFactors
-    from bitwright.records.plan import Plan as Plan
+    from bitwright.tensor.files.checkpoints import pack as pack
+    from bitwright.tensor.files.checkpoints import unpack as unpack
+    from bitwright.tensor.files.named import load_tensors as load_tensors
+    from bitwright.tensor.files.named import save_tensors as save_tensors
+    from bitwright.tensor.formats import AccPrecision as AccPrecision
+    from bitwright.tensor.formats import Propagation as Propagation
+    from bitwright.tensor.formats import QuantMode as QuantMode
+    from bitwright.tensor.formats import QuantStore as QuantStore
+    from bitwright.tensor.formats import QuantValue as QuantValue
+    from bitwright.tensor.formats import ScaleType as ScaleType
+    from bitwright.tensor.gguf_codecs import quantize_gguf as quantize_gguf
+    from bitwright.tensor.params import QuantizationParams as QuantizationParams
+    from bitwright.tensor.params import QuantizationType as QuantizationType
+    from bitwright.tensor.qparams import QParams as QParams
+    from bitwright.tensor.qtensor import NdArrayQTensor as NdArrayQTensor
+    from bitwright.tensor.scheme import QuantScheme as QuantScheme
 
-# The whole public surface, with each name's home. Names load on first use, so the import stays quick.
-_HOMES = {
-    "Observer": "calibration.observer",
-    "CalibStats": "calibration.stats",
-    "BitwrightError": "errors",
-    "BitwrightWarning": "errors",
-    "BudgetError": "errors",
-    "InputError": "errors",
-    "OutputError": "errors",
-    "AccPrecision": "numerics.formats",
-    "Propagation": "numerics.formats",
-    "QuantMode": "numerics.formats",
-    "QuantStore": "numerics.formats",
-    "QuantValue": "numerics.formats",
-    "ScaleType": "numerics.formats",
-    "quantize_gguf": "numerics.gguf_codecs",
-    "GradientStats": "numerics.gradients",
-    "QuantizationParams": "numerics.params",
-    "QuantizationType": "numerics.params",
-    "QParams": "numerics.qparams",
-    "NdArrayQTensor": "numerics.qtensor",
-    "QuantScheme": "numerics.scheme",
-    "load_tensors": "numerics.tensor_files",
-    "save_tensors": "numerics.tensor_files",
-    "analyze": "pipeline.analyze",
-    "calibrate": "pipeline.calibrate",
-    "pack": "pipeline.checkpoints",
-    "unpack": "pipeline.checkpoints",
-    "compare": "pipeline.compare",
-    "inspect": "pipeline.inspect",
-    "quantize": "pipeline.quantize",
-    "Result": "pipeline.result",
-    "AnalysisConfig": "records.config",
-    "EfficiencyWeights": "records.config",
-    "NormalizationFactors": "records.config",
-    "Plan": "records.plan",
+# The whole public surface, by module. Names load on first use, so the import stays quick.
+_EXPORTS = {
+    "boost.gradients": "GradientStats",
+    "calibration.observer": "CalibStats Observer",
+    "errors": "BitwrightError BitwrightWarning BudgetError InputError OutputError",
+    "jobs.analyze": "analyze",
+    "jobs.calibrate": "calibrate",
+    "jobs.compare": "compare",
+    "jobs.inspect": "inspect",
+    "jobs.quantize": "quantize",
+    "jobs.result": "Result",
+    "recipes.plan": "Plan",
+    "records.config": "AnalysisConfig EfficiencyWeights NormalizationFactors",
+    "tensor.files.checkpoints": "pack unpack",
+    "tensor.files.named": "load_tensors save_tensors",
+    "tensor.formats": "AccPrecision Propagation QuantMode QuantStore QuantValue ScaleType",
+    "tensor.gguf_codecs": "quantize_gguf",
+    "tensor.params": "QuantizationParams QuantizationType",
+    "tensor.qparams": "QParams",
+    "tensor.qtensor": "NdArrayQTensor",
+    "tensor.scheme": "QuantScheme",
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+_moved.register()
 
 __all__ = sorted(_HOMES)
 

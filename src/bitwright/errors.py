@@ -4,17 +4,25 @@
 class BitwrightError(Exception):
     """Base of every error that bitwright raises on purpose. The message is written for the user."""
 
+    __module__ = "bitwright"
+
 
 class InputError(BitwrightError, ValueError):
     """A model, file, value or option cannot be used. The command exits with 2."""
+
+    __module__ = "bitwright"
 
 
 class OutputError(BitwrightError, OSError):
     """A result cannot be written. What was there before is untouched. The command exits with 2."""
 
+    __module__ = "bitwright"
+
 
 class BudgetError(BitwrightError):
     """No quantized plan keeps the budget. The command exits with 1."""
+
+    __module__ = "bitwright"
 
     def __init__(self, message: str, closest: float | None = None) -> None:
         super().__init__(message)
@@ -24,3 +32,5 @@ class BudgetError(BitwrightError):
 
 class BitwrightWarning(UserWarning):
     """Something that the user should know, which did not stop the job."""
+
+    __module__ = "bitwright"

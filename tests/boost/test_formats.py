@@ -10,8 +10,8 @@ import pytest
 
 from bitwright import InputError
 from bitwright.boost import Classifier, Model, Ranker, Regressor
+from bitwright.boost.jobs import TrainingJob, train_table
 from bitwright.boost.text_format import from_text
-from bitwright.pipeline.boosting import TrainingJob, train_table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bitwright.pipeline.boosting import TrainingJob, train_table
+from bitwright.boost.jobs import TrainingJob, train_table
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 TRAIN = ["-m", "bitwright", "boost", "train"]
@@ -21,7 +21,9 @@ TRAIN = ["-m", "bitwright", "boost", "train"]
 ESTIMATORS = """
 import hashlib, json, sys
 import numpy as np
-from bitwright.boost import Classifier, Ranker, Regressor
+from bitwright.boost import Classifier
+from bitwright.boost import Ranker
+from bitwright.boost import Regressor
 from bitwright.cluster import world
 
 cuts = json.loads(sys.argv[1])

@@ -237,7 +237,7 @@ def test_statistics_do_not_depend_on_the_thread_count(monkeypatch):
     x = np.maximum(np.random.default_rng(0).standard_normal(3_000_001, np.float32), 0)
     observers = []
     for threads in (1, 4, 2):
-        monkeypatch.setattr("bitwright.numerics.kernels.threads.thread_count", lambda n=threads: n)
+        monkeypatch.setattr("bitwright.tensor.kernels.threads.thread_count", lambda n=threads: n)
         observers.append(observe(x))
     assert observers[0] == observers[1] == observers[2]
     assert observers[0].state()["counts"][0] == np.count_nonzero(x == 0)

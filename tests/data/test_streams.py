@@ -3,10 +3,10 @@ import pytest
 from data.samples import numbered, read, spec, takes
 
 from bitwright import BitwrightWarning, InputError
-from bitwright.analysis.metrics import choose_metric
-from bitwright.analysis.streaming import run_in_order
 from bitwright.data.split import open_data
+from bitwright.metrics import choose_metric
 from bitwright.records.reading import Reading
+from bitwright.runtime.driver import run_in_order
 
 X = numbered(400)
 STREAM = takes(

@@ -15,7 +15,7 @@ from bitwright.report.examined import summarize_comparison
 
 @pytest.fixture(autouse=True)
 def _short_race(monkeypatch):
-    monkeypatch.setattr("bitwright.pipeline.compare.race", lambda runs, inputs: race(runs, inputs, 0.01))
+    monkeypatch.setattr("bitwright.jobs.compare.race", lambda runs, inputs: race(runs, inputs, 0.01))
 
 
 def compare(a, b, data, **options):

@@ -5,7 +5,7 @@ from scipy.stats import spearmanr
 from scoring import Case, score
 
 from bitwright import BitwrightWarning
-from bitwright.analysis.metrics import choose_metric
+from bitwright.metrics import choose_metric
 from bitwright.records.batch import Batch
 from bitwright.records.reading import Reading
 from bitwright.records.score import Score
@@ -43,7 +43,7 @@ NOISES = {
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize("draw", [two_classes, many_classes])
 def test_the_class_estimate_is_true_steadier_than_counting_and_bounded(draw, noise, monkeypatch):
-    monkeypatch.setattr("bitwright.analysis.metrics.classes._DRAWS", 20_000)
+    monkeypatch.setattr("bitwright.metrics.classes._DRAWS", 20_000)
     rng = np.random.default_rng(0)
     population = draw(rng, 100_000)
     noisy = NOISES[noise](rng, population)

@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 from scoring import Case, pictures, scenes, score, tones, transcripts, yolo
 
 from bitwright import InputError
-from bitwright.analysis.metrics.ctc import edit_distance
+from bitwright.metrics.ctc import edit_distance
 
 
 def corners(boxes):

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from models import mlp, write
+from graphs import mlp, write
 
 import bitwright
 

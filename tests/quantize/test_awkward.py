@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from models import Net, error, kernels, mlp, relative, run, session
+from graphs import Net, error, kernels, mlp, relative, run, session
 from onnx import TensorProto, helper, numpy_helper
 
 import bitwright

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from models import error, mlp, resnet, write
+from graphs import error, mlp, resnet, write
 
 COMMAND = [sys.executable, "-m", "bitwright"]
 MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.defpath]))

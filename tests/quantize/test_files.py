@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from models import Net, error, mlp, write
+from graphs import Net, error, mlp, write
 
 import bitwright
 from bitwright import InputError, Plan
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Statistics
 from bitwright.graph.store import Store
-from bitwright.pipeline import verify
+from bitwright.jobs import verify
 
 FIXTURES = Path(__file__).with_name("fixtures")
 EIGHT = Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from models import Net, error, kernels, language_model, mlp, relative, replay, resnet, run
+from graphs import Net, error, kernels, language_model, mlp, relative, replay, resnet, run
 from onnx.reference import ReferenceEvaluator
 
 import bitwright

@@ -4,13 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
-from models import Net, error, kernels, mlp, relative, resnet, run
+from graphs import Net, error, kernels, mlp, relative, resnet, run
 
 import bitwright
 from bitwright import AnalysisConfig, BudgetError, InputError, NormalizationFactors
 from bitwright.data.split import open_data
+from bitwright.recipes.plan import FLOAT, Recipe
 from bitwright.records.findings import Cost, Finding, Link, Measured
-from bitwright.records.plan import FLOAT, Recipe
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
 from bitwright.search.program import UNLIMITED, Program, Totals

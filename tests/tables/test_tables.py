@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bitwright import InputError
-from bitwright.data.tables import is_table, open_table, open_text
+from bitwright.tables.table import is_table, open_table, open_text
 
 HEADER = ["Text", "price", "count"]
 ROWS = [

@@ -5,7 +5,7 @@ from bitwright.recipes.nbits import Blocks
 from bitwright.recipes.packed import PackedFloats, PackedIntegers
 from bitwright.weights.blocks import round_blocks
 from bitwright.weights.codebook import round_coded
-from bitwright.weights.feedback import Feedback
+from bitwright.weights.gptq import Feedback
 from bitwright.weights.int8 import Container, round_int8
 
 

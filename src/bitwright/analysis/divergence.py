@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.analysis.likeness import EXACT_DB, Sketch, fitted_snr, match, snr
-from bitwright.analysis.streaming import run_in_order
 from bitwright.graph import protos
-from bitwright.graph.probes import Prober, Run, Shape, steps
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.reading import StatePairs
+from bitwright.runtime.driver import run_in_order
+from bitwright.runtime.probes import Prober, Run, Shape, steps
 
 DIFFERENT_DB = 80.0
 """Under this, a difference is more than the order of float32 arithmetic."""

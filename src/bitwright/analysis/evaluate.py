@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitwright.analysis.metrics import Metric, Reference
-from bitwright.analysis.streaming import run_in_order
-from bitwright.graph.session import Session, in_parallel
+from bitwright.metrics import Metric, Reference
 from bitwright.records.batch import Batch, Tensors
 from bitwright.records.progress import Progress
 from bitwright.records.reading import StatePairs
 from bitwright.records.score import Score
+from bitwright.runtime.driver import run_in_order
+from bitwright.runtime.session import Session
+from bitwright.threads import in_parallel
 
 
 def run_all(

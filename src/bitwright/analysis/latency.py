@@ -18,14 +18,14 @@ import onnx
 
 from bitwright.analysis.survey import Shapes
 from bitwright.graph.editor import Editor, is_op
-from bitwright.graph.session import RunError, Session, options
 from bitwright.recipes.context import Context
+from bitwright.recipes.plan import FLOAT, INTEGER_KERNELS, Recipe
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records.batch import Tensors
 from bitwright.records.findings import Link
 from bitwright.records.layer import Layer
-from bitwright.records.plan import FLOAT, INTEGER_KERNELS, Recipe
 from bitwright.records.progress import Progress, track
+from bitwright.runtime.session import RunError, Session, options
 from bitwright.weights.blocks import BLOCK
 
 _RUNS = 9

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from bitwright.calibration.activations import row_weights
-from bitwright.numerics.rounding import to_codes
 from bitwright.recipes.context import Context
+from bitwright.recipes.plan import HALF, INTEGER_KERNELS, Recipe
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
-from bitwright.records.plan import HALF, INTEGER_KERNELS, Recipe
+from bitwright.tensor.rounding import to_codes
 from bitwright.weights.blocks import BLOCK
-from bitwright.weights.feedback import Feedback
+from bitwright.weights.gptq import Feedback
 
 _COLUMNS = 96
 _TABLE_ROWS = 1024

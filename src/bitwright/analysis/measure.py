@@ -9,9 +9,9 @@ from bitwright.analysis.sensitivity import Losses
 from bitwright.errors import InputError
 from bitwright.recipes import catalog
 from bitwright.recipes.context import Context
+from bitwright.recipes.plan import INTEGER_KERNELS, Recipe
 from bitwright.records.findings import Cost, Finding
 from bitwright.records.layer import Layer
-from bitwright.records.plan import INTEGER_KERNELS, Recipe
 
 # Unpacking at load holds several float copies of all the weights at once, which larger models cannot afford.
 _MOST_UNPACKED_WEIGHTS = 300_000_000

@@ -11,12 +11,13 @@ from bitwright.calibration.activations import Channels, Moments, Shelf, Statisti
 from bitwright.cluster import Cluster
 from bitwright.graph.editor import Editor, name_of
 from bitwright.graph.prepare import Prepared
-from bitwright.graph.session import Session, in_parallel
-from bitwright.graph.slices import Slice, exposing
 from bitwright.recipes.conv import between
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.layer import Layer, Window
 from bitwright.records.progress import Progress
+from bitwright.runtime.session import Session
+from bitwright.runtime.slices import Slice, exposing
+from bitwright.threads import in_parallel
 
 _ROWS_PER_WIDTH = 8
 _LEAST_ROWS = 8192

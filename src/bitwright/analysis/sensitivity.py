@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bitwright.analysis import local
-from bitwright.analysis.metrics import Metric
 from bitwright.cluster import Cluster
-from bitwright.graph.session import RunError, Session, in_parallel
-from bitwright.graph.slices import Slice
+from bitwright.metrics import Metric
 from bitwright.recipes.context import Context
+from bitwright.recipes.plan import FLOAT, Recipe
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records.batch import Batch, Tensors
 from bitwright.records.layer import Layer
-from bitwright.records.plan import FLOAT, Recipe
 from bitwright.records.progress import Progress
+from bitwright.runtime.session import RunError, Session
+from bitwright.runtime.slices import Slice
+from bitwright.threads import in_parallel
 
 _NARROW = Recipe(4)
 _STATIC_WITHIN = 8

@@ -9,9 +9,9 @@ from bitwright.calibration.activations import Statistics, row_weights
 from bitwright.graph.channels import Group, find_groups
 from bitwright.graph.editor import Editor
 from bitwright.graph.prepare import Prepared
-from bitwright.graph.session import in_parallel
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
+from bitwright.threads import in_parallel
 from bitwright.weights.smoothing import Reader, choose_factors
 
 _WORTH_FOLDING = 1.1

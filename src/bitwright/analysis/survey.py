@@ -8,8 +8,8 @@ import numpy as np
 from bitwright.graph.editor import Editor
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
-from bitwright.graph.session import Session
 from bitwright.records.batch import Tensors
+from bitwright.runtime.session import Session
 
 Shapes = Mapping[str, tuple[int, ...]]
 _LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products

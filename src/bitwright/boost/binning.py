@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.boost.dataset import blocks, place
+from bitwright.boost.gradients import random_bits, stream_key
 from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array, count_below, kernel, search_tree
 from bitwright.boost.settings import Settings
 from bitwright.boost.threads import Team
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
-from bitwright.numerics.gradients import random_bits, stream_key
 
 MAX_CATEGORY = (1 << 20) - 1
 """The largest code of a category. A split is stored as one bit for each code up to its largest."""

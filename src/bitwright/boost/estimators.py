@@ -296,6 +296,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 class Ranker(_Estimator):
     """Boosted trees that order the rows of each query, by LambdaRank. Labels are grades from 0 to 30."""
 
+    __module__ = "bitwright.boost"
     _objectives = ("lambdarank",)
 
     lambdarank_truncation_level: int = Settings.lambdarank_truncation_level

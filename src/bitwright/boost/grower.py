@@ -10,6 +10,7 @@ import numpy as np
 from bitwright.boost import growth
 from bitwright.boost.binning import Bins, group_rows
 from bitwright.boost.dataset import blocks, fixed_point_unit, place
+from bitwright.boost.gradients import MAX_BINS, GradientStats, round_rows, stream_key
 from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array
 from bitwright.boost.rows import SHARD_ROWS, add_leaves, fill_entries, route, sum_leaves
 from bitwright.boost.settings import Settings
@@ -18,7 +19,6 @@ from bitwright.boost.threads import Team
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Tree, bit_set
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
-from bitwright.numerics.gradients import MAX_BINS, GradientStats, round_rows, stream_key
 
 T = TypeVar("T")
 MAX_HISTOGRAM_BYTES = 1 << 34

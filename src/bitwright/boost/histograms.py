@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitwright.boost.native import SLOTS, Array, add_row, helper, prefetch
-from bitwright.numerics.jit import inline
+from bitwright.tensor.kernels.jit import inline
 
 LOW = 0xFFFFFFFF
 """The hessian's half of a wide word."""

@@ -19,6 +19,8 @@ from bitwright.files import PathLike, atomic_write
 class Model:
     """Trees, from an estimator's `booster_` or from `Model.load`. It needs no scikit-learn."""
 
+    __module__ = "bitwright.boost"
+
     def __init__(self, ensemble: Ensemble) -> None:
         self._ensemble = ensemble
 

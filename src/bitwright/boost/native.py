@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from bitwright.numerics.jit import kernel_with
+from bitwright.tensor.kernels.jit import kernel_with
 
 Array = NDArray[Any]
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from bitwright.boost import losses
 from bitwright.boost.dataset import Dataset, blocks, weighted_mean
+from bitwright.boost.gradients import GradientStats
 from bitwright.boost.grower import shard_rows
 from bitwright.boost.native import Array
 from bitwright.boost.settings import Settings
 from bitwright.boost.threads import Team
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
-from bitwright.numerics.gradients import GradientStats
 
 MAX_RELEVANCE = 30
 MAX_CLASSES = 10_000

@@ -14,7 +14,7 @@ from bitwright.boost.dataset import blocks
 from bitwright.boost.native import Array, count_below, helper, kernel, search_tree
 from bitwright.boost.threads import Team
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
-from bitwright.numerics.jit import inline
+from bitwright.tensor.kernels.jit import inline
 
 _BLOCK = 512
 _MIN_ROWS, _MAX_NODES, _MAX_WORDS = 16, 1023, 256

@@ -6,8 +6,8 @@ row's number in the shard, then its gradient and hessian codes, which thus trave
 
 import numpy as np
 
+from bitwright.boost.gradients import random_bits
 from bitwright.boost.native import Array, helper, kernel, permute_eight, prefetch
-from bitwright.numerics.gradients import random_bits
 
 SHARD_ROWS = 1 << 16
 _AHEAD = 64

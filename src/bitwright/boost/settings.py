@@ -7,8 +7,8 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from bitwright.boost.gradients import check_bins
 from bitwright.errors import InputError
-from bitwright.numerics.gradients import check_bins
 
 OBJECTIVES = ("regression", "binary", "multiclass", "poisson", "tweedie", "lambdarank")
 _ALIASES = {"l2": "regression", "mse": "regression", "squared_error": "regression", "softmax": "multiclass"}

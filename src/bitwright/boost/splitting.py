@@ -10,7 +10,7 @@ import numpy as np
 
 from bitwright.boost.histograms import LOW
 from bitwright.boost.native import Array, helper, sort_descending
-from bitwright.numerics.jit import inline
+from bitwright.tensor.kernels.jit import inline
 
 RULES = np.dtype(
     [

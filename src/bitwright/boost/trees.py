@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitwright.boost.native import Array
-from bitwright.numerics.jit import inline
+from bitwright.tensor.kernels.jit import inline
 
 CATEGORICAL, MISSING_LEFT = 1, 2
 """Flags in a node's `kind`."""

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from bitwright.calibration.observer import Observer
-from bitwright.numerics.params import QuantizationParams, QuantizationType
 from bitwright.records.batch import Array
+from bitwright.tensor.params import QuantizationParams, QuantizationType
 
 MAX_GRAM_WIDTH = 8192
 """Wider inputs keep only the diagonal of XᵀX, and their layers go without error feedback."""

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.numerics.jit import inline, kernel, kernel_with
-from bitwright.numerics.kernels.threads import Work, first_task, next_task, take_seat, vector_kernel
+from bitwright.tensor.kernels.jit import inline, kernel, kernel_with
+from bitwright.tensor.kernels.threads import Work, first_task, next_task, take_seat, vector_kernel
 
 TABLE = 2**16
 """A float32's bin is its top 16 bits: the sign, the exponent and 7 bits of the mantissa."""

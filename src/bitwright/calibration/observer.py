@@ -1,7 +1,8 @@
-"""A streaming observer of a tensor's values."""
+"""A streaming observer of a tensor's values, and the statistics that it gives."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Self
 
@@ -13,15 +14,39 @@ from numpy.typing import NDArray
 from bitwright.calibration import ranges
 from bitwright.calibration.sketch import NotFiniteError, Sketch, summarize
 from bitwright.calibration.state import State, from_arrays
-from bitwright.calibration.stats import CalibStats
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
-from bitwright.numerics.checks import member, not_finite, real_array
-from bitwright.numerics.params import QuantizationType
+from bitwright.tensor.checks import member, not_finite, real_array
+from bitwright.tensor.params import QuantizationType
 
 METHODS = ("minmax", "percentile", *ranges.SEARCHES)
 _MOST_PIECES = 1024
 _MOST_BINS = 2**24
+
+
+@dataclass(frozen=True)
+class CalibStats:
+    """A summary of values. `p99` is the nearest-rank 99th percentile of their magnitudes."""
+
+    __module__ = "bitwright"
+    min: float
+    max: float
+    mean: float
+    std_dev: float
+    p99: float
+    suggested_scale: float
+
+    @staticmethod
+    def collect(batches: Iterable[Any]) -> "CalibStats":
+        """Pool the values of any iterable of array-likes, in memory that does not grow with the data."""
+        try:
+            stream = iter(batches)
+        except TypeError as error:
+            raise InputError(f"Pass an iterable of batches, not {type(batches).__name__}.") from error
+        observer = Observer()
+        for batch in stream:
+            observer.update(batch)
+        return observer.stats()
 
 
 class Observer:
@@ -30,6 +55,8 @@ class Observer:
     It keeps the values themselves until there are more than `exact_values` in all, and answers from a
     histogram after that. Give each thread its own observer, and merge them.
     """
+
+    __module__ = "bitwright"
 
     def __init__(self, axis: int | None = None, exact_values: int = 2**20) -> None:
         if axis is not None and not (isinstance(axis, int | np.integer) and abs(axis) <= 64):
@@ -160,8 +187,8 @@ class Observer:
             return NotImplemented
         return all(map(np.array_equal, self.state().values(), other.state().values()))
 
-    def __copy__(self) -> Self:
-        return self.from_state(self.state())
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_state, (self.state(),)
 
     def __repr__(self) -> str:
         return f"Observer(axis={self._axis}, count={self.count})"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.calibration import kernels
-from bitwright.numerics.kernels.threads import crew_size, run
+from bitwright.tensor.kernels.threads import crew_size, run
 
 _PER_OCTAVE = 128
 _BIAS = 1074  # makes the key of float64's least subnormal positive; key 0 is the value 0

@@ -16,7 +16,7 @@ from bitwright.records.progress import Progress, silent
 from bitwright.report.escape import printable
 
 if TYPE_CHECKING:
-    from bitwright.pipeline.boosting import TrainingJob, TrainingSummary
+    from bitwright.boost.jobs import TrainingJob, TrainingSummary
 
 _REPORT_SECONDS = 2.0
 Header = Annotated[
@@ -118,9 +118,9 @@ def train(
     checkpoint_seconds: Annotated[float, Option(help="Time between saves of OUTPUT.checkpoint.")] = 30.0,
 ) -> None:
     """Train boosted trees on a table. Run it again to resume, or under mpiexec to use several ranks."""
+    from bitwright.boost.jobs import TrainingJob, train_table
     from bitwright.boost.settings import Settings
     from bitwright.cluster import world
-    from bitwright.pipeline.boosting import TrainingJob, train_table
 
     cluster = world()
     with cluster.guard(), progress_bars() if cluster.is_root else nullcontext(silent) as progress:
@@ -171,8 +171,8 @@ def predict(
     threads: Threads = None,
 ) -> None:
     """Write one row of predictions for each row of a table."""
+    from bitwright.boost.jobs import as_csv, predict_table, save_predictions
     from bitwright.cluster import world
-    from bitwright.pipeline.boosting import as_csv, predict_table, save_predictions
 
     with world().guard():
         if not world().is_root:

@@ -26,7 +26,7 @@ def compare(
     **options: Any,
 ) -> None:
     """Measure B against A: drop, size, speed, and where they diverge."""
-    from bitwright.pipeline.compare import compare
+    from bitwright.jobs.compare import compare
     from bitwright.report.examined import summarize_comparison
 
     options |= {"batch_size": batch_size, "threads": threads, "effort": effort, "seed": seed}
@@ -37,7 +37,7 @@ def compare(
 
 def inspect(model: flags.Model, as_json: flags.AsJson = False) -> None:
     """List a model's layers, types and bytes, and the kernels that will run it."""
-    from bitwright.pipeline.inspect import inspect
+    from bitwright.jobs.inspect import inspect
     from bitwright.report.examined import summarize_inspection
 
     with stdout_to_stderr(), progress_bars() as progress:

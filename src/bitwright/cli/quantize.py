@@ -11,7 +11,7 @@ from bitwright.cli.flags import option, search_flags, with_flags
 from bitwright.cli.terminal import progress_bars, show, stdout_to_stderr
 
 if TYPE_CHECKING:
-    from bitwright.pipeline.sources import Source
+    from bitwright.models.sources import Source
 
 
 @with_flags(search_flags, data_flags)
@@ -38,8 +38,8 @@ def quantize(
     Exits with 0 if the budget held on held-out data, 1 if no quantized plan keeps it, and 2 on bad input.
     """
     from bitwright.cluster import world
-    from bitwright.pipeline.options import given_config
-    from bitwright.pipeline.quantize import run
+    from bitwright.jobs.options import given_config
+    from bitwright.jobs.quantize import run
 
     chosen: list[Path] = []
 
@@ -73,7 +73,7 @@ def analyze(
 ) -> None:
     """Measure each layer's sensitivity, without writing a model."""
     from bitwright.cluster import world
-    from bitwright.pipeline.analyze import analyze
+    from bitwright.jobs.analyze import analyze
     from bitwright.report.summary import summarize_analysis
 
     with stdout_to_stderr(), progress_bars() as progress:
@@ -104,7 +104,7 @@ def calibrate(
 ) -> None:
     """Save a model's statistics, for `quantize --calibration`."""
     from bitwright.cluster import world
-    from bitwright.pipeline.calibrate import calibrate
+    from bitwright.jobs.calibrate import calibrate
     from bitwright.report.summary import labelled
 
     with stdout_to_stderr(), progress_bars() as progress:

@@ -8,13 +8,13 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.data.archives import MAX_READ_BYTES, StoredArray
 from bitwright.data.casts import cast, finite
 from bitwright.data.layout import Cut, Held, Rows, batch_axis, by_input, plan_cut, require, whole
 from bitwright.data.pieces import Piece, Pieces
 from bitwright.data.pool import Pool, Unit
 from bitwright.data.state import recorded_state, resolve_state, zero_state
 from bitwright.errors import InputError
+from bitwright.npz import MAX_READ_BYTES, StoredArray
 from bitwright.records.batch import Array, Tensors
 from bitwright.records.reading import Reading, StatePairs
 from bitwright.records.signature import Signature

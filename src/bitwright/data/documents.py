@@ -7,11 +7,11 @@ import numpy as np
 
 from bitwright.data.labels import label_column
 from bitwright.data.roles import quoted
-from bitwright.data.table_text import numbered_lines
-from bitwright.data.tables import Table, is_table, open_table
 from bitwright.data.tokenizer import Text
 from bitwright.errors import InputError
 from bitwright.records.reading import Reading
+from bitwright.tables.table import Table, is_table, open_table
+from bitwright.tables.text import numbered_lines
 
 Documents = Callable[[], Iterable[tuple[Text, str | None]]]
 """Each call reads the texts, with their labels, from the start."""

@@ -25,12 +25,12 @@ from bitwright.data.pieces import (
 from bitwright.data.pool import Pool
 from bitwright.data.roles import token_input
 from bitwright.data.spool import Spool
-from bitwright.data.tables import SUFFIXES as TABLES
 from bitwright.data.tabular import table_pieces
 from bitwright.data.text import text_pool
 from bitwright.errors import InputError
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature
+from bitwright.tables.table import SUFFIXES as TABLES
 
 _TEXTS = (".txt", ".text", ".md")
 _MAGIC = (b"PK", b"\x93NUMPY", b"\x80")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bitwright.data.table_numbers import is_missing, readings
-from bitwright.data.tables import Table
 from bitwright.errors import InputError
 from bitwright.records.batch import Array
 from bitwright.records.reading import Reading
+from bitwright.tables.numbers import is_missing, readings
+from bitwright.tables.table import Table
 
 _USUAL_NAMES = ("label", "labels", "target", "class", "y", "score")
 

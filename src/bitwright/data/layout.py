@@ -8,9 +8,9 @@ from enum import Enum
 
 import numpy as np
 
-from bitwright.data.archives import UNNAMED, StoredArray
 from bitwright.data.roles import fixed, is_derived, quoted
 from bitwright.errors import InputError
+from bitwright.npz import UNNAMED, StoredArray
 from bitwright.records.batch import Array
 from bitwright.records.signature import Signature, TensorSpec
 

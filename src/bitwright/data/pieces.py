@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bitwright.data.archives import UNNAMED, open_arrays
 from bitwright.data.layout import Rows
 from bitwright.data.spool import Slot, Spool
 from bitwright.errors import InputError
+from bitwright.npz import UNNAMED, open_arrays
 from bitwright.records.batch import Array
 
 MAX_FILES = 2_000_000

@@ -10,11 +10,11 @@ from bitwright.data.labels import encode_labels, label_column
 from bitwright.data.pieces import Piece, Pieces
 from bitwright.data.roles import fixed, quoted
 from bitwright.data.state import resolve_state
-from bitwright.data.tables import Table, open_table
 from bitwright.errors import InputError
 from bitwright.records.batch import Array
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
+from bitwright.tables.table import Table, open_table
 
 _ROW_NUMBERS = ("", "column_0", "unnamed: 0", "index", "id")
 _MOST_CLASSES = 100

@@ -6,8 +6,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from bitwright.data.hub import download, is_hub_id, length_limit, read_config, read_text
 from bitwright.errors import InputError
+from bitwright.hub import download, is_hub_id, length_limit, read_config, read_text
 
 FILES = (
     "tokenizer.json",

@@ -14,9 +14,9 @@ from bitwright.graph.layers import find_layers
 from bitwright.graph.load import tensor_bytes
 from bitwright.graph.store import Store
 from bitwright.graph.widen import is_half, widen
+from bitwright.recipes.plan import FLOAT, HALF, Recipe
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
-from bitwright.records.plan import FLOAT, HALF, Recipe
 
 NEEDED_OPSET = 13  # the first with a scale for each channel
 _QUANTIZED = (

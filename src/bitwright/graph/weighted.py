@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from bitwright.graph import protos
 from bitwright.graph.load import tensor_bytes
-from bitwright.graph.probes import in_flow_order
+from bitwright.runtime.probes import in_flow_order
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU", "RNN", "Einsum")
 LOOKUPS = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization", "QEmbedLayerNormalization")

@@ -1,12 +1,12 @@
 """Which recipes a layer can have, and what each weighs."""
 
-from bitwright.graph.versions import NBITS_SINCE
 from bitwright.recipes import packed
 from bitwright.recipes.context import Context
 from bitwright.recipes.encoding import Half, Int8
 from bitwright.recipes.nbits import Blocks
+from bitwright.recipes.plan import FLOAT, HALF, INTEGER_KERNELS, WIDTHS, Recipe
 from bitwright.records.layer import Layer
-from bitwright.records.plan import FLOAT, HALF, INTEGER_KERNELS, WIDTHS, Recipe
+from bitwright.runtime.versions import NBITS_SINCE
 
 
 def kernels(layer: Layer, context: Context) -> tuple[str, ...]:

@@ -9,17 +9,17 @@ import numpy as np
 
 from bitwright.calibration.activations import Shelf, Statistics
 from bitwright.graph.prepare import Prepared
-from bitwright.numerics.params import QuantizationParams
 from bitwright.recipes.encoding import Encoding, Half, Int8, Int8Rows, RowScaled
 from bitwright.recipes.nbits import Blocks
 from bitwright.recipes.packed import PackedFloats, PackedIntegers
+from bitwright.recipes.plan import INTEGER_KERNELS, Recipe
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
-from bitwright.records.plan import INTEGER_KERNELS, Recipe
 from bitwright.records.settings import Settings
+from bitwright.tensor.params import QuantizationParams
 from bitwright.weights.blocks import round_blocks
 from bitwright.weights.codebook import round_coded
-from bitwright.weights.feedback import Feedback
+from bitwright.weights.gptq import Feedback
 from bitwright.weights.int8 import Container, round_int8
 
 _CACHED_WEIGHTS = 600_000_000

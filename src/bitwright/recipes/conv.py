@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, is_op, name_of, operand
 from bitwright.graph.layers import rectified
-from bitwright.numerics.params import QuantizationParams
 from bitwright.recipes.context import Context, Encoded
 from bitwright.recipes.encoding import Int8, IntegerEncoding
 from bitwright.recipes.matmul import mapping
 from bitwright.recipes.stored import corrected_bias, in_layout, present
 from bitwright.records.layer import Layer
+from bitwright.tensor.params import QuantizationParams
 
 # These have integer kernels too. Left in float, each would cost two conversions.
 _BETWEEN = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")

@@ -3,14 +3,14 @@
 import numpy as np
 
 from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
-from bitwright.numerics.params import QuantizationParams
 from bitwright.recipes.context import Context, Encoded
 from bitwright.recipes.encoding import IntegerEncoding
 from bitwright.recipes.nbits import Blocks
+from bitwright.recipes.plan import Recipe
 from bitwright.recipes.stored import corrected_bias, present, rewrite_lookups
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
-from bitwright.records.plan import Recipe
+from bitwright.tensor.params import QuantizationParams
 
 Quantized = tuple[Value, Value, Value, Value | None]
 """Codes, their scale and zero point, and what to multiply each row of the result by."""

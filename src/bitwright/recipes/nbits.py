@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import MICROSOFT, Editor, Value, ints
-from bitwright.numerics.packing import pack_bits
 from bitwright.recipes.encoding import Encoding
 from bitwright.records.batch import Array
+from bitwright.tensor.packing import pack_bits
 from bitwright.weights.blocks import BLOCK
 
 _INT8_COMPUTE = 4  # the operator's accuracy_level

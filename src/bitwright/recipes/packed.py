@@ -13,10 +13,10 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, ints
-from bitwright.numerics.packing import pack_bits
-from bitwright.numerics.rounding import to_codes
 from bitwright.recipes.encoding import Encoding, IntegerEncoding
 from bitwright.records.batch import Array
+from bitwright.tensor.packing import pack_bits
+from bitwright.tensor.rounding import to_codes
 from bitwright.weights.codebook import BLOCK, MULTIPLIERS, Coded, levels
 
 _PLANES = {4: (4,), 6: (4, 2), 8: (8,), 10: (8, 2), 12: (8, 4)}

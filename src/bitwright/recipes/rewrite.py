@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import onnx
 
 from bitwright.graph.editor import Editor
-from bitwright.graph.session import in_parallel
 from bitwright.recipes import conv, matmul, stored
 from bitwright.recipes.context import Context, Encoded
 from bitwright.recipes.encoding import Int8
 from bitwright.recipes.packed import PackedIntegers
+from bitwright.recipes.plan import FLOAT
 from bitwright.records.findings import Choices
 from bitwright.records.layer import Layer
-from bitwright.records.plan import FLOAT
+from bitwright.threads import in_parallel
 
 
 def _encodings(choices: Choices, context: Context, unpacked: bool) -> Iterator[tuple[Layer, Encoded]]:

@@ -19,6 +19,7 @@ def check_number(name: str, value: object, positive: bool = False, finite: bool 
 class EfficiencyWeights:
     """How much accuracy, size and speed each count. Only their proportions matter."""
 
+    __module__ = "bitwright"
     accuracy: float = 0.5
     size: float = 0.3
     speed: float = 0.2
@@ -34,6 +35,7 @@ class EfficiencyWeights:
 class NormalizationFactors:
     """The gains in size and speed past which a plan earns no more efficiency."""
 
+    __module__ = "bitwright"
     max_size_reduction: float = 8.0
     max_speed_improvement: float = 10.0
 
@@ -49,6 +51,7 @@ class AnalysisConfig:
     A layer's sensitivity is the share of the metric lost when that layer alone runs at 8 bits.
     """
 
+    __module__ = "bitwright"
     sensitivity_threshold: float = 0.05
     """Above this, a layer is flagged and its activations stay in float."""
     fp32_threshold: float = 0.05

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from bitwright.records.plan import Recipe
+from bitwright.recipes.plan import Recipe
 from bitwright.records.score import Score
 
 Choices = Mapping[str, Recipe]

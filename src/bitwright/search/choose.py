@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitwright.errors import BudgetError
+from bitwright.recipes.plan import Recipe
 from bitwright.records.config import AnalysisConfig
 from bitwright.records.findings import Choices, Finding, Measured, Point, Trial, Verdict
-from bitwright.records.plan import Recipe
 from bitwright.records.settings import Settings
 from bitwright.search import rails
 from bitwright.search.prefer import Preference

@@ -10,8 +10,8 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from bitwright.files import redirected_stdout
+from bitwright.recipes.plan import FLOAT, Recipe
 from bitwright.records.findings import Choices, Measured, Point
-from bitwright.records.plan import FLOAT, Recipe
 
 _GAP = 1e-3
 _NODES = 200

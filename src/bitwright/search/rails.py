@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from bitwright.recipes.plan import Recipe
 from bitwright.records.config import AnalysisConfig
 from bitwright.records.findings import Finding, Verdict
-from bitwright.records.plan import Recipe
 
 _RUINOUS = 0.05
 

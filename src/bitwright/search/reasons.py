@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from bitwright.recipes.plan import Recipe
 from bitwright.records.layer import Layer
-from bitwright.records.plan import Recipe
 from bitwright.search.choose import Search
 
 _ACTIVATIONS = {

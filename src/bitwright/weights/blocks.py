@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bitwright.numerics.rounding import to_codes
 from bitwright.records.batch import Array
-from bitwright.weights.feedback import Feedback
+from bitwright.tensor.rounding import to_codes
+from bitwright.weights.gptq import Feedback
 
 BLOCK = 32
 

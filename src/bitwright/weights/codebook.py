@@ -12,9 +12,9 @@ from functools import cache
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from bitwright.numerics.jit import kernel, kernel_with, round_code
 from bitwright.records.batch import Array
-from bitwright.weights.feedback import Feedback
+from bitwright.tensor.kernels.jit import kernel, kernel_with, round_code
+from bitwright.weights.gptq import Feedback
 from bitwright.weights.int8 import Container, room
 
 BLOCK = 32

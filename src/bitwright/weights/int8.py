@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitwright.numerics.jit import inline, kernel, round_code
 from bitwright.records.batch import Array
-from bitwright.weights.feedback import Feedback
+from bitwright.tensor.kernels.jit import inline, kernel, round_code
+from bitwright.weights.gptq import Feedback
 
 PAIR_LIMIT = 128
 _SMALLEST_SCALE = 1e-30

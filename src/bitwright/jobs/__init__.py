@@ -1,0 +1,1 @@
+"""One module for each job of the public API, which names its stages."""

@@ -1,0 +1,1 @@
+"""Finding and exporting a model, and writing its output folder."""

@@ -1,1 +1,0 @@
-"""The jobs that bitwright does, each a short list of stages."""

@@ -1,0 +1,104 @@
+"""Recipes, and the plan that gives one to each layer."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from bitwright.errors import InputError
+from bitwright.files import PathLike, atomic_write
+
+VERSION = 1
+MAX_FILE_BYTES = 64 << 20
+WIDTHS = (8, 6, 5, 4, 3, 2)
+INTEGER_KERNELS = ("static", "dynamic", "token")
+REPLAYED = ("seed", "effort", "cpu", "target")
+
+
+@dataclass(frozen=True, order=True)
+class Recipe:
+    """How a layer's weights are stored, and which kernel computes it."""
+
+    bits: int
+    kernel: str = "float"
+
+    @property
+    def integer(self) -> bool:
+        """Whether activations are quantized too."""
+        return self.kernel != "float"
+
+    def __str__(self) -> str:
+        return {32: "float", 16: "float16"}.get(self.bits, f"{self.bits}bit-{self.kernel}")
+
+
+FLOAT, HALF = Recipe(32), Recipe(16)
+RECIPES = {
+    str(recipe): recipe
+    for recipe in (
+        FLOAT,
+        HALF,
+        *(Recipe(bits, kernel) for kernel in ("float", *INTEGER_KERNELS) for bits in WIDTHS),
+        Recipe(8, "nbits"),
+        Recipe(4, "nbits"),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each layer's recipe by name, and the settings that a replay needs to write the same file."""
+
+    __module__ = "bitwright"
+    layers: Mapping[str, str]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layers, Mapping) or not isinstance(self.settings, Mapping):
+            raise InputError("A plan's 'layers' and 'settings' must each map names to values.")
+        for name, recipe in self.layers.items():
+            if not isinstance(recipe, str) or recipe.strip().lower() not in RECIPES:
+                raise InputError(
+                    f"The plan gives layer {name!r} the recipe {recipe!r}. Use one of: {', '.join(RECIPES)}."
+                )
+        if unknown := set(self.settings) - set(REPLAYED):
+            raise InputError(f"The plan has the setting {unknown.pop()!r}. Use only: {', '.join(REPLAYED)}.")
+        object.__setattr__(self, "layers", {name: text.strip().lower() for name, text in self.layers.items()})
+        object.__setattr__(self, "settings", dict(self.settings))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": "bitwright-plan",
+            "version": VERSION,
+            "settings": dict(self.settings),
+            "layers": dict(self.layers),
+        }
+
+    def save(self, path: PathLike) -> None:
+        with atomic_write(path) as file:
+            file.write(json.dumps(self.to_dict(), indent=1).encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a plan file, or the plan inside a report."""
+        try:
+            with Path(path).open("rb") as file:
+                raw = file.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read the plan {path}: {error.strerror}. Check the path.") from error
+        if len(raw) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a plan.")
+        try:
+            found = json.loads(raw)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON: {error}. Mend it and try again.") from error
+        if isinstance(found, dict) and found.get("format") == "bitwright-report":
+            found = found.get("plan")
+        if not isinstance(found, dict) or found.get("format") != "bitwright-plan":
+            raise InputError(f"{path} is not a bitwright plan. Give an OUT.plan.json or OUT.report.json.")
+        if found.get("version") != VERSION:
+            raise InputError(
+                f"{path} is a plan of version {found.get('version')!r}, and this bitwright reads "
+                f"version {VERSION}. Upgrade bitwright."
+            )
+        return cls(found.get("layers", ()), found.get("settings", {}))

@@ -1,0 +1,1 @@
+"""ONNX Runtime: sessions, timing, memory, and what each release loads and fuses."""

@@ -1,0 +1,97 @@
+"""What the readers and writers of tensor files share."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitwright.errors import InputError
+from bitwright.tensor.qtensor import NdArrayQTensor
+from bitwright.tensor.scheme import QuantScheme, Shape
+
+Tensor = NdArrayQTensor | NDArray[Any]
+MOST_HEADER_BYTES = 100_000_000
+MOST_AXES = 32
+_MOST_ELEMENTS = 2**48
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of a file, described before it is loaded."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    """For a quantized tensor, the type that it had before."""
+    load: Callable[[], Tensor]
+    scheme: QuantScheme | None = None
+    original_shape: Shape | None = None
+    """Set if the tensor was flattened to a matrix for packing."""
+
+    @property
+    def float_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Archive:
+    entries: dict[str, Entry]
+    metadata: dict[str, str] = field(default_factory=dict)
+    mapping: mmap.mmap | None = None
+
+    def release(self) -> None:
+        """Let go of the pages read so far. They come back from the file if they are touched again."""
+        if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED)
+
+
+class DamagedError(Exception):
+    """A file breaks its format. `reading` adds the file's name."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise DamagedError(problem)
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise InputError(f"{path} is not a sound {kind} file: {error}. Copy or export it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def map_file(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        start = file.read(24)
+        require(not start.startswith(b"version https://git-lfs"), "it is a Git LFS pointer, not the data")
+        require(len(start) >= 10, "it is cut short")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def checked_shape(lengths: Any, name: str) -> Shape:
+    whole = isinstance(lengths, list | tuple) and all(type(n) is int and n >= 0 for n in lengths)
+    sound = whole and len(lengths) <= MOST_AXES and math.prod(n or 1 for n in lengths) <= _MOST_ELEMENTS
+    require(sound, f"{name!r} has an impossible shape")
+    return tuple(lengths)
+
+
+def raw_bytes(array: NDArray[Any]) -> memoryview:
+    """An array's data in C order, little-endian."""
+    little = np.ascontiguousarray(
+        array, array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else None
+    )
+    return little.reshape(-1).view(np.uint8).data
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Of 16 bits or more: a float of one byte is quantized already."""
+    return dtype.name in ("float16", "bfloat16", "float32", "float64")

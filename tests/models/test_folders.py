@@ -1,0 +1,198 @@
+"""Model folders in, and drop-in folders out."""
+
+import errno
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from data.samples import VOCABULARY, bert_folder
+from onnx import TensorProto, helper
+
+from bitwright import InputError, OutputError
+from bitwright.data.tokenizer import Tokenizer
+from bitwright.models.folder import fill_reading, find_graph
+from bitwright.models.output_folder import check_folder, write_folder
+from bitwright.models.sources import resolve_model
+from bitwright.records.reading import Reading
+
+MODEL = helper.make_model(
+    helper.make_graph(
+        [helper.make_node("Relu", ["x"], ["y"])],
+        "graph",
+        *([helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", 4])] for name in "xy"),
+    )
+)
+
+
+def put(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+@pytest.fixture
+def folder(tmp_path):
+    path = bert_folder(tmp_path / "tiny", model_max_length=10**30)
+    put(path / "config.json", {"max_position_embeddings": 512, "id2label": {"1": "yes", "0": "no"}})
+    put(path / "sentence_bert_config.json", {"max_seq_length": 256})
+    put(path / "modules.json", [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}])
+    put(path / "1_Pooling/config.json", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
+    for name in ("onnx/model_qint8.onnx", "model.safetensors", "private_notes.txt", "modeling.py"):
+        put(path / name, "not wanted")
+    onnx.save(MODEL, path / "onnx/model.onnx")
+    return path
+
+
+@pytest.fixture
+def source(folder):
+    with resolve_model(folder, None, Reading()) as found:
+        yield found
+
+
+def test_a_folder_fills_in_what_the_user_left_out(folder, source):
+    reading = source.reading
+    assert (source.onnx, source.name) == (folder / "onnx/model.onnx", "tiny")
+    assert (reading.pooling, reading.length_limit, reading.class_names) == ("cls", 256, ("no", "yes"))
+    with resolve_model(folder / "onnx/model.onnx", None, Reading(pooling="mean")) as single:
+        assert (single.folder, single.reading.pooling, single.reading.tokenizer) == (
+            None,
+            "mean",
+            str(folder),
+        )
+
+
+def test_a_model_in_memory_is_saved_for_the_while():
+    with resolve_model(MODEL, None, Reading()) as found:
+        assert onnx.load(found.onnx) == MODEL
+    assert not found.onnx.exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        ({"size": 224, "crop_pct": 0.875, "feature_extractor_type": "ConvNextFeatureExtractor"}, (256, 224)),
+        ({"size": 224}, ((224, 224), None)),
+        ({"size": {"shortest_edge": 256}, "crop_size": {"height": 224, "width": 200}}, (256, (224, 200))),
+        ({"size": {"shortest_edge": 800, "longest_edge": 1333}}, (800, None)),
+    ],
+)
+def test_image_preprocessing(config, wanted, tmp_path):
+    put(tmp_path / "preprocessor_config.json", config | {"image_mean": [0.5, 0.4, 0.3], "resample": 3})
+    reading = fill_reading(Reading(), tmp_path)
+    assert (reading.resize, reading.crop, reading.mean, reading.resample) == (
+        *wanted,
+        (0.5, 0.4, 0.3),
+        "bicubic",
+    )
+    assert fill_reading(Reading(resize=64), tmp_path).crop is None
+
+
+def test_odd_configs_raise_only_our_errors(folder):
+    rng, refused = np.random.default_rng(0), 0
+    values = [None, 0, -1, 224, 1e308, "x", [], [1, 2, 3], {}, {"height": 3}, {"a": []}, True, [{"type": 1}]]
+    keys = [
+        "size",
+        "crop_size",
+        "crop_pct",
+        "image_mean",
+        "image_std",
+        "resample",
+        "rescale_factor",
+        "id2label",
+        "pretrained_cfg",
+    ]
+    for _ in range(300):
+        for name in ("config.json", "preprocessor_config.json"):
+            put(folder / name, {key: values[rng.integers(len(values))] for key in rng.choice(keys, 2)})
+        put(folder / "modules.json", values[rng.integers(len(values))] if rng.random() < 0.2 else [])
+        try:
+            fill_reading(Reading(), folder)
+        except InputError:
+            refused += 1
+    assert 0 < refused < 300
+
+
+def test_which_graph_is_taken():
+    assert find_graph("m", ["net.onnx", "net_int8.onnx", "net.fp16.onnx"]) == "net.onnx"
+    assert find_graph("m", ["config.json", "model.safetensors", "pytorch_model.bin"]) is None
+    for files, message in (
+        (["onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"], "several ONNX files"),
+        (["config.json", "pytorch_model.bin"], "pickle"),
+        (["README.md"], "neither"),
+    ):
+        with pytest.raises(InputError, match=message):
+            find_graph("m", files)
+
+
+def test_refusals(folder, monkeypatch):
+    shutil.rmtree(folder / "onnx")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    for model, message in ((folder, r"bitwright\[torch\]"), ("models/typo.onnx", "no file"), (3, "is a int")):
+        with pytest.raises(InputError, match=message), resolve_model(model, None, Reading()):
+            pass
+
+
+def test_the_folder_has_the_conventional_files_and_replaces_an_earlier_result(folder, source, tmp_path):
+    before, out = contents(folder), tmp_path / "out"
+    write_folder(source, out, lambda path: (path.write_text("old"), path.with_name("old.json").touch()))
+    assert write_folder(source, out, lambda path: path.write_text("new")) == out / "onnx/model.onnx"
+    written = contents(out)
+    assert written.pop("onnx/model.onnx") == written.pop("onnx/model_quantized.onnx") == b"new"
+    assert set(written) - set(before) == {"tokenizer.json", ".bitwright.json"}
+    assert {Path(name).name for name in set(before) - set(written)} == {
+        *("model.onnx", "model_qint8.onnx", "model.safetensors", "private_notes.txt", "modeling.py")
+    }
+    assert Tokenizer(out / "tokenizer.json").encode("W7")[0] == [2, VOCABULARY.index("w7"), 3]
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "full"), OutputError)],
+)
+def test_a_failed_write_leaves_everything_as_it_was(fault, raised, source, tmp_path):
+    def fail(path):
+        path.write_text("half")
+        raise fault
+
+    write_folder(source, tmp_path / "out", lambda path: path.write_text("old"))
+    before = contents(tmp_path), sorted(tmp_path.iterdir())
+    with pytest.raises(raised):
+        write_folder(source, tmp_path / "out", fail)
+    assert (contents(tmp_path), sorted(tmp_path.iterdir())) == before
+
+
+def test_a_users_own_files_are_never_replaced(folder, source, tmp_path):
+    write_folder(source, tmp_path / "result", Path.touch)
+    put(tmp_path / "result/thesis.json", "mine")
+    put(tmp_path / "other/config.json", "mine")
+    for out, message in (
+        ("result", "thesis.json"),
+        ("other", "config.json"),
+        ("other/config.json", "is a file"),
+        ("tiny", "the model itself"),
+        (".", "the model itself"),
+    ):
+        with pytest.raises(InputError, match=message):
+            check_folder(source, tmp_path / out)
+    with pytest.raises(OutputError, match="no folder"):
+        check_folder(source, tmp_path / "no/such")
+
+
+def test_the_manifest_of_version_one_opens_and_a_newer_is_refused(source, tmp_path):
+    put(tmp_path / "out/config.json", {})
+    shutil.copyfile(Path(__file__).parent / "fixtures/manifest_v1.json", tmp_path / "out/.bitwright.json")
+    write_folder(source, tmp_path / "out", Path.touch)
+    assert (tmp_path / "out/onnx/model.onnx").exists()
+    put(tmp_path / "out/.bitwright.json", {"version": 2})
+    with pytest.raises(InputError, match="newer"):
+        check_folder(source, tmp_path / "out")

@@ -1,0 +1,224 @@
+import hashlib
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from llvmlite.binding import get_host_cpu_features
+from tensor import twins
+
+from bitwright import InputError, NdArrayQTensor, QuantScheme
+from bitwright.tensor.kernels import gemm
+
+quantize = NdArrayQTensor.quantize
+DIRECT = ["q8f", "q8s,block=32", "q4f,block=32,store=u32", "q4f,block=3x96,store=u32,mode=affine", "mxfp4"]
+OTHERS = [
+    "q8f,block=64,mode=affine",
+    "nf4,block=64,store=u32",
+    "mxfp8",
+    "q2f,block=5x7,store=u32",
+    "q8f,block=-1x1,mode=affine",
+]
+
+
+def assert_product(result, a, b):
+    """Within float32's error on the operands' scale. A constant affine block costs seven bits more."""
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    assert np.shape(result) == np.shape(a @ b)
+    assert result.dtype == np.float32
+    assert (
+        np.abs(result - a @ b)
+        <= (2e-5 if a.size == 1 or b.size == 1 else 2e-6)
+        * ((np.abs(a) + np.abs(a).max(initial=0)) @ np.abs(b))
+    ).all()
+
+
+@pytest.mark.parametrize("scheme", DIRECT + OTHERS)
+@pytest.mark.parametrize("shape", [(1, 1), (7, 33), (50, 256), (101, 1100)])
+def test_products_match_float64(scheme, shape):
+    rng = np.random.default_rng(0)
+    q = quantize(rng.standard_normal(shape), scheme)
+    w = q.dequantize()
+    for count in (1, 3, 17, 270):
+        x, y = (rng.standard_normal((n, count), np.float32) for n in shape[::-1])
+        rounded = twins.round_trip(x[:, :3], QuantScheme("q8s", block=(32, 1)), None)[0]
+        assert_product(q @ x, w, x)
+        assert_product(x.T.copy() @ q.T, x.T, w.T)
+        assert_product(q.T @ y, w.T, y)
+        assert_product(y.T.copy() @ q, y.T, w)
+        assert_product(q.matmul(x, activations="int8")[:, :3], w, rounded)
+        assert_product(q.T.rmatmul(x.T, activations="int8")[:3], rounded.T, w.T)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((40,), (40,)),
+        ((40,), (40, 3)),
+        ((5, 40), (40,)),
+        ((40,), (2, 40, 3)),
+        ((2, 5, 40), (40,)),
+        ((2, 5, 40), (40, 3)),
+        ((5, 40), (4, 2, 40, 3)),
+        ((2, 1, 5, 40), (3, 40, 6)),
+        ((0, 4), (4, 3)),
+        ((2, 0), (0, 3)),
+        ((0, 2, 4), (4, 3)),
+    ],
+)
+def test_shapes_follow_numpy(left, right):
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        a, b = (quantize(rng.standard_normal(s), twins.random_scheme(rng, len(s))) for s in (left, right))
+        for result in (a @ np.asarray(b), np.asarray(a) @ b, a @ b, np.matmul(a, b)):
+            assert_product(result, a, b)
+        if b.rank > 1:
+            assert_product(np.asarray(a) @ b.mT.copy().mT, a, b)
+
+
+@pytest.mark.parametrize("scheme", DIRECT)
+def test_extreme_operands(scheme):
+    q = quantize(np.repeat([[-1.0], [1], [0]], 512, axis=1), scheme)
+    for size in (1, -1e-30, 1e30):
+        x = np.full(512, size, np.float32)
+        assert_product(q @ x, q, x)
+        assert_product(q.matmul(x, "int8"), q, x)
+    zeros = quantize(np.zeros((3, 512)), scheme)
+    assert not (zeros @ np.random.default_rng(0).standard_normal(512)).any()
+    x[7] = np.nan
+    assert np.isnan(q @ x).all()
+    with pytest.raises(InputError, match=r"index \(7,\)"):
+        q.matmul(x, "int8")
+    with pytest.raises(InputError, match=r"\(3, 512\) and \(3,\)"):
+        q @ np.ones(3)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "stall"), [("f16", np.float16, 2048), ("bf16", ml_dtypes.bfloat16, 256)]
+)
+def test_narrow_accumulators_round_after_each_addition(name, dtype, stall):
+    scheme, rng = QuantScheme("q4s", block=32, acc_precision=name), np.random.default_rng(0)
+    ones = quantize(np.ones(5000), scheme)
+    assert ones.sum() == np.sum(ones) == np.add.reduce(ones) == ones @ np.ones(5000) == stall
+    q, x = quantize(rng.standard_normal((9, 300)), scheme), rng.standard_normal((300, 20), np.float32)
+    product, total = np.zeros((9, 20), np.float32), np.zeros(9, np.float32)
+    for column, row in zip(q.dequantize().T, x, strict=True):
+        product = (product + np.outer(column, row)).astype(dtype).astype(np.float32)
+        total = (total + column).astype(dtype).astype(np.float32)
+    assert np.array_equal(q @ x, product)
+    assert np.array_equal(x.T @ q.T.copy(), product.T)
+    assert np.array_equal(q.sum(-1), total)
+    assert np.array_equal(q.mean(1, keepdims=True), total[:, None] / 300)
+    assert np.isinf(quantize([6e4, 6e4], scheme).sum()) == (name == "f16")
+
+
+def test_products_and_lookups_never_build_the_float_matrix():
+    q = quantize(np.ones((2048, 2048), np.float32), "q4f,block=32,store=u32")
+    x = np.ones((2048, 16), np.float32)
+    for use in (
+        lambda: q @ x,
+        lambda: x.T @ q,
+        lambda: x.T @ q.T,
+        lambda: q @ x[:, 0],
+        lambda: q[[1, 5], 3:],
+    ):
+        use()
+        tracemalloc.start()
+        use()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < q.size * 4 / 8
+
+
+def digest():
+    rng, total = np.random.default_rng(0), hashlib.sha256()
+    w, x = rng.standard_normal((1500, 3100), np.float32), rng.standard_normal((3100, 20), np.float32)
+    for scheme in ("q4f,block=32,store=u32", "nf4,block=64x64"):
+        q = quantize(w, scheme)
+        for result in (q.qtensor, q.dequantize(), q @ x, q @ x[:, 0], q.matmul(x, "int8"), x[:1500, 0] @ q):
+            total.update(result.tobytes())
+    return total.hexdigest()
+
+
+def test_results_do_not_depend_on_the_thread_count(monkeypatch):
+    digests = set()
+    for threads in (1, 2, 5):
+        for module in ("kernels.threads", "stored", "products"):
+            monkeypatch.setattr(f"bitwright.tensor.{module}.thread_count", lambda n=threads: n)
+        digests.add(digest())
+    with ThreadPoolExecutor(2) as pool:
+        digests.update(pool.map(lambda _: digest(), range(2)))
+    assert len(digests) == 1
+
+
+def portable_check():
+    rng = np.random.default_rng(0)
+    w, x = rng.standard_normal((9, 300), np.float32), rng.standard_normal((300, 1), np.float32)
+    rounded = twins.round_trip(x, QuantScheme("q8s", block=(32, 1)), None)[0]
+    for scheme in ("q8f", "mxfp4", "nf4,block=64"):
+        q = quantize(w, scheme)
+        print(hashlib.sha256(q.dequantize().tobytes()).hexdigest())
+        if scheme != "nf4,block=64":
+            assert_product(q.matmul(x, "int8"), q, rounded)
+    for scheme in ("q8f", "q8f,mode=affine"):
+        assert_product(quantize(w, scheme) @ x, quantize(w, scheme), x)
+
+
+def in_child(function, **settings):
+    settings |= {"PYTHONPATH": str(Path(__file__).parents[1])}
+    code = f"from tensor.test_products import {function}; {function}()"
+    child = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stderr
+    return child.stdout
+
+
+def test_kernels_run_without_vector_extensions(capsys):
+    portable_check()
+    assert (
+        in_child("portable_check", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == capsys.readouterr().out
+    )
+
+
+def print_gemm_assembly():
+    q = quantize(np.ones((32, 32)))
+    q @ np.ones((32, 32))
+    print(*gemm.multiply.inspect_asm().values())
+
+
+@pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="needs AVX2")
+def test_the_matrix_product_keeps_its_sums_in_registers(tmp_path):
+    """Tuning for Zen 3 is the hard case: left to itself, LLVM spills them, which halves the speed."""
+    assembly = in_child("print_gemm_assembly", NUMBA_CPU_NAME="znver3", NUMBA_CACHE_DIR=str(tmp_path))
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", assembly, re.MULTILINE)
+    inner = [body for _, body in loops if body.count("vfmadd") >= 12]
+    assert len(inner) == 2
+    assert not any("(%rsp)" in body for body in inner)
+
+
+@pytest.mark.parametrize("scheme", DIRECT[:3] + DIRECT[4:])
+def test_the_largest_sums_do_not_overflow_the_integer_kernels(scheme):
+    for weight in (-1, 1):
+        q = quantize(np.full((5, 512), 1.99 * weight), scheme)
+        for bits in (0x3FFFFFFF, 0x3FFDFE00, 0x3F820200, 0x3FFFF000, 0x3F800FFC):  # digits at their limits
+            x = np.full(512, bits, np.uint32).view(np.float32)
+            assert_product(q @ x, q, x)
+            assert_product(q @ -x, q, -x)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_kernels_work_after_a_fork(monkeypatch):
+    monkeypatch.setattr("bitwright.tensor.kernels.threads.thread_count", lambda: 2)
+    x = np.random.default_rng(0).standard_normal(2**20, np.float32)
+    expected = quantize(x)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(quantize, (x,)).get(60) == expected

@@ -9,9 +9,9 @@ from bitwright.boost.dataset import blocks, place
 from bitwright.boost.gradients import random_bits, stream_key
 from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array, count_below, kernel, search_tree
 from bitwright.boost.settings import Settings
-from bitwright.boost.threads import Team
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
+from bitwright.threads import Pool
 
 MAX_CATEGORY = (1 << 20) - 1
 """The largest code of a category. A split is stored as one bit for each code up to its largest."""
@@ -139,7 +139,7 @@ def float_block(features: Array, rows: slice) -> Array:
     return np.require(features[rows], np.float64, ["C", "W", "A", "E"])
 
 
-def bin_columns(features: Array, bins: Bins, team: Team) -> Array:
+def bin_columns(features: Array, bins: Bins, pool: Pool) -> Array:
     """The binned table with one row for each feature, from which rows are partitioned."""
     count, width = features.shape
     columns = np.empty((width, count), np.uint8)
@@ -152,11 +152,11 @@ def bin_columns(features: Array, bins: Bins, team: Team) -> Array:
             found = columns[feature, parts[part]]
             found[bins.edges[feature, found] != np.trunc(values[:, feature])] = bins.sizes[feature]
 
-    team.map(assign, len(parts))
+    pool.map(assign, len(parts))
     return columns
 
 
-def group_rows(columns: Array, team: Team) -> Array:
+def group_rows(columns: Array, pool: Pool) -> Array:
     """The same table as (group of features, row, feature in the group), from which histograms are built."""
     width, count = columns.shape
     groups = -(-width // GROUP_WIDTH)
@@ -169,5 +169,5 @@ def group_rows(columns: Array, team: Team) -> Array:
             block = columns[features, parts[part]]
             table[group, parts[part], : len(block)] = block.T
 
-    team.map(transpose, len(parts))
+    pool.map(transpose, len(parts))
     return table

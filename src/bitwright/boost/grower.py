@@ -15,10 +15,10 @@ from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array
 from bitwright.boost.rows import SHARD_ROWS, add_leaves, fill_entries, route, sum_leaves
 from bitwright.boost.settings import Settings
 from bitwright.boost.splitting import RULES, SPLIT
-from bitwright.boost.threads import Team
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Tree, bit_set
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
+from bitwright.threads import Pool
 
 T = TypeVar("T")
 MAX_HISTOGRAM_BYTES = 1 << 34
@@ -54,7 +54,7 @@ def add_tree(
     add_leaves(entries, spans, values, scores[start:])
 
 
-def replay(tree: Tree, bins: Bins, columns: Array, scores: Array, team: Team) -> None:
+def replay(tree: Tree, bins: Bins, columns: Array, scores: Array, pool: Pool) -> None:
     """Add a finished tree to the scores of binned rows."""
     edges = bins.edges[tree.feature]
     masks = (edges <= tree.threshold[:, None]).astype(np.uint8)
@@ -70,14 +70,14 @@ def replay(tree: Tree, bins: Bins, columns: Array, scores: Array, team: Team) ->
         entries = np.arange(shards[shard].stop - shards[shard].start, dtype=np.uint32) << 16
         add_tree(splits, masks, tree.value, columns, entries, shards[shard].start, scores)
 
-    team.map(add, len(shards))
+    pool.map(add, len(shards))
 
 
 class Grower:
     """Owns the binned rows of one rank, and the memory that every tree reuses."""
 
-    def __init__(self, columns: Array, bins: Bins, settings: Settings, team: Team, cluster: Cluster) -> None:
-        self._bins, self._settings, self._team, self._cluster = bins, settings, team, cluster
+    def __init__(self, columns: Array, bins: Bins, settings: Settings, pool: Pool, cluster: Cluster) -> None:
+        self._bins, self._settings, self._pool, self._cluster = bins, settings, pool, cluster
         width, count = columns.shape
         self._first_row, self._total_rows = place(count, cluster)
         if self._total_rows > (limit := GradientStats.rows_per_word(settings.num_grad_quant_bins, 64)):
@@ -85,15 +85,15 @@ class Grower:
                 f"{self._total_rows:,} rows could overflow a histogram, which holds {limit:,}. "
                 "Lower num_grad_quant_bins, or train on fewer rows."
             )
-        size = shard_rows(count, team.size)
+        size = shard_rows(count, pool.size)
         self.shards = blocks(count, size)
         self.traffic = Traffic()
         self._space = self._allocate(columns, size)
         self._sampled_rows = [0] * len(self.shards)
-        self._helpers = team.size - 1 if count * width >= 1 << 14 else 0
+        self._helpers = pool.size - 1 if count * width >= 1 << 14 else 0
 
     def _allocate(self, columns: Array, size: int) -> growth.Workspace:
-        settings, threads, (width, count) = self._settings, self._team.size, columns.shape
+        settings, threads, (width, count) = self._settings, self._pool.size, columns.shape
         offsets = np.concatenate([[0], np.cumsum(self._bins.sizes + 1)])
         leaves = max(2, min(settings.num_leaves, self._total_rows // max(settings.min_child_samples, 1)))
         if (needed := (leaves + 1) * int(offsets[-1]) * 8) > MAX_HISTOGRAM_BYTES:
@@ -105,7 +105,7 @@ class Grower:
         plan["shard_rows"], plan["solo"] = size, self._cluster.size == 1
         plan["blocks"] = 1 if threads == 1 else min(width, 2 * threads)
         return growth.Workspace(
-            table=group_rows(columns, self._team),
+            table=group_rows(columns, self._pool),
             columns=columns,
             offsets=offsets,
             categorical=self._bins.categorical,
@@ -130,7 +130,7 @@ class Grower:
         )
 
     def _each_shard(self, task: Callable[[int, slice], T]) -> list[T]:
-        return self._team.map(lambda shard: task(shard, self.shards[shard]), len(self.shards))
+        return self._pool.map(lambda shard: task(shard, self.shards[shard]), len(self.shards))
 
     def grow(
         self, grad: Array, hess: Array, stats: GradientStats, constant: bool, iteration: int, number: int
@@ -238,7 +238,9 @@ class Grower:
         plan["leaf"] = plan["slot"] = plan["counting"] = 0
         plan["capacity"] = GradientStats.rows_per_word(bins)
         space.tickets[:] = 0
-        helpers = [self._team.pool.submit(growth.run, space, thread + 1) for thread in range(self._helpers)]
+        helpers = [
+            self._pool.executor.submit(growth.run, space, thread + 1) for thread in range(self._helpers)
+        ]
         try:
             growth.run(space, 0)
             while plan["step"] != growth.FINISHED:

@@ -11,9 +11,9 @@ from bitwright.boost.gradients import GradientStats
 from bitwright.boost.grower import shard_rows
 from bitwright.boost.native import Array
 from bitwright.boost.settings import Settings
-from bitwright.boost.threads import Team
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
+from bitwright.threads import Pool
 
 MAX_RELEVANCE = 30
 MAX_CLASSES = 10_000
@@ -71,18 +71,18 @@ def starting_scores(data: Dataset, objective: str, outputs: int, cluster: Cluste
 class Gradients:
     """The gradients and hessians of one rank's rows, as (output, row)."""
 
-    def __init__(self, data: Dataset, settings: Settings, outputs: int, team: Team, cluster: Cluster) -> None:
-        self._data, self._settings, self._team, self._cluster = data, settings, team, cluster
+    def __init__(self, data: Dataset, settings: Settings, outputs: int, pool: Pool, cluster: Cluster) -> None:
+        self._data, self._settings, self._pool, self._cluster = data, settings, pool, cluster
         count = len(data.labels)
         self.grad, self.hess = np.ones((2, outputs, count), np.float32)
         self.constant_hessian = settings.objective == "regression" and data.weights is None
-        self._parts = blocks(count, shard_rows(count, team.size))
+        self._parts = blocks(count, shard_rows(count, pool.size))
         if data.bounds is not None:
             sizes = np.diff(data.bounds)
             self._ideal = query_gains(data.labels, data, settings.lambdarank_truncation_level)
             self._discounts = discounts(int(sizes.max(initial=0)))
             self._order = (np.arange(count) - np.repeat(data.bounds[:-1], sizes)).astype(np.uint32)
-            self._queries = blocks(len(sizes), -(-len(sizes) // (4 * team.size)) or 1)
+            self._queries = blocks(len(sizes), -(-len(sizes) // (4 * pool.size)) or 1)
             self._parts = [slice(data.bounds[each.start], data.bounds[each.stop]) for each in self._queries]
 
     def _fill(self, scores: Array, part: int) -> list[list[int]]:
@@ -113,7 +113,7 @@ class Gradients:
 
     def update(self, scores: Array) -> list[GradientStats]:
         """Compute them at these scores. Returns each output's maxima over all ranks."""
-        bits = self._team.map(lambda part: self._fill(scores, part), len(self._parts))
+        bits = self._pool.map(lambda part: self._fill(scores, part), len(self._parts))
         local = np.array(bits, np.int32).reshape(-1, 2, len(scores)).max(axis=0, initial=0).view(np.float32)
         if not np.isfinite(local).all():
             raise InputError(

@@ -12,9 +12,9 @@ import numpy as np
 from bitwright.boost.binning import float_block
 from bitwright.boost.dataset import blocks
 from bitwright.boost.native import Array, count_below, helper, kernel, search_tree
-from bitwright.boost.threads import Team
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
 from bitwright.tensor.kernels.jit import inline
+from bitwright.threads import Pool
 
 _BLOCK = 512
 _MIN_ROWS, _MAX_NODES, _MAX_WORDS = 16, 1023, 256
@@ -195,6 +195,6 @@ def raw_scores(forest: Forest, trees: int, outputs: int, features: Array, thread
             parts[part].start,
         )
 
-    with Team(threads) as team:
-        team.map(predict, len(parts))
+    with Pool(threads) as pool:
+        pool.map(predict, len(parts))
     return scores.T

@@ -12,10 +12,11 @@ from bitwright.boost.grower import Grower, Traffic, replay
 from bitwright.boost.metrics import HIGHER_IS_BETTER, evaluate, metric_name
 from bitwright.boost.objectives import Gradients, starting_scores
 from bitwright.boost.settings import Settings
-from bitwright.boost.threads import Team, count_threads
+from bitwright.boost.threads import count_threads
 from bitwright.boost.trees import Ensemble, Schema, Tree
 from bitwright.cluster import SOLO, Cluster
 from bitwright.errors import InputError
+from bitwright.threads import Pool
 
 Watcher = Callable[[int, str, Sequence[float]], None]
 """Called with the rounds done, the metric's name, and its value on each validation set."""
@@ -75,16 +76,16 @@ def train(
         trees, history = how.checkpoint.open([data, *validation], schema, settings, cluster)
     resumed = len(history)
 
-    with Team(count_threads(how.n_jobs, cluster)) as team:
+    with Pool(count_threads(how.n_jobs, cluster)) as pool:
         start = starting_scores(data, settings.objective, outputs, cluster)
         bins = find_bins(data.features, schema.names, schema.categorical, settings, cluster)
-        tables = [bin_columns(each.features, bins, team) for each in (data, *validation)]
+        tables = [bin_columns(each.features, bins, pool) for each in (data, *validation)]
         scores = [np.zeros((outputs, table.shape[1]), np.float32) for table in tables]
-        grower = Grower(tables[0], bins, settings, team, cluster)
-        gradients = Gradients(data, settings, outputs, team, cluster)
+        grower = Grower(tables[0], bins, settings, pool, cluster)
+        gradients = Gradients(data, settings, outputs, pool, cluster)
         for number, tree in enumerate(trees):
             for table, score in zip(tables, scores, strict=True):
-                replay(tree, bins, table, score[number % outputs], team)
+                replay(tree, bins, table, score[number % outputs], pool)
 
         for iteration in range(resumed, settings.n_estimators):
             if patience and history and iteration - _best_rounds(history, metric) >= patience:
@@ -98,7 +99,7 @@ def train(
                     tree, scores[0][output] = replace(tree, value=tree.value + start[output]), 0
                 grower.add_last(tree.value, scores[0][output])
                 for table, score in zip(tables[1:], scores[1:], strict=True):
-                    replay(tree, bins, table, score[output], team)
+                    replay(tree, bins, table, score[output], pool)
                 trees.append(tree)
             history.append(
                 [

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -14,9 +15,8 @@ import safetensors
 import safetensors.numpy
 from tensor import twins
 
-from bitwright import InputError, NdArrayQTensor, pack, unpack
-from bitwright.tensor.files.named import load_tensors, save_tensors
-from bitwright.tensor.gguf_codecs import quantize_gguf
+from bitwright import InputError, NdArrayQTensor, load_tensors, pack, quantize_gguf, save_tensors, unpack
+from bitwright.npz import open_arrays
 
 quantize = NdArrayQTensor.quantize
 FIXTURE = Path(__file__).parent / "fixtures" / "tensors-v1.safetensors"
@@ -96,6 +96,40 @@ def test_gguf_agrees_with_the_gguf_package_in_both_directions(name, tmp_path):
     assert loaded.dequantize().tobytes() == gguf.dequantize(blocks, kind).tobytes()
     with pytest.raises(InputError, match="'other' has GGUF type 14"):
         load_tensors(tmp_path / "theirs.gguf")
+
+
+def test_gguf_metadata_is_skipped_and_an_unknown_type_spoils_only_its_tensor(tmp_path):
+    path = tmp_path / "model.gguf"
+    with contextlib.closing(gguf.GGUFWriter(path, "test")) as writer:
+        writer.add_array("nested", [[1, 2], ["a", "bc"]])
+        writer.add_array("scores", [0.5, 1.5])
+        writer.add_tensor("retired", np.zeros(8, np.float32), raw_dtype=31)
+        writer.add_tensor("w", np.float32([1, 2]))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    sound = path.read_bytes()
+    assert load_tensors(path, "w")["w"].tolist() == [1, 2]
+    with pytest.raises(InputError, match="'retired' has GGUF type 31"):
+        load_tensors(path)
+    for at in range(4, sound.index(b"retired")):  # every count and length in turn becomes huge
+        (tmp_path / str(at)).write_bytes(sound[:at] + b"\xff" + sound[at + 1 :])
+        with contextlib.suppress(InputError):
+            assert load_tensors(tmp_path / str(at), "w")["w"].tolist() == [1, 2]
+
+
+def test_a_whole_read_of_an_npz_member_checks_its_crc(tmp_path):
+    path, member = tmp_path / "a.npz", io.BytesIO()
+    np.save(member, np.full(5000, 7, np.uint8))
+    with zipfile.ZipFile(path, "w") as zipped:
+        zipped.writestr("x.npy", member.getvalue() + bytes(9000))
+    with open_arrays(path) as arrays:
+        assert arrays["x"].whole().sum() == 35000
+    path.write_bytes(path.read_bytes().replace(b"\7" * 9, b"\7" * 8 + b"\6", 1))
+    with open_arrays(path) as arrays, pytest.raises(InputError, match="CRC"):
+        arrays["x"].whole()
+    with pytest.raises(InputError, match="CRC"):
+        load_tensors(path)
 
 
 def test_what_a_format_cannot_hold_is_refused_and_nothing_is_written(tmp_path):

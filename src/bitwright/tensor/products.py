@@ -58,7 +58,7 @@ def multiply(weights: Stored, transposed: bool, x: Floats, integer: bool, precis
         if out is not None:
             return out
     if integer:
-        x = quantize(x.T, INT8_ACTIVATIONS).dequantize(np.empty((count, depth), np.float32)).T
+        x = quantize(x.T, INT8_ACTIVATIONS).dequantize().T
     form = kernel_format(weights.scheme.value)
     if wide and count <= _MOST_FOR_FEW:
         out = np.zeros((count, outputs), np.float32)

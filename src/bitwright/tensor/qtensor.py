@@ -13,12 +13,14 @@ from bitwright.errors import InputError
 from bitwright.files import PathLike
 from bitwright.tensor import layout, products, stored
 from bitwright.tensor.checks import real_array
+from bitwright.tensor.files.archive import load_quantized, write_archive
+from bitwright.tensor.files.entries import Entry
 from bitwright.tensor.formats import AccPrecision, Propagation, QuantStore
 from bitwright.tensor.matmul import matmul
 from bitwright.tensor.qparams import QParams, QParamsArray, frozen
 from bitwright.tensor.scheme import QuantScheme, Shape, as_scheme
 from bitwright.tensor.stored import Stored
-from bitwright.tensor.strategy import QuantStrategy, check_rank, checked_codes, checked_qparams
+from bitwright.tensor.strategy import QuantStrategy, checked_codes, checked_qparams
 
 _MOVES = {
     np.reshape, np.ravel, np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90, np.roll,
@@ -57,7 +59,7 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
         if shape is None and scheme.store is QuantStore.U32:
             raise InputError("Packed codes do not show the tensor's shape. Pass shape too.")
         lengths = real_array(qtensor, "The codes").shape if shape is None else tuple(map(int, shape))
-        check_rank(scheme, lengths)
+        scheme.check_rank(lengths)
         codes = checked_codes(qtensor, scheme, lengths)
         self._source = Stored(codes, scheme, checked_qparams(qparams, scheme, lengths), lengths)
         # A transpose waits until its codes are needed, because products never need them.
@@ -67,12 +69,10 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
     @classmethod
     def quantize(cls, x: ArrayLike, scheme: QuantScheme | str | None = None) -> "NdArrayQTensor":
         """Fit scales to `x` and encode it. NaN and infinity raise an error that gives the index."""
-        array, scheme = real_array(x, "The tensor"), as_scheme(scheme)
-        check_rank(scheme, array.shape)
-        return wrap(stored.quantize(array, scheme))
+        return wrap(stored.quantize(real_array(x, "The tensor"), as_scheme(scheme)))
 
     def dequantize(self) -> NDArray[np.float32]:
-        values = self._source.dequantize(np.empty(self._source.shape, np.float32))
+        values = self._source.dequantize()
         return values.swapaxes(-1, -2) if self._swapped else values
 
     @property
@@ -111,7 +111,7 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
     @property
     def nbytes(self) -> int:
         """Of the codes, scales and zero points together."""
-        return self.qtensor.nbytes + self.qparams.nbytes
+        return unwrap(self).nbytes
 
     def strategy(self) -> QuantStrategy:
         return QuantStrategy(self.scheme, self.shape, self.qparams)
@@ -128,16 +128,12 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
 
     def save(self, path: PathLike) -> None:
         """Write a file of one tensor, as `save_tensors` does."""
-        from bitwright.tensor.files.named import save_tensors  # which builds tensors
-
-        save_tensors(path, {"tensor": self})
+        write_archive(path, {"tensor": Entry.of(unwrap(self))}, {})
 
     @staticmethod
     def load(path: PathLike, name: str | None = None) -> "NdArrayQTensor":
         """Open a file's only quantized tensor, or the one named. Safetensors are memory-mapped."""
-        from bitwright.tensor.files.named import load_one
-
-        return load_one(path, name)
+        return wrap(load_quantized(path, name))
 
     def matmul(self, x: ArrayLike, activations: Literal["float", "int8"] = "float") -> Any:
         """`self @ x`. With "int8", `x` is first quantized in groups of 32 along the summed axis."""
@@ -330,16 +326,19 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         return bool(self.dequantize())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NdArrayQTensor, (self.qtensor, self.scheme, self.qparams, self.shape)
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Arrays and public classes only, so that pickles outlive the layout of this package."""
+        return self.qtensor, self.scheme, self.qparams.scales, self.qparams.zero_points, self.shape
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        codes, scheme, scales, zero_points, shape = state
+        NdArrayQTensor.__init__(self, codes, scheme, QParamsArray(scales, zero_points), shape)
 
     def __repr__(self) -> str:
-        small = (
-            f"{np.array2string(self.dequantize(), separator=', ', prefix=' ' * 15)}, "
-            if self.size <= 64
-            else ""
-        )
-        return f"NdArrayQTensor({small}shape={self.shape}, scheme='{self.scheme}', nbytes={self.nbytes})"
+        details = f"shape={self.shape}, scheme='{self.scheme}', nbytes={self.nbytes}"
+        if self.size <= 64:
+            details = f"{np.array2string(self.dequantize(), separator=', ', prefix=' ' * 15)}, {details}"
+        return f"NdArrayQTensor({details})"
 
 
 def wrap(source: Stored, swapped: bool = False) -> NdArrayQTensor:

@@ -86,6 +86,12 @@ class QuantScheme:
         """What one code takes in the store."""
         return self.value.bits if self.store is QuantStore.U32 else 8
 
+    def check_rank(self, shape: Shape) -> None:
+        if any(size > 1 for size in (self.block or ())[: -max(len(shape), 1)]):
+            raise InputError(
+                f"The block {self.block} has more axes than the tensor's shape {shape}. Use a shorter block."
+            )
+
     def block_shape(self, shape: Shape) -> Shape:
         """The block for a tensor of this shape: one size an axis, and none longer than its axis."""
         block = (WHOLE,) * len(shape) if self.block is None else (1,) * len(shape) + self.block
@@ -138,6 +144,16 @@ def _block(block: Any) -> Shape | None:
 
 
 _DEFAULT = QuantScheme()
+GGUF_BLOCK = 32
+GGUF_SCHEMES = {
+    "q8_0": QuantScheme("q8f", "f16", block=GGUF_BLOCK),
+    "q4_0": QuantScheme("q4f", "f16", "u32", GGUF_BLOCK),
+    "mxfp4": QuantScheme.parse("mxfp4"),
+}
+
+
+def fits_gguf(shape: Shape) -> bool:
+    return bool(shape) and shape[-1] % GGUF_BLOCK == 0
 
 
 def as_scheme(scheme: QuantScheme | str | None) -> QuantScheme:

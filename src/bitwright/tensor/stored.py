@@ -137,7 +137,12 @@ class Stored:
     def matrix(self) -> Blocks:
         return _as_matrix(self.scheme, self.shape, (self.codes, *self.qparams.widened), merge=False)
 
-    def dequantize(self, out: NDArray[np.float32]) -> NDArray[np.float32]:
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.qparams.nbytes
+
+    def dequantize(self) -> NDArray[np.float32]:
+        out = np.empty(self.shape, np.float32)
         if out.size:
             matrix = _as_matrix(self.scheme, self.shape, (self.codes, *self.qparams.widened), merge=True)
             run(blocks.dequantize, *_tiles(matrix), matrix, kernel_format(self.scheme.value), out.ravel())
@@ -146,6 +151,7 @@ class Stored:
 
 def quantize(array: NDArray[Any], scheme: QuantScheme, qparams: QParamsArray | None = None) -> Stored:
     """Encode real values, with scales that are given or else fitted to them."""
+    scheme.check_rank(array.shape)
     with np.errstate(over="ignore"):
         x = frozen(array, np.float32).ravel()
     shape, dtype = store_layout(scheme, array.shape)

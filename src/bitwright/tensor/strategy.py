@@ -16,14 +16,6 @@ from bitwright.tensor.scheme import QuantScheme, Shape
 from bitwright.tensor.stored import Stored
 
 
-def check_rank(scheme: QuantScheme, shape: Shape) -> None:
-    block = scheme.block or ()
-    if any(size > 1 for size in block[: max(len(block) - max(len(shape), 1), 0)]):
-        raise InputError(
-            f"The block {block} has more axes than the tensor's shape {shape}. Use a shorter block."
-        )
-
-
 def checked_qparams(qparams: Sequence[QParams], scheme: QuantScheme, shape: Shape) -> QParamsArray:
     """The parameters as arrays in the scheme's grid and types, which must hold them."""
     grid = scheme.grid_shape(shape)
@@ -55,11 +47,8 @@ def checked_qparams(qparams: Sequence[QParams], scheme: QuantScheme, shape: Shap
 
 def checked_codes(codes: ArrayLike, scheme: QuantScheme, shape: Shape) -> NDArray[Any]:
     """A private copy of stored codes, every one of which the scheme can hold."""
-    array, (expected, dtype), value = (
-        real_array(codes, "The codes"),
-        stored.store_layout(scheme, shape),
-        scheme.value,
-    )
+    array, value = real_array(codes, "The codes"), scheme.value
+    expected, dtype = stored.store_layout(scheme, shape)
     if array.shape != expected:
         raise InputError(f"The codes have shape {array.shape}. A tensor of shape {shape} stores {expected}.")
     with np.errstate(all="ignore"):
@@ -100,10 +89,7 @@ class QuantStrategy:
         return stored.quantize(array, self.scheme, self.qparams).codes
 
     def dequantize(self, codes: ArrayLike) -> NDArray[np.float32]:
-        ready = isinstance(codes, np.ndarray) and (codes.shape, codes.dtype) == stored.store_layout(
-            self.scheme, self.shape
-        )
+        layout = stored.store_layout(self.scheme, self.shape)
+        ready = isinstance(codes, np.ndarray) and (codes.shape, codes.dtype) == layout
         array = frozen(codes) if ready else checked_codes(codes, self.scheme, self.shape)
-        return Stored(array, self.scheme, self.qparams, self.shape).dequantize(
-            np.empty(self.shape, np.float32)
-        )
+        return Stored(array, self.scheme, self.qparams, self.shape).dequantize()

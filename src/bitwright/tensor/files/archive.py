@@ -1,97 +1,69 @@
-"""What the readers and writers of tensor files share."""
+"""Opens and writes a tensor file of any format."""
 
-import math
-import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from bitwright.errors import InputError
-from bitwright.tensor.qtensor import NdArrayQTensor
-from bitwright.tensor.scheme import QuantScheme, Shape
-
-Tensor = NdArrayQTensor | NDArray[Any]
-MOST_HEADER_BYTES = 100_000_000
-MOST_AXES = 32
-_MOST_ELEMENTS = 2**48
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One tensor of a file, described before it is loaded."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    """For a quantized tensor, the type that it had before."""
-    load: Callable[[], Tensor]
-    scheme: QuantScheme | None = None
-    original_shape: Shape | None = None
-    """Set if the tensor was flattened to a matrix for packing."""
-
-    @property
-    def float_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-@dataclass(frozen=True)
-class Archive:
-    entries: dict[str, Entry]
-    metadata: dict[str, str] = field(default_factory=dict)
-    mapping: mmap.mmap | None = None
-
-    def release(self) -> None:
-        """Let go of the pages read so far. They come back from the file if they are touched again."""
-        if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-            self.mapping.madvise(mmap.MADV_DONTNEED)
-
-
-class DamagedError(Exception):
-    """A file breaks its format. `reading` adds the file's name."""
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise DamagedError(problem)
+from bitwright.files import PathLike, atomic_paths
+from bitwright.npz import open_arrays
+from bitwright.tensor.files import npz_file, safetensors_file
+from bitwright.tensor.files.entries import Archive, Entry, reading, require
+from bitwright.tensor.stored import Stored
 
 
 @contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except DamagedError as error:
-        raise InputError(f"{path} is not a sound {kind} file: {error}. Copy or export it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-
-
-def map_file(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
+def open_archive(path: PathLike) -> Iterator[Archive]:
+    """List a file's tensors without loading any. The contents tell the format, whatever the name."""
+    path = Path(path)
+    with reading(path, "tensor"), path.open("rb") as file:
         start = file.read(24)
         require(not start.startswith(b"version https://git-lfs"), "it is a Git LFS pointer, not the data")
         require(len(start) >= 10, "it is cut short")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    foreign = start[4:9] != b"\0\0\0\0{"  # a safetensors header's length may look like any magic number
+    if foreign and start.startswith((b"\x80", b"\x93NUMPY")):
+        raise InputError(f"{path} is a pickle or a lone .npy array. Save it as safetensors or .npz.")
+    if start.startswith(b"GGUF"):
+        from bitwright.tensor.files import gguf_file  # the gguf package is slow to import
+
+        yield gguf_file.read(path)
+    elif foreign and start.startswith(b"PK"):
+        with open_arrays(path, strict=True) as arrays:
+            yield npz_file.read(path, arrays)
+    else:
+        yield safetensors_file.read(path)
 
 
-def checked_shape(lengths: Any, name: str) -> Shape:
-    whole = isinstance(lengths, list | tuple) and all(type(n) is int and n >= 0 for n in lengths)
-    sound = whole and len(lengths) <= MOST_AXES and math.prod(n or 1 for n in lengths) <= _MOST_ELEMENTS
-    require(sound, f"{name!r} has an impossible shape")
-    return tuple(lengths)
+def write_archive(path: PathLike, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
+    """The name's ending picks the format: .gguf, .npz, or else safetensors."""
+    with atomic_paths(path) as (temporary,):
+        match Path(path).suffix.lower():
+            case ".gguf":
+                from bitwright.tensor.files import gguf_file
+
+                gguf_file.write(temporary, entries)
+            case ".npz":
+                npz_file.write(temporary, entries)
+            case _:
+                with temporary.open("wb") as file:
+                    safetensors_file.write(file, entries, metadata)
 
 
-def raw_bytes(array: NDArray[Any]) -> memoryview:
-    """An array's data in C order, little-endian."""
-    little = np.ascontiguousarray(
-        array, array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else None
-    )
-    return little.reshape(-1).view(np.uint8).data
+def listing(names: Iterable[str]) -> str:
+    known = [repr(name) for name in names]
+    return ", ".join(known[:8]) + (f" and {len(known) - 8} more" if len(known) > 8 else "") or "none"
 
 
-def is_float(dtype: np.dtype[Any]) -> bool:
-    """Of 16 bits or more: a float of one byte is quantized already."""
-    return dtype.name in ("float16", "bfloat16", "float32", "float64")
+def load_quantized(path: PathLike, name: str | None) -> Stored:
+    """A file's only quantized tensor, or the one named."""
+    with open_archive(path) as archive:
+        packed = [key for key, entry in archive.entries.items() if entry.scheme is not None]
+        if name is None and len(packed) != 1:
+            raise InputError(f"{path}: Name one of its quantized tensors (it has {listing(packed)}).")
+        if name is not None and name not in packed:
+            raise InputError(
+                f"{path}: {name!r} is not among its quantized tensors (it has {listing(packed)})."
+            )
+        tensor = archive.entries[packed[0] if name is None else name].load()
+    assert isinstance(tensor, Stored)
+    return tensor

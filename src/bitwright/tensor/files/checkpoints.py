@@ -1,5 +1,6 @@
 """Shrinks a checkpoint's weights, and restores them, one tensor at a time."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -8,22 +9,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
 from bitwright.files import PathLike, check_writable
-from bitwright.tensor import gguf_codecs
-from bitwright.tensor.files.archive import Archive, Entry, Tensor, is_float
-from bitwright.tensor.files.named import open_archive, write_archive
+from bitwright.tensor import stored
+from bitwright.tensor.files.archive import open_archive, write_archive
+from bitwright.tensor.files.entries import Archive, Entry, Tensor, is_float
 from bitwright.tensor.formats import float_info
-from bitwright.tensor.qtensor import NdArrayQTensor
-from bitwright.tensor.scheme import QuantScheme, Shape, as_scheme
+from bitwright.tensor.gguf_codecs import quantize_gguf
+from bitwright.tensor.qtensor import unwrap
+from bitwright.tensor.scheme import GGUF_SCHEMES, QuantScheme, Shape, as_scheme, fits_gguf
+from bitwright.tensor.stored import Stored
 
-_SHORTEST_ROW = 32
-_CHUNK = 2**16
-_FLOATS: dict[str, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+_BLOCK = 32  # as in GGUF's and the OCP MX formats
+_CHUNK = 2**16  # values at a time, which keeps float64 temporaries in the cache
+_FLOATS = ("float32", "float16", "bfloat16")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,6 @@ class CheckpointReport:
 
 
 OnTensor = Callable[[TensorReport], None]
-_Convert = Callable[[Tensor], Tensor]
 
 
 def pack(
@@ -68,36 +70,23 @@ def pack(
         raise InputError(f"{output}: an .npz file cannot hold packed tensors. Write .safetensors or .gguf.")
     chosen, codec = _choose(scheme, suffix == ".gguf")
     check_writable(output, [weights])
-    source = open_archive(weights)
-    kept = _matching(source, [keep] if isinstance(keep, str) else keep)
-    encode = (
-        partial(gguf_codecs.quantize_gguf, format=codec)
-        if codec
-        else partial(NdArrayQTensor.quantize, scheme=chosen)
-    )
-    plan: dict[str, tuple[Entry, _Convert]] = {}
-    for name, entry in source.entries.items():
-        if (
-            name in kept
-            or entry.scheme
-            or not is_float(entry.dtype)
-            or len(entry.shape) < 2
-            or not entry.float_bytes
-        ):
-            continue
-        shape = entry.shape if suffix == ".gguf" else _matrix_shape(entry.shape, chosen)
-        if not codec or gguf_codecs.fits(shape):
-            plan[name] = (
-                replace(entry, shape=shape, scheme=chosen, original_shape=entry.shape),
-                partial(_encode, encode, name, shape),
+    with open_archive(weights) as source:
+        kept, plan = _matching(source, [keep] if isinstance(keep, str) else keep), {}
+        for name, entry in source.entries.items():
+            is_matrix = len(entry.shape) > 1 and entry.least_bytes
+            if is_matrix and is_float(entry.dtype) and not entry.scheme and name not in kept:
+                shape = entry.shape if suffix == ".gguf" else _matrix_shape(entry.shape, chosen)
+                if not codec or fits_gguf(shape):
+                    plan[name] = replace(entry, shape=shape, scheme=chosen, original_shape=entry.shape)
+                else:
+                    _log.info("%r is left as it is: %s needs rows of a multiple of 32.", name, codec)
+        if not plan:
+            raise InputError(
+                f"{weights} has nothing to pack: no float tensor of two or more axes"
+                f"{' with rows of a multiple of 32' if codec else ''} is left. "
+                "If it is packed already, unpack it first."
             )
-    if not plan:
-        raise InputError(
-            f"{weights} has nothing to pack: no float tensor of two or more axes"
-            f"{' with rows of a multiple of 32' if codec else ''} is left. "
-            "If it is packed already, unpack it first."
-        )
-    return _convert(weights, output, source, plan, on_tensor)
+        return _convert(weights, output, source, plan, codec, on_tensor)
 
 
 def unpack(
@@ -107,32 +96,33 @@ def unpack(
     if dtype is not None and dtype not in _FLOATS:
         raise InputError(f"{dtype!r} is not a type to unpack to. Choose from {', '.join(_FLOATS)}.")
     check_writable(output, [packed])
-    source = open_archive(packed)
-    plan: dict[str, tuple[Entry, _Convert]] = {}
-    for name, entry in source.entries.items():
-        if entry.scheme is not None:
-            shape = entry.shape if entry.original_shape is None else entry.original_shape
-            target = entry.dtype if dtype is None else np.dtype(_FLOATS[dtype])
-            if target.name == "bfloat16" and Path(output).suffix.lower() == ".npz":
-                target = np.dtype(np.float32)
-            plan[name] = Entry(shape, target, entry.load), partial(_decode, shape, target)
-    if not plan:
-        raise InputError(
-            f"{packed} has no quantized tensor. Name a file from `bitwright pack`, or a GGUF file."
-        )
-    return _convert(packed, output, source, plan, on_tensor)
+    with open_archive(packed) as source:
+        plan = {}
+        for name, entry in source.entries.items():
+            if entry.scheme is not None:
+                shape = entry.shape if entry.original_shape is None else entry.original_shape
+                target = entry.dtype if dtype is None else np.dtype(dtype)
+                if target.name == "bfloat16" and Path(output).suffix.lower() == ".npz":
+                    _log.info("%r is restored to float32, since .npz cannot hold bfloat16.", name)
+                    target = np.dtype(np.float32)
+                plan[name] = Entry(shape, target, entry.load)
+        if not plan:
+            raise InputError(
+                f"{packed} has no quantized tensor. Name a file from `bitwright pack`, or a GGUF file."
+            )
+        return _convert(packed, output, source, plan, None, on_tensor)
 
 
 def _choose(scheme: QuantScheme | str, to_gguf: bool) -> tuple[QuantScheme, str | None]:
     """The scheme, and the name of the GGUF codec whose rounding applies, if any."""
     name = scheme.strip().lower() if isinstance(scheme, str) else ""
-    if name in gguf_codecs.CODECS and (to_gguf or name != "mxfp4"):
-        return gguf_codecs.CODECS[name].scheme, name
+    if name in GGUF_SCHEMES and (to_gguf or name != "mxfp4"):
+        return GGUF_SCHEMES[name], name
     if to_gguf:
         raise InputError(
-            f"A GGUF file cannot hold the scheme {scheme}. Choose from {', '.join(gguf_codecs.CODECS)}."
+            f"A GGUF file cannot hold the scheme {scheme}. Choose from {', '.join(GGUF_SCHEMES)}."
         )
-    return (QuantScheme.parse(name, store="u32", block=32) if name else as_scheme(scheme)), None
+    return (QuantScheme.parse(name, store="u32", block=_BLOCK) if name else as_scheme(scheme)), None
 
 
 def _matching(source: Archive, patterns: Iterable[str]) -> set[str]:
@@ -150,29 +140,29 @@ def _matching(source: Archive, patterns: Iterable[str]) -> set[str]:
 
 def _matrix_shape(shape: Shape, scheme: QuantScheme) -> Shape:
     """A convolution's short last axis would be mostly padding and scales, so each filter becomes one row."""
-    if shape[-1] < _SHORTEST_ROW and len(scheme.block or ()) <= 2:
+    if shape[-1] < _BLOCK and len(scheme.block or ()) <= 2:
         return shape[0], math.prod(shape[1:])
     return shape
 
 
-def _encode(encode: _Convert, name: str, shape: Shape, tensor: Tensor) -> Tensor:
+def _converted(name: str, tensor: Tensor, target: Entry, codec: str | None) -> Tensor:
+    """A float tensor quantized, or a quantized one restored, as `target` describes it."""
+    if isinstance(tensor, Stored):
+        values = tensor.dequantize().reshape(target.shape)
+        if target.dtype.itemsize < 4:  # the lowest code may lie just beyond the type's range
+            largest = float(float_info(target.dtype).max)
+            np.clip(values, -largest, largest, out=values)
+        return values.astype(target.dtype, copy=False)
+    array, scheme = tensor.reshape(target.shape), as_scheme(target.scheme)
     try:
-        return encode(tensor.reshape(shape))
+        return unwrap(quantize_gguf(array, codec)) if codec else stored.quantize(array, scheme)
     except InputError as error:
         raise InputError(
-            f"Cannot pack {name!r}, as shape {shape}: {error} Or keep it as it is (--keep)."
+            f"Cannot pack {name!r}, as shape {array.shape}: {error} Or keep it as it is (--keep)."
         ) from error
 
 
-def _decode(shape: Shape, dtype: np.dtype[Any], tensor: Tensor) -> Tensor:
-    values = np.asarray(tensor).reshape(shape)
-    if dtype.itemsize < 4:  # the lowest code may lie just beyond the type's range
-        largest = float(float_info(dtype).max)
-        np.clip(values, -largest, largest, out=values)
-    return values.astype(dtype, copy=False)
-
-
-def _snr_db(original: NDArray[Any], quantized: NdArrayQTensor) -> float:
+def _snr_db(original: NDArray[Any], quantized: Stored) -> float:
     before, after = original.reshape(-1), quantized.dequantize().reshape(-1)
     signal = noise = 0.0
     for start in range(0, before.size, _CHUNK):
@@ -186,7 +176,8 @@ def _convert(
     path: PathLike,
     output: PathLike,
     source: Archive,
-    plan: dict[str, tuple[Entry, _Convert]],
+    plan: dict[str, Entry],
+    codec: str | None,
     on_tensor: OnTensor | None,
 ) -> CheckpointReport:
     """Write every tensor of `source`, converting those in `plan` as the writer asks for each."""
@@ -195,26 +186,16 @@ def _convert(
     def load(name: str) -> Tensor:
         source.release()
         before = source.entries[name].load()
-        after = plan[name][1](before) if name in plan else before
-        stored_as, snr = after.dtype.name, None
-        if isinstance(after, NdArrayQTensor):
-            stored_as = str(after.scheme)
-            snr = None if isinstance(before, NdArrayQTensor) else _snr_db(before, after)
+        after = _converted(name, before, plan[name], codec) if name in plan else before
+        stored_as = str(after.scheme) if isinstance(after, Stored) else after.dtype.name
+        snr = _snr_db(before, after) if isinstance(after, Stored) and not isinstance(before, Stored) else None
         shape = max(before.shape, after.shape, key=len)
         reports.append(TensorReport(name, shape, stored_as, before.nbytes, after.nbytes, snr))
         if on_tensor:
             on_tensor(reports[-1])
         return after
 
-    planned = source.entries | {name: entry for name, (entry, _) in plan.items()}
-    least = sum(
-        math.prod(e.shape) * e.scheme.stored_bits // 8 if e.scheme else e.float_bytes
-        for e in planned.values()
-    )
-    check_writable(output, needs_bytes=least)
-    write_archive(
-        output,
-        {name: replace(entry, load=partial(load, name)) for name, entry in planned.items()},
-        source.metadata,
-    )
+    planned = {name: replace(e, load=partial(load, name)) for name, e in (source.entries | plan).items()}
+    check_writable(output, needs_bytes=sum(entry.least_bytes for entry in planned.values()))
+    write_archive(output, planned, source.metadata)
     return CheckpointReport(tuple(reports), Path(path).stat().st_size, Path(output).stat().st_size)

@@ -1,172 +1,173 @@
-"""The tensors of GGUF files, versions 2 and 3, little-endian. Metadata is neither read nor written."""
+"""The tensors of GGUF files, through the `gguf` package. Metadata is neither read nor written.
+
+A block is a scale and then 32 codes. In the 4-bit formats, byte `i` holds codes `i` and `i + 16`.
+"""
 
 import math
-import mmap
 import struct
 from collections.abc import Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+import gguf
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
-from bitwright.tensor.files import archive
-from bitwright.tensor.files.archive import Archive, Entry, checked_shape, reading, require
-from bitwright.tensor.gguf_codecs import BLOCK, CODECS, Codec, fits
-from bitwright.tensor.qtensor import NdArrayQTensor
-from bitwright.tensor.scheme import Shape
+from bitwright.tensor.files.entries import (
+    MOST_HEADER_BYTES,
+    Archive,
+    DamagedError,
+    Entry,
+    checked_shape,
+    raw_bytes,
+    reading,
+    require,
+)
+from bitwright.tensor.formats import QuantValue
+from bitwright.tensor.qparams import QParamsArray
+from bitwright.tensor.scheme import GGUF_BLOCK, GGUF_SCHEMES, Shape, fits_gguf
+from bitwright.tensor.stored import Stored
 
-MAGIC = b"GGUF"
-_VERSION = 3
-_ALIGNMENT = 32
-_MOST_AXES = 4
-_MOST_NAME_BYTES = 63
-_MOST_NESTING = 16
-_UINT32, _STRING, _ARRAY = 4, 8, 9
-_VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-_PLAIN: dict[int, Any] = {
-    0: "f4",
-    1: "f2",
-    24: "i1",
-    25: "i2",
-    26: "i4",
-    27: "i8",
-    28: "f8",
-    30: ml_dtypes.bfloat16,
+_MOST_AXES, _MOST_NAME_BYTES = 4, 63  # the format's limits
+_Kind, _Value = gguf.GGMLQuantizationType, gguf.GGUFValueType
+_PLAIN: dict[int, np.dtype[Any]] = {
+    **{_Kind[f"I{8 * size}"]: np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
+    **{_Kind[f"F{8 * size}"]: np.dtype(f"f{size}") for size in (2, 4, 8)},
+    _Kind.BF16: np.dtype(ml_dtypes.bfloat16),
 }
-_NUMBERS = {np.dtype(dtype).name: number for number, dtype in _PLAIN.items()}
-_BY_NUMBER = {codec.number: codec for codec in CODECS.values()}
+_KINDS = {dtype.name: kind for kind, dtype in _PLAIN.items()}
+_SCHEMES = {_Kind[name.upper()]: scheme for name, scheme in GGUF_SCHEMES.items()}
+_FLIP = {_Kind.Q4_0: np.uint8(0x88), _Kind.MXFP4: np.uint8(0)}  # Q4_0 files hold each code plus 8
 
 
-class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at = data, 0
+class _Reader(gguf.GGUFReader):  # type: ignore[misc]
+    """The package's reader, less two steps that do not suit real files."""
 
-    def take(self, size: int) -> bytes:
-        self.at += size
-        require(
-            self.at <= min(len(self.data), archive.MOST_HEADER_BYTES), "its header is cut short or too long"
-        )
-        return self.data[self.at - size : self.at]
-
-    def number(self, size: int) -> int:
-        return int.from_bytes(self.take(size), "little")
-
-    def text(self) -> str:
-        return self.take(self.number(8)).decode(errors="backslashreplace")
-
-    def skip(self, kind: int, count: int = 1, depth: int = 0) -> None:
-        if kind in _VALUE_BYTES:
-            self.take(count * _VALUE_BYTES[kind])
-            return
-        require(kind in (_STRING, _ARRAY) and depth < _MOST_NESTING, "its metadata cannot be read")
+    def _build_fields(self, at: int, count: int) -> int:
+        """Skip metadata. The package makes objects of each token of a vocabulary: over 15 times slower."""
         for _ in range(count):
-            if kind == _STRING:
-                self.take(self.number(8))
-            else:
-                self.skip(self.number(4), self.number(8), depth + 1)
+            end = self._skip(at, _Value.STRING)
+            key, (kind,) = self.data.base[at + 8 : end], struct.unpack_from("<I", self.data, end)
+            if (key, kind) == (b"general.alignment", _Value.UINT32):
+                (self.alignment,) = struct.unpack_from("<I", self.data, end + 4)
+            at = self._skip(end + 4, kind)
+        return at
+
+    def _skip(self, at: int, kind: int, count: int = 1) -> int:
+        data = self.data.base
+        require(at + count <= min(len(data), MOST_HEADER_BYTES), "its header is cut short or too long")
+        if kind == _Value.STRING:
+            for _ in range(count):
+                at += 8 + struct.unpack_from("<Q", data, at)[0]
+        elif kind == _Value.ARRAY:
+            for _ in range(count):
+                at = self._skip(at + 12, *struct.unpack_from("<IQ", data, at))
+        else:
+            at += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        return at
+
+    def _build_tensors(self, start: int, fields: Any) -> None:
+        """Only list them. The package refuses the whole file for one tensor of a newer or retired type."""
+        self.listed = fields
 
 
 def read(path: Path) -> Archive:
     with reading(path, "GGUF"):
-        mapping = archive.map_file(path)
-        cursor, alignment = _Cursor(mapping), _ALIGNMENT
-        require(cursor.take(4) == MAGIC, "it does not start with GGUF")
-        if (version := cursor.number(4)) not in (2, _VERSION):
-            raise InputError(f"{path} has GGUF version {version}. This release reads 2 and 3, little-endian.")
-        count = cursor.number(8)
-        for _ in range(cursor.number(8)):
-            key, kind = cursor.text(), cursor.number(4)
-            if (key, kind) == ("general.alignment", _UINT32):
-                alignment = cursor.number(4)
-            else:
-                cursor.skip(kind)
-        require(alignment, "its alignment is 0")
-        listed = {}
-        for _ in range(count):
-            name, rank = cursor.text(), cursor.number(4)
-            require(rank <= archive.MOST_AXES and name not in listed, f"{name!r} is listed wrongly")
-            shape = checked_shape([cursor.number(8) for _ in range(rank)][::-1], name)
-            listed[name] = shape, cursor.number(4), cursor.number(8)
-        data = np.frombuffer(mapping, np.uint8)[cursor.at + -cursor.at % alignment :]
-        entries = {
-            name: _entry(path, name, shape, kind, data[at:]) for name, (shape, kind, at) in listed.items()
-        }
-    return Archive(entries, {}, mapping)
+        try:
+            reader = _Reader(path)
+        except (ValueError, LookupError, ArithmeticError, RecursionError, struct.error) as error:
+            raise DamagedError(f"its header cannot be read ({error})") from error
+        require(reader.byte_order == "I", "it is big-endian")
+        data, entries = np.asarray(reader.data)[reader.data_offset :], {}
+        for field in reader.listed:
+            *_, lengths, kind, offset = (part.tolist() for part in field.parts)
+            require(offset and field.name not in entries, f"{field.name!r} is listed wrongly")
+            shape = checked_shape(lengths[::-1], field.name)
+            entries[field.name] = _entry(path, field.name, shape, kind[0], data[offset[0] :])
+    return Archive(entries, {}, reader.data.base)
 
 
-def _size(shape: Shape, number: int) -> int:
-    if number in _PLAIN:
-        return math.prod(shape) * int(np.dtype(_PLAIN[number]).itemsize)
-    return math.prod(shape) // BLOCK * _BY_NUMBER[number].block_bytes
+def _size(shape: Shape, kind: int) -> int:
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    return int(math.prod(shape) // values * size)
 
 
-def _entry(path: Path, name: str, shape: Shape, number: int, data: NDArray[np.uint8]) -> Entry:
-    if number not in _PLAIN and number not in _BY_NUMBER:
-        return Entry(shape, np.dtype(np.float32), partial(_refuse, path, name, number))
-    size = _size(shape, number)
+def _entry(path: Path, name: str, shape: Shape, kind: int, data: NDArray[np.uint8]) -> Entry:
+    if kind not in _PLAIN and kind not in _SCHEMES:
+        return Entry(shape, np.dtype(np.float32), partial(_refuse, path, name, kind))
+    size = _size(shape, kind)
     require(size <= data.size, f"it is cut short at {name!r}")
-    if number in _PLAIN:
-        array = data[:size].view(_PLAIN[number]).reshape(shape)
-        return Entry(shape, array.dtype, array.view)
-    require(fits(shape), f"the rows of {name!r} are not whole blocks")
-    codec = _BY_NUMBER[number]
-    return Entry(
-        shape, np.dtype(np.float32), partial(_load, path, name, codec, data[:size], shape), codec.scheme
-    )
+    if kind in _PLAIN:
+        return Entry.of(data[:size].view(_PLAIN[kind]).reshape(shape))
+    require(fits_gguf(shape), f"the rows of {name!r} are not whole blocks")
+    load = partial(_load, path, name, kind, data[:size], shape)
+    return Entry(shape, np.dtype(np.float32), load, _SCHEMES[kind])
 
 
-def _refuse(path: Path, name: str, number: int) -> NdArrayQTensor:
+def _refuse(path: Path, name: str, kind: int) -> Stored:
     raise InputError(
-        f"{path}: {name!r} has GGUF type {number}, which is not a plain type, Q8_0, Q4_0 or MXFP4. "
+        f"{path}: {name!r} has GGUF type {kind}, which is not a plain type, Q8_0, Q4_0 or MXFP4. "
         "Load the other tensors by name, or read this one with the gguf package."
     )
 
 
-def _load(path: Path, name: str, codec: Codec, data: NDArray[np.uint8], shape: Shape) -> NdArrayQTensor:
-    tensor = codec.from_blocks(data, shape)
+def _load(path: Path, name: str, kind: int, data: NDArray[np.uint8], shape: Shape) -> Stored:
+    scheme = _SCHEMES[kind]
+    head, codes = np.hsplit(data.reshape(-1, _size((GGUF_BLOCK,), kind)), [scheme.scale.dtype.itemsize])
+    if kind in _FLIP:
+        codes = codes ^ _FLIP[kind]
+        codes = np.hstack([codes & 15, codes >> 4])
+    if scheme.value is QuantValue.E2M1:
+        codes[codes == 8] = 0  # GGUF has no negative zero
+    scales = head.copy().view(scheme.scale.dtype).reshape(scheme.grid_shape(shape))
     with reading(path, "GGUF"), np.errstate(invalid="ignore"):
-        require(np.isfinite(tensor.qparams.scales).all(), f"a scale of {name!r} is not finite")
-    return tensor
+        require(np.isfinite(scales).all(), f"a scale of {name!r} is not finite")
+    return Stored.from_bytes(np.array(codes).reshape(shape), scheme, QParamsArray(scales))
 
 
-def _type_number(name: str, entry: Entry) -> int:
+def _blocks(tensor: Stored, kind: int) -> NDArray[np.uint8]:
+    codes = tensor.to_bytes().reshape(-1, GGUF_BLOCK)
+    if kind in _FLIP:
+        codes = ((codes[:, :16] & 15) | (codes[:, 16:] << 4)) ^ _FLIP[kind]
+    return np.hstack([tensor.qparams.scales.reshape(-1, 1).view(np.uint8), codes])
+
+
+def _kind(name: str, entry: Entry) -> int:
     if len(entry.shape) > _MOST_AXES or len(name.encode(errors="replace")) > _MOST_NAME_BYTES:
         raise InputError(
             f"GGUF allows {_MOST_AXES} axes and names of {_MOST_NAME_BYTES} bytes, so not {name!r}. "
             "Rename or reshape it, or write safetensors."
         )
     if entry.scheme is None:
-        if entry.dtype.name not in _NUMBERS:
+        if entry.dtype.name not in _KINDS:
             raise InputError(f"{name!r} holds {entry.dtype} values, which GGUF cannot. Write safetensors.")
-        return _NUMBERS[entry.dtype.name]
-    for codec in CODECS.values():
-        if codec.holds(entry.scheme, entry.shape):
-            return codec.number
+        return _KINDS[entry.dtype.name]
+    scheme, shape = entry.scheme, entry.shape
+    value = QuantValue[scheme.value.name.replace("S", "F")]
+    for kind, own in _SCHEMES.items():
+        same = (value, scheme.scale, scheme.mode) == (own.value, own.scale, own.mode)
+        if same and fits_gguf(shape) and scheme.block_shape(shape) == own.block_shape(shape):
+            return int(kind)
     raise InputError(
-        f"GGUF has no format for {name!r} ({entry.scheme}, shape {entry.shape}). "
-        "Use quantize_gguf, or safetensors."
+        f"GGUF has no format for {name!r} ({scheme}, shape {shape}). Use quantize_gguf, or safetensors."
     )
 
 
-def write(file: BinaryIO, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
-    numbers = {name: _type_number(name, entry) for name, entry in entries.items()}
-    file.write(MAGIC + struct.pack("<IQQ", _VERSION, len(entries), 0))
-    offset = 0
-    for name, entry in entries.items():
-        text, rank = name.encode(errors="replace"), len(entry.shape)
-        file.write(
-            struct.pack(
-                f"<Q{len(text)}sI{rank}QIQ", len(text), text, rank, *entry.shape[::-1], numbers[name], offset
-            )
-        )
-        offset += -(-_size(entry.shape, numbers[name]) // _ALIGNMENT) * _ALIGNMENT
-    file.write(bytes(-file.tell() % _ALIGNMENT))
-    for name, entry in entries.items():
-        tensor = entry.load()
-        array = _BY_NUMBER[numbers[name]].to_blocks(tensor) if isinstance(tensor, NdArrayQTensor) else tensor
-        file.write(archive.raw_bytes(array))
-        file.write(bytes(-file.tell() % _ALIGNMENT))
+def write(path: Path, entries: Mapping[str, Entry]) -> None:
+    kinds = {name: _kind(name, entry) for name, entry in entries.items()}
+    with closing(gguf.GGUFWriter(path, arch="")) as writer:
+        for name, entry in entries.items():
+            text, size = name.encode(errors="replace").decode(), _size(entry.shape, kinds[name])
+            writer.add_tensor_info(text, entry.shape, entry.dtype, size, kinds[name])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.write_padding(writer.fout[0], writer.fout[0].tell())  # even if no tensor follows
+        for name, entry in entries.items():
+            tensor = entry.load()
+            array = _blocks(tensor, kinds[name]) if isinstance(tensor, Stored) else tensor
+            writer.write_tensor_data(raw_bytes(array))

@@ -1,13 +1,16 @@
 """Safetensors files, memory-mapped when read and streamed when written.
 
-The `safetensors` package does neither for NumPy. A quantized tensor NAME is the arrays NAME (its codes),
-NAME:scales and, if affine, NAME:zero_points. The metadata key `bitwright` holds schemes and shapes as JSON.
+The `safetensors` package cannot stand in. For NumPy it fails on FP8, copies what it reads, tells no offsets
+to map, and writes only tensors that are all in memory at once.
+
+A quantized tensor NAME is the arrays NAME (its codes), NAME:scales and, if affine, NAME:zero_points. The
+metadata key `bitwright` holds schemes and shapes as JSON.
 """
 
 import json
 import math
+import mmap
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,11 +19,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
-from bitwright.tensor.files import archive
-from bitwright.tensor.files.archive import Archive, DamagedError, Entry, checked_shape, reading, require
+from bitwright.tensor.files.entries import (
+    MOST_HEADER_BYTES,
+    Archive,
+    DamagedError,
+    Entry,
+    Tensor,
+    checked_shape,
+    is_float,
+    raw_bytes,
+    reading,
+    require,
+)
 from bitwright.tensor.formats import QuantMode
 from bitwright.tensor.qparams import QParamsArray
-from bitwright.tensor.qtensor import NdArrayQTensor, wrap
 from bitwright.tensor.scheme import QuantScheme, Shape
 from bitwright.tensor.stored import Stored, store_layout
 from bitwright.tensor.strategy import checked_qparams
@@ -72,24 +84,19 @@ def _array(data: NDArray[np.uint8], name: str, described: Any) -> NDArray[Any]:
 
 
 def read(path: Path) -> Archive:
-    with reading(path, "safetensors"):
-        mapping = archive.map_file(path)
+    with reading(path, "safetensors"), path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         length = int.from_bytes(mapping[:8], "little")
-        require(
-            length <= min(len(mapping) - 8, archive.MOST_HEADER_BYTES), "its header has an impossible length"
-        )
+        require(length <= min(len(mapping) - 8, MOST_HEADER_BYTES), "its header has an impossible length")
         header = _object(mapping[8 : 8 + length], "its header")
         metadata = header.pop(_METADATA, None) or {}
-        require(
-            isinstance(metadata, dict) and all(isinstance(v, str) for v in metadata.values()),
-            "its metadata is not text",
-        )
+        is_text = isinstance(metadata, dict) and all(isinstance(each, str) for each in metadata.values())
+        require(is_text, "its metadata is not text")
         data = np.frombuffer(mapping, np.uint8)[8 + length :]
         arrays = {name: _array(data, name, described) for name, described in header.items()}
         require(sum(array.nbytes for array in arrays.values()) <= data.size, "its tensors overlap")
         packed = _packed_entries(path, metadata.pop(_KEY), arrays) if _KEY in metadata else {}
-    plain = {name: Entry(array.shape, array.dtype, array.view) for name, array in arrays.items()}
-    entries = plain | packed
+    entries = {name: Entry.of(array) for name, array in arrays.items()} | packed
     return Archive({name: entries[name] for name in header if name in entries}, metadata, mapping)
 
 
@@ -102,17 +109,13 @@ def _packed_entries(path: Path, text: str, arrays: dict[str, NDArray[Any]]) -> d
             f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade bitwright."
         )
     require(version == VERSION and isinstance(tensors, dict), "its list of quantized tensors is incomplete")
-    return {
-        name: _packed_entry(path, name, described, arrays) for name, described in index["tensors"].items()
-    }
+    return {name: _packed_entry(path, name, each, arrays) for name, each in index["tensors"].items()}
 
 
 def _packed_entry(path: Path, name: str, described: Any, arrays: dict[str, NDArray[Any]]) -> Entry:
     dtype, shape = _dtype(described, name), checked_shape(described.get("shape"), name)
     original = checked_shape(described.get("original_shape", shape), name)
-    require(
-        math.prod(original) == math.prod(shape) and archive.is_float(dtype), f"{name!r} is described wrongly"
-    )
+    require(math.prod(original) == math.prod(shape) and is_float(dtype), f"{name!r} is described wrongly")
     try:
         scheme = QuantScheme.parse(str(described.get("scheme")))
     except InputError as error:
@@ -130,26 +133,15 @@ def _packed_entry(path: Path, name: str, described: Any, arrays: dict[str, NDArr
     codes = part("", stored_shape, _as_filed(stored_type)).view(stored_type)
     scales = part(_SCALES, grid, _as_filed(scheme.scale.dtype)).view(scheme.scale.dtype)
     zero_points = part(_ZERO_POINTS, grid, "i1", "i2", "i4") if scheme.mode is QuantMode.AFFINE else None
-    load = partial(_load, path, name, codes, scheme, (scales, zero_points), shape)
+
+    def load() -> Stored:
+        try:
+            qparams = checked_qparams(QParamsArray(scales, zero_points), scheme, shape)
+        except InputError as error:
+            raise InputError(f"{path}, tensor {name!r}: {error} Copy or export the file again.") from error
+        return Stored(codes, scheme, qparams, shape)
+
     return Entry(shape, dtype, load, scheme, original)
-
-
-def _load(
-    path: Path, name: str, codes: NDArray[Any], scheme: QuantScheme, grids: Any, shape: Shape
-) -> NdArrayQTensor:
-    try:
-        qparams = checked_qparams(QParamsArray(*grids), scheme, shape)
-    except InputError as error:
-        raise InputError(f"{path}, tensor {name!r}: {error} Copy or export the file again.") from error
-    return wrap(Stored(codes, scheme, qparams, shape))
-
-
-def _type_name(name: str, dtype: np.dtype[Any]) -> str:
-    if dtype.name not in _NAMES:
-        raise InputError(
-            f"{name!r} holds {dtype} values, which safetensors cannot. Convert it or leave it out."
-        )
-    return _NAMES[dtype.name]
 
 
 def _planned_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, Any]:
@@ -157,7 +149,10 @@ def _planned_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -
     header: dict[str, Any] = {_METADATA: dict(metadata)}
     packed: dict[str, Any] = {}
     for name, entry in entries.items():
-        type_name = _type_name(name, entry.dtype)
+        if (type_name := _NAMES.get(entry.dtype.name)) is None:
+            raise InputError(
+                f"{name!r} holds {entry.dtype} values, which safetensors cannot. Convert it or leave it out."
+            )
         parts = {name: entry.shape}
         if entry.scheme is not None:
             packed[name] = {"scheme": str(entry.scheme), "shape": entry.shape, "dtype": type_name}
@@ -183,15 +178,15 @@ def write(file: BinaryIO, entries: Mapping[str, Entry], metadata: Mapping[str, s
     for name, entry in entries.items():
         for part, array in _parts(name, entry.load()).items():
             offset = file.tell() - start
-            file.write(archive.raw_bytes(array))
+            file.write(raw_bytes(array).data)
             header[part].update(dtype=_NAMES[array.dtype.name], data_offsets=[offset, offset + array.nbytes])
     file.seek(0)
     file.write((start - 8).to_bytes(8, "little"))
     file.write(json.dumps(header, separators=(",", ":")).encode().ljust(start - 8))
 
 
-def _parts(name: str, tensor: archive.Tensor) -> dict[str, NDArray[Any]]:
-    if not isinstance(tensor, NdArrayQTensor):
+def _parts(name: str, tensor: Tensor) -> dict[str, NDArray[Any]]:
+    if not isinstance(tensor, Stored):
         return {name: tensor}
-    parts = {"": tensor.qtensor, _SCALES: tensor.qparams.scales, _ZERO_POINTS: tensor.qparams.zero_points}
+    parts = {"": tensor.codes, _SCALES: tensor.qparams.scales, _ZERO_POINTS: tensor.qparams.zero_points}
     return {name + suffix: a.view(_as_filed(a.dtype)) for suffix, a in parts.items() if a is not None}

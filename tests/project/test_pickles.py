@@ -57,7 +57,10 @@ def test_public_classes_carry_their_public_path(module):
 
 def test_new_pickles_name_only_public_paths(objects):
     private = ("functions", "strategy", "qparams")  # functions pickle by reference, and hold no data
+    objects = objects | pickle.loads((FIXTURES / "estimators-v1.pickle").read_bytes())
     raw = pickle.dumps({name: value for name, value in objects.items() if name not in private})
     words = {word for _, word, _ in pickletools.genops(raw) if isinstance(word, str)}
     assert {word for word in words if word.startswith("bitwright.")} <= {"bitwright.boost"}
-    assert pickle.loads(raw)["observer"] == objects["observer"]
+    again, x = pickle.loads(raw), objects["wanted"]["x"]
+    assert all(again[name] == objects[name] for name in ("observer", "tensor", "transposed", "model"))
+    np.testing.assert_array_equal(again["reg"].predict(x), objects["reg"].predict(x))

@@ -220,6 +220,7 @@ def _validation_sets(pairs: Any, weights: Any, groups: Any) -> list[tuple[Any, A
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """Boosted trees for `regression` (squared error), `poisson` or `tweedie`."""
 
+    __module__ = "bitwright.boost"
     _objectives = ("regression", "poisson", "tweedie")
 
     tweedie_variance_power: float = Settings.tweedie_variance_power
@@ -229,6 +230,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """Boosted trees for two or more classes."""
 
+    __module__ = "bitwright.boost"
     _objectives = ("binary", "multiclass")
 
     class_weight: dict[Any, float] | Literal["balanced"] | None = None

@@ -85,8 +85,11 @@ class Model:
         with atomic_write(path) as file:
             file.write(to_onnx(self._ensemble).SerializeToString())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.model_to_string(),)
+    def __getstate__(self) -> str:
+        return self.model_to_string()
+
+    def __setstate__(self, text: str) -> None:
+        self._ensemble = from_text(text, "the pickle")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self.model_to_string() == other.model_to_string()
@@ -96,4 +99,5 @@ class Model:
 
 
 def _restore(text: str) -> Model:
+    """Release 1's pickles call this."""
     return Model(from_text(text, "the pickle"))

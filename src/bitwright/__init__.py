@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from bitwright.errors import BudgetError as BudgetError
     from bitwright.errors import InputError as InputError
     from bitwright.errors import OutputError as OutputError
-    from bitwright.jobs.analyze import analyze as analyze
     from bitwright.jobs.calibrate import calibrate as calibrate
     from bitwright.jobs.compare import compare as compare
     from bitwright.jobs.inspect import inspect as inspect
+    from bitwright.jobs.quantize import analyze as analyze
     from bitwright.jobs.quantize import quantize as quantize
     from bitwright.jobs.result import Result as Result
     from bitwright.recipes.plan import Plan as Plan
@@ -48,11 +48,10 @@ _EXPORTS = {
     "boost.gradients": "GradientStats",
     "calibration.observer": "CalibStats Observer",
     "errors": "BitwrightError BitwrightWarning BudgetError InputError OutputError",
-    "jobs.analyze": "analyze",
     "jobs.calibrate": "calibrate",
     "jobs.compare": "compare",
     "jobs.inspect": "inspect",
-    "jobs.quantize": "quantize",
+    "jobs.quantize": "analyze quantize",
     "jobs.result": "Result",
     "recipes.plan": "Plan",
     "records.config": "AnalysisConfig EfficiencyWeights NormalizationFactors",

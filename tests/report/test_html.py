@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from examine.nets import mlp
+from jobs.nets import mlp
 
 import bitwright
 from bitwright.report import charts

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from bitwright.recipes.nbits import Blocks
-from bitwright.recipes.packed import PackedFloats, PackedIntegers
-from bitwright.weights.blocks import round_blocks
-from bitwright.weights.codebook import round_coded
-from bitwright.weights.gptq import Feedback
-from bitwright.weights.int8 import Container, round_int8
+from bitwright.recipes.storage.base import Matrix
+from bitwright.recipes.storage.blocks import Blocks
+from bitwright.recipes.storage.int8 import Int8
+from bitwright.recipes.storage.packed import Packed
+from bitwright.records.layer import Layer
+from bitwright.weights.gptq import Gptq
+from bitwright.weights.int8 import Grid, round_int8
 
 
 def problem(rows=150, columns=70, seed=0):
@@ -16,35 +17,35 @@ def problem(rows=150, columns=70, seed=0):
     return rng.standard_t(5, (rows, columns)).astype(np.float32), (x.T @ x / 4000).astype(np.float32)
 
 
-def plain(weights):
-    return Feedback.none(np.ones(len(weights), np.float32))
+def nearest_only(weights):
+    return Gptq.none(np.ones(len(weights), np.float32))
 
 
-def restored(kind, weights, bits, feedback):
-    if kind == "nbits":
-        return Blocks(*round_blocks(weights, bits, feedback), bits).restore()
-    if kind == "float":
-        return PackedFloats(round_coded(weights, bits, feedback)).restore()
-    grid = Container.around(weights, paired=True)
-    if bits == 8:
-        return round_int8(weights, grid, feedback) * grid.scale
-    return PackedIntegers.of(round_coded(weights, bits, feedback, grid), False).restore()
+def encoded(kind, weights, bits, gptq):
+    storage = Blocks if kind == "nbits" else Int8 if bits == 8 else Packed
+    layer = Layer("w", "MatMul", "matmul", "w", weights.shape, (0, 1), weights.shape[1])
+    grid = Grid.around(weights, paired=True) if kind == "integer" else None
+    return storage(bits).encode(Matrix(layer, weights, gptq, grid))
 
 
-def test_feedback_agrees_with_gptq_written_out():
-    weights, gram = problem(rows=80)
-    feedback = Feedback.solve(gram, 10**9)
-    grid = Container.around(weights, paired=False)
-    diagonal = np.diag(gram) + 0.003 * np.median(np.diag(gram))
-    damped = gram.astype(np.float64)
+def restored(*arguments):
+    return encoded(*arguments).restore()
+
+
+def test_gptq_agrees_with_the_paper_written_out():
+    weights, hessian = problem(rows=80)
+    gptq = Gptq.solve(hessian, 10**9)
+    grid = Grid.around(weights, paired=False)
+    diagonal = np.diag(hessian) + 0.003 * np.median(np.diag(hessian))
+    damped = hessian.astype(np.float64)
     np.fill_diagonal(damped, 1.01 * diagonal)
-    left, expected, waiting = weights.astype(np.float64), np.zeros_like(weights), list(feedback.order)
+    left, expected, waiting = weights.astype(np.float64), np.zeros_like(weights), list(gptq.order)
     while waiting:
         row, inverse = waiting[0], np.linalg.inv(damped[np.ix_(waiting, waiting)])
         expected[row] = np.clip(np.rint(left[row] / grid.scale), -127, 127)
         left[waiting] -= np.outer(inverse[0] / inverse[0, 0], left[row] - expected[row] * grid.scale)
         waiting.pop(0)
-    assert (round_int8(weights, grid, feedback) == expected).mean() > 0.99
+    assert (round_int8(weights, grid, gptq).qtensor == expected).mean() > 0.99
 
 
 @pytest.mark.parametrize(
@@ -56,32 +57,28 @@ def test_feedback_agrees_with_gptq_written_out():
         *((k, b) for k in ("integer", "float") for b in (2, 3, 4, 5, 6)),
     ],
 )
-def test_feedback_lowers_the_output_error(kind, bits):
-    weights, gram = problem()
+def test_gptq_lowers_the_output_error(kind, bits):
+    weights, hessian = problem()
     errors = [
-        restored(kind, weights, bits, f) - weights for f in (Feedback.solve(gram, 4000), plain(weights))
+        restored(kind, weights, bits, f) - weights for f in (Gptq.solve(hessian, 4000), nearest_only(weights))
     ]
-    fed, nearest = ((error * (gram @ error)).sum() for error in errors)
+    fed, nearest = ((error * (hessian @ error)).sum() for error in errors)
     assert fed < 0.55 * nearest
 
 
 @pytest.mark.parametrize(("bits", "lloyd_max"), [(2, 9.3), (3, 14.6), (4, 20.2), (5, 26.0), (6, 31.9)])
 def test_searched_scales_beat_the_best_single_scale(bits, lloyd_max):
     weights = np.random.default_rng(0).standard_normal((64, 512), np.float32)
-    error = restored("float", weights, bits, plain(weights)) - weights
+    error = restored("float", weights, bits, nearest_only(weights)) - weights
     assert -10 * np.log10(np.mean(error**2)) > lloyd_max + 0.6
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("seed", range(4))
 def test_no_pair_can_saturate(bits, seed):
-    weights, gram = problem(rows=61, seed=seed)
+    weights, hessian = problem(rows=61, seed=seed)
     weights = np.abs(weights) if seed % 2 else np.sign(weights) + weights / 20
-    grid, feedback = Container.around(weights, paired=True), Feedback.solve(gram, 4000)
-    if bits == 8:
-        codes = round_int8(weights, grid, feedback)
-    else:
-        codes = PackedIntegers.of(round_coded(weights, bits, feedback, grid), False).whole()
+    codes = encoded("integer", weights, bits, Gptq.solve(hessian, 4000)).unpacked().tensor.qtensor
     assert 90 < np.abs(codes[:-1:2].astype(int) + codes[1::2]).max() <= 128
 
 
@@ -90,6 +87,13 @@ def test_no_pair_can_saturate(bits, seed):
 def test_any_magnitude_and_dead_channels(kind, bits, scale):
     weights = problem()[0] * np.float32(scale)
     weights[:, 3], weights[5] = 0, 0
-    error = restored(kind, weights, bits, plain(weights)) / scale - weights / scale
+    error = restored(kind, weights, bits, nearest_only(weights)) / scale - weights / scale
     assert np.linalg.norm(error) < 0.08 * np.linalg.norm(weights / scale)
-    assert np.abs(restored(kind, 0 * weights, bits, plain(weights))).max() < 1e-20
+    assert np.abs(restored(kind, 0 * weights, bits, nearest_only(weights))).max() < 1e-20
+
+
+def test_a_hessian_without_a_cholesky_factor_is_logged(caplog):
+    with caplog.at_level("INFO", "bitwright"):
+        gptq = Gptq.solve(np.array([[1, 9], [9, 1]], np.float32), 1000, "'hidden'")
+    assert not gptq.spread.size
+    assert "'hidden' has no Cholesky factor" in caplog.text

@@ -3,23 +3,25 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bitwright.calibration.activations import Channels, Moments, Statistics
+from bitwright.calibration.activations import Calibrated, Moments, Origin, Sample, Statistics
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
+from bitwright.npz import StoredArray, open_arrays
 from bitwright.records.batch import Array
+from bitwright.scratch import Scratch
 
 VERSION = 1
 _HEADER = "header.json"
 _MAX_HEADER_BYTES = 64 << 20
-_MAX_ARRAY_BYTES = 1 << 30
+# The members that hold each field of a Sample and of Moments.
 _FIELDS = {"tensors": ("low", "high", "sample", "count"), "sources": ("gram", "mean", "count")}
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -33,24 +35,15 @@ _DAMAGE = (
 )
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Which samples of which data were observed, so that they are never used to judge the result."""
-
-    data: str
-    seed: int
-    samples: tuple[int, ...]
-
-
-def save(path: PathLike, statistics: Statistics, model: str, origins: Sequence[Origin]) -> None:
-    shelves = {"tensors": statistics.tensors, "sources": statistics.sources}
+def save(path: PathLike, calibrated: Calibrated, model: str) -> None:
+    entries = {kind: getattr(calibrated.statistics, kind) for kind in _FIELDS}
     header = {"format": "bitwright-calibration", "version": VERSION, "model": model}
-    header |= {"origins": [asdict(origin) for origin in origins]} | {k: list(v) for k, v in shelves.items()}
+    header |= {"origins": list(map(asdict, calibrated.origins))} | {k: sorted(v) for k, v in entries.items()}
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
-        for kind, shelf in shelves.items():
-            for index, key in enumerate(shelf):
-                for name, array in shelf.get(key).items():
+        for kind, cache in entries.items():
+            for index, key in enumerate(sorted(cache)):
+                for name, array in zip(_FIELDS[kind], vars(cache[key]).values(), strict=True):
                     with archive.open(zipfile.ZipInfo(f"{kind}/{index}/{name}.npy"), "w") as member:
                         np.save(member, array)
 
@@ -59,8 +52,6 @@ def save(path: PathLike, statistics: Statistics, model: str, origins: Sequence[O
 def _reading(path: PathLike) -> Iterator[None]:
     try:
         yield
-    except InputError:
-        raise
     except FileNotFoundError as error:
         raise InputError(f"There is no calibration file {path}. Check the path.") from error
     except _DAMAGE as error:
@@ -69,92 +60,58 @@ def _reading(path: PathLike) -> Iterator[None]:
         ) from error
 
 
-def _header(archive: zipfile.ZipFile, path: PathLike) -> dict[str, Any]:
-    if archive.getinfo(_HEADER).file_size > _MAX_HEADER_BYTES:
-        raise ValueError("its header is too large")
-    header = dict(json.loads(archive.read(_HEADER)))
-    if header["format"] != "bitwright-calibration":
-        raise ValueError("it has another format")
-    if header["version"] != VERSION:
+def _header(path: PathLike, model: str | None) -> tuple[dict[str, Any], list[Origin]]:
+    with _reading(path), zipfile.ZipFile(Path(path)) as archive, archive.open(_HEADER) as member:
+        header = dict(json.loads(member.read(_MAX_HEADER_BYTES)))
+        if header["format"] != "bitwright-calibration":
+            raise ValueError("it has another format")
+        version, listed = header["version"], header["origins"] if header["version"] == VERSION else ()
+        found = [Origin(str(o["data"]), int(o["seed"]), tuple(map(int, o["samples"]))) for o in listed]
+    if version != VERSION:
         raise InputError(
-            f"{path} is a calibration of version {header['version']!r}, and this bitwright reads version "
-            f"{VERSION}. Upgrade bitwright."
+            f"{path} is a calibration of version {version!r}, and this bitwright reads version {VERSION}. "
+            "Upgrade bitwright."
         )
-    return header
+    if model is not None and header.get("model") != model:
+        raise InputError(f"{path} was measured on another model. Run `bitwright calibrate` on this one.")
+    return header, found
 
 
-def origins(paths: Sequence[PathLike], model: str | None) -> list[Origin]:
+def origins(paths: Sequence[PathLike], model: str | None = None) -> tuple[Origin, ...]:
     """What the files observed, once it is clear that they belong to this model."""
-    found = []
-    for path in paths:
-        with _reading(path), zipfile.ZipFile(Path(path)) as archive:
-            header = _header(archive, path)
-            if model is not None and header["model"] != model:
-                raise InputError(
-                    f"{path} was measured on another model. Run `bitwright calibrate` on this one."
-                )
-            found += [
-                Origin(str(o["data"]), int(o["seed"]), tuple(map(int, o["samples"])))
-                for o in header["origins"]
-            ]
+    return tuple(origin for path in paths for origin in _header(path, model)[1])
+
+
+def _entry(kind: str, members: Sequence[StoredArray]) -> list[Array]:
+    *arrays, count = found = [member.whole() for member in members]
+    if any(x.dtype not in (np.float32, np.int64) or not x.size or not np.isfinite(x).all() for x in found):
+        raise ValueError("it holds unusable values")
+    sides = {side for array in arrays[:-1] for side in array.shape}
+    if sides != {arrays[-1].shape[1]} or count.shape or count < 1:
+        raise ValueError(f"the arrays of its {kind} do not fit each other")
     return found
 
 
-def first_seed(paths: Sequence[PathLike]) -> dict[str, Any]:
-    """The setting that splits data as the first file did, if there is one."""
-    found = origins(paths, None)
-    return {"seed": found[0].seed} if found else {}
-
-
-def _array(archive: zipfile.ZipFile, name: str) -> Array:
-    if archive.getinfo(name).file_size > _MAX_ARRAY_BYTES:
-        raise ValueError(f"{name} is too large")
-    raw = archive.read(name)  # checks the CRC, which reading through a stream may not reach
-    with archive.open(name) as member:
-        np.lib.format.read_magic(member)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-        array = np.frombuffer(raw, dtype, offset=member.tell()).reshape(shape)
-    if dtype not in (np.float32, np.int64) or not np.isfinite(array).all():
-        raise ValueError(f"{name} holds unusable values")
-    return array
-
-
-def _check(kind: str, arrays: Mapping[str, Array]) -> None:
-    width = arrays["sample" if kind == "tensors" else "mean"].shape[1]
-    sides = {side for name in ("low", "high", "gram") if name in arrays for side in arrays[name].shape}
-    if (
-        sides != {width}
-        or arrays["count"].shape
-        or arrays["count"] < 1
-        or not all(x.size for x in arrays.values())
-    ):
-        raise ValueError("its arrays do not fit each other")
-
-
-def load(paths: Sequence[PathLike], into: Statistics) -> None:
+def load(paths: Sequence[PathLike], model: str | None, scratch: Scratch) -> Calibrated:
     """Merge the files, an entry at a time."""
+    statistics = Statistics(scratch.cache(), scratch.cache())
+    entries: dict[tuple[str, str], list[tuple[PathLike, list[StoredArray]]]] = {}
     with ExitStack() as stack:
-        entries: dict[tuple[str, str], list[tuple[PathLike, zipfile.ZipFile, int]]] = {}
         for path in paths:
+            header = _header(path, model)[0]
             with _reading(path):
-                archive = stack.enter_context(zipfile.ZipFile(Path(path)))
-                header = _header(archive, path)
-                for kind in _FIELDS:
+                arrays = stack.enter_context(open_arrays(Path(path)))
+                for kind, names in _FIELDS.items():
                     for index, key in enumerate(header[kind]):
-                        entries.setdefault((kind, str(key)), []).append((path, archive, index))
-        for (kind, key), places in entries.items():
+                        members = [arrays.pop(f"{kind}/{index}/{name}") for name in names]
+                        entries.setdefault((kind, str(key)), []).append((path, members))
+        while entries:
+            (kind, key), places = entries.popitem()
+            record: Any = Sample if kind == "tensors" else Moments
             parts = []
-            for path, archive, index in places:
+            for path, members in places:
                 with _reading(path):
-                    parts.append(
-                        {name: _array(archive, f"{kind}/{index}/{name}.npy") for name in _FIELDS[kind]}
-                    )
-                    _check(kind, parts[-1])
-            with _reading(places[-1][0]):
-                if len(parts) == 1:
-                    merged = parts[0]
-                elif kind == "tensors":
-                    merged = vars(Channels.merge([Channels(**part) for part in parts]))
-                else:
-                    merged = vars(Moments.merge([Moments(**part) for part in parts]))
-            (into.tensors if kind == "tensors" else into.sources).put(key, merged)
+                    parts.append(record(*_entry(kind, members)))
+            with _reading(path):
+                getattr(statistics, kind)[key] = record.merge(parts) if parts[1:] else parts[0]
+    return Calibrated(statistics, origins(paths))

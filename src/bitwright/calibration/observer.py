@@ -20,7 +20,7 @@ from bitwright.tensor.checks import member, not_finite, real_array
 from bitwright.tensor.params import QuantizationType
 
 METHODS = ("minmax", "percentile", *ranges.SEARCHES)
-_MOST_PIECES = 1024
+_MOST_PIECES = 1024  # small batches are joined before their headers outweigh them
 _MOST_BINS = 2**24
 
 

@@ -14,7 +14,7 @@ from bitwright.calibration.sketch import Sketch
 
 Range = tuple[float, float]
 Floats = NDArray[np.float64]
-_KL_BINS = 2048
+_KL_BINS = 2048  # as in Migacz's talk
 
 
 @dataclass(frozen=True, eq=False)

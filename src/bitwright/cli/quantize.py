@@ -38,7 +38,7 @@ def quantize(
     Exits with 0 if the budget held on held-out data, 1 if no quantized plan keeps it, and 2 on bad input.
     """
     from bitwright.cluster import world
-    from bitwright.jobs.options import given_config
+    from bitwright.jobs.options import given_config, request_of
     from bitwright.jobs.quantize import run
 
     chosen: list[Path] = []
@@ -49,9 +49,9 @@ def quantize(
         return chosen[0]
 
     options |= {"prefer": prefer, "max_size": max_size}
-    config, files = given_config(preset, max_drop), tuple(calibration or ())
     with stdout_to_stderr(), progress_bars() as progress:
-        result = run(model, data, config, metric, plan, files, progress, options, destination)
+        request = request_of(options, progress, metric, given_config(preset, max_drop), calibration, plan)
+        result = run(model, data, request, destination)
     if world().is_root:
         from bitwright.report.summary import labelled
 
@@ -73,7 +73,7 @@ def analyze(
 ) -> None:
     """Measure each layer's sensitivity, without writing a model."""
     from bitwright.cluster import world
-    from bitwright.jobs.analyze import analyze
+    from bitwright.jobs.quantize import analyze
     from bitwright.report.summary import summarize_analysis
 
     with stdout_to_stderr(), progress_bars() as progress:

@@ -9,8 +9,9 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from bitwright.graph.store import INLINE_BYTES, Store
+from bitwright.graph.tensors import INLINE_BYTES, read_tensor, store_tensor
 from bitwright.records.batch import Array
+from bitwright.scratch import Scratch
 
 T = TypeVar("T")
 Value = ir.Value
@@ -66,10 +67,12 @@ def name_of(value: Value) -> str:
 class Editor:
     """A model opened for change. New nodes may be added in any order; `finish` sorts and tidies."""
 
-    def __init__(self, proto: onnx.ModelProto, store: Store) -> None:
+    def __init__(self, proto: onnx.ModelProto, scratch: Scratch, frugal: bool = False) -> None:
         self.model = ir.serde.deserialize_model(proto)
         self.graph = self.model.graph
-        self.store = store
+        self.scratch = scratch
+        self._frugal = frugal
+        """Even quantized weights wait in the scratch store, and not in the graph."""
         self.values = ir.convenience.create_value_mapping(self.graph)
         self.scope = self.graph
         """The graph that takes new nodes."""
@@ -99,10 +102,10 @@ class Editor:
 
     def array(self, value: Value) -> Array:
         assert value.const_value is not None
-        return self.store.read(value.const_value)
+        return read_tensor(value.const_value, self.scratch)
 
     def assign(self, value: Value, array: Array) -> None:
-        value.const_value = tensor = self.store.put(array)
+        value.const_value = tensor = store_tensor(array, self.scratch)
         value.shape, value.dtype = ir.Shape(array.shape), tensor.dtype
 
     def initializer(self, tensor: ir.TensorProtocol) -> Value:
@@ -110,11 +113,14 @@ class Editor:
         self.graph.register_initializer(value)
         return value
 
+    def stored(self, array: Array) -> Value:
+        return self.initializer(store_tensor(array, self.scratch))
+
     def constant(self, array: Array | np.generic) -> Value:
         """An initializer. Small equal ones are shared."""
         data = np.asarray(array, order="C")
         if data.nbytes >= INLINE_BYTES:
-            return self.initializer(self.store.put(data) if self.store.frugal else ir.Tensor(data))
+            return self.stored(data) if self._frugal else self.initializer(ir.Tensor(data))
         return self.once((data.dtype, data.shape, data.tobytes()), lambda: self.initializer(ir.Tensor(data)))
 
     def node(self, kind: str, inputs: Sequence[Operand], outputs: int, domain: str, **attrs: Any) -> ir.Node:

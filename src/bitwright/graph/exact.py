@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value
-from bitwright.graph.store import INLINE_BYTES
+from bitwright.graph.tensors import INLINE_BYTES
 from bitwright.records.batch import Array
 
 _MASK_VALUE = 1e30
@@ -18,7 +18,7 @@ def _narrowed(editor: Editor, array: Array, dtype: ir.DataType) -> Value | None:
     for kind in (np.uint8, np.int8, np.uint16, np.int16, np.int32):
         limits = np.iinfo(kind)
         if limits.bits < 8 * array.itemsize and limits.min <= array.min() and array.max() <= limits.max:
-            return editor.cast(editor.initializer(editor.store.put(array.astype(kind))), dtype)
+            return editor.cast(editor.stored(array.astype(kind)), dtype)
     return None
 
 
@@ -26,7 +26,7 @@ def _looked_up(editor: Editor, array: Array) -> Value | None:
     table, places = np.unique(array, return_inverse=True)
     if len(table) > 256:
         return None
-    codes = editor.initializer(editor.store.put(places.reshape(array.shape).astype(np.uint8)))
+    codes = editor.stored(places.reshape(array.shape).astype(np.uint8))
     return editor.op("Gather", table, editor.cast(codes, ir.DataType.INT32))
 
 

@@ -1,5 +1,6 @@
 """Rewrites that keep a graph's result and bring its weights next to the operators that use them."""
 
+import logging
 import math
 
 import numpy as np
@@ -25,7 +26,7 @@ _FOLDABLE = (
     *("Transpose", "Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split"),
     *("Concat", "Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Reciprocal", "ReduceL2", "Pow"),
 )
-_SMALL = 256
+_SMALL = 256  # values: a copy of so few costs about what a node does
 _SHARED = (ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.UINT8, ir.DataType.INT64)
 
 
@@ -38,7 +39,10 @@ def _is_float(value: Value) -> bool:
 
 
 def lift_constants(editor: Editor) -> None:
-    """Make Constant nodes and the initializers of subgraphs into initializers of the main graph."""
+    """Make Constant nodes and the initializers of subgraphs into initializers of the main graph.
+
+    onnx-ir's passes would name them otherwise, and saved plans and calibrations hold the names.
+    """
     for graph in list(editor.graph.subgraphs()):
         for value in list(graph.initializers.values()):
             if value.const_value is not None and not value.is_graph_output() and not value.is_graph_input():
@@ -88,8 +92,9 @@ def _evaluate(editor: Editor, node: ir.Node, arrays: dict[str, Array]) -> list[A
         graph = onnx.helper.make_graph([proto], "fold", inputs, outputs)
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": editor.opset}).run(None, arrays)
-    except (ValueError, TypeError, RuntimeError, IndexError):
-        return None  # left for the runtime to compute, or to refuse in its own words
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        logging.getLogger(__name__).info("Left the constant %r for the runtime: %s", node.name, error)
+        return None
     return [np.asarray(result) for result in results]
 
 
@@ -108,7 +113,7 @@ def fold_constants(editor: Editor) -> None:
             limit = max(sum(array.nbytes for array in arrays.values()), 8 * _SMALL)
             if results and sum(result.nbytes for result in results) <= limit:
                 for output, result in zip(list(node.outputs), results, strict=True):
-                    editor.replace(output, editor.initializer(editor.store.put(result)))
+                    editor.replace(output, editor.stored(result))
 
 
 def share_weights(editor: Editor) -> None:
@@ -187,7 +192,7 @@ def absorb_affines(editor: Editor) -> None:
             editor.assign(weight, (editor.array(weight) * spread).astype(np.float32))
             if conv:
                 total = offset if bias is None else editor.array(bias) * factor + offset
-                bias = editor.initializer(editor.store.put(total.astype(np.float32)))
+                bias = editor.stored(total.astype(np.float32))
                 node.resize_inputs(3)
                 node.replace_input_with(2, bias)
             editor.replace(users(node.outputs[0])[0].outputs[0], node.outputs[0])

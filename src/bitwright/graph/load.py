@@ -13,8 +13,9 @@ from google.protobuf.message import DecodeError
 
 from bitwright.errors import InputError
 from bitwright.graph import protos
-from bitwright.graph.store import INLINE_BYTES, Store
+from bitwright.graph.tensors import INLINE_BYTES
 from bitwright.records.signature import Signature, TensorSpec
+from bitwright.scratch import TENSOR_FILE, Scratch
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_TENSOR_BYTES = 16 << 30
@@ -34,12 +35,12 @@ class Loaded:
     fingerprint: str
 
 
-def load(path: Path, store: Store) -> Loaded:
+def load(path: Path, scratch: Scratch) -> Loaded:
     model = parse(path)
     files = data_files(model, path)
     digest = hashlib.sha256()
     for tensor in protos.all_tensors(model):
-        digest.update(_move(tensor, path, files, store))
+        digest.update(_move(tensor, path, files, scratch))
     model = protos.copy_of(model)  # a parsed message frees its memory only as a whole
     digest.update(repr([(node.op_type, *node.input, *node.output) for node in model.graph.node]).encode())
     everything = (path, *dict.fromkeys(files.values()))
@@ -129,7 +130,7 @@ def tensor_bytes(tensor: onnx.TensorProto) -> int:
     return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
 
 
-def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], store: Store) -> bytes:
+def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], scratch: Scratch) -> bytes:
     """Check a tensor, leave it inline if it is small and in the store if not, and return its bytes."""
     if tensor.data_type == onnx.TensorProto.STRING:
         return b""
@@ -164,8 +165,7 @@ def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], store: S
     if length >= INLINE_BYTES:
         for name in _TYPED_FIELDS:
             tensor.ClearField(name)
-        stored = store.put_bytes(raw, ir.DataType(tensor.data_type), ir.Shape(tensor.dims))
-        protos.place(tensor, str(stored.location), stored.offset or 0, length)
+        protos.place(tensor, TENSOR_FILE, scratch.append(raw), length)
     elif protos.is_external(tensor):
         protos.embed(tensor, raw)
     return raw

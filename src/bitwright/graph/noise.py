@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from bitwright.graph import protos
 from bitwright.graph.editor import Editor, attribute, ints, is_op, operand
-from bitwright.graph.store import Store
+from bitwright.scratch import Scratch
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
 _PERIOD = 65521  # a prime, so that the repeat does not line up with an axis
@@ -16,11 +16,11 @@ def draws_random_numbers(model: onnx.ModelProto) -> bool:
     return any(node.op_type in _RANDOM for node in protos.all_nodes(model))
 
 
-def freeze(model: onnx.ModelProto, store: Store) -> onnx.ModelProto:
+def freeze(model: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
     """Replace each draw by fixed noise of its distribution. A seed is not enough: its stream moves on."""
     if not draws_random_numbers(model):
         return model
-    editor = Editor(model, store)
+    editor = Editor(model, scratch)
     draws = sorted(node.name or "" for node in editor.nodes() if is_op(node, *_RANDOM))
     for node in editor.nodes():
         if not is_op(node, *_RANDOM):

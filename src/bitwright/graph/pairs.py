@@ -9,9 +9,9 @@ import onnx
 from bitwright.errors import InputError
 from bitwright.graph import protos
 from bitwright.graph.noise import freeze
-from bitwright.graph.store import Store
 from bitwright.records.batch import Array, Tensors
 from bitwright.records.signature import Signature, TensorSpec
+from bitwright.scratch import Scratch
 
 _ADVICE = "Compare two versions of one model, with the same inputs and outputs."
 
@@ -64,7 +64,7 @@ def adapted(
     return lambda inputs: retyped(run(retyped(inputs, own.inputs)), common.outputs)
 
 
-def with_one_noise(models: Sequence[onnx.ModelProto], store: Store) -> list[onnx.ModelProto]:
+def with_one_noise(models: Sequence[onnx.ModelProto], scratch: Scratch) -> list[onnx.ModelProto]:
     """Freeze random draws alike. They pair up by their outputs' names, or else by their order."""
     copies = [protos.copy_of(model) for model in models]
     draws = [
@@ -75,4 +75,4 @@ def with_one_noise(models: Sequence[onnx.ModelProto], store: Store) -> list[onnx
     for nodes in draws:
         for number, node in enumerate(sorted(nodes, key=lambda n: list(n.output)) if by_name else nodes):
             node.name = f"draw {number}"
-    return [freeze(model, store) for model in copies]
+    return [freeze(model, scratch) for model in copies]

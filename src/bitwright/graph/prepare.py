@@ -1,6 +1,8 @@
 """From the user's model to an equal one whose layers are easy to find and to rewrite."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx
 import onnx_ir as ir
@@ -11,12 +13,13 @@ from bitwright.graph import fold, protos
 from bitwright.graph.editor import Editor
 from bitwright.graph.exact import shrink_exactly
 from bitwright.graph.layers import find_layers
-from bitwright.graph.load import tensor_bytes
-from bitwright.graph.store import Store
+from bitwright.graph.load import Loaded, tensor_bytes
+from bitwright.graph.noise import draws_random_numbers, freeze
+from bitwright.graph.tensors import read_tensor
 from bitwright.graph.widen import is_half, widen
-from bitwright.recipes.plan import FLOAT, HALF, Recipe
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
+from bitwright.scratch import Scratch
 
 NEEDED_OPSET = 13  # the first with a scale for each channel
 _QUANTIZED = (
@@ -33,29 +36,31 @@ class Prepared:
     """A float32 model with its layers. Its large tensors are in the store."""
 
     proto: onnx.ModelProto
-    store: Store
+    scratch: Scratch
     layers: tuple[Layer, ...]
     half: bool
     """The user's model was half precision, so float16 storage loses nothing."""
+    original: Loaded
+    reference: onnx.ModelProto
+    """The float model that results are judged against: the original, with fixed noise for random draws."""
+    pinned: Mapping[str, str]
+    """Why layers must stay in float, by their names."""
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_tensors", {tensor.name: tensor for tensor in self.proto.graph.initializer})
-
-    @property
-    def unchanged(self) -> Recipe:
-        """The recipe that keeps a weight as the user gave it."""
-        return HALF if self.half else FLOAT
+    @cached_property
+    def _tensors(self) -> dict[str, onnx.TensorProto]:
+        return {tensor.name: tensor for tensor in self.proto.graph.initializer}
 
     def constant(self, name: str) -> Array:
-        return self.store.read(ir.serde.deserialize_tensor(vars(self)["_tensors"][name]))
+        return read_tensor(ir.serde.deserialize_tensor(self._tensors[name]), self.scratch)
 
     def matrix(self, layer: Layer) -> Array:
+        """[rows, columns]."""
         return layer.to_matrix(self.constant(layer.weight))
 
 
-def prepare(model: onnx.ModelProto, store: Store) -> Prepared:
-    _refuse_quantized(model)
-    editor = Editor(_raise_opset(_flatten(model)), store)
+def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
+    _refuse_quantized(loaded.proto)
+    editor = Editor(_raise_opset(_flatten(loaded.proto)), scratch)
     fold.lift_constants(editor)
     if half := is_half(editor):
         widen(editor)
@@ -67,12 +72,14 @@ def prepare(model: onnx.ModelProto, store: Store) -> Prepared:
     fold.regroup_gelus(editor)
     shrink_exactly(editor)
     proto = editor.finish()
-    layers = find_layers(Editor(proto, store))
+    layers = find_layers(Editor(proto, scratch))
     if not layers:
         raise InputError(
             "The model has no float weights large enough to quantize, so it cannot be made smaller."
         )
-    return Prepared(proto, store, layers, half)
+    reference = freeze(proto, scratch) if draws_random_numbers(loaded.proto) else loaded.proto
+    pinned = {layer.name: layer.pinned for layer in layers if layer.pinned}
+    return Prepared(proto, scratch, layers, half, loaded, reference, pinned)
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:

@@ -85,3 +85,42 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
+
+
+def in_flow_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The file's own order, mended where a tool left a node ahead of what it reads."""
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    ordered: list[onnx.NodeProto] = []
+    entered: set[int] = set()
+    pending = [(index, False) for index in reversed(range(len(nodes)))]
+    while pending:
+        index, ready = pending.pop()
+        if ready:
+            ordered.append(nodes[index])
+        elif index not in entered:
+            entered.add(index)
+            pending.append((index, True))
+            pending += [(makers[name], False) for name in reads(nodes[index]) if name in makers]
+    return ordered
+
+
+def tagged(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """A copy with a tag for each name, and the tensors' tags.
+
+    The optimizer builds new names out of old ones, and a tag can be found again in those.
+    """
+    copy, tags = copy_of(model), {"": ""}
+
+    def tag(name: str) -> str:
+        return tags.setdefault(name, f"<t{len(tags)}>")
+
+    for graph in (copy.graph, *(g for node in nodes_below(copy.graph.node) for g in subgraphs(node))):
+        sparse = (tensor.values for tensor in graph.sparse_initializer)
+        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info, *sparse):
+            value.name = tag(value.name)
+    for number, node in enumerate(nodes_below(copy.graph.node)):
+        node.name = f"<n{number}>"
+        for names in (node.input, node.output):
+            names[:] = [tag(name) for name in names]
+    return copy, tags

@@ -8,15 +8,14 @@ import onnx
 
 from bitwright.files import atomic_paths
 from bitwright.graph import protos
-from bitwright.graph.store import INLINE_BYTES, Store
+from bitwright.graph.tensors import INLINE_BYTES
+from bitwright.scratch import PAGE, Scratch
 
-_PAGE = 4096
 
-
-def embed_weights(model: onnx.ModelProto, store: Store) -> onnx.ModelProto:
+def embed_weights(model: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
     for tensor in filter(protos.is_external, protos.all_tensors(model)):
         where = protos.placement(tensor)
-        protos.embed(tensor, store.read_bytes(int(where.get("offset", 0)), int(where["length"])))
+        protos.embed(tensor, scratch.read(int(where.get("offset", 0)), int(where["length"])))
     return model
 
 
@@ -50,7 +49,7 @@ def _write_weights(model: onnx.ModelProto, path: Path, location: str) -> onnx.Mo
     with path.open("wb") as file:
         for tensor in light.graph.initializer:
             if len(raw := tensor.raw_data) >= INLINE_BYTES:
-                file.write(bytes(-file.tell() % _PAGE))
+                file.write(bytes(-file.tell() % PAGE))
                 protos.place(tensor, location, file.tell(), len(raw))
                 file.write(raw)
     return light

@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from bitwright.graph import protos
 from bitwright.graph.load import tensor_bytes
-from bitwright.runtime.probes import in_flow_order
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU", "RNN", "Einsum")
 LOOKUPS = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization", "QEmbedLayerNormalization")
@@ -47,7 +46,7 @@ class Weighted:
 
 
 def _flow(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in in_flow_order(graph):
+    for node in protos.in_flow_order(graph):
         yield node
         for inner in protos.subgraphs(node):
             yield from _flow(inner)

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, is_op, name_of
+from bitwright.graph.tensors import read_tensor
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype")
@@ -27,7 +28,7 @@ def widen(editor: Editor) -> None:
             if name in _TYPE_ATTRIBUTES and attr.value in HALVES:
                 node.attributes[name] = ir.AttrInt64(name, int(ir.DataType.FLOAT))
             elif attr.type == ir.AttributeType.TENSOR and attr.value.dtype in HALVES:
-                wide = editor.store.read(attr.value).astype(np.float32)
+                wide = read_tensor(attr.value, editor.scratch).astype(np.float32)
                 node.attributes[name] = ir.AttrTensor(name, ir.Tensor(wide))
     for value in (*graph.initializers.values(), *inner):
         if value.const_value is not None and value.const_value.dtype in HALVES:

@@ -1,20 +1,19 @@
 """Saves a model's statistics for later runs."""
 
-import os
-from collections.abc import Iterable
 from typing import Any
 
 from bitwright.calibration import archive
-from bitwright.calibration.activations import Statistics
+from bitwright.calibration.activations import Calibrated
+from bitwright.cluster import world
 from bitwright.errors import InputError
 from bitwright.files import PathLike, check_writable
 from bitwright.graph.load import Loaded, load
-from bitwright.jobs import stages
-from bitwright.jobs.job import open_job
-from bitwright.jobs.options import divide, paths
-from bitwright.jobs.workspace import workspace
+from bitwright.jobs.inputs import input_files, open_inputs, workspace
+from bitwright.jobs.options import Paths, request_of
 from bitwright.models.sources import Source, resolve_model
-from bitwright.records.progress import Progress, silent
+from bitwright.records.progress import Progress
+from bitwright.stages import calibrate as stage
+from bitwright.stages.prepare import survey
 
 
 def calibrate(
@@ -22,7 +21,7 @@ def calibrate(
     data: Any,
     out: PathLike,
     *,
-    merge: PathLike | Iterable[PathLike] | None = None,
+    merge: Paths = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> dict[str, int]:
@@ -30,38 +29,28 @@ def calibrate(
 
     `merge` names earlier calibrations of the same model to add in. With them, `data` may be None.
     """
-    files = paths(merge)
-    settings, reading = divide(options, archive.first_seed(files))
+    request = request_of(options, progress, calibration=merge)
+    files, settings = request.calibrations, request.settings
     if data is None and not files:
         raise InputError("There is nothing to calibrate on. Give data, or calibration files to merge.")
 
     def preflight(source: Source, loaded: Loaded) -> None:
-        check_writable(out, [*loaded.files, *files, *([data] if isinstance(data, str | os.PathLike) else [])])
+        check_writable(out, input_files(data, request, loaded))
         archive.origins(files, loaded.fingerprint)
 
+    def save(made: Calibrated, loaded: Loaded) -> dict[str, int]:
+        if world().is_root:
+            archive.save(out, made, loaded.fingerprint)
+        return {"samples": made.samples, "tensors": len(made.statistics.tensors)}
+
     if data is None:
-        with workspace() as store, resolve_model(model, None, reading) as source:
-            preflight(source, loaded := load(source.onnx, store))
-            return _merge(files, out, loaded, Statistics.within(store.new_path("")))
-    with open_job(model, data, reading, "error", settings, progress or silent, preflight) as job:
-        made, store = stages.calibration(job), job.prepared.store
-        if job.cluster.is_root:
-            own = store.new_path("") if files else out
-            archive.save(own, made.statistics, job.loaded.fingerprint, made.origins)
-            if files:
-                return _merge((own, *files), out, job.loaded, Statistics.within(store.new_path("")))
-        return _counts(made.statistics, list(made.origins))
-
-
-def _merge(files: tuple[PathLike, ...], out: PathLike, loaded: Loaded, into: Statistics) -> dict[str, int]:
-    origins = archive.origins(files, loaded.fingerprint)
-    archive.load(files, into)
-    archive.save(out, into, loaded.fingerprint, origins)
-    return _counts(into, origins)
-
-
-def _counts(statistics: Statistics, origins: list[archive.Origin]) -> dict[str, int]:
-    return {
-        "samples": sum(len(origin.samples) for origin in origins),
-        "tensors": len(list(statistics.tensors)),
-    }
+        with workspace() as scratch, resolve_model(model, None, request.reading) as source:
+            preflight(source, loaded := load(source.onnx, scratch))
+            return save(archive.load(files, loaded.fingerprint, scratch), loaded)
+    with open_inputs(model, data, request, preflight) as (source, prepared, split):
+        surveyed, _ = survey(prepared, split, request.metric, settings.batch_size)
+        made = stage.calibrate(prepared, split, surveyed, settings, request.progress)
+        if files:
+            archive.save(own := prepared.scratch.new_path(), made, prepared.original.fingerprint)
+            made = archive.load((own, *files), None, prepared.scratch)
+        return save(made, prepared.original)

@@ -8,25 +8,22 @@ from typing import Any
 import onnxruntime as ort
 from onnx_ir.serde import SerdeError
 
-from bitwright._version import __version__
 from bitwright.errors import InputError
 from bitwright.graph import protos
 from bitwright.graph.load import Loaded, load, tensor_bytes
 from bitwright.graph.prepare import MARK, is_quantized, prepare
-from bitwright.graph.store import Store
 from bitwright.graph.weighted import Weighted, find_weighted, join_tables, type_name
-from bitwright.jobs.describe import Data, plain
-from bitwright.jobs.workspace import workspace
+from bitwright.jobs.inputs import workspace
 from bitwright.models.sources import resolve_model
 from bitwright.records.progress import Progress, silent
 from bitwright.records.reading import Reading
 from bitwright.records.signature import TensorSpec
+from bitwright.report.contents import Data, heading, jsonable
 from bitwright.runtime.kernels import Kernels
-from bitwright.runtime.memory import processor
+from bitwright.runtime.processor import processor
 from bitwright.runtime.session import RunError
 from bitwright.runtime.versions import oldest_runtime
-
-VERSION = 1
+from bitwright.scratch import Scratch
 
 
 def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
@@ -34,11 +31,11 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
 
     `model` is an ONNX file or ModelProto, a model folder or a hub id, float or quantized by any tool.
     """
-    with workspace() as store, resolve_model(model, None, Reading(), progress or silent) as source:
-        loaded = load(source.onnx, store)
+    with workspace() as scratch, resolve_model(model, None, Reading(), progress or silent) as source:
+        loaded = load(source.onnx, scratch)
         proto, notes = loaded.proto, []
         try:
-            kernels = Kernels(proto, store)
+            kernels = Kernels(proto, scratch)
         except RunError as error:
             kernels = None
             notes.append(f"The kernels are not known. {error}")
@@ -46,7 +43,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
         layers = _stored_layers(weighted, kernels)
         if kernels and not quantized:
             try:
-                layers = _plan_layers(loaded, store, weighted, kernels)
+                layers = _plan_layers(loaded, scratch, weighted, kernels)
             except InputError as error:
                 notes.append(f"`quantize` would refuse it. {error}")
             except SerdeError as error:
@@ -57,10 +54,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
     for tensor in protos.all_tensors(proto):
         types[type_name(tensor)] += tensor_bytes(tensor)
     totals = kernels.totals.most_common() if kernels else []
-    found = {
-        "format": "bitwright-inspection",
-        "version": VERSION,
-        "bitwright": __version__,
+    found = heading("inspection") | {
         "model": {
             "name": source.name,
             "bytes": loaded.nbytes,
@@ -84,7 +78,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
         "quantized_in_float": [r["name"] for r in layers if r["quantized"] and r["compute"] == "float"],
         "warnings": notes,
     }
-    return dict(plain(found))
+    return dict(jsonable(found))
 
 
 def _text(value: Any) -> Any:
@@ -123,9 +117,11 @@ def _stored_layers(weighted: list[Weighted], kernels: Kernels | None) -> list[Da
     return rows
 
 
-def _plan_layers(loaded: Loaded, store: Store, weighted: Sequence[Weighted], kernels: Kernels) -> list[Data]:
+def _plan_layers(
+    loaded: Loaded, scratch: Scratch, weighted: Sequence[Weighted], kernels: Kernels
+) -> list[Data]:
     """Layers as `quantize` finds them, each with the kernel that runs it in the user's own file."""
-    prepared, rows = prepare(loaded.proto, store), []
+    prepared, rows = prepare(loaded, scratch), []
     nodes = {entry.node.name: entry for entry in weighted}
     tensors = {name: e for e in reversed(weighted) for name in (*e.node.output, *e.operands, *e.tensors)}
     for layer in prepared.layers:

@@ -1,44 +1,82 @@
-"""Turns a caller's keywords into checked values."""
+"""Turns a caller's arguments into one checked request."""
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from bitwright.calibration.archive import origins
+from bitwright.cluster import world
 from bitwright.errors import InputError
 from bitwright.files import PathLike
-from bitwright.metrics import Metric
+from bitwright.metrics import Metric, check_metric
+from bitwright.recipes.plan import Plan
+from bitwright.recipes.targets import Target, target_of
 from bitwright.records.config import AnalysisConfig, check_number
+from bitwright.records.progress import Progress, silent
 from bitwright.records.reading import Reading
 from bitwright.records.settings import Settings, parse_runtime, parse_size
+from bitwright.stages.prepare import MetricChoice
 
+Paths = PathLike | Iterable[PathLike] | None
 PRESETS = {"conservative": AnalysisConfig.conservative, "aggressive": AnalysisConfig.aggressive}
 
 
-def listed(value: Any) -> tuple[Any, ...]:
+@dataclass(frozen=True, eq=False)
+class Request:
+    settings: Settings
+    reading: Reading
+    target: Target
+    metric: MetricChoice
+    config: AnalysisConfig | None
+    """With its budget; None if the caller named neither."""
+    plan: Plan | None
+    calibrations: tuple[PathLike, ...]
+    progress: Progress
+
+    def config_for(self, metric: Metric) -> AnalysisConfig:
+        return self.config or AnalysisConfig(max_accuracy_drop_percent=metric.default_budget)
+
+
+def request_of(
+    options: Mapping[str, Any],
+    progress: Progress | None,
+    metric: MetricChoice = "error",
+    config: AnalysisConfig | None = None,
+    calibration: Paths = None,
+    plan: Plan | PathLike | None = None,
+) -> Request:
+    """Options that are None were not given. Those that are not settings are about reading the data."""
+    check_metric(metric)
+    files = _paths(calibration)
+    plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(*_paths(plan))
+    given: dict[str, Any] = {"seed": seen[0].seed} if (seen := origins(files)) else {}
+    given |= plan.settings if plan else {}
+    given |= {name: value for name, value in options.items() if value is not None}
+    names = [field.name for field in fields(Settings)]
+    if unknown := set(given).difference(names, (field.name for field in fields(Reading))):
+        raise InputError(f"There is no option {min(unknown)!r}. See the API page for those that exist.")
+    chosen: dict[str, Any] = {name: given.pop(name) for name in names if name in given}
+    for name, parse in (("max_size", parse_size), ("runtime", parse_runtime)):
+        if name in chosen:
+            chosen[name] = parse(chosen[name])
+    keep_float = tuple(map(str, _listed(chosen.pop("keep_float", None))))
+    settings = Settings(**chosen, keep_float=keep_float)
+    progress = progress if progress and world().is_root else silent
+    return Request(settings, Reading(**given), target_of(settings), metric, config, plan, files, progress)
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
     if value is None:
         return ()
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
 
-def paths(value: PathLike | Iterable[PathLike] | None) -> tuple[PathLike, ...]:
-    if not all(isinstance(path, str | os.PathLike) for path in listed(value)):
+def _paths(value: Paths) -> tuple[PathLike, ...]:
+    paths = _listed(value)
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(f"{value!r} is not a path, or a list of paths.")
-    return listed(value)
-
-
-def divide(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Settings, Reading]:
-    """Options that are None were not given. Those that are not settings are about reading the data."""
-    given = {**defaults, **{name: value for name, value in options.items() if value is not None}}
-    names = [field.name for field in fields(Settings)]
-    if unknown := set(given).difference(names, (field.name for field in fields(Reading))):
-        raise InputError(f"There is no option {min(unknown)!r}. See the API page for those that exist.")
-    chosen = {name: given.pop(name) for name in names if name in given}
-    for name, parse in (("max_size", parse_size), ("runtime", parse_runtime)):
-        if name in chosen:
-            chosen[name] = parse(chosen[name])
-    chosen["keep_float"] = tuple(map(str, listed(chosen.get("keep_float"))))
-    return Settings(**chosen), Reading.of(**given)
+    return paths
 
 
 def given_config(config: AnalysisConfig | str | None, max_drop: float | None) -> AnalysisConfig | None:
@@ -54,7 +92,3 @@ def given_config(config: AnalysisConfig | str | None, max_drop: float | None) ->
     if max_drop is None:
         return config
     return replace(config or AnalysisConfig(), max_accuracy_drop_percent=float(max_drop))
-
-
-def default_config(metric: Metric) -> AnalysisConfig:
-    return AnalysisConfig(max_accuracy_drop_percent=metric.default_budget)

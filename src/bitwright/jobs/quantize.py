@@ -1,31 +1,39 @@
-"""The main job."""
+"""The main job, and `analyze`, which is its first half."""
 
 import math
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import onnx
 
-from bitwright.calibration.archive import first_seed
-from bitwright.errors import BudgetError, InputError
+from bitwright.calibration.activations import Calibrated
+from bitwright.cluster import world
+from bitwright.data.split import Split
+from bitwright.errors import BudgetError
+from bitwright.fallbacks import listing_fallbacks
 from bitwright.files import PathLike
 from bitwright.graph.load import Loaded
-from bitwright.jobs import describe, stages
-from bitwright.jobs.job import Job, MetricChoice, open_job
-from bitwright.jobs.options import default_config, divide, given_config, paths
+from bitwright.graph.prepare import Prepared
+from bitwright.jobs.inputs import input_files, open_inputs
+from bitwright.jobs.options import Paths, Request, given_config, request_of
 from bitwright.jobs.result import Result, check_output
-from bitwright.jobs.verify import verify
+from bitwright.metrics import Metric
 from bitwright.models.sources import Source
-from bitwright.recipes import catalog
-from bitwright.recipes.context import Context
-from bitwright.recipes.plan import RECIPES, REPLAYED, Plan
+from bitwright.recipes.costs import Explanation
+from bitwright.recipes.encoder import Encoder
+from bitwright.recipes.plan import REPLAYED, Plan
 from bitwright.records.config import AnalysisConfig
-from bitwright.records.findings import Choices
-from bitwright.records.progress import Progress, silent
-
-Destination = Callable[[Source], PathLike]
+from bitwright.records.progress import Progress
+from bitwright.records.survey import Survey
+from bitwright.report import contents
+from bitwright.stages import build, calibrate, prepare, smooth, verify
+from bitwright.stages.choose.estimates import estimate
+from bitwright.stages.choose.explain import explain
+from bitwright.stages.choose.ladder import choose
+from bitwright.stages.measure.costs import measure
+from bitwright.stages.prepare import MetricChoice
 
 
 def quantize(
@@ -36,11 +44,11 @@ def quantize(
     metric: MetricChoice = "auto",
     config: AnalysisConfig | str | None = None,
     plan: Plan | PathLike | None = None,
-    calibration: PathLike | Iterable[PathLike] | None = None,
+    calibration: Paths = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Result:
-    """Find the smallest fast model that loses at most `max_drop` percent, and prove it on held-out data.
+    """Find a small, fast model that loses at most `max_drop` percent, and check it on held-out data.
 
     `model` is an ONNX file or ModelProto, a model folder, a hub id or a torch module. `data` is a file, a
     folder, or any iterable of batches. `options` are the command's flags, such as `prefer="size"`,
@@ -49,86 +57,118 @@ def quantize(
     Raises BudgetError if no quantized plan keeps the budget, and InputError on bad input.
     """
     return run(
-        model, data, given_config(config, max_drop), metric, plan, paths(calibration), progress, options
+        model, data, request_of(options, progress, metric, given_config(config, max_drop), calibration, plan)
     )
+
+
+def analyze(
+    model: Any,
+    data: Any,
+    max_drop: float | None = None,
+    *,
+    metric: MetricChoice = "auto",
+    config: AnalysisConfig | str | None = None,
+    calibration: Paths = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Each layer's sensitivity with its class and advice, and the estimated front of accuracy against size
+    and speed. The arguments are those of `quantize`.
+    """
+    request, found = request_of(options, progress, metric, given_config(config, max_drop), calibration), {}
+    with listing_fallbacks() as fallbacks, open_inputs(model, data, request) as (source, prepared, split):
+        survey, judge, calibrated, encoder = _first_stages(prepared, split, request)
+        config, arguments = (
+            request.config_for(judge),
+            (encoder, judge, calibrated.unseen, survey, request.settings, request.progress),
+        )
+        if costs := measure(*arguments):
+            estimates = estimate(costs, build.builder(*arguments), config)
+            explained = explain(
+                estimates, prepared.layers, None, config.max_accuracy_drop_percent, request.settings.prefer
+            )
+            found = contents.setup(source.name, judge, split, calibrated, config, request.settings)
+            found = contents.analysis(found, encoder.smoothed, explained, None) | {
+                "fallbacks": sorted(fallbacks)
+            }
+        return dict(world().broadcast(contents.jsonable(found)))
 
 
 def run(
-    model: Any,
-    data: Any,
-    config: AnalysisConfig | None,
-    metric: MetricChoice,
-    plan: Plan | PathLike | None,
-    files: tuple[PathLike, ...],
-    progress: Progress | None,
-    options: dict[str, Any],
-    destination: Destination | None = None,
+    model: Any, data: Any, request: Request, destination: Callable[[Source], PathLike] | None = None
 ) -> Result:
     """`quantize`, which first checks that the result can be saved at `destination`."""
-    plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(*paths(plan))
-    settings, reading = divide(options, first_seed(files) | dict(plan.settings if plan else {}))
-    inputs = (*files, *(x for x in (data, reading.tokenizer) if isinstance(x, str | os.PathLike)))
 
     def preflight(source: Source, loaded: Loaded) -> None:
         if destination:
-            check_output(source, destination(source), (*inputs, *loaded.files), loaded.nbytes // 4)
+            check_output(source, destination(source), input_files(data, request, loaded), loaded.nbytes // 4)
 
-    with open_job(model, data, reading, metric, settings, progress or silent, preflight) as job:
-        outcome = job.cluster.broadcast(_stages(job, config, plan, files))
-    assert outcome is not None
-    proto, made, report, external = outcome
-    source, inputs = replace(job.source, data=None), (*inputs, *job.loaded.files)
-    return Result(proto, made, report, _source=source, _inputs=inputs, _external=external)
+    with (
+        listing_fallbacks() as fallbacks,
+        open_inputs(model, data, request, preflight) as (source, prepared, split),
+    ):
+        result = None
+        if outcome := _stages(source.name, prepared, split, request):
+            proto, plan, report, external = outcome
+            report = contents.jsonable(report | {"plan": plan.to_dict(), "fallbacks": sorted(fallbacks)})
+            inputs = input_files(data, request, prepared.original)
+            result = Result(
+                proto, plan, report, _source=replace(source, data=None), _inputs=inputs, _external=external
+            )
+        result = world().broadcast(result)
+    assert result is not None
+    return result
+
+
+def _first_stages(
+    prepared: Prepared, split: Split, request: Request
+) -> tuple[Survey, Metric, Calibrated, Encoder]:
+    settings, progress = request.settings, request.progress
+    survey, metric = prepare.survey(prepared, split, request.metric, settings.batch_size)
+    if request.calibrations:
+        calibrated = calibrate.reuse(prepared, split, request.calibrations, settings.seed)
+    else:
+        calibrated = calibrate.calibrate(prepared, split, survey, settings, progress)
+    smoothed = smooth.smooth(prepared, calibrated.statistics, survey, progress)
+    return survey, metric, calibrated, Encoder(smoothed, request.target)
 
 
 def _stages(
-    job: Job, config: AnalysisConfig | None, replay: Plan | None, files: tuple[PathLike, ...]
-) -> tuple[onnx.ModelProto, Plan, describe.Data, bool] | None:
+    name: str, prepared: Prepared, split: Split, request: Request
+) -> tuple[onnx.ModelProto, Plan, contents.Data, bool] | None:
     """None on every rank but the root."""
-    _check_names(job, replay)
-    by_size_alone = config is None and job.settings.max_size is not None
-    config = config or default_config(job.metric)
-    budget = math.inf if by_size_alone else config.max_accuracy_drop_percent
-    calibrated = stages.calibration(job, files)
-    context = stages.smoothed(job, calibrated.statistics)
-    search = None if replay else stages.searching(job, context, calibrated.unseen, config)
-    if not job.cluster.is_root:
+    settings, progress = request.settings, request.progress
+    survey, metric, calibrated, encoder = _first_stages(prepared, split, request)
+    config = request.config_for(metric)
+    budget = math.inf if settings.max_size and not request.config else config.max_accuracy_drop_percent
+    costs = None if request.plan else measure(encoder, metric, calibrated.unseen, survey, settings, progress)
+    if not world().is_root:
         return None
-    ladder = search.ladder(budget) if search else [_replayed(job, context, replay or Plan({}))]
-    proof = verify(job, context, ladder, budget)
-    _check_size(proof.chosen.nbytes, job.settings.max_size)
-    choices = proof.chosen.choices
-    plan = Plan(
-        {name: str(recipe) for name, recipe in choices.items()},
-        {n: getattr(job.settings, n) for n in REPLAYED},
-    )
-    found = describe.analysis(job, calibrated, context, search, config, choices)
-    report = describe.plain(describe.result(job, found, search, proof, plan, budget))
-    return proof.model, plan, report, proof.external
-
-
-def _check_names(job: Job, plan: Plan | None) -> None:
-    if plan and (unknown := set(plan.layers).difference(layer.name for layer in job.prepared.layers)):
-        raise InputError(
-            f"The plan names the layer {min(unknown)!r}, which the model does not have. "
-            "Is it a plan for another model? `bitwright inspect` lists the layers."
+    ladder = None
+    if costs:
+        builder = build.builder(encoder, metric, calibrated.unseen, survey, settings, progress)
+        ladder = choose(estimate(costs, builder, config), builder, budget, settings)
+    rungs = ladder.rungs if ladder else [build.replay(request.plan or Plan({}), encoder)]
+    held_out = verify.held_out_set(prepared, metric, split.held_out, survey, settings, progress)
+    verified = verify.verify(rungs, partial(build.build, encoder), prepared, held_out, budget, progress)
+    nbytes, choices = verified.chosen.nbytes, verified.chosen.choices
+    if nbytes > (settings.max_size or math.inf):
+        raise BudgetError(
+            f"The plan takes {nbytes:,} bytes, which is over the limit of {settings.max_size:,}.", nbytes
         )
-
-
-def _check_size(nbytes: int, most: int | None) -> None:
-    if most is not None and nbytes > most:
-        raise BudgetError(f"The plan takes {nbytes:,} bytes, which is over the limit of {most:,}.", nbytes)
-
-
-def _replayed(job: Job, context: Context, plan: Plan) -> Choices:
-    """Layers that the plan leaves out stay in float, and so do pinned ones."""
-    choices = {}
-    for layer in context.prepared.layers:
-        named = layer.name in plan.layers and layer.name not in job.pinned
-        choices[layer.name] = RECIPES[plan.layers[layer.name]] if named else context.prepared.unchanged
-        if choices[layer.name] not in (menu := catalog.menu(layer, context)):
-            raise InputError(
-                f"Layer {layer.name!r} ({layer.op}) cannot have the recipe {choices[layer.name]} for this "
-                f"target and runtime. Use one of: {', '.join(map(str, menu))}."
-            )
-    return choices
+    encoder.clear()
+    timed = verify.benchmark(verified.path, prepared, survey, settings.threads, progress)
+    explained = Explanation({}, {})
+    if ladder:
+        explained = explain(
+            ladder.estimates, prepared.layers, choices, config.max_accuracy_drop_percent, settings.prefer
+        )
+    model = onnx.load(verified.path)
+    report = contents.setup(name, metric, split, calibrated, config, settings)
+    report = contents.result(report, encoder.smoothed, explained, verified, budget)
+    unpacks = any(choices[x.name].storage.unpacks and x.op != "Gather" for x in prepared.layers)
+    report |= contents.in_use(model, unpacks, timed, survey, settings.threads)
+    plan = Plan(
+        {n: str(recipe) for n, recipe in choices.items()}, {n: getattr(settings, n) for n in REPLAYED}
+    )
+    return model, plan, report, verified.external

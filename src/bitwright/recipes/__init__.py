@@ -1,1 +1,1 @@
-"""One module for each way to run a layer."""
+"""A recipe is a storage and a kernel. A target admits some recipes, and a plan gives one to each layer."""

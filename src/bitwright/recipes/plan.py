@@ -1,4 +1,4 @@
-"""Recipes, and the plan that gives one to each layer."""
+"""The plan, which names each layer's recipe."""
 
 import json
 from collections.abc import Mapping
@@ -8,41 +8,12 @@ from typing import Any, Self
 
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
+from bitwright.recipes.catalog import RECIPES
 
 VERSION = 1
 MAX_FILE_BYTES = 64 << 20
-WIDTHS = (8, 6, 5, 4, 3, 2)
-INTEGER_KERNELS = ("static", "dynamic", "token")
 REPLAYED = ("seed", "effort", "cpu", "target")
-
-
-@dataclass(frozen=True, order=True)
-class Recipe:
-    """How a layer's weights are stored, and which kernel computes it."""
-
-    bits: int
-    kernel: str = "float"
-
-    @property
-    def integer(self) -> bool:
-        """Whether activations are quantized too."""
-        return self.kernel != "float"
-
-    def __str__(self) -> str:
-        return {32: "float", 16: "float16"}.get(self.bits, f"{self.bits}bit-{self.kernel}")
-
-
-FLOAT, HALF = Recipe(32), Recipe(16)
-RECIPES = {
-    str(recipe): recipe
-    for recipe in (
-        FLOAT,
-        HALF,
-        *(Recipe(bits, kernel) for kernel in ("float", *INTEGER_KERNELS) for bits in WIDTHS),
-        Recipe(8, "nbits"),
-        Recipe(4, "nbits"),
-    )
-}
+_NAMES = dict.fromkeys(map(str, RECIPES))
 
 
 @dataclass(frozen=True)
@@ -57,9 +28,9 @@ class Plan:
         if not isinstance(self.layers, Mapping) or not isinstance(self.settings, Mapping):
             raise InputError("A plan's 'layers' and 'settings' must each map names to values.")
         for name, recipe in self.layers.items():
-            if not isinstance(recipe, str) or recipe.strip().lower() not in RECIPES:
+            if not isinstance(recipe, str) or recipe.strip().lower() not in _NAMES:
                 raise InputError(
-                    f"The plan gives layer {name!r} the recipe {recipe!r}. Use one of: {', '.join(RECIPES)}."
+                    f"The plan gives layer {name!r} the recipe {recipe!r}. Use one of: {', '.join(_NAMES)}."
                 )
         if unknown := set(self.settings) - set(REPLAYED):
             raise InputError(f"The plan has the setting {unknown.pop()!r}. Use only: {', '.join(REPLAYED)}.")

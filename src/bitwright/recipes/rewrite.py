@@ -1,48 +1,41 @@
 """Applies a recipe to each layer of a graph."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx
 
 from bitwright.graph.editor import Editor
-from bitwright.recipes import conv, matmul, stored
-from bitwright.recipes.context import Context, Encoded
-from bitwright.recipes.encoding import Int8
-from bitwright.recipes.packed import PackedIntegers
-from bitwright.recipes.plan import FLOAT
-from bitwright.records.findings import Choices
+from bitwright.recipes.catalog import FLOAT, Choices
+from bitwright.recipes.encoder import Encoder
+from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.records.layer import Layer
 from bitwright.threads import in_parallel
 
-
-def _encodings(choices: Choices, context: Context, unpacked: bool) -> Iterator[tuple[Layer, Encoded]]:
-    def encode(layer: Layer) -> tuple[Layer, Encoded]:
-        encoded = context.encoded(layer, choices[layer.name])
-        if unpacked and isinstance(weights := encoded.weights, PackedIntegers):
-            encoded = Encoded(Int8(weights.whole(), weights.scale), encoded.shift)
-        return layer, encoded
-
-    layers = [layer for layer in context.prepared.layers if choices.get(layer.name, FLOAT) != FLOAT]
-    return in_parallel(encode, layers) if len(layers) > 1 else map(encode, layers)
+_FRUGAL_BYTES = 10**9  # past this, a plan's weights in a graph and its copies would rule the memory used
 
 
 def rewrite(
-    model: onnx.ModelProto, choices: Choices, context: Context, *, unpacked: bool = False, alone: bool = False
+    model: onnx.ModelProto, choices: Choices, encoder: Encoder, *, unpacked: bool = False, alone: bool = False
 ) -> onnx.ModelProto:
     """`model` is the prepared model or a slice of it.
 
     `unpacked` writes narrow weights as the int8 that they unfold to, which is equal and loads sooner.
     """
-    editor = Editor(model, context.prepared.store)
-    encodings = list(_encodings(choices, context, unpacked))
-    convs = []
-    for layer, encoded in encodings:
-        recipe = choices[layer.name]
-        if not recipe.integer:
-            stored.rewrite(editor, layer, encoded)
-        elif layer.kind == "conv":
-            convs.append((layer, encoded))
+
+    def encode(layer: Layer) -> Encoded:
+        encoded = encoder.encode(layer, choices[layer.name])
+        return replace(encoded, weights=encoded.weights.unpacked()) if unpacked else encoded
+
+    smoothed, prepared = encoder.smoothed, encoder.smoothed.prepared
+    editor = Editor(model, prepared.scratch, prepared.original.nbytes > _FRUGAL_BYTES)
+    layers = [layer for layer in prepared.layers if choices.get(layer.name, FLOAT) != FLOAT]
+    encodings = list(in_parallel(encode, layers) if layers[1:] else map(encode, layers))
+    joint: dict[Kernel, list[Encoded]] = {}
+    for encoded in encodings:
+        if (kernel := choices[encoded.layer.name].kernel).joint:
+            joint.setdefault(kernel, []).append(encoded)
         else:
-            matmul.rewrite(editor, layer, recipe, encoded, context)
-    conv.rewrite(editor, convs, context, alone)
+            kernel.write(editor, [encoded], smoothed, alone)
+    for kernel, together in joint.items():
+        kernel.write(editor, together, smoothed, alone)
     return editor.finish()

@@ -78,6 +78,7 @@ class Layer:
         return repr((self.inputs, self.window))
 
     def to_matrix(self, weight: Array) -> Array:
+        """From the weight's own shape to [rows, columns]."""
         return np.ascontiguousarray(weight.transpose(self.order).reshape(self.rows, self.columns), np.float32)
 
     def from_matrix(self, matrix: Array) -> Array:

@@ -22,6 +22,7 @@ class Effort:
     corrections: int
 
 
+# Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
 EFFORTS = {
     "quick": Effort(300, 500, 280, 600, 16, 2),
     "normal": Effort(1500, 5000, 1400, 3000, 48, 5),
@@ -31,7 +32,6 @@ CHOICES = {
     "prefer": ("balanced", "size", "speed"),
     "effort": tuple(EFFORTS),
     "cpu": ("any", "vnni"),
-    "target": ("onnxruntime", "onnx"),
 }
 OLDEST_RUNTIME = (1, 15)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import onnx
 
 from bitwright.graph import protos
-from bitwright.graph.store import Store
 from bitwright.graph.weighted import LOOKUPS, Weighted, multiplies
 from bitwright.runtime.session import Session, options
+from bitwright.runtime.versions import NBITS_INT8_COMPUTE
+from bitwright.scratch import Scratch
 
 _TAG = re.compile(r"<[nt]\d+>")
 _INTEGER = re.compile(r"QLinear|Integer|DynamicQuantize(MatMul|LSTM)|^Q(Gemm|Attention|Ordered)")
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
 _LAYOUT = ("Transpose", "Reshape", "ReorderInput", "ReorderOutput")
-_INT8_COMPUTE = 4  # the accuracy_level of MatMulNBits
 _MOST_HOPS = 16
 
 
@@ -31,7 +31,7 @@ class Kernel:
 def _kernel(node: onnx.NodeProto) -> Kernel:
     op = node.op_type
     level = next((attr.i for attr in node.attribute if attr.name == "accuracy_level"), 0)
-    if _INTEGER.search(op) or (op == "MatMulNBits" and level == _INT8_COMPUTE):
+    if _INTEGER.search(op) or (op == "MatMulNBits" and level == NBITS_INT8_COMPUTE):
         compute = "integer"
     elif multiplies(op):
         compute = "float"
@@ -40,55 +40,30 @@ def _kernel(node: onnx.NodeProto) -> Kernel:
     return Kernel(op, node.domain or "ai.onnx", compute)
 
 
-def _tagged(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """A copy with a tag for each name, and the tensors' tags.
-
-    The optimizer builds new names out of old ones, and a tag can be found again in those.
-    """
-    copy, tags = protos.copy_of(model), {"": ""}
-
-    def tag(name: str) -> str:
-        return tags.setdefault(name, f"<t{len(tags)}>")
-
-    graphs = [
-        copy.graph,
-        *(g for node in protos.nodes_below(copy.graph.node) for g in protos.subgraphs(node)),
-    ]
-    for graph in graphs:
-        sparse = (tensor.values for tensor in graph.sparse_initializer)
-        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info, *sparse):
-            value.name = tag(value.name)
-    for number, node in enumerate(protos.nodes_below(copy.graph.node)):
-        node.name = f"<n{number}>"
-        for names in (node.input, node.output):
-            names[:] = [tag(name) for name in names]
-    return copy, tags
-
-
-def optimized(model: onnx.ModelProto, store: Store) -> onnx.ModelProto:
+def optimized(model: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
     """The graph, without its weights, that the runtime makes of a model on this processor by default."""
-    path, chosen = store.new_path(".onnx"), options(1)
+    path, chosen = scratch.new_path(".onnx"), options(1)
     chosen.optimized_model_filepath = str(path)
     chosen.add_session_config_entry(
         "session.optimized_model_external_initializers_file_name", f"{path.name}.data"
     )
     chosen.add_session_config_entry("session.disable_prepacking", "1")
-    Session.of(model, store, chosen=chosen)
+    Session.of(model, scratch, chosen=chosen)
     return onnx.load(path, load_external_data=False)
 
 
 class Kernels:
     """Raises RunError if the runtime cannot load the model."""
 
-    def __init__(self, model: onnx.ModelProto, store: Store) -> None:
-        tagged, self._tags = _tagged(model)
+    def __init__(self, model: onnx.ModelProto, scratch: Scratch) -> None:
+        tagged, self._tags = protos.tagged(model)
         self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         self._names: dict[tuple[str, ...], str] = {}
         for number, node in enumerate(protos.nodes_below(model.graph.node)):
             self._names[tuple(node.output)] = f"<n{number}>"
             for name in node.input:
                 self._readers[name].append(node)
-        final = optimized(tagged, store)
+        final = optimized(tagged, scratch)
         weights = {tensor.name for graph in protos.all_graphs(final) for tensor in graph.initializer}
         nodes = list(protos.nodes_below(final.graph.node))
         self.totals = Counter(map(_kernel, nodes))

@@ -1,11 +1,17 @@
-"""What loading a model costs, measured in a fresh process so that nothing else is counted."""
+"""What loading a model costs, and giving this process's freed memory back."""
 
+import ctypes
+import gc
 import json
-import platform
+import logging
 import subprocess
 import sys
 from pathlib import Path
 
+from bitwright.scratch import Scratch
+
+_WORTH_RELEASING = 50_000_000  # bytes of weights: with fewer, collecting takes longer than it is worth
+# A fresh process, so that nothing else is counted.
 _SCRIPT = """
 import ctypes, json, sys, time, onnxruntime, psutil
 options = onnxruntime.SessionOptions()
@@ -26,20 +32,15 @@ def footprint(path: Path) -> dict[str, float | None]:
     try:
         done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, path], capture_output=True, check=True)
         seconds, memory, trimmed = json.loads(done.stdout.splitlines()[-1])
-    except (OSError, subprocess.CalledProcessError, ValueError, IndexError):
+    except (OSError, subprocess.CalledProcessError, ValueError, IndexError) as error:
+        logging.getLogger(__name__).info("Loading %s was not measured: %s", path.name, error)
         seconds = memory = trimmed = None
     return {"load_seconds": seconds, "memory_bytes": memory, "trimmed_bytes": trimmed}
 
 
-def processor() -> dict[str, str | bool | None]:
-    """The processor's name, and whether it has int8 dot-product instructions (None if that is unknown)."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text("utf-8", "replace").splitlines()
-    except OSError:
-        lines = []
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    flags = (facts.get("flags") or facts.get("Features") or "").split()
-    return {
-        "name": facts.get("model name") or platform.processor() or platform.machine(),
-        "dot_product": bool({"avx512_vnni", "avx_vnni", "asimddp"}.intersection(flags)) if flags else None,
-    }
+def release_memory(scratch: Scratch) -> None:
+    """Edited graphs are cycles that hold their weights, and glibc keeps what each thread has freed."""
+    if scratch.tensor_bytes > _WORTH_RELEASING:
+        gc.collect()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)

@@ -1,20 +1,20 @@
 """Looks at the tensors inside a model, as its file spells them out, in little memory."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 
 from bitwright.graph import protos
-from bitwright.graph.store import Store
 from bitwright.records.batch import Array, Tensors
-from bitwright.runtime.session import Session, options
+from bitwright.runtime.driver import Run
+from bitwright.runtime.session import Session, unoptimized
 from bitwright.runtime.slices import exposing
+from bitwright.scratch import Scratch
 
 Shape = tuple[int, ...]
-Run = Callable[[Tensors], Tensors]
 _NUMBERS = ("tensor(float)", "tensor(float16)", "tensor(double)", "tensor(uint8)", "tensor(int8)")
 _SLICE_HAS_STEPS = 10
 _NOT_DATA = ("Shape", "Size")
@@ -32,36 +32,18 @@ def varying(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes whose results depend on the inputs' values, in the order of the flow."""
     known = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
     found = []
-    for node in in_flow_order(graph):
+    for node in protos.in_flow_order(graph):
         if node.op_type not in _NOT_DATA and known.intersection(protos.reads(node)):
             found.append(node)
             known.update(node.output)
     return found
 
 
-def in_flow_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The file's own order, mended where a tool left a node ahead of what it reads."""
-    nodes = list(graph.node)
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    ordered: list[onnx.NodeProto] = []
-    entered: set[int] = set()
-    pending = [(index, False) for index in reversed(range(len(nodes)))]
-    while pending:
-        index, ready = pending.pop()
-        if ready:
-            ordered.append(nodes[index])
-        elif index not in entered:
-            entered.add(index)
-            pending.append((index, True))
-            pending += [(makers[name], False) for name in protos.reads(nodes[index]) if name in makers]
-    return ordered
-
-
 class Prober:
     """Nothing is fused or folded in its sessions, so they are not what a user would run."""
 
-    def __init__(self, model: onnx.ModelProto, store: Store) -> None:
-        self.model, self._store = model, store
+    def __init__(self, model: onnx.ModelProto, scratch: Scratch) -> None:
+        self.model, self._scratch = model, scratch
         self.nodes = varying(model.graph)
         names = [name for node in self.nodes for name in node.output if name]
         types = {value.name: value.type for value in self._open(exposing(model, names)).inner.get_outputs()}
@@ -72,19 +54,17 @@ class Prober:
             self._prefix += "_"
 
     def _open(self, model: onnx.ModelProto) -> Session:
-        chosen = options(0)
-        chosen.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        chosen = unoptimized(0)
         # In the file's order a probe runs straight after its tensor is made, which can then be freed.
         chosen.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        chosen.add_session_config_entry("session.disable_prepacking", "1")
-        return Session.of(model, self._store, chosen=chosen)
+        return Session.of(model, self._scratch, chosen=chosen)
 
     def _with(self, kind: str, operands: Mapping[str, list[Shape]]) -> Session:
         """The model with one more node and output for each named tensor."""
         model, constants = protos.copy_of(self.model), dict[Shape, str]()
         graph = model.graph
         del graph.node[:]
-        for node in in_flow_order(self.model.graph):
+        for node in protos.in_flow_order(self.model.graph):
             graph.node.append(node)
             for name in filter(operands.__contains__, node.output):
                 more = [constants.setdefault(x, f"{self._prefix}{len(constants)}") for x in operands[name]]

@@ -7,8 +7,8 @@ import onnx
 import onnxruntime as ort
 
 from bitwright.errors import InputError
-from bitwright.graph.store import Store
 from bitwright.records.batch import Array, Tensors
+from bitwright.scratch import Scratch
 from bitwright.threads import CORES, WORKERS
 
 
@@ -25,6 +25,14 @@ def options(threads: int) -> ort.SessionOptions:
     chosen = ort.SessionOptions()
     chosen.intra_op_num_threads, chosen.log_severity_level = threads, 4
     chosen.add_session_config_entry("session.force_spinning_stop", "1")
+    return chosen
+
+
+def unoptimized(threads: int) -> ort.SessionOptions:
+    """Options to run a graph as its file spells it out."""
+    chosen = options(threads)
+    chosen.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    chosen.add_session_config_entry("session.disable_prepacking", "1")
     return chosen
 
 
@@ -46,9 +54,13 @@ class Session:
 
     @classmethod
     def of(
-        cls, model: onnx.ModelProto, store: Store, threads: int = 0, chosen: ort.SessionOptions | None = None
+        cls,
+        model: onnx.ModelProto,
+        scratch: Scratch,
+        threads: int = 0,
+        chosen: ort.SessionOptions | None = None,
     ) -> "Session":
-        path = store.new_path(".onnx")
+        path = scratch.new_path(".onnx")
         path.write_bytes(model.SerializeToString())
         try:
             return cls(path, threads, chosen)

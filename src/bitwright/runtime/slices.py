@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx
-import onnxruntime as ort
 
 from bitwright.graph import protos
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.records.layer import Layer
-from bitwright.runtime.session import Session, options
+from bitwright.runtime.session import Session, unoptimized
 
+# Chosen by hand: a slice is about one transformer block, and 48 MB of weights at most.
 _LAYERS = 7
 _WEIGHTS = 12_000_000
 
@@ -39,7 +39,7 @@ def exposing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
 
 
 def cut(prepared: Prepared) -> list[Slice]:
-    model = freeze(prepared.proto, prepared.store)
+    model = freeze(prepared.proto, prepared.scratch)
     graph = model.graph
     fixed = {tensor.name for tensor in graph.initializer}
     constant, nodes = list[onnx.NodeProto](), list[onnx.NodeProto]()
@@ -127,11 +127,8 @@ def _output_types(part: onnx.ModelProto, prepared: Prepared) -> dict[str, onnx.V
     """The runtime's own view of what a part hands on; None if any of it is not a tensor."""
     if not part.graph.output:
         return None
-    chosen = options(1)
-    chosen.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    chosen.add_session_config_entry("session.disable_prepacking", "1")
     found = {}
-    for value in Session.of(part, prepared.store, chosen=chosen).inner.get_outputs():
+    for value in Session.of(part, prepared.scratch, chosen=unoptimized(1)).inner.get_outputs():
         if not value.type.startswith("tensor("):
             return None
         kind = onnx.TensorProto.DataType.Value(value.type[7:-1].upper())

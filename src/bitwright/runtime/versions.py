@@ -16,6 +16,7 @@ _BY_OPERATOR = {
     "MultiHeadAttention": (1, 16),
 }
 NBITS_SINCE = {4: (1, 17), 8: (1, 23)}
+NBITS_INT8_COMPUTE = 4  # the operator's accuracy_level
 
 
 def lower_ir_version(model: onnx.ModelProto) -> None:

@@ -1,1 +1,1 @@
-"""Rounding of weights: scales, smoothing and error feedback."""
+"""Rounding of weights: scales, smoothing and GPTQ."""

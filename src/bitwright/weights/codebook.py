@@ -2,7 +2,7 @@
 
 A weight is `levels[code] * (MULTIPLIERS[pick] * gain) * unit`: a code for each weight, a searched pick for
 each block of 32 columns in a row, a gain for each row and a unit for each column. Blocks lie along a row, so
-each one's scale is searched after error feedback has moved its values, whatever order the rows go in.
+each one's scale is searched after GPTQ has moved its values, whatever order the rows go in.
 """
 
 import math
@@ -14,18 +14,18 @@ from scipy.special import ndtr, ndtri
 
 from bitwright.records.batch import Array
 from bitwright.tensor.kernels.jit import kernel, kernel_with, round_code
-from bitwright.weights.gptq import Feedback
-from bitwright.weights.int8 import Container, room
+from bitwright.weights.gptq import Gptq
+from bitwright.weights.int8 import Grid, room
 
 BLOCK = 32
-# Signs alternate and the levels are lopsided, so neighbouring picks fit a block in unrelated ways.
+# Set by hand. Signs alternate and the levels are lopsided, so neighbours fit a block in unrelated ways.
 MULTIPLIERS = np.array(
     [0.4, -0.58, 0.7, -0.78, 0.85, -0.91, 0.97, -1.03, 1.1, -1.18, 1.28, -1.42, 1.65, -2.1, 3, -5], np.float32
 )
 # How far the levels reach below and above zero, in deviations: fitted to weights with moderate tails.
 _REACH = {2: (1.9, 3.0), 3: (2.3, 3.4), 4: (2.4, 3.4), 5: (2.6, 3.6), 6: (2.6, 3.4)}
-_CELLS, _SPAN = 2048, 4.0
-_USUAL_STEP, _COARSEST_STEP = 0.03, 0.16
+_CELLS, _SPAN = 2048, 4.0  # a lookup of the nearest level, far finer than the levels lie
+_USUAL_STEP, _COARSEST_STEP = 0.03, 0.16  # int8 steps in deviations: a peak of 4 or of 20, over 127
 _LEAST_HALF = 2.0**-14
 
 
@@ -50,7 +50,9 @@ class Coded:
 
     bits: int
     codes: Array
+    """[rows, blocks * BLOCK]."""
     picks: Array
+    """[rows, blocks]."""
     gain: Array
     """float16, for each row."""
     unit: Array
@@ -131,7 +133,9 @@ def _round_row(
 
 
 @kernel
-def _contain(scales: Array, table: Array, step: Array, partner: Array, codes: Array, whole: Array) -> Array:
+def _round_to_grid(
+    scales: Array, table: Array, step: Array, partner: Array, codes: Array, whole: Array
+) -> Array:
     """Round on to int8 as the runtime will, moving a code to the next level until its pair fits."""
     restored = np.empty(len(codes), np.float32)
     for n in range(len(codes)):
@@ -158,21 +162,20 @@ def _units(weights: Array) -> Array:
     return np.asarray(np.maximum(unit, 1e-30), np.float32)
 
 
-def round_coded(weights: Array, bits: int, feedback: Feedback, container: Container | None = None) -> Coded:
+def round_coded(weights: Array, bits: int, gptq: Gptq, grid: Grid | None = None) -> Coded:
+    """`weights` is [rows, columns]. With a `grid`, GPTQ also makes up for the rounding on to int8."""
     rows, columns = weights.shape
     padding = (0, -columns % BLOCK)
     unit = _units(weights)
     step = place = None
-    if container:
+    if grid:
         # A block shares its coarsest step, so one dead or spiky column must not set that for the others.
-        faint = np.abs(weights).max(axis=0) < 32 * container.scale
-        unit = np.maximum(unit, container.scale / np.where(faint, _USUAL_STEP, _COARSEST_STEP)).astype(
-            np.float32
-        )
-        order = np.argsort(container.scale / unit, kind="stable")
-        needed = np.pad((container.scale / unit)[order], padding, mode="edge")
+        faint = np.abs(weights).max(axis=0) < 32 * grid.scale
+        unit = np.maximum(unit, grid.scale / np.where(faint, _USUAL_STEP, _COARSEST_STEP)).astype(np.float32)
+        order = np.argsort(grid.scale / unit, kind="stable")
+        needed = np.pad((grid.scale / unit)[order], padding, mode="edge")
         step, place = needed[BLOCK - 1 :: BLOCK] * np.float32(1.02), np.argsort(order)
-    normalised = np.pad((weights / unit).take(order, 1) if container else weights / unit, ((0, 0), padding))
+    normalised = np.pad((weights / unit).take(order, 1) if grid else weights / unit, ((0, 0), padding))
     table, nearest = levels(bits), _nearest(bits)
     tables = table, nearest, table[nearest]
     codes, whole = np.zeros(normalised.shape, np.uint8), np.zeros(normalised.shape, np.int8)
@@ -180,10 +183,10 @@ def round_coded(weights: Array, bits: int, feedback: Feedback, container: Contai
 
     def rounder(row: int, values: Array) -> Array:
         gains[row], scales, restored = _round_row(values, columns, *tables, picks[row], codes[row])
-        if container and step is not None:
-            restored = _contain(scales, table, step, container.partner(whole, row), codes[row], whole[row])
+        if grid and step is not None:
+            restored = _round_to_grid(scales, table, step, grid.partner(whole, row), codes[row], whole[row])
         restored[columns:] = 0
         return restored
 
-    feedback.round(normalised, rounder)
+    gptq.round(normalised, rounder)
     return Coded(bits, codes, picks, gains, unit, step, place)

@@ -1,6 +1,6 @@
-"""Error feedback: each row of weights is rounded knowing the errors of the rows before it.
+"""GPTQ (Frantar et al. 2022): each row of weights is rounded knowing the errors of the rows before it.
 
-This is GPTQ (Frantar et al. 2022) in the form of LDLQ (Chee et al. 2023), which needs no inverse.
+It is written in the form of LDLQ (Chee et al. 2023), which needs no inverse.
 """
 
 from collections.abc import Callable
@@ -9,43 +9,47 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
+from bitwright.fallbacks import fall_back
 from bitwright.records.batch import Array
 
 Rounder = Callable[[int, Array], Array]
 """Given a row's number and the values wanted for it, records codes and returns what they stand for."""
-_CHUNK = 64
+_CHUNK = 64  # rows whose earlier errors arrive in one matrix product
 
 
 @dataclass(frozen=True, eq=False)
-class Feedback:
+class Gptq:
     order: Array
-    """The rows, loudest input first, so that the most rows are left to make up for it."""
+    """[rows]: the rows, loudest input first, so that the most rows are left to make up for it."""
     pivots: Array
-    """For each row in its own place, the output error that a unit of its rounding error leaves."""
+    """[rows]: for each row in its own place, the output error that a unit of its rounding error leaves."""
     spread: Array
-    """[i, j] is the share of the j-th rounded row's error that goes to the i-th. Empty for no feedback."""
+    """[rows, rows]: the share of the j-th rounded row's error that goes to the i-th. Empty for none."""
 
     @classmethod
-    def none(cls, pivots: Array) -> "Feedback":
+    def none(cls, pivots: Array) -> "Gptq":
         return cls(np.arange(len(pivots)), pivots, np.empty((0, 0), np.float32))
 
     @classmethod
-    def solve(cls, gram: Array, samples: int) -> "Feedback":
-        energy = gram if gram.ndim == 1 else np.diagonal(gram)
+    def solve(cls, hessian: Array, samples: int, what: str = "a layer") -> "Gptq":
+        """`hessian` is the mean of XᵀX, [rows, rows], or only its diagonal."""
+        energy = hessian if hessian.ndim == 1 else np.diagonal(hessian)
         if not energy.any():
             return cls.none(np.ones(len(energy), np.float32))
         energy = energy + np.float32(0.003) * np.median(energy[energy > 0])  # unseen inputs still count
-        if gram.ndim == 1:
+        if hessian.ndim == 1:
             return cls.none(energy)
         # With few samples to a row, correlations are partly chance, and following them would overfit.
-        damping = min(0.01 + 0.1 * len(gram) / samples, 0.5)
+        # The least damping is the paper's 1%; its growth was chosen by hand.
+        damping = min(0.01 + 0.1 * len(hessian) / samples, 0.5)
         backwards = np.argsort(energy, kind="stable")
         root = np.sqrt(energy[backwards])
-        correlation = gram.take(backwards, 0).take(backwards, 1) / root[:, None]
+        correlation = hessian.take(backwards, 0).take(backwards, 1) / root[:, None]
         correlation /= root
         np.fill_diagonal(correlation, 1 + damping)
         upper, failed = lapack.spotrf(correlation.T, overwrite_a=True, clean=True)
         if failed:
+            fall_back(__name__, f"The Hessian of {what} has no Cholesky factor, so GPTQ is left out there.")
             return cls.none(energy)
         upper *= root
         diagonal = np.diagonal(upper).copy()
@@ -54,13 +58,14 @@ class Feedback:
         pivots[backwards] = diagonal**2
         return cls(backwards[::-1].copy(), pivots, np.ascontiguousarray(upper[::-1, ::-1]))
 
-    def rescaled(self, factors: Array) -> "Feedback":
+    def rescaled(self, factors: Array) -> "Gptq":
         """The same for weights whose rows are multiplied by `factors`."""
         ordered = factors[self.order]
         spread = self.spread * ordered[:, None] / ordered if self.spread.size else self.spread
-        return Feedback(self.order, self.pivots / factors**2, spread)
+        return Gptq(self.order, self.pivots / factors**2, spread)
 
     def round(self, weights: Array, rounder: Rounder) -> None:
+        """Hand each row of `weights`, [rows, columns], to `rounder`."""
         if not self.spread.size:
             for row, values in enumerate(weights):
                 rounder(row, values)

@@ -10,21 +10,25 @@ import numpy as np
 
 from bitwright.records.batch import Array
 from bitwright.tensor.kernels.jit import inline, kernel, round_code
-from bitwright.weights.gptq import Feedback
+from bitwright.tensor.qparams import QParamsArray
+from bitwright.tensor.qtensor import NdArrayQTensor
+from bitwright.tensor.scheme import QuantScheme
+from bitwright.weights.gptq import Gptq
 
 PAIR_LIMIT = 128
 _SMALLEST_SCALE = 1e-30
 
 
 @dataclass(frozen=True, eq=False)
-class Container:
+class Grid:
     """The int8 grid of each column."""
 
     scale: Array
     paired: bool
 
     @classmethod
-    def around(cls, weights: Array, paired: bool, least: Array | float = 0.0) -> "Container":
+    def around(cls, weights: Array, paired: bool, least: Array | float = 0.0) -> "Grid":
+        """The finest that holds `weights`, [rows, columns], with no scale under `least`."""
         scale = np.maximum(weights.max(axis=0), -weights.min(axis=0)) / 127
         if paired and len(weights) > 1:
             sums = weights[:-1:2] + weights[1::2]
@@ -54,10 +58,16 @@ def _round_row(values: Array, scale: Array, partner: Array, codes: Array) -> Arr
     return restored
 
 
-def round_int8(weights: Array, container: Container, feedback: Feedback) -> Array:
+def by_column(codes: Array, scale: Array) -> NdArrayQTensor:
+    """The tensor of int8 `codes`, [rows, columns], with a `scale` for each column."""
+    return NdArrayQTensor(codes, QuantScheme("q8f", block=(-1, 1)), QParamsArray(scale))
+
+
+def round_int8(weights: Array, grid: Grid, gptq: Gptq) -> NdArrayQTensor:
+    """[rows, columns] in and out."""
     codes = np.zeros(weights.shape, np.int8)
-    feedback.round(
+    gptq.round(
         weights,
-        lambda row, values: _round_row(values, container.scale, container.partner(codes, row), codes[row]),
+        lambda row, values: _round_row(values, grid.scale, grid.partner(codes, row), codes[row]),
     )
-    return codes
+    return by_column(codes, grid.scale)

@@ -6,31 +6,33 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.records.batch import Array
-from bitwright.weights.int8 import Container
+from bitwright.weights.int8 import Grid
 
-_STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
-_COLUMNS = 192
-_FEEDBACK_LEAVES = 0.4
-"""About the share of the weights' rounding error that error feedback leaves in the output."""
+_STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)  # the paper's alpha, around its usual 0.5
+_COLUMNS = 192  # enough of a layer to rank the strengths by
+_GPTQ_LEAVES = 0.4
+"""Set by hand: about the share of the weights' rounding error that GPTQ leaves in the output."""
 
 
 @dataclass(frozen=True, eq=False)
-class Reader:
+class Consumer:
     """A layer and its input. Activations are by channel; `channel` gives each weight's."""
 
     weights: Array
+    """[rows, columns]."""
     channel: Array
+    """[rows, columns], or [rows, 1] if all columns agree."""
     low: Array
     high: Array
     sample: Array
-    """Rows of input, the very loud ones turned down."""
+    """[positions, channels], the very loud ones turned down."""
     per_token: bool
 
-    def thinned(self) -> "Reader":
+    def thinned(self) -> "Consumer":
         every = max(self.weights.shape[1] // _COLUMNS, 1)
         channel = self.channel[:, ::every] if self.channel.shape[1] > 1 else self.channel
         weights = np.ascontiguousarray(self.weights[:, ::every], np.float64)
-        return Reader(weights, channel, self.low, self.high, self.sample[:512], self.per_token)
+        return Consumer(weights, channel, self.low, self.high, self.sample[:512], self.per_token)
 
     def error(self, factors: Array) -> float:
         """The output's expected squared error at 8 bits, as a share of its power."""
@@ -40,8 +42,8 @@ class Reader:
             step = np.sqrt(np.square(np.abs(self.sample / factors).max(axis=1)).mean()) / 127
         else:
             step = (max((self.high / factors).max(), 0) - min((self.low / factors).min(), 0)) / 255
-        grid = Container.around(weights, paired=True).scale.astype(np.float64)
-        noise = step**2 * np.square(weights).sum() + _FEEDBACK_LEAVES * (energy[self.channel] * grid**2).sum()
+        grid = Grid.around(weights, paired=True).scale.astype(np.float64)
+        noise = step**2 * np.square(weights).sum() + _GPTQ_LEAVES * (energy[self.channel] * grid**2).sum()
         return float(noise / 12 / max((np.square(weights) * energy[self.channel]).sum(), 1e-300))
 
 
@@ -52,21 +54,21 @@ def _floored(sizes: Array, share: float) -> Array:
     )
 
 
-def choose_factors(readers: Sequence[Reader], peak: Array, count: int, worth: float) -> Array | None:
+def choose_factors(consumers: Sequence[Consumer], peak: Array, count: int, worth: float) -> Array | None:
     """What to divide each channel by, if that cuts the estimated error by more than the factor `worth`.
 
     `count` is the number of positions that the peaks were taken from: the fewer, the less they are trusted.
     """
     heaviest = np.zeros(len(peak))
-    for reader in readers:
-        sizes = np.abs(reader.weights) / np.maximum(np.abs(reader.weights).max(axis=0), 1e-30)
-        sizes = sizes if reader.channel.shape[1] > 1 else sizes.max(axis=1, keepdims=True)
-        np.maximum.at(heaviest, reader.channel, sizes)
+    for consumer in consumers:
+        sizes = np.abs(consumer.weights) / np.maximum(np.abs(consumer.weights).max(axis=0), 1e-30)
+        sizes = sizes if consumer.channel.shape[1] > 1 else sizes.max(axis=1, keepdims=True)
+        np.maximum.at(heaviest, consumer.channel, sizes)
     peak, heaviest = _floored(peak, float(np.clip(20 / count**0.5, 0.2, 1))), _floored(heaviest, 0.05)
-    best, least = None, sum(reader.error(np.ones(len(peak))) for reader in readers) / worth
+    best, least = None, sum(consumer.error(np.ones(len(peak))) for consumer in consumers) / worth
     for strength in _STRENGTHS:
         factors = peak**strength / heaviest ** (1 - strength)
         factors /= np.median(factors)
-        if (error := sum(reader.error(factors) for reader in readers)) < least:
+        if (error := sum(consumer.error(factors) for consumer in consumers)) < least:
             best, least = factors.astype(np.float32), error
     return best

@@ -1,1 +1,0 @@
-"""Runs the model: calibration passes, sensitivity, latency and metrics."""

@@ -1,0 +1,62 @@
+"""Opens what a job works on, and cleans up however it ends."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import scipy.linalg  # noqa: F401 (loaded now, so that the limit on threads reaches its BLAS)
+from threadpoolctl import threadpool_limits
+
+from bitwright.cluster import world
+from bitwright.data.split import Split, open_data
+from bitwright.errors import InputError
+from bitwright.files import PathLike
+from bitwright.graph.load import Loaded, load
+from bitwright.graph.prepare import Prepared
+from bitwright.jobs.options import Request
+from bitwright.models.sources import Source, resolve_model
+from bitwright.records.progress import step
+from bitwright.scratch import Scratch, open_scratch
+from bitwright.stages.prepare import prepare
+from bitwright.threads import CORES, WORKERS
+
+Preflight = Callable[[Source, Loaded], None]
+"""Checks, before the long work, that the result can be written."""
+
+
+@contextmanager
+def workspace() -> Iterator[Scratch]:
+    """The job's own workers fill the cores, and BLAS threads on top of them would only spin."""
+    with open_scratch() as scratch, threadpool_limits(CORES // WORKERS):
+        yield scratch
+
+
+def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, ...]:
+    """What no output may replace."""
+    named = (x for x in (data, request.reading.tokenizer) if isinstance(x, str | os.PathLike))
+    return (*request.calibrations, *named, *loaded.files)
+
+
+@contextmanager
+def open_inputs(
+    model: Any, data: Any, request: Request, preflight: Preflight | None = None
+) -> Iterator[tuple[Source, Prepared, Split]]:
+    settings, progress = request.settings, request.progress
+    with (
+        world().guard(),
+        workspace() as scratch,
+        resolve_model(model, data, request.reading, progress) as source,
+    ):
+        with step("prepare", progress):
+            loaded = load(source.onnx, scratch)
+            if preflight and world().is_root:
+                preflight(source, loaded)
+            prepared = prepare(loaded, scratch, request.target, settings.keep_float)
+        if unknown := set(request.plan.layers if request.plan else ()) - {x.name for x in prepared.layers}:
+            raise InputError(
+                f"The plan names the layer {min(unknown)!r}, which the model does not have. "
+                "Is it a plan for another model? `bitwright inspect` lists the layers."
+            )
+        with open_data(source.data, loaded.signature, source.reading, settings.seed) as split:
+            yield source, prepared, split

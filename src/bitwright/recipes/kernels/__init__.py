@@ -1,0 +1,1 @@
+"""The ways to compute a layer: one module each, listed in `catalog.KERNELS`."""

@@ -1,0 +1,92 @@
+"""What every kernel can answer, and the edits that kernels share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import onnx_ir as ir
+
+from bitwright.graph.editor import Editor, operand
+from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.storage.base import Encoding, Form, Storage
+from bitwright.records.batch import Array
+from bitwright.records.layer import Layer, Site
+from bitwright.records.settings import OLDEST_RUNTIME
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    layer: Layer
+    weights: Encoding
+    shift: Array | None = None
+    """[columns]: the mean output that rounding took away, to be added to the bias."""
+    factors: Array | None = None
+    """[rows]: what the weights were multiplied by, and their input must be divided by."""
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    name: ClassVar[str]
+    """Its part of a recipe's name. Kernels for other layers or targets may share it."""
+    operator: ClassVar[str]
+    """What ONNX Runtime runs, once it has optimized the graph."""
+    reason: ClassVar[str]
+    """Why a layer would get it. {gain} is its gain in accuracy over the layer's first integer kernel."""
+    reads: ClassVar[Form] = Form.INTEGERS
+    domain: ClassVar[str] = ""
+    overhead: ClassVar[float] = 1.0
+    """Its least time, in times of the layer's first integer kernel, whatever a noisy clock says."""
+    batch_invariant: ClassVar[bool] = True
+    """Whether a sample's result is the same beside any others."""
+    for_decoding: ClassVar[bool] = False
+    """Whether it only pays where weights are read for one token at a time."""
+    joint: ClassVar[bool] = False
+    """Whether all its layers must be written in one call."""
+
+    @abstractmethod
+    def takes(self, layer: Layer, smoothed: Smoothed) -> bool: ...
+
+    @abstractmethod
+    def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
+        """`alone` says that one layer stands in for a run of such layers, to be measured."""
+
+    def since(self, storage: Storage) -> tuple[int, int]:
+        """The oldest ONNX Runtime that has it."""
+        return OLDEST_RUNTIME
+
+    def nbytes(self, layer: Layer) -> int:
+        """What it adds to the storage's."""
+        return 0
+
+    def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array | float:
+        """A floor under the int8 scale of each column."""
+        return 0.0
+
+    def activation_error(self, layer: Layer, smoothed: Smoothed) -> float:
+        """What rounding the input costs. Only its ratio to that of the layer's other kernels counts."""
+        return float(self.reads is not Form.FLOATS)
+
+
+def present(editor: Editor, sites: tuple[Site, ...]) -> list[tuple[Site, ir.Node]]:
+    """The sites that this graph has, with their nodes. A slice may have only some."""
+    nodes = [(site, editor.values[site.output].producer()) for site in sites if site.output in editor.values]
+    return [(site, node) for site, node in nodes if node is not None]
+
+
+def corrected_bias(editor: Editor, site: Site, encoded: Encoded) -> Array | None:
+    bias = None if site.bias is None else editor.array(editor.values[site.bias])
+    if encoded.shift is None:
+        return bias
+    return np.asarray(encoded.shift if bias is None else bias + encoded.shift, np.float32)
+
+
+def write_lookups(editor: Editor, encoded: Encoded) -> None:
+    """Read an embedding from the one stored copy. A tied MatMul holds its rows as columns."""
+    weights, factors = encoded.weights, encoded.factors
+    read = weights.rows if encoded.layer.kind == "table" else weights.columns
+    for _, node in present(editor, encoded.layer.lookups):
+        if (rows := read(editor, operand(node, 1))) is not None:
+            editor.rename_like(rows, node)
+            editor.replace(node.outputs[0], rows if factors is None else editor.op("Div", rows, factors))

@@ -1,0 +1,140 @@
+"""MatMul on the int8 kernel, with a range for its input that is fixed, for each batch or for each token."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitwright.calibration.activations import row_weights
+from bitwright.calibration.static import Activation
+from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
+from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
+from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.storage.base import Form, IntegerEncoding
+from bitwright.records.batch import Array
+from bitwright.records.layer import Layer
+from bitwright.tensor.params import QuantizationParams
+from bitwright.tensor.rounding import to_codes
+
+Quantized = tuple[Value, Value, Value, Value | None]
+"""Codes, their scale and zero point, and what to multiply each row of the result by."""
+Product = tuple[Value, Array | None]
+"""The result, and the bias if the kernel could not take it."""
+
+
+def mapping(editor: Editor, params: QuantizationParams) -> tuple[Value, Value]:
+    return editor.constant(np.float32(params.scale)), editor.constant(np.uint8(params.zero_point))
+
+
+def symmetric_twin(x: Array) -> Array:
+    step = np.maximum(np.abs(x).max(axis=-1, keepdims=True), 1e-20) / 127
+    return np.asarray(to_codes(x, step, -127, 127) * step)
+
+
+class MatMulKernel(Kernel):
+    domain = MICROSOFT
+
+    @abstractmethod
+    def rounded(self, x: Array, seen: Activation) -> Array:
+        """[positions, rows] as the kernel sees them: its twin in NumPy."""
+
+    @abstractmethod
+    def product(
+        self, editor: Editor, x: Value, encoded: Encoded, bias: Array | None, seen: Activation
+    ) -> Product: ...
+
+    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
+        return layer.kind == "matmul" and smoothed.observed(layer)
+
+    def activation_error(self, layer: Layer, smoothed: Smoothed) -> float:
+        """Round the sampled input, and let the weights carry each channel's error on."""
+        rows, weights = smoothed.statistics.sample(layer.inputs).rows, smoothed.prepared.matrix(layer)
+        factors = smoothed.factors.get(layer.source, 1) if self.reads is Form.INTEGERS else 1
+        error = (self.rounded(rows / factors, smoothed.input_of(layer)) - rows / factors) * factors
+        by_channel = np.einsum("kn,kn->k", weights, weights, dtype=np.float64)
+        return float(row_weights(rows) ** 2 @ np.square(error, dtype=np.float64) @ by_channel)
+
+    def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
+        (encoded,) = layers
+        for site, node in present(editor, encoded.layer.sites):
+            bias, seen = corrected_bias(editor, site, encoded), smoothed.input_of(encoded.layer)
+            result, bias = self.product(editor, operand(node, 0), encoded, bias, seen)
+            editor.rename_like(result, node)
+            editor.replace(
+                editor.values[site.end], result if bias is None else editor.op("Add", result, bias)
+            )
+        write_lookups(editor, encoded)
+
+
+class Static(MatMulKernel):
+    name, operator = "static", "MatMulIntegerToFloat"
+    reason = "a fixed 8-bit range for activations is the fastest"
+
+    def rounded(self, x: Array, seen: Activation) -> Array:
+        return np.asarray(seen.params.dequantize(seen.params.quantize(x)))
+
+    def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
+        scale, zero = mapping(editor, seen.params)
+        return editor.op("QuantizeLinear", x, scale, zero), scale, zero, None
+
+    def product(
+        self, editor: Editor, x: Value, encoded: Encoded, bias: Array | None, seen: Activation
+    ) -> Product:
+        """Layers that read one tensor share the work of smoothing and quantizing it."""
+        source, factors, weights = encoded.layer.source, encoded.factors, encoded.weights
+        even = x if factors is None else editor.once((x, source), lambda: editor.op("Mul", x, 1 / factors))
+        quantized = editor.once((even, source, self), lambda: self.quantize(editor, even, seen))
+        assert isinstance(weights, IntegerEncoding)
+        return self.multiply(editor, quantized, weights.integers(editor), weights.scale, bias)
+
+    def multiply(
+        self, editor: Editor, x: Quantized, weights: Value, scales: Array, bias: Array | None
+    ) -> Product:
+        """The fused operator is written out, since whether the runtime fuses it depends on the neighbours."""
+        codes, scale, zero, by_row = x
+        inside = (None, bias) if bias is not None and by_row is None else ()
+        result = editor.op(
+            "MatMulIntegerToFloat", codes, weights, scale, scales, zero, *inside, domain=MICROSOFT
+        )
+        return (result, None) if by_row is None else (editor.op("Mul", result, by_row), bias)
+
+
+class StandardStatic(Static):
+    """The QDQ form, for targets without ONNX Runtime's own operators."""
+
+    domain = ""
+
+    def multiply(
+        self, editor: Editor, x: Quantized, weights: Value, scales: Array, bias: Array | None
+    ) -> Product:
+        restored = editor.op("DequantizeLinear", weights, scales, np.zeros(len(scales), np.int8), axis=1)
+        return editor.op("MatMul", editor.op("DequantizeLinear", *x[:3]), restored), bias
+
+
+class Dynamic(Static):
+    name, operator, batch_invariant = "dynamic", "DynamicQuantizeMatMul", False
+    overhead = 1.06  # set by hand, for one more pass over the input
+    reason = "a range for each batch loses less than a fixed one"
+
+    def rounded(self, x: Array, seen: Activation) -> Array:
+        step = max(max(seen.stats.max, 0) - min(seen.stats.min, 0), 1e-20) / 255
+        return np.asarray(to_codes(x, step, -255, 255) * step)
+
+    def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
+        codes, scale, zero = editor.node("DynamicQuantizeLinear", [x], 3, "").outputs
+        return codes, scale, zero, None
+
+
+class PerToken(Static):
+    name, reason = "token", "a range for each token loses {gain} less than a fixed one"
+    overhead = 1.15  # set by hand, for three more passes over the input and one over the output
+
+    def rounded(self, x: Array, seen: Activation) -> Array:
+        return symmetric_twin(x)
+
+    def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
+        high, low = editor.reduce("ReduceMax", x, -1), editor.reduce("ReduceMin", x, -1)
+        peak = editor.op("Max", high, editor.op("Neg", low), np.float32(1e-20))
+        scale, zero = editor.constant(np.float32(1 / 127)), editor.constant(np.uint8(128))
+        unit = editor.op("Mul", x, editor.op("Reciprocal", peak))
+        return editor.op("QuantizeLinear", unit, scale, zero), scale, zero, peak

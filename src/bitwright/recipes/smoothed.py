@@ -1,0 +1,31 @@
+"""What recipes work from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bitwright.calibration.activations import Statistics
+from bitwright.calibration.static import Activation
+from bitwright.graph.prepare import Prepared
+from bitwright.records.batch import Array
+from bitwright.records.layer import Layer
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothed:
+    """A float model whose activations are evened out, with their statistics."""
+
+    prepared: Prepared
+    statistics: Statistics
+    factors: Mapping[str, Array]
+    """By layer source, [rows]: those that could not be folded away, and cost an integer layer one Mul."""
+    activations: Mapping[str, Activation]
+    """By tensor name; by layer source too, where that has factors or several tensors."""
+
+    def observed(self, layer: Layer) -> bool:
+        """Whether the data gave the layer finite inputs."""
+        ends = [site.end for site in layer.sites if layer.kind == "conv"]
+        known = all(name in self.activations for name in (*layer.inputs, *ends))
+        return known and layer.source in self.statistics.sources
+
+    def input_of(self, layer: Layer) -> Activation:
+        return self.activations.get(layer.source) or self.activations[layer.inputs[0]]

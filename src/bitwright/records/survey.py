@@ -1,0 +1,28 @@
+"""What a few runs of the float model showed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from bitwright.records.batch import Batch, Tensors
+from bitwright.records.reading import StatePairs
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    batch: Batch
+    outputs: Tensors
+    """The float model's, for that batch."""
+    work: float
+    """Billions of multiply-adds for one batch."""
+    state: StatePairs
+    timed: Tensors
+    """The inputs that latency is measured on."""
+    shapes: Shapes
+    """Of the layers' inputs and outputs, for those."""
+    decoding: bool
+
+    def affordable(self, batches: Sequence[Batch], allowance: float, least: int = 2) -> Sequence[Batch]:
+        """As many of the batches as an allowance of work pays for."""
+        return batches[: max(int(allowance / self.work), least)]

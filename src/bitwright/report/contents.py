@@ -1,0 +1,209 @@
+"""Lays out what the stages found as the plain data of a report."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from bitwright._version import __version__
+from bitwright.calibration.activations import Calibrated
+from bitwright.data.split import Split
+from bitwright.graph import protos
+from bitwright.metrics import Metric
+from bitwright.recipes.catalog import Choices, Recipe, unchanged
+from bitwright.recipes.costs import Benchmark, Explanation, Verified
+from bitwright.recipes.smoothed import Smoothed
+from bitwright.records.config import AnalysisConfig
+from bitwright.records.layer import Layer
+from bitwright.records.score import Score
+from bitwright.records.settings import Settings
+from bitwright.records.survey import Survey
+from bitwright.runtime.versions import oldest_runtime
+
+VERSION = 1
+Data = dict[str, Any]
+
+
+def jsonable(value: Any) -> Any:
+    """JSON has no infinity, so a figure that is not finite becomes null."""
+    if isinstance(value, Mapping):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    value = value.item() if hasattr(value, "item") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def heading(kind: str) -> Data:
+    return {"format": f"bitwright-{kind}", "version": VERSION, "bitwright": __version__}
+
+
+def task(metric: Metric, split: Split) -> Data:
+    return {
+        "metric": {"name": metric.name, "why": metric.why, "description": metric.description},
+        "data": {"samples": split.total, "skipped": split.skipped},
+        "warnings": split.notes,
+    }
+
+
+def accuracy(score: Score) -> Data:
+    return {
+        "drop": score.drop,
+        "upper_bound": score.upper,
+        "samples": score.samples,
+        "details": score.details,
+    }
+
+
+def setup(
+    name: str,
+    metric: Metric,
+    split: Split,
+    calibrated: Calibrated,
+    config: AnalysisConfig,
+    settings: Settings,
+) -> Data:
+    """What was asked, of which data."""
+    found: Data = heading("analysis") | {"model": {"name": name}} | task(metric, split)
+    found["data"]["calibration_samples"] = calibrated.samples
+    return found | {
+        "budget": config.max_accuracy_drop_percent,
+        "config": asdict(config),
+        "settings": asdict(settings),
+    }
+
+
+def _activations(layer: Layer, smoothed: Smoothed) -> Data | None:
+    if not smoothed.observed(layer):
+        return None
+    seen = smoothed.input_of(layer)
+    counts, edges = seen.histogram
+    return {
+        "counts": counts.tolist(),
+        "range": [edges[0], edges[-1]],
+        "extremes": [seen.stats.min, seen.stats.max],
+        "clip": [seen.params.dequantize(0), seen.params.dequantize(255)],
+        "stats": asdict(seen.stats),
+    }
+
+
+def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Recipe | None) -> Data:
+    prepared, verdict = smoothed.prepared, explained.verdicts.get(layer.name)
+    explicit = (recipe is None or recipe.on_grid) and layer.source in smoothed.factors
+    row: Data = {
+        "name": layer.name,
+        "op": layer.op,
+        "shape": layer.shape,
+        "bytes_before": layer.size * (2 if prepared.half else layer.itemsize),
+        "smoothed": explicit or not smoothed.statistics.factors.keys().isdisjoint(layer.inputs),
+        "sensitivity": verdict and verdict.sensitivity,
+        "class": verdict and verdict.level,
+        "advice": verdict and verdict.advice,
+    }
+    if recipe:
+        pinned, reason = (
+            prepared.pinned.get(layer.name),
+            explained.reasons.get(layer.name, "The plan says so."),
+        )
+        row |= {"recipe": str(recipe), "bits": recipe.bits, "kernel": recipe.kernel.name}
+        row |= {
+            "bytes_after": recipe.nbytes(layer),
+            "reason": f"Kept in float: {pinned}." if pinned else reason,
+        }
+    return row | {"activations": _activations(layer, smoothed)}
+
+
+def analysis(found: Data, smoothed: Smoothed, explained: Explanation, chosen: Choices | None) -> Data:
+    """What `analyze` adds to the setup, which `quantize` reports too."""
+    layers, trials = smoothed.prepared.layers, explained.trials
+    front = [
+        {
+            "estimated_drop": point.drop,
+            "estimated_smaller": point.smaller,
+            "estimated_faster": point.faster,
+            "chosen": point.choices == chosen,
+            "recipes": Counter(map(str, point.choices.values())),
+        }
+        for point in explained.front
+    ]
+    return found | {
+        "model": found["model"] | {"bytes": smoothed.prepared.original.nbytes, "layers": len(layers)},
+        "data": found["data"] | {"search_samples": trials[0].score.samples if trials else 0},
+        "front": front,
+        "layers": [_layer(x, smoothed, explained, chosen[x.name] if chosen else None) for x in layers],
+    }
+
+
+def _left_in_float(rows: list[Data], bits: int, nbytes: int) -> list[Data]:
+    groups: dict[str, Data] = {}
+    for row in (row for row in rows if row["bits"] >= bits):
+        group = groups.setdefault(row["reason"], {"reason": row["reason"], "bytes": 0, "layers": []})
+        group["bytes"] += row["bytes_after"]
+        group["layers"].append(row["name"])
+    rest = max(nbytes - sum(row["bytes_after"] for row in rows), 0)
+    small = "Biases, norms and the graph itself: too small to gain from quantizing."
+    return [*groups.values(), {"reason": small, "bytes": rest, "layers": []}]
+
+
+def result(
+    found: Data, smoothed: Smoothed, explained: Explanation, verified: Verified, budget: float
+) -> Data:
+    """What `quantize` adds to the setup."""
+    chosen, prepared, score = verified.chosen, smoothed.prepared, verified.chosen.score
+    found = analysis(found, smoothed, explained, chosen.choices)
+    settled = {"bound_within_budget": score.upper <= budget, "samples_needed": score.samples_needed(budget)}
+    return (
+        found
+        | heading("report")
+        | {
+            "budget": budget,
+            "accuracy": accuracy(score) | settled,
+            "size": {
+                "float_bytes": prepared.original.nbytes,
+                "bytes": chosen.nbytes,
+                "smaller": prepared.original.nbytes / chosen.nbytes,
+                "left_in_float": _left_in_float(found["layers"], unchanged(prepared).bits, chosen.nbytes),
+            },
+            "recipes": Counter(map(str, chosen.choices.values())),
+            "trials": [{"drop": trial.score.drop, "bytes": trial.nbytes} for trial in explained.trials],
+            "ladder": [
+                {
+                    "drop": x.score.drop,
+                    "upper_bound": x.score.upper,
+                    "bytes": x.nbytes,
+                    "passed": x is chosen or x is not verified.rungs[-1],
+                }
+                for x in verified.rungs
+            ],
+        }
+    )
+
+
+def speed(survey: Survey, threads: int, before: float, after: float, processor: object) -> Data:
+    shapes = {name: array.shape for name, array in survey.timed.items()}
+    return {
+        "faster": before / after,
+        "threads": threads,
+        "decoding": survey.decoding,
+        "input_shapes": shapes,
+        "processor": processor,
+    }
+
+
+def in_use(model: onnx.ModelProto, unpacks: bool, timed: Benchmark, survey: Survey, threads: int) -> Data:
+    """What the result takes to load and run."""
+    times = {"float_seconds": timed.float_seconds, "seconds": timed.seconds}
+    return {
+        "speed": times | speed(survey, threads, timed.float_seconds, timed.seconds, timed.processor),
+        "loading": {"float": timed.float_loading, "quantized": timed.loading, "unpacks": unpacks},
+        "runtime": {
+            "oldest": ".".join(map(str, oldest_runtime(model))),
+            "verified_with": ort.__version__,
+            "opset": protos.opset(model),
+            "ir_version": model.ir_version,
+        },
+    }

@@ -1,0 +1,85 @@
+"""From a plan's choices to a model: to try, to weigh or to save."""
+
+import itertools
+from collections.abc import Sequence
+
+import onnx
+
+from bitwright.errors import InputError
+from bitwright.graph.noise import freeze
+from bitwright.graph.prepare import MARK
+from bitwright.graph.save import standalone_bytes
+from bitwright.metrics import Metric
+from bitwright.metrics.evaluation import EvaluationSet
+from bitwright.recipes.catalog import Choices, unchanged
+from bitwright.recipes.costs import Builder, Trial
+from bitwright.recipes.encoder import Encoder
+from bitwright.recipes.plan import Plan
+from bitwright.recipes.rewrite import rewrite
+from bitwright.records.batch import Batch
+from bitwright.records.progress import Progress, step
+from bitwright.records.settings import Settings
+from bitwright.records.survey import Survey
+from bitwright.runtime.memory import release_memory
+from bitwright.runtime.session import Session
+from bitwright.runtime.versions import lower_ir_version
+
+
+def build(encoder: Encoder, choices: Choices) -> onnx.ModelProto:
+    """The model as it will be saved, but for the weights that are still in the scratch store."""
+    release_memory(encoder.smoothed.prepared.scratch)
+    model = rewrite(encoder.smoothed.prepared.proto, choices, encoder)
+    model.metadata_props.add(key=MARK, value="quantized")
+    lower_ir_version(model)
+    return model
+
+
+def builder(
+    encoder: Encoder,
+    metric: Metric,
+    batches: Sequence[Batch],
+    survey: Survey,
+    settings: Settings,
+    progress: Progress,
+) -> Builder:
+    """Builds and scores the search's plans, on as many of the batches as the effort pays for."""
+    prepared, scratch, numbers = (
+        encoder.smoothed.prepared,
+        encoder.smoothed.prepared.scratch,
+        itertools.count(1),
+    )
+    batches = survey.affordable(batches, settings.work.search)
+    with step("run the float model", progress):
+        samples = EvaluationSet.record(
+            Session.of(prepared.reference, scratch), metric, batches, survey.state, scratch
+        )
+
+    def weigh(choices: Choices) -> int:
+        return standalone_bytes(build(encoder, choices))
+
+    def run(choices: Choices) -> Trial:
+        progress(stage := f"try plan {next(numbers)}", 0, 1)
+        release_memory(scratch)
+        session = Session.of(
+            freeze(rewrite(prepared.proto, choices, encoder, unpacked=True), scratch), scratch
+        )
+        score, loss = samples.evaluate(session, stage, progress)
+        del session
+        return Trial(choices, score, loss, weigh(choices))
+
+    return Builder(run, weigh)
+
+
+def replay(plan: Plan, encoder: Encoder) -> Choices:
+    """Layers that the plan leaves out stay in float, and so do pinned ones."""
+    prepared, choices = encoder.smoothed.prepared, {}
+    for layer in prepared.layers:
+        named, menu = layer.name not in prepared.pinned, encoder.target.menu(layer, encoder.smoothed)
+        name = (named and plan.layers.get(layer.name)) or str(unchanged(prepared))
+        if name not in menu:
+            raise InputError(
+                f"Layer {layer.name!r} ({layer.op}) cannot have the recipe {name} for this target and "
+                f"runtime. Use one of: {', '.join(menu)}."
+            )
+        choices[layer.name] = menu[name]
+    return choices

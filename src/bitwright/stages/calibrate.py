@@ -1,0 +1,204 @@
+"""The calibration pass: a slice of the model at a time, over a stream of batches."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from bitwright.calibration import archive
+from bitwright.calibration.activations import (
+    Calibrated,
+    Moments,
+    Origin,
+    Sample,
+    Statistics,
+    sample_rows,
+)
+from bitwright.cluster import world
+from bitwright.data.split import Split
+from bitwright.errors import InputError
+from bitwright.fallbacks import fall_back
+from bitwright.files import PathLike
+from bitwright.graph.editor import Editor, name_of
+from bitwright.graph.prepare import Prepared
+from bitwright.recipes.kernels.conv import between
+from bitwright.records.batch import Array, Batch, Tensors
+from bitwright.records.layer import Layer, Window
+from bitwright.records.progress import Progress, track
+from bitwright.records.settings import Settings
+from bitwright.records.survey import Survey
+from bitwright.runtime.driver import record_feeds
+from bitwright.runtime.session import Session
+from bitwright.runtime.slices import Slice, cut, exposing
+from bitwright.scratch import DiskCache
+from bitwright.threads import in_parallel
+
+# Set by hand. A Hessian is of full rank, and steady, with several rows for each of its columns.
+_ROWS_PER_WIDTH, _LEAST_ROWS = 8, 8192
+_MOST_VALUES = 48_000_000  # of one Hessian's rows in memory
+_OBSERVED_SHARE = 2 / 3  # the rest of the calibration set is for probes and trial plans
+Samples = dict[str, Sample | None]
+
+
+def calibrate(
+    prepared: Prepared, split: Split, survey: Survey, settings: Settings, progress: Progress
+) -> Calibrated:
+    batches = split.calibration
+    share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
+    seen = survey.affordable(share, settings.work.calibration)
+    feeds = record_feeds(partial(Session.of, prepared.reference, prepared.scratch), seen, survey.state)
+    origin = Origin(split.fingerprint, settings.seed, tuple(int(i) for batch in seen for i in batch.ids))
+    if len(seen) == len(batches):
+        fall_back(__name__, "There is one batch to calibrate on, so plans are tried on that one too.")
+    return Calibrated(
+        _collect(prepared, feeds, settings.seed, progress), (origin,), batches[len(seen) :] or batches
+    )
+
+
+def reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: int) -> Calibrated:
+    """Saved calibrations in place of the pass."""
+    found = archive.load(files, prepared.original.fingerprint, prepared.scratch)
+    ours = [origin for origin in found.origins if origin.data == split.fingerprint]
+    if other := {origin.seed for origin in ours} - {seed}:
+        raise InputError(
+            f"A calibration split this data with seed {min(other)}, so with seed {seed} it would have seen "
+            "the held-out samples. Use one seed throughout."
+        )
+    layers, sources = [layer for layer in prepared.layers if layer.sites], found.statistics.sources
+    fits = [sources[layer.source].mean.shape[1] == layer.rows for layer in layers if layer.source in sources]
+    if layers and not (fits and all(fits)):
+        raise InputError("The calibration does not fit the model's layers. Run `bitwright calibrate` again.")
+    used = {place for origin in ours for place in origin.samples}
+    start = next((i for i, batch in enumerate(split.calibration) if used.isdisjoint(batch.ids.tolist())), 0)
+    return replace(found, unseen=split.calibration[start:])
+
+
+def _positions(tensor: Array, axis: int, batch: Batch) -> Array:
+    """[positions, channels], without padding, from a tensor with its channels on `axis`."""
+    if axis == 1:
+        return np.moveaxis(tensor, 1, -1).reshape(-1, tensor.shape[1])
+    mask, rows = batch.mask, tensor.reshape(-1, tensor.shape[-1])
+    if mask is not None and mask.any():
+        if tensor.shape[:-1][:2] == mask.shape:
+            return np.asarray(tensor[mask].reshape(-1, tensor.shape[-1]))
+        if tensor.shape[:-1] == mask.shape[::-1]:
+            return np.asarray(rows[mask.T.ravel()])
+        if tensor.shape[:-1] == (mask.size,):
+            return np.asarray(rows[mask.ravel()])
+    return rows
+
+
+def _drawn(count: int, most: int, rng: np.random.Generator) -> Array:
+    return np.arange(count) if count <= most else np.sort(rng.choice(count, most, replace=False))
+
+
+def _patches(tensor: Array, window: Window, most: int, rng: np.random.Generator) -> Array:
+    """From [batch, channels, ...] to some patches that a convolution sees, [count, group * tap * channel]."""
+    spatial = len(window.kernel)
+    padding = [(0, 0), *zip(window.pads[:spatial], window.pads[spatial:], strict=True), (0, 0)]
+    spans = [(length - 1) * step + 1 for length, step in zip(window.kernel, window.dilations, strict=True)]
+    padded = np.moveaxis(tensor, 1, -1)
+    padded = np.pad(padded, padding) if any(window.pads) else padded
+    if any(span > length for span, length in zip(spans, padded.shape[1:], strict=False)):
+        return np.empty((0, math.prod(window.kernel) * tensor.shape[1]), np.float32)
+    views = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, spatial + 1)))
+    every = [slice(None, None, step) for step in (1, *window.strides, 1, *window.dilations)]
+    views = views[tuple(every)]
+    grid = views.shape[: spatial + 1]
+    chosen = views[np.unravel_index(_drawn(math.prod(grid), most, rng), grid)]
+    grouped = chosen.reshape(len(chosen), window.groups, tensor.shape[1] // window.groups, -1)
+    return np.asarray(grouped.swapaxes(2, 3).reshape(len(chosen), -1))
+
+
+def _finite(rows: Array) -> Array:
+    return rows if np.isfinite(rows).all() else np.asarray(rows[np.isfinite(rows).all(axis=1)])
+
+
+@dataclass(frozen=True, eq=False)
+class _Sampler:
+    """What to take from each batch in one slice. Samples are keyed by batch, so ranks do not change them."""
+
+    axes: dict[str, int]
+    layers: list[Layer]
+    """One for each source."""
+    batches: int
+    seed: int
+    rows_taken: DiskCache[tuple[int, int], list[Array]]
+    """Where sampled rows wait, so that memory holds only those of the sources being multiplied out."""
+
+    def _rng(self, key: str, index: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, zlib.crc32(key.encode()), index])
+
+    def sample(self, name: str, tensor: Array, batch: Batch, index: int) -> Sample | None:
+        if not tensor.size or not len(rows := _finite(_positions(tensor, self.axes[name], batch))):
+            return None
+        most = -(-sample_rows(rows.shape[1]) // self.batches)
+        sample = rows[_drawn(len(rows), most, self._rng(name, index))]
+        return Sample(rows.min(axis=0), rows.max(axis=0), sample, np.array(len(rows)))
+
+    def rows(self, layer: Layer, tensor: Array, batch: Batch, index: int) -> Array:
+        width = layer.rows * (layer.window.groups if layer.window else 1)
+        wanted = min(max(_ROWS_PER_WIDTH * layer.rows, _LEAST_ROWS), _MOST_VALUES // width)
+        most, rng = -(-wanted // (self.batches * len(layer.sites))), self._rng(layer.source, index)
+        if layer.window:
+            return _finite(_patches(tensor, layer.window, most, rng))
+        rows = _positions(tensor, -1, batch)
+        return _finite(rows[_drawn(len(rows), most, rng)])
+
+    def take(self, tensors: Tensors, batch: Batch, index: int) -> Samples:
+        for number, layer in enumerate(self.layers):
+            seen = [name for name in dict.fromkeys(layer.inputs) if name in self.axes and tensors[name].size]
+            self.rows_taken[number, index] = [self.rows(layer, tensors[name], batch, index) for name in seen]
+        return {name: self.sample(name, tensors[name], batch, index) for name in self.axes}
+
+
+def _watched_axes(prepared: Prepared) -> dict[str, int]:
+    """Each tensor that a plan might quantize, with its channel axis."""
+    convs = [layer for layer in prepared.layers if layer.kind == "conv"]
+    passive = between(Editor(prepared.proto, prepared.scratch), convs)
+    axes = {name: 1 for layer in convs for name in (layer.inputs[0], layer.sites[0].end)}
+    axes |= {name_of(result): 1 for _, result in passive}
+    return axes | {name: -1 for layer in prepared.layers if layer.kind == "matmul" for name in layer.inputs}
+
+
+def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int, progress: Progress) -> Statistics:
+    """Ranks share out the batches. Between slices, each batch's activations wait on disk."""
+    scratch, cluster, unseen = prepared.scratch, world(), _watched_axes(prepared)
+    statistics = Statistics(scratch.cache(), scratch.cache())
+    waiting, rows_taken, mine = scratch.cache(), scratch.cache(), cluster.share(len(batches))
+
+    def step(part: Slice, sampler: _Sampler, session: Session, index: int) -> Samples:
+        batch = batches[index]
+        tensors = waiting[index] if index in waiting else dict(batch.inputs)
+        tensors |= session(tensors)
+        waiting[index] = {name: tensors[name] for name in part.carried - part.finished}
+        return sampler.take(tensors, batch, index)
+
+    def keep_moments(numbered: tuple[int, Layer]) -> None:
+        number, layer = numbered
+        ranks = cluster.allgather([x for index in mine for x in rows_taken[number, index] if len(x)])
+        if any(ranks):
+            rows = np.concatenate([part for rank in ranks for part in rank])
+            del ranks
+            moments = Moments.of(rows, layer.window.groups if layer.window else 1)
+            if layer.source in statistics.sources:  # a shared weight with other uses in earlier slices
+                moments = Moments.merge([statistics.sources[layer.source], moments])
+            statistics.sources[layer.source] = moments
+
+    for part in track(cut(prepared), "calibrate", progress):
+        here = part.makes() | {value.name for value in part.proto.graph.input}
+        axes = {name: unseen.pop(name) for name in list(unseen) if name in here}
+        layers = {x.source: x for x in prepared.layers if not axes.keys().isdisjoint(x.inputs)}
+        sampler = _Sampler(axes, list(layers.values()), len(batches), seed, rows_taken)
+        session = Session.of(exposing(part.proto, part.makes() & axes.keys()), scratch)
+        taken = cluster.allgather(list(in_parallel(partial(step, part, sampler, session), mine)))
+        for name in axes:
+            parts = [found for rank in taken for samples in rank if (found := samples[name])]
+            if len({len(sample.low) for sample in parts}) == 1:
+                statistics.tensors[name] = Sample.merge(parts)
+        each = in_parallel if cluster.size == 1 else map  # collectives must go in order
+        list(each(keep_moments, enumerate(sampler.layers)))
+    return statistics

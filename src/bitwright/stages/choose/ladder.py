@@ -1,0 +1,140 @@
+"""The correction loop: losses add up only roughly, so real plans are run and the limit is moved."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitwright.errors import BudgetError
+from bitwright.recipes.catalog import Choices
+from bitwright.recipes.costs import Builder, Trial
+from bitwright.records.settings import Settings
+from bitwright.stages.choose.estimates import Estimates
+from bitwright.stages.choose.program import Point, Totals
+
+# Set by hand, to spend most of a budget and still pass on held-out data.
+_AIM = 0.9
+"""The share of the budget that a plan's drop, plus its standard error, may reach on the search samples."""
+_CLOSE_ENOUGH = 0.85
+_RUNGS = (0.2, 0.65)
+"""The safer plans' drops, as shares of the boldest one's."""
+_RETREATS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    rungs: tuple[Choices, ...]
+    """From safe to bold."""
+    estimates: Estimates
+
+
+def choose(estimates: Estimates, builder: Builder, budget: float, settings: Settings) -> Ladder:
+    """A few plans, the last of them aimed just under the budget, or at the largest size."""
+    floor = _safest(estimates)
+    if settings.max_size is not None:
+        return _within(estimates, builder, settings.max_size, settings.prefer)
+    estimates, bold = _boldest(estimates, builder, _AIM * budget, floor, settings)
+    preference, shares = (
+        estimates.preference(settings.prefer),
+        _RUNGS[: 1 if settings.effort == "quick" else None],
+    )
+    safer = [preference.best(bold.loss * share ** (1 / estimates.rate.exponent)) or floor for share in shares]
+    rungs = [point.choices for point in (*safer, bold)]
+    return Ladder(tuple(rung for at, rung in enumerate(rungs) if rung not in rungs[at + 1 :]), estimates)
+
+
+def _safest(estimates: Estimates) -> Point:
+    if estimates.program.can_shrink and (point := estimates.program.safest()):
+        return point
+    critical = [v.sensitivity or 0 for v in estimates.verdicts.values() if v.level == "critical"]
+    if not critical:
+        raise BudgetError("Every layer has to stay in float, so there is no quantized plan.")
+    raise BudgetError(
+        f"No quantized plan is allowed: each layer is over the float threshold. The closest loses "
+        f"{100 * min(critical):.3g}% alone at 8 bits. Loosen the thresholds or choose another metric.",
+        100 * min(critical),
+    )
+
+
+def _boldest(
+    estimates: Estimates, builder: Builder, aim: float, floor: Point, settings: Settings
+) -> tuple[Estimates, Point]:
+    limit, passed, seen = estimates.rate.loss(aim / 100 / 1.2), None, []
+    for turn in range(1, settings.work.corrections + _RETREATS):
+        estimates, best = _best(estimates, builder, limit, settings.prefer)
+        point = best or floor
+        if passed and point.choices == passed.choices:
+            break
+        estimates, trial = estimates.after_trying(point.choices, builder)
+        seen.append((point.loss, found := _cautious(trial, estimates)))
+        if found <= aim:
+            passed = point
+            slack = point.loss < 0.5 * limit and turn > 1  # something other than the budget stops it
+            if found > _CLOSE_ENOUGH * aim or slack:
+                break
+        if (passed and turn >= settings.work.corrections) or (point is floor and not passed):
+            break
+        limit = _next_limit(seen, aim, 1 / estimates.rate.exponent, limit)
+    return estimates, passed or floor
+
+
+def _best(
+    estimates: Estimates, builder: Builder, limit: float, prefer: str
+) -> tuple[Estimates, Point | None]:
+    """Weighing a plan is cheap beside running it, and a plan aimed at a size should land on it."""
+    point = estimates.preference(prefer).best(limit)
+    aimed = estimates.program.costs.float_bytes / estimates.config.normalization_factors.max_size_reduction
+    if (
+        point
+        and prefer == "balanced"
+        and 0.98 * aimed < point.nbytes <= aimed < (actual := builder.weigh(point.choices))
+    ):
+        estimates = estimates.knowing_size(point.choices, actual)
+        point = estimates.preference(prefer).best(limit)
+    return estimates, point
+
+
+def _cautious(trial: Trial, estimates: Estimates) -> float:
+    """A trial's drop plus its standard error.
+
+    The smooth loss is far steadier than the drop, so their ratio is pooled over trials of about that loss.
+    """
+    if not (0 < trial.loss < math.inf and 0 < trial.score.drop < math.inf):
+        return trial.score.drop
+    near = [
+        t
+        for t in estimates.trials
+        if trial.loss / 8 < t.loss < 8 * trial.loss and 0 < t.score.drop < math.inf
+    ]
+    drop = np.mean([t.score.drop * (trial.loss / t.loss) ** estimates.rate.exponent for t in near])
+    spread = float(np.mean([t.score.standard_error / t.score.drop for t in near]))
+    return float(drop) * (1 + min(spread, 0.5))
+
+
+def _next_limit(seen: list[tuple[float, float]], aim: float, exponent: float, limit: float) -> float:
+    """From the trials' estimated losses and real drops: interpolate if they bracket the aim, else scale."""
+    target = (1 + _CLOSE_ENOUGH) / 2 * aim
+    low = max(((loss, drop) for loss, drop in seen if drop <= aim), default=None)
+    high = min(((loss, drop) for loss, drop in seen if drop > aim), default=None)
+    if low and high and min(low) > 0 and low[0] < high[0]:
+        share = math.log(target / low[1]) / math.log(high[1] / low[1])
+        return float(low[0] * (high[0] / low[0]) ** np.clip(share, 0.2, 0.8))
+    loss, drop = seen[-1]
+    step = float(np.clip(target / max(drop, 1e-12), 0.05, 8) ** exponent)
+    return max(loss, limit / 4) * step if drop <= aim else loss * min(step, 0.9)
+
+
+def _within(estimates: Estimates, builder: Builder, most: int, prefer: str) -> Ladder:
+    margin = 0.0
+    for _ in range(8):
+        point = estimates.preference(prefer).within(most - margin) or estimates.program.solve(Totals(0, 1, 0))
+        assert point is not None
+        estimates = estimates.knowing_size(point.choices, actual := builder.weigh(point.choices))
+        if actual <= most and (margin or actual > 0.99 * most or point.nbytes <= actual):
+            return Ladder((point.choices,), estimates)
+        margin = 2 * margin + 1e-4 * most + 16
+    raise BudgetError(
+        f"No plan fits in {most:,} bytes: the smallest allowed takes {actual:,}. Raise the limit, "
+        "or loosen the thresholds with the aggressive preset.",
+        actual,
+    )

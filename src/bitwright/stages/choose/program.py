@@ -1,0 +1,159 @@
+"""One recipe for each layer: a multiple-choice knapsack on loss, bytes and time (as in HAWQ-V3)."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from bitwright.files import redirected_stdout
+from bitwright.recipes.catalog import FLOAT, Choices, Recipe
+from bitwright.recipes.costs import Costs
+
+_GAP, _NODES = 1e-3, 200  # the costs are estimates, so proving a plan the very best would buy nothing
+_LEAST_SAVING = 0.1
+"""A plan counts as quantized if it takes at least this share off the layers that may change."""
+
+
+class Totals(NamedTuple):
+    """Prices in an objective, or limits."""
+
+    loss: float
+    nbytes: float
+    planned: float
+
+
+UNLIMITED = Totals(math.inf, math.inf, math.inf)
+
+
+def _quiet_milp(*arguments: Any, **options: Any) -> Any:
+    """Some builds of the solver print debugging lines, whatever its options say."""
+    with open(os.devnull, "wb") as nowhere, redirected_stdout(nowhere.fileno()):  # noqa: PTH123
+        return milp(*arguments, **options)
+
+
+@dataclass(frozen=True)
+class Point:
+    """A plan with its estimated totals."""
+
+    choices: Choices
+    loss: float
+    nbytes: float
+    seconds: float
+    planned: float
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    costs: Costs
+    allowed: Mapping[str, Sequence[Recipe]]
+    other_bytes: float = 0.0
+    """What the file holds beside its layers, learnt from the plans that were built."""
+
+    @cached_property
+    def _layer_seconds(self) -> float:
+        return sum((x.costs.get(FLOAT) or x.costs[x.unchanged]).seconds for x in self.costs.layers.values())
+
+    @property
+    def other_seconds(self) -> float:
+        return max(self.costs.float_seconds - self._layer_seconds, 0.03 * self.costs.float_seconds)
+
+    @property
+    def float_seconds(self) -> float:
+        return self.other_seconds + self._layer_seconds
+
+    @property
+    def can_shrink(self) -> bool:
+        return any(len(recipes) > 1 for recipes in self.allowed.values())
+
+    @cached_property
+    def options(self) -> list[tuple[str, Recipe]]:
+        return [(name, r) for name, recipes in self.allowed.items() for r in self._undominated(name, recipes)]
+
+    @cached_property
+    def _most_bytes(self) -> float:
+        sizes = [[self._totals(name, r).nbytes for r in recipes] for name, recipes in self.allowed.items()]
+        return sum(max(each) - _LEAST_SAVING * (max(each) - min(each)) for each in sizes)
+
+    def _totals(self, name: str, recipe: Recipe) -> Totals:
+        cost = self.costs.layers[name].costs[recipe]
+        return Totals(cost.loss, cost.nbytes, cost.planned)
+
+    def _undominated(self, name: str, recipes: Sequence[Recipe]) -> list[Recipe]:
+        kept: dict[Recipe, Totals] = {}
+        for recipe in sorted(recipes, key=lambda recipe: self._totals(name, recipe)):
+            own = self._totals(name, recipe)
+            rivals = (totals for other, totals in kept.items() if other.integer == recipe.integer)
+            if not any(rival.nbytes <= own.nbytes and rival.planned <= own.planned for rival in rivals):
+                kept[recipe] = own
+        return list(kept)
+
+    @cached_property
+    def _structure(self) -> list[LinearConstraint]:
+        """Each layer takes one recipe, and a link's variable is at least 1 if just one end is integer."""
+        links, count = self.costs.links, len(self.options)
+        row = {name: index for index, name in enumerate(self.allowed)}
+        places = ([row[name] for name, _ in self.options], range(count))
+        shape = (len(row), count + len(links))
+        one_each = LinearConstraint(sparse.csr_array((np.ones(count), places), shape), 1, 1)
+        if not links:
+            return [one_each]
+        integer = sparse.csr_array(([float(recipe.integer) for _, recipe in self.options], places), shape)
+        differ = integer[[row[link.first] for link in links]] - integer[[row[link.second] for link in links]]
+        own = sparse.eye_array(len(links), shape[1], k=count)
+        return [one_each, LinearConstraint(own - differ, 0), LinearConstraint(own + differ, 0)]
+
+    def point(self, choices: Choices) -> Point:
+        costs = [self.costs.layers[name].costs[recipe] for name, recipe in choices.items()]
+        crossed = (
+            x.seconds for x in self.costs.links if choices[x.first].integer != choices[x.second].integer
+        )
+        other = self.other_seconds + sum(crossed)
+        return Point(
+            choices,
+            sum(cost.loss for cost in costs),
+            self.other_bytes + sum(cost.nbytes for cost in costs),
+            other + sum(cost.seconds for cost in costs),
+            other + sum(cost.planned for cost in costs),
+        )
+
+    def solve(self, prices: Totals, limits: Totals = UNLIMITED) -> Point | None:
+        """The cheapest plan within the limits, or None if there is none."""
+        links = np.array([link.seconds for link in self.costs.links]).reshape(1, -1) * [[0], [0], [1]]
+        rows = np.hstack([np.array([self._totals(*option) for option in self.options]).T, links])
+        room = np.array(limits) - (0, self.other_bytes, self.other_seconds)
+        room[1] = min(room[1], self._most_bytes)
+        if (room < 0).any():
+            return None
+        room = np.maximum(room, 1e-300)
+        usable = (rows <= room[:, None]).all(axis=0)
+        usable[len(self.options) :] = True
+        rows = rows * usable
+        objective = np.array(prices) @ rows
+        limited = np.isfinite(room)
+        result = _quiet_milp(
+            objective * (1000 / max(objective.max(), 1e-300)),
+            integrality=np.arange(rows.shape[1]) < len(self.options),
+            bounds=Bounds(0, usable.astype(float)),
+            # Scaled so that the solver's absolute tolerances are far below one byte in a file.
+            constraints=[
+                *self._structure,
+                LinearConstraint(1e4 * (rows[limited] / room[limited, None]), ub=1e4),
+            ],
+            options={"mip_rel_gap": _GAP, "node_limit": _NODES},
+        )
+        if result.x is None:
+            return None
+        return self.point(dict(option for option, x in zip(self.options, result.x, strict=False) if x > 0.5))
+
+    def safest(self, limits: Totals = UNLIMITED) -> Point | None:
+        """Prices that span many magnitudes hide the small ones, so solve again below the first answer."""
+        found = self.solve(Totals(1, 0, 0), limits)
+        if found is None or found.loss == 0:
+            return found
+        return self.solve(Totals(1, 0, 0), limits._replace(loss=found.loss * 1.001)) or found

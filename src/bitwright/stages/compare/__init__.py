@@ -1,0 +1,1 @@
+"""Measures any model against the one that it was made from."""

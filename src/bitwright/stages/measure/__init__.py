@@ -1,0 +1,1 @@
+"""Prices every recipe for every layer."""

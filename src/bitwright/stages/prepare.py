@@ -1,0 +1,139 @@
+"""The first stages: make the model easy to edit, and see what it does with the data."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from bitwright.data.decoding import decode_step, timing_inputs
+from bitwright.data.split import Split
+from bitwright.errors import InputError
+from bitwright.fallbacks import fall_back
+from bitwright.graph import prepare as passes
+from bitwright.graph.editor import Editor
+from bitwright.graph.load import Loaded
+from bitwright.graph.noise import freeze
+from bitwright.graph.prepare import Prepared
+from bitwright.metrics import Metric, choose_metric
+from bitwright.recipes.targets import Target
+from bitwright.records.batch import Batch, Tensors
+from bitwright.records.layer import Layer
+from bitwright.records.signature import Signature
+from bitwright.records.survey import Shapes, Survey
+from bitwright.runtime.agreement import disagreement
+from bitwright.runtime.driver import Run, run_in_order
+from bitwright.runtime.session import RunError, Session
+from bitwright.scratch import Scratch
+
+MetricChoice = str | Callable[..., object]
+_EVIDENCE_SAMPLES = 32  # set by hand: enough to see the ranges of the outputs
+_LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products
+
+
+def prepare(loaded: Loaded, scratch: Scratch, target: Target, keep_float: Sequence[str]) -> Prepared:
+    try:
+        prepared = passes.prepare(loaded, scratch)
+    except (InputError, OSError, MemoryError):
+        raise
+    except Exception as error:  # the graph libraries meet a malformed model with errors of any kind
+        Session.of(loaded.proto, scratch)  # the runtime says best what is wrong
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        raise InputError(
+            f"The model's graph cannot be edited ({type(error).__name__}: {cause}). Check it with "
+            "onnx.checker, or export it again."
+        ) from error
+    target.check(prepared.proto)
+    kept = {
+        layer.name: f"it matches the keep-float pattern {pattern!r}"
+        for pattern in keep_float
+        for layer in _matching(prepared.layers, pattern)
+    }
+    return replace(prepared, pinned={**prepared.pinned, **kept})
+
+
+def _matching(layers: Sequence[Layer], pattern: str) -> list[Layer]:
+    """A pattern is a glob, or a part of a layer's or its weight's name."""
+    glob = pattern if any(char in pattern for char in "*?[") else f"*{pattern}*"
+    exact = [layer for layer in layers if pattern in (layer.name, layer.weight)]
+    if found := exact or [x for x in layers if fnmatchcase(x.name, glob) or fnmatchcase(x.weight, glob)]:
+        return found
+    names = ", ".join(repr(layer.name) for layer in layers[:4])
+    raise InputError(
+        f"No layer matches the keep-float pattern {pattern!r}. Layers have names such as {names}; "
+        "`bitwright inspect` lists them all."
+    )
+
+
+def try_out(
+    run: Run, signature: Signature, split: Split, choice: MetricChoice, batch_size: int
+) -> tuple[Survey, Metric]:
+    """Run any model on enough samples to choose its metric by. The survey has no work or shapes yet."""
+    batches, outputs = list[Batch](), list[Tensors]()
+    for batch, found in run_in_order(run, split.calibration, split.state):
+        batches.append(batch)
+        outputs.append(found)
+        values = sum(array.size for each in outputs for array in each.values())
+        inputs = sum(array.size for each in batches for array in each.inputs.values())
+        if sum(each.size for each in batches) >= _EVIDENCE_SAMPLES or max(values / 10, inputs) > 1e6:
+            break
+    metric = choose_metric(choice, signature, batches, outputs, split.reading)
+    step = decode_step(signature, batches[0])
+    try:
+        run(timed := step or timing_inputs(signature, batches, batch_size))
+    except RunError:  # its axes claim more freedom than its operators have
+        fall_back(__name__, "The model does not run on the batch to be timed, so the data's first is timed.")
+        timed, step = batches[0].inputs, None
+    return Survey(batches[0], outputs[0], 0.0, split.state, timed, {}, step is not None), metric
+
+
+def survey(prepared: Prepared, split: Split, choice: MetricChoice, batch_size: int) -> tuple[Survey, Metric]:
+    """Also checks that the prepared model still computes the same, and counts its work."""
+    scratch, signature = prepared.scratch, prepared.original.signature
+    found, metric = try_out(Session.of(prepared.reference, scratch), signature, split, choice, batch_size)
+    run = _with_shapes(prepared)
+    outputs, shapes = run(found.batch.inputs)
+    if change := disagreement(found.outputs, outputs, prepared.half):
+        raise InputError(
+            f"{change} before anything was quantized, so no drop can be measured. The model is unstable or "
+            "random (Dropout in training mode?): export it for inference."
+        )
+    return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1]), metric
+
+
+def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shapes]]:
+    editor = Editor(freeze(prepared.proto, prepared.scratch), prepared.scratch)
+    # The output of a convolution and the input of a product give their sizes, and keep fusions whole.
+    names = [name for layer in prepared.layers for name in layer.inputs]
+    names += [layer.sites[0].end for layer in prepared.layers if layer.kind == "conv"]
+    shapes = {name: editor.op("Shape", editor.values[name]) for name in names if name in editor.values}
+    editor.graph.outputs.extend(shapes.values())
+    session = Session.of(editor.finish(), prepared.scratch)
+
+    def run(inputs: Tensors) -> tuple[Tensors, Shapes]:
+        outputs = session(inputs)
+        return outputs, {name: tuple(outputs[value.name or ""].tolist()) for name, value in shapes.items()}
+
+    return run
+
+
+def _work(prepared: Prepared, shapes: Shapes) -> float:
+    """Billions of multiply-adds in one run. Layers that are only stored are guessed from the others."""
+    positions = {
+        layer.name: sum(
+            math.prod(shapes.get(site.end, ())) / layer.columns
+            if layer.kind == "conv"
+            else math.prod(shapes.get(site.input, ())) / layer.rows
+            for site in layer.sites
+        )
+        for layer in prepared.layers
+        if layer.sites
+    }
+    usual = float(np.median(list(positions.values()))) if positions else 256
+    computing = (layer for layer in prepared.layers if layer.kind != "table")
+    total = sum(
+        layer.size * max(positions.get(layer.name, usual), _LEAST_WORK_PER_WEIGHT) for layer in computing
+    )
+    # Moving activations costs about as much as 60 products each, which rules in slim convolutional models.
+    return max(total + 60 * sum(map(math.prod, shapes.values())), 1e6) / 1e9

@@ -1,0 +1,88 @@
+"""Checks a ladder of plans on held-out data, each as a saved file loaded afresh."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from bitwright.errors import BudgetError
+from bitwright.graph.load import MAX_FILE_BYTES, load
+from bitwright.graph.noise import draws_random_numbers, freeze
+from bitwright.graph.prepare import Prepared
+from bitwright.graph.save import embed_weights, save
+from bitwright.metrics import Metric
+from bitwright.metrics.evaluation import EvaluationSet
+from bitwright.recipes.catalog import Choices
+from bitwright.recipes.costs import Benchmark, Trial, Verified
+from bitwright.records.batch import Batch
+from bitwright.records.progress import Progress, step
+from bitwright.records.settings import Settings
+from bitwright.records.survey import Survey
+from bitwright.runtime.memory import footprint, release_memory
+from bitwright.runtime.processor import processor
+from bitwright.runtime.session import Session
+from bitwright.runtime.timing import latencies
+
+
+def held_out_set(
+    prepared: Prepared,
+    metric: Metric,
+    batches: Sequence[Batch],
+    survey: Survey,
+    settings: Settings,
+    progress: Progress,
+) -> EvaluationSet:
+    batches, scratch = survey.affordable(batches, settings.work.verification), prepared.scratch
+    with step("run on held-out data", progress):
+        return EvaluationSet.record(
+            Session.of(prepared.reference, scratch), metric, batches, survey.state, scratch
+        )
+
+
+def _open(path: Path, prepared: Prepared) -> Session:
+    release_memory(scratch := prepared.scratch)
+    if draws_random_numbers(prepared.original.proto):
+        return Session.of(freeze(load(path, scratch).proto, scratch), scratch)
+    return Session(path)
+
+
+def verify(
+    ladder: Sequence[Choices],
+    build: Callable[[Choices], onnx.ModelProto],
+    prepared: Prepared,
+    held_out: EvaluationSet,
+    budget: float,
+    progress: Progress,
+) -> Verified:
+    """Safest first, stopping at the first failure, so that trying several does not wear the data out."""
+    external, rungs, kept = prepared.original.nbytes > MAX_FILE_BYTES, [], None
+    for number, choices in enumerate(ladder, 1):
+        progress(stage := f"verify plan {number} of {len(ladder)}", 0, 1)
+        (folder := prepared.scratch.new_path()).mkdir()
+        save(embed_weights(build(choices), prepared.scratch), path := folder / "model.onnx", external, {})
+        score, loss = held_out.evaluate(_open(path, prepared), stage, progress)
+        rungs.append(Trial(choices, score, loss, sum(file.stat().st_size for file in folder.iterdir())))
+        if score.failure is not None or score.drop > budget:
+            break
+        kept = rungs[-1], path
+    if kept is None:
+        closest = score.failure or f"The closest loses {score.drop:.3g}% on held-out data."
+        raise BudgetError(
+            f"No quantized plan keeps the budget of {budget:g}% by the {held_out.metric.name} metric. "
+            f"{closest} Raise the budget, or give more data.",
+            score.drop,
+        )
+    return Verified(tuple(rungs), *kept, external)
+
+
+def benchmark(path: Path, prepared: Prepared, survey: Survey, threads: int, progress: Progress) -> Benchmark:
+    """The saved result beside the user's own file."""
+    original, scratch = prepared.original, prepared.scratch
+    with step("time the result", progress):
+        release_memory(scratch)
+        sessions = [Session.of(original.proto, scratch, threads), Session(path, threads)]
+        before, after = latencies([partial(session, survey.timed) for session in sessions])
+        del sessions
+        release_memory(scratch)
+        return Benchmark(before, after, footprint(original.files[0]), footprint(path), processor())

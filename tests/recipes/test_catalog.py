@@ -1,0 +1,112 @@
+"""Every storage, kernel and target on the lists, against its NumPy twin and the real runtime.
+
+A new one is tested by being listed. If no model here suits it, its test fails and asks for one.
+"""
+
+from contextlib import ExitStack
+
+import numpy as np
+import onnx
+import pytest
+from graphs import Net, kernels, relative, run
+from onnx import numpy_helper
+
+from bitwright.graph.save import embed_weights
+from bitwright.jobs.inputs import open_inputs
+from bitwright.jobs.options import request_of
+from bitwright.recipes.catalog import RECIPES
+from bitwright.recipes.encoder import Encoder
+from bitwright.recipes.kernels.matmul import MatMulKernel
+from bitwright.recipes.targets import TARGETS
+from bitwright.records.progress import silent
+from bitwright.runtime.versions import oldest_runtime
+from bitwright.stages import build, calibrate, prepare, smooth
+
+
+def product():
+    net = Net()
+    return net.output(net.op("MatMul", net.input("x", "N", 24, 150), net.random(150, 200)), "N", 24, 200)
+
+
+def convolution():
+    net = Net()
+    return net.output(net.conv(net.input("x", "N", 24, 6, 6), 96, 24, 3, 3), "N", 96, 4, 4)
+
+
+def table():
+    net = Net()
+    net.data = lambda count=96: {"ids": net.rng.integers(0, 400, (count, 5))}
+    ids = net.input("ids", "N", 5, dtype=np.int64)
+    return net.output(net.op("Gather", net.random(400, 70), ids), "N", 5, 70)
+
+
+@pytest.fixture(scope="module")
+def smoothed_models():
+    with ExitStack() as stack:
+        found, request = [], request_of({}, None)
+        for net in (make() for make in (product, convolution, table)):
+            _, prepared, split = stack.enter_context(open_inputs(net.model(), net.data(256), request))
+            survey, _ = prepare.survey(prepared, split, "error", 1)
+            statistics = calibrate.calibrate(prepared, split, survey, request.settings, silent).statistics
+            found.append((smooth.smooth(prepared, statistics, survey, silent), net.data(32)))
+        yield found
+
+
+def twin(smoothed, encodings, inputs):
+    """The float model on the weights that the storage says it holds."""
+    model = onnx.ModelProto()
+    model.CopyFrom(smoothed.prepared.proto)
+    tensors = {t.name: t for t in embed_weights(model, smoothed.prepared.scratch).graph.initializer}
+    for encoded in encodings:
+        layer, values = encoded.layer, encoded.weights.restore()
+        values = values if encoded.factors is None else values / encoded.factors[:, None]
+        tensors[layer.weight].CopyFrom(numpy_helper.from_array(layer.from_matrix(values), layer.weight))
+        if encoded.shift is not None:
+            bias = tensors[layer.sites[0].bias]
+            bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + encoded.shift, bias.name))
+    return run(model, inputs)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe"),
+    [
+        pytest.param(target, recipe, id=f"{target.name}-{type(recipe.kernel).__name__}-{recipe}")
+        for target in TARGETS
+        for recipe in RECIPES
+        if target.admits(recipe)
+    ],
+)
+def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
+    kernel = recipe.kernel
+    suited = [(s, x) for s, x in smoothed_models if all(kernel.takes(y, s) for y in s.prepared.layers)]
+    assert suited, "add a model that this kernel takes"
+    for smoothed, inputs in suited:
+        encoder, layers = Encoder(smoothed, target), smoothed.prepared.layers
+        made = build.build(encoder, {layer.name: recipe for layer in layers})
+        onnx.checker.check_model(embed_weights(made, smoothed.prepared.scratch), full_check=True)
+        encodings, found = [encoder.encode(layer, recipe) for layer in layers], run(made, inputs)
+
+        assert relative(found, twin(smoothed, encodings, inputs)) < (0.03 if recipe.integer else 1e-5)
+        if isinstance(kernel, MatMulKernel) and kernel.batch_invariant:
+            seen = kernel.rounded(inputs["x"].reshape(-1, 150), smoothed.input_of(layers[0]))
+            assert relative(found, twin(smoothed, encodings, {"x": seen.reshape(inputs["x"].shape)})) < 5e-4
+        assert made.ByteSize() == pytest.approx(sum(map(recipe.nbytes, layers)), rel=0.02, abs=5000)
+        assert oldest_runtime(made) == kernel.since(recipe.storage)
+        assert {node.domain for node in made.graph.node} == {"", kernel.domain} or not kernel.domain
+        assert not (target.portable and any(node.domain for node in made.graph.node))
+        if recipe.integer:
+            ran = kernels(made)
+            assert kernel.operator in ran
+            assert not ran.keys() & {layers[0].op, "Gather", "Cast"}, "unpacking must fold away at load"
+
+
+@pytest.mark.parametrize(
+    "recipe", [r for r in RECIPES if isinstance(r.kernel, MatMulKernel) or not r.integer], ids=str
+)
+def test_a_storage_estimates_its_error(smoothed_models, recipe):
+    smoothed, inputs = smoothed_models[0]
+    encoder, (layer,) = Encoder(smoothed, TARGETS[0]), smoothed.prepared.layers
+    exact = twin(smoothed, [], inputs)
+    lost = np.square(twin(smoothed, [encoder.encode(layer, recipe)], inputs) - exact).mean()
+    estimate = encoder.weight_errors(layer, [recipe])[recipe] / 96  # it samples so many columns
+    assert lost / 1.4 <= estimate <= (1.4 if recipe.bits > 3 else 2.2) * lost  # the lowest are marked up

@@ -1,0 +1,155 @@
+"""The ladder and the correction loop, on tables of costs and with no model."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from bitwright import AnalysisConfig, BudgetError
+from bitwright.recipes.catalog import FLOAT, IN_FLOAT, RECIPES
+from bitwright.recipes.costs import Builder, Cost, Costs, LayerCosts, Link, Trial
+from bitwright.records.score import Score
+from bitwright.records.settings import Settings
+from bitwright.stages.choose.estimates import estimate
+from bitwright.stages.choose.explain import explain
+from bitwright.stages.choose.ladder import choose
+from bitwright.stages.choose.program import UNLIMITED, Program, Totals
+
+STATIC = {recipe.bits: recipe for recipe in reversed(RECIPES) if recipe.kernel.name == "static"}
+LOOSE = AnalysisConfig(1, 1, 1)
+GRAPH_BYTES = 7000
+
+
+def table(count=24, seed=0):
+    """Layers of unequal size and sensitivity, whose loss falls fourfold with each bit."""
+    rng, layers = np.random.default_rng(seed), {}
+    for number in range(count):
+        size, gain = int(rng.integers(10, 90)) * 1000, rng.lognormal(-3, 1)
+        costs = {FLOAT: Cost(0, 4 * size, size * 2e-9, size * 2e-9)}
+        costs |= {
+            r: Cost(gain * 4.0**-bits, size * bits // 8, size * 1e-9, size * 1e-9)
+            for bits, r in STATIC.items()
+        }
+        layers[f"layer{number}"] = LayerCosts(STATIC[8], costs[STATIC[8]].loss, costs, FLOAT)
+    total = sum(layer.costs[FLOAT].nbytes for layer in layers.values())
+    return Costs(layers, (), total + GRAPH_BYTES, total * 6e-10)
+
+
+class Model:
+    """Stands for a model whose real drop is some function of the summed losses."""
+
+    def __init__(self, costs, drop=lambda loss: 100 * loss, spread=0.0):
+        self.costs, self.to_drop, self.spread, self.runs = costs, drop, spread, []
+
+    def loss(self, choices):
+        return sum(self.costs.layers[name].costs[recipe].loss for name, recipe in choices.items())
+
+    def drop(self, choices):
+        return self.to_drop(self.loss(choices))
+
+    def weigh(self, choices):
+        return GRAPH_BYTES + sum(
+            self.costs.layers[name].costs[recipe].nbytes for name, recipe in choices.items()
+        )
+
+    def run(self, choices):
+        self.runs.append(choices)
+        drop = self.drop(choices)
+        return Trial(choices, Score(drop, drop, 64, self.spread * drop), drop / 100, self.weigh(choices))
+
+    def ladder(self, budget=1, config=LOOSE, **settings):
+        builder = Builder(self.run, self.weigh)
+        return choose(
+            estimate(self.costs, builder, config), builder, budget, Settings(**{"prefer": "size"} | settings)
+        )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "drop",
+    [lambda x: 100 * x, lambda x: 100 * x * (1 + 500 * x), lambda x: 100 * x / (1 + 30 * x)],
+    ids=["losses add", "worse than their sum", "better than their sum"],
+)
+def test_the_loop_lands_just_under_the_budget(drop, seed):
+    model = Model(table(seed=seed), drop)
+    assert 0.7 < model.drop(model.ladder().rungs[-1]) <= 0.9
+    assert len(model.runs) <= 1 + Settings().work.corrections
+    assert all(one != other for one, other in itertools.combinations(model.runs, 2))
+
+
+@pytest.mark.parametrize(("effort", "count"), [("normal", 3), ("quick", 2)])
+def test_the_ladder_goes_from_safe_to_bold(effort, count):
+    model = Model(table())
+    rungs = model.ladder(effort=effort).rungs
+    assert len(rungs) == count
+    for safer, bolder in itertools.pairwise(rungs):
+        assert model.drop(safer) < model.drop(bolder)
+        assert model.weigh(safer) > model.weigh(bolder)
+
+
+def test_a_noisy_score_makes_the_loop_keep_its_distance():
+    model = Model(table(), spread=0.4)
+    assert 0.45 < model.drop(model.ladder().rungs[-1]) <= 0.9 / 1.4
+
+
+def test_a_cliff_is_backed_away_from():
+    model = Model(table(), lambda loss: 100 * loss if loss < 2e-3 else 25.0)
+    assert 0 < model.drop(model.ladder().rungs[-1]) < 0.2
+
+
+def test_if_nothing_passes_the_safest_plan_is_left_to_verify():
+    model = Model(table(), lambda loss: 5 + loss)
+    (rung,) = model.ladder().rungs
+    assert {recipe.bits for recipe in rung.values()} == {8, 32}
+
+
+def test_a_wrecked_model_is_scaled_from_its_milder_layers():
+    costs = table()
+    model = Model(costs, lambda loss: 100 * loss if loss < 1e-5 else math.inf)
+    found = estimate(costs, Builder(model.run, model.weigh), LOOSE)
+    assert [list(run.values()).count(STATIC[8]) for run in model.runs] == [24, 12]
+    assert found.rate.drop(1e-6) == pytest.approx(1e-6)
+
+
+def test_a_size_is_met_with_the_graph_counted():
+    model = Model(table())
+    (rung,) = model.ladder(max_size=600_000).rungs
+    assert 590_000 < model.weigh(rung) <= 600_000
+    with pytest.raises(BudgetError, match="smallest allowed"):
+        model.ladder(max_size=1000)
+
+
+def test_layers_over_the_float_threshold_leave_no_plan():
+    with pytest.raises(BudgetError, match="over the float threshold"):
+        Model(table()).ladder(config=AnalysisConfig(0, 0, 0))
+
+
+def test_the_front_holds_the_chosen_plan_with_its_true_figures():
+    model = Model(table(8))
+    ladder = model.ladder()
+    front = explain(ladder.estimates, (), bold := ladder.rungs[-1], 1, "size").front
+    (chosen,) = (point for point in front if point.choices == bold)
+    assert (chosen.drop, chosen.smaller) == pytest.approx(
+        (model.drop(bold), model.costs.float_bytes / model.weigh(bold))
+    )
+    assert [point.drop for point in front] == sorted(point.drop for point in front)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_program_agrees_with_brute_force(seed):
+    rng, recipes = np.random.default_rng(seed), (FLOAT, IN_FLOAT[8], STATIC[8], STATIC[4])
+    names = list("abcde")
+
+    def cost(recipe):
+        seconds = rng.uniform(0.3, 0.6) if recipe.integer else 1.0
+        return Cost(rng.random() * (32 - recipe.bits) * 1e-7, 1000 * recipe.bits, seconds, seconds)
+
+    layers = {name: LayerCosts(recipes[2], 0, {r: cost(r) for r in recipes}, FLOAT) for name in names}
+    links = tuple(Link(first, second, 0.4) for first, second in itertools.pairwise(names))
+    program = Program(Costs(layers, links, 160_000, 6), dict.fromkeys(names, recipes))
+    points = [program.point(dict(zip(names, c, strict=True))) for c in itertools.product(recipes, repeat=5)]
+    best = min(p.nbytes / 1e5 + p.planned for p in points if p.loss <= 3e-6 and p.nbytes < 145_000)
+    found = program.solve(Totals(0, 1e-5, 1), UNLIMITED._replace(loss=3e-6))
+    assert found.loss <= 3e-6
+    assert found.nbytes / 1e5 + found.planned == pytest.approx(best, rel=3e-3)

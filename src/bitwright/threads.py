@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Self, TypeVar
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     running: deque[Future[R]] = deque()
     with Pool(WORKERS) as pool:
         for item in items:
-            running.append(pool.executor.submit(work, item))
+            running.append(pool.executor.submit(copy_context().run, work, item))
             if len(running) > WORKERS + 1:
                 yield running.popleft().result()
         while running:

@@ -147,3 +147,11 @@ def test_ranks_share_the_work_and_change_nothing(tmp_path):
     onnx.checker.check_model(tmp_path / "model.quantized.onnx")
     failed = command(*job, "--max-drop", "1e-6", launcher=ranks)
     assert (failed.returncode, failed.stderr.count("The closest loses")) == (1, 1)
+
+
+@pytest.mark.parametrize("verbose", [[], ["--verbose"]])
+def test_verbose_logs_each_fallback(tmp_path, verbose):
+    net = mlp()
+    model, data = write(tmp_path, net, net.data(8))
+    done = command("calibrate", model, "--data", data, "-o", tmp_path / "saved", *verbose)
+    assert ("note: There is one batch to calibrate on" in done.stderr) == bool(verbose)

@@ -18,7 +18,6 @@ from bitwright.recipes.catalog import RECIPES
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.matmul import MatMulKernel
 from bitwright.recipes.targets import TARGETS
-from bitwright.records.progress import silent
 from bitwright.runtime.versions import oldest_runtime
 from bitwright.stages import build, calibrate, prepare, smooth
 
@@ -43,12 +42,12 @@ def table():
 @pytest.fixture(scope="module")
 def smoothed_models():
     with ExitStack() as stack:
-        found, request = [], request_of({}, None)
+        found, request = [], request_of({})
         for net in (make() for make in (product, convolution, table)):
-            _, prepared, split = stack.enter_context(open_inputs(net.model(), net.data(256), request))
-            survey, _ = prepare.survey(prepared, split, "error", 1)
-            statistics = calibrate.calibrate(prepared, split, survey, request.settings, silent).statistics
-            found.append((smooth.smooth(prepared, statistics, survey, silent), net.data(32)))
+            _, prepared, split = stack.enter_context(open_inputs(net.model(), net.data(256), request, None))
+            task = prepare.survey(prepared, split, "error", 1)
+            statistics = calibrate.calibrate(prepared, split, task, request.settings).statistics
+            found.append((smooth.smooth(prepared, statistics, task), net.data(32)))
         yield found
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -59,9 +60,9 @@ class Model:
         return Trial(choices, Score(drop, drop, 64, self.spread * drop), drop / 100, self.weigh(choices))
 
     def ladder(self, budget=1, config=LOOSE, **settings):
-        builder = Builder(self.run, self.weigh)
+        config = replace(config, max_accuracy_drop_percent=budget)
         return choose(
-            estimate(self.costs, builder, config), builder, budget, Settings(**{"prefer": "size"} | settings)
+            self.costs, Builder(self.run, self.weigh), config, Settings(**{"prefer": "size"} | settings)
         )
 
 
@@ -128,7 +129,7 @@ def test_layers_over_the_float_threshold_leave_no_plan():
 def test_the_front_holds_the_chosen_plan_with_its_true_figures():
     model = Model(table(8))
     ladder = model.ladder()
-    front = explain(ladder.estimates, (), bold := ladder.rungs[-1], 1, "size").front
+    front = explain(ladder.estimates, (), bold := ladder.rungs[-1], "size").front
     (chosen,) = (point for point in front if point.choices == bold)
     assert (chosen.drop, chosen.smaller) == pytest.approx(
         (model.drop(bold), model.costs.float_bytes / model.weigh(bold))

@@ -7,7 +7,7 @@ import typer
 from bitwright.cli import flags
 from bitwright.cli.data_flags import data_flags
 from bitwright.cli.flags import option, with_flags
-from bitwright.cli.terminal import progress_bars, show, stdout_to_stderr
+from bitwright.cli.terminal import running, show
 
 
 @with_flags(data_flags)
@@ -17,6 +17,7 @@ def compare(
     data: flags.Data,
     metric: flags.Metric = "auto",
     as_json: flags.AsJson = False,
+    verbose: flags.Verbose = False,
     batch_size: flags.BatchSize = None,
     threads: flags.Threads = None,
     effort: Annotated[
@@ -30,17 +31,17 @@ def compare(
     from bitwright.report.examined import summarize_comparison
 
     options |= {"batch_size": batch_size, "threads": threads, "effort": effort, "seed": seed}
-    with stdout_to_stderr(), progress_bars() as progress:
+    with running() as progress:
         found = compare(a, b, data, metric=metric, progress=progress, **options)
     show(found, summarize_comparison(found), as_json)
 
 
-def inspect(model: flags.Model, as_json: flags.AsJson = False) -> None:
+def inspect(model: flags.Model, as_json: flags.AsJson = False, verbose: flags.Verbose = False) -> None:
     """List a model's layers, types and bytes, and the kernels that will run it."""
     from bitwright.jobs.inspect import inspect
     from bitwright.report.examined import summarize_inspection
 
-    with stdout_to_stderr(), progress_bars() as progress:
+    with running() as progress:
         found = inspect(model, progress=progress)
     show(found, summarize_inspection(found), as_json)
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from bitwright.cli.terminal import show_fallbacks
+
 Group = Callable[..., dict[str, Any]]
 
 
@@ -19,6 +21,7 @@ Model = Annotated[str, Argument(help="An ONNX file, a model folder or a Hugging 
 DATA_HELP = "Samples: .npz, .npy, text, a table, or a folder of .npz batches or images."
 Data = Annotated[Path, option(DATA_HELP, "DATA", "--data")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, alone on stdout.")]
+Verbose = Annotated[bool, Option("--verbose", callback=show_fallbacks, help="Log each fallback on stderr.")]
 MaxDrop = Annotated[float | None, option("The accuracy budget, in percent. [default: 1; error: 5]", "PCT")]
 Metric = Annotated[
     str,

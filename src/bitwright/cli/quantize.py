@@ -8,7 +8,7 @@ import typer
 from bitwright.cli import flags
 from bitwright.cli.data_flags import data_flags
 from bitwright.cli.flags import option, search_flags, with_flags
-from bitwright.cli.terminal import progress_bars, show, stdout_to_stderr
+from bitwright.cli.terminal import running, show
 
 if TYPE_CHECKING:
     from bitwright.models.sources import Source
@@ -25,6 +25,7 @@ def quantize(
     metric: flags.Metric = "auto",
     prefer: Annotated[str | None, option("What to spend the budget on.", "balanced|size|speed")] = None,
     as_json: flags.AsJson = False,
+    verbose: flags.Verbose = False,
     preset: flags.Preset = None,
     max_size: Annotated[
         str | None, option("The most accurate model under this size, as 25MB.", "BYTES")
@@ -38,7 +39,7 @@ def quantize(
     Exits with 0 if the budget held on held-out data, 1 if no quantized plan keeps it, and 2 on bad input.
     """
     from bitwright.cluster import world
-    from bitwright.jobs.options import given_config, request_of
+    from bitwright.jobs.options import request_of
     from bitwright.jobs.quantize import run
 
     chosen: list[Path] = []
@@ -49,9 +50,9 @@ def quantize(
         return chosen[0]
 
     options |= {"prefer": prefer, "max_size": max_size}
-    with stdout_to_stderr(), progress_bars() as progress:
-        request = request_of(options, progress, metric, given_config(preset, max_drop), calibration, plan)
-        result = run(model, data, request, destination)
+    with running() as progress:
+        request = request_of(options, metric, preset, max_drop, calibration, plan)
+        result = run(model, data, request, progress, destination)
     if world().is_root:
         from bitwright.report.summary import labelled
 
@@ -67,6 +68,7 @@ def analyze(
     max_drop: flags.MaxDrop = None,
     metric: flags.Metric = "auto",
     as_json: flags.AsJson = False,
+    verbose: flags.Verbose = False,
     preset: flags.Preset = None,
     calibration: flags.Calibrations = None,
     **options: Any,
@@ -76,17 +78,9 @@ def analyze(
     from bitwright.jobs.quantize import analyze
     from bitwright.report.summary import summarize_analysis
 
-    with stdout_to_stderr(), progress_bars() as progress:
-        found = analyze(
-            model,
-            data,
-            max_drop,
-            metric=metric,
-            config=preset,
-            calibration=calibration,
-            progress=progress,
-            **options,
-        )
+    options |= {"config": preset, "calibration": calibration}
+    with running() as progress:
+        found = analyze(model, data, max_drop, metric=metric, progress=progress, **options)
     if world().is_root:
         show(found, summarize_analysis(found), as_json)
 
@@ -98,6 +92,7 @@ def calibrate(
     data: Annotated[Path | None, option(flags.DATA_HELP, "DATA")] = None,
     merge: Annotated[list[Path] | None, option("Add in an earlier calibration; repeatable.", "FILE")] = None,
     as_json: flags.AsJson = False,
+    verbose: flags.Verbose = False,
     effort: flags.Effort = None,
     seed: flags.Seed = None,
     **options: Any,
@@ -107,7 +102,7 @@ def calibrate(
     from bitwright.jobs.calibrate import calibrate
     from bitwright.report.summary import labelled
 
-    with stdout_to_stderr(), progress_bars() as progress:
+    with running() as progress:
         found = calibrate(
             model, data, out, merge=merge, progress=progress, effort=effort, seed=seed, **options
         )

@@ -1,15 +1,15 @@
 """Progress bars and messages on stderr, and results on stdout."""
 
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from rich.console import Console
 
-from bitwright.files import redirected_stdout
-from bitwright.records.progress import Progress
+from bitwright.events import Progress
 from bitwright.report.escape import printable
 
 
@@ -28,9 +28,22 @@ def show(data: object, text: str, as_json: bool) -> None:
     print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
-def stdout_to_stderr() -> AbstractContextManager[None]:
-    """Keeps stdout for the result alone, whatever a compiled library or a user's metric prints."""
-    return redirected_stdout(2)
+@contextmanager
+def running() -> Iterator[Progress]:
+    """Shows a job's progress, and keeps stdout for its result, whatever a user's metric prints."""
+    with redirect_stdout(sys.stderr), progress_bars() as progress:
+        yield progress
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain("note", record.getMessage())
+
+
+def show_fallbacks(wanted: bool) -> None:
+    if wanted:
+        logging.getLogger("bitwright").addHandler(_Notes())
+        logging.getLogger("bitwright").setLevel(logging.INFO)
 
 
 @contextmanager

@@ -6,12 +6,12 @@ from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated
 from bitwright.cluster import world
 from bitwright.errors import InputError
+from bitwright.events import Progress
 from bitwright.files import PathLike, check_writable
 from bitwright.graph.load import Loaded, load
 from bitwright.jobs.inputs import input_files, open_inputs, workspace
 from bitwright.jobs.options import Paths, request_of
 from bitwright.models.sources import Source, resolve_model
-from bitwright.records.progress import Progress
 from bitwright.stages import calibrate as stage
 from bitwright.stages.prepare import survey
 
@@ -29,7 +29,7 @@ def calibrate(
 
     `merge` names earlier calibrations of the same model to add in. With them, `data` may be None.
     """
-    request = request_of(options, progress, calibration=merge)
+    request = request_of(options, calibration=merge)
     files, settings = request.calibrations, request.settings
     if data is None and not files:
         raise InputError("There is nothing to calibrate on. Give data, or calibration files to merge.")
@@ -44,12 +44,12 @@ def calibrate(
         return {"samples": made.samples, "tensors": len(made.statistics.tensors)}
 
     if data is None:
-        with workspace() as scratch, resolve_model(model, None, request.reading) as source:
+        with workspace(progress) as scratch, resolve_model(model, None, request.reading) as source:
             preflight(source, loaded := load(source.onnx, scratch))
             return save(archive.load(files, loaded.fingerprint, scratch), loaded)
-    with open_inputs(model, data, request, preflight) as (source, prepared, split):
-        surveyed, _ = survey(prepared, split, request.metric, settings.batch_size)
-        made = stage.calibrate(prepared, split, surveyed, settings, request.progress)
+    with open_inputs(model, data, request, progress, preflight) as (source, prepared, split):
+        task = survey(prepared, split, request.metric, settings.batch_size)
+        made = stage.calibrate(prepared, split, task, settings)
         if files:
             archive.save(own := prepared.scratch.new_path(), made, prepared.original.fingerprint)
             made = archive.load((own, *files), None, prepared.scratch)

@@ -6,13 +6,12 @@ import onnxruntime as ort
 
 from bitwright.data.split import open_data
 from bitwright.errors import InputError
+from bitwright.events import Progress, report
 from bitwright.graph.load import load
 from bitwright.jobs.inputs import workspace
 from bitwright.jobs.options import request_of
 from bitwright.models.sources import resolve_model
-from bitwright.records.progress import Progress, step
 from bitwright.report import contents
-from bitwright.runtime.processor import processor
 from bitwright.stages.compare import pair
 from bitwright.stages.prepare import MetricChoice, try_out
 
@@ -38,37 +37,33 @@ def compare(
         raise InputError(
             f"The option {min(unused)!r} steers a search, and `compare` does none. Leave it out."
         )
-    request = request_of(options, progress, metric)
-    settings, progress = request.settings, request.progress
+    request = request_of(options, metric)
     with (
-        workspace() as scratch,
-        resolve_model(a, data, request.reading, progress) as first,
-        resolve_model(b, first.data, first.reading, progress) as second,
+        workspace(progress) as scratch,
+        resolve_model(a, data, request.reading, report) as first,
+        resolve_model(b, first.data, first.reading, report) as second,
     ):
-        models = pair.pair([load(source.onnx, scratch) for source in (first, second)], scratch)
+        models, settings = (
+            pair.pair([load(source.onnx, scratch) for source in (first, second)], scratch),
+            request.settings,
+        )
         with open_data(
             second.data, models[0].common, second.reading, settings.seed, **_MOST_SAMPLES
         ) as split:
             runs = [model.open() for model in models]
-            survey, judge = try_out(runs[0], models[0].common, split, metric, settings.batch_size)
-            with step("find where they diverge", progress):
-                diverged, notes, work = pair.diverge(models, runs, judge, split, survey)
-            score = pair.score(runs, judge, split, settings.work.verification / work, progress)
+            task = try_out(runs[0], models[0].common, split, metric, settings.batch_size)
+            diverged, notes, work = pair.diverge(models, runs, split, task)
+            score = pair.score(runs, task.metric, split, settings.work.verification / work)
             del runs
-            with step("time both models", progress):
-                before, after = pair.time(models, survey.timed, settings.threads)
+            before, after = pair.time(models, task.timed, settings.threads)
     sizes = [model.loaded.nbytes for model in models]
     times = {"a_seconds": before, "b_seconds": after, "runtime": ort.__version__}
-    found = (
-        contents.heading("comparison")
-        | contents.task(judge, split)
-        | {
-            "models": {"a": first.name, "b": second.name},
-            "size": {"a_bytes": sizes[0], "b_bytes": sizes[1], "smaller": sizes[0] / sizes[1]},
-            "accuracy": contents.accuracy(score) | {"failure": score.failure},
-            "speed": times | contents.speed(survey, settings.threads, before, after, processor()),
-            "divergence": diverged,
-            "warnings": [*split.notes, *notes],
-        }
-    )
-    return dict(contents.jsonable(found))
+    found = {
+        "models": {"a": first.name, "b": second.name},
+        "size": {"a_bytes": sizes[0], "b_bytes": sizes[1], "smaller": sizes[0] / sizes[1]},
+        "accuracy": contents.accuracy(score) | {"failure": score.failure},
+        "speed": times | contents.speed(task, settings.threads, before, after),
+        "divergence": diverged,
+        "warnings": [*split.notes, *notes],
+    }
+    return dict(contents.jsonable(contents.heading("comparison") | contents.scored_on(task, split) | found))

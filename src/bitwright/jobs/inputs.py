@@ -11,12 +11,12 @@ from threadpoolctl import threadpool_limits
 from bitwright.cluster import world
 from bitwright.data.split import Split, open_data
 from bitwright.errors import InputError
+from bitwright.events import Progress, listening, report, step
 from bitwright.files import PathLike
 from bitwright.graph.load import Loaded, load
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.options import Request
 from bitwright.models.sources import Source, resolve_model
-from bitwright.records.progress import step
 from bitwright.scratch import Scratch, open_scratch
 from bitwright.stages.prepare import prepare
 from bitwright.threads import CORES, WORKERS
@@ -26,9 +26,9 @@ Preflight = Callable[[Source, Loaded], None]
 
 
 @contextmanager
-def workspace() -> Iterator[Scratch]:
+def workspace(progress: Progress | None) -> Iterator[Scratch]:
     """The job's own workers fill the cores, and BLAS threads on top of them would only spin."""
-    with open_scratch() as scratch, threadpool_limits(CORES // WORKERS):
+    with listening(progress), open_scratch() as scratch, threadpool_limits(CORES // WORKERS):
         yield scratch
 
 
@@ -40,15 +40,15 @@ def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, 
 
 @contextmanager
 def open_inputs(
-    model: Any, data: Any, request: Request, preflight: Preflight | None = None
+    model: Any, data: Any, request: Request, progress: Progress | None, preflight: Preflight | None = None
 ) -> Iterator[tuple[Source, Prepared, Split]]:
-    settings, progress = request.settings, request.progress
+    settings = request.settings
     with (
         world().guard(),
-        workspace() as scratch,
-        resolve_model(model, data, request.reading, progress) as source,
+        workspace(progress if world().is_root else None) as scratch,
+        resolve_model(model, data, request.reading, report) as source,
     ):
-        with step("prepare", progress):
+        with step("prepare"):
             loaded = load(source.onnx, scratch)
             if preflight and world().is_root:
                 preflight(source, loaded)

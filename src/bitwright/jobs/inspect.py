@@ -9,20 +9,19 @@ import onnxruntime as ort
 from onnx_ir.serde import SerdeError
 
 from bitwright.errors import InputError
+from bitwright.events import Progress, report
 from bitwright.graph import protos
 from bitwright.graph.load import Loaded, load, tensor_bytes
 from bitwright.graph.prepare import MARK, is_quantized, prepare
 from bitwright.graph.weighted import Weighted, find_weighted, join_tables, type_name
 from bitwright.jobs.inputs import workspace
 from bitwright.models.sources import resolve_model
-from bitwright.records.progress import Progress, silent
 from bitwright.records.reading import Reading
 from bitwright.records.signature import TensorSpec
-from bitwright.report.contents import Data, heading, jsonable
+from bitwright.report.contents import Data, heading, jsonable, versions
 from bitwright.runtime.kernels import Kernels
 from bitwright.runtime.processor import processor
 from bitwright.runtime.session import RunError
-from bitwright.runtime.versions import oldest_runtime
 from bitwright.scratch import Scratch
 
 
@@ -31,7 +30,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
 
     `model` is an ONNX file or ModelProto, a model folder or a hub id, float or quantized by any tool.
     """
-    with workspace() as scratch, resolve_model(model, None, Reading(), progress or silent) as source:
+    with workspace(progress) as scratch, resolve_model(model, None, Reading(), report) as source:
         loaded = load(source.onnx, scratch)
         proto, notes = loaded.proto, []
         try:
@@ -54,6 +53,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
     for tensor in protos.all_tensors(proto):
         types[type_name(tensor)] += tensor_bytes(tensor)
     totals = kernels.totals.most_common() if kernels else []
+    tools = {"inspected_with": ort.__version__, "processor": processor()}
     found = heading("inspection") | {
         "model": {
             "name": source.name,
@@ -65,13 +65,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
         },
         "inputs": [_spec(spec) for spec in loaded.signature.inputs],
         "outputs": [_spec(spec) for spec in loaded.signature.outputs],
-        "runtime": {
-            "oldest": ".".join(map(str, oldest_runtime(proto))) if kernels else None,
-            "inspected_with": ort.__version__,
-            "opset": protos.opset(proto),
-            "ir_version": proto.ir_version,
-            "processor": processor(),
-        },
+        "runtime": versions(proto) | ({} if kernels else {"oldest": None}) | tools,
         "bytes_by_type": dict(types.most_common()),
         "layers": layers,
         "kernels": [asdict(kernel) | {"count": count} for kernel, count in totals],

@@ -1,19 +1,18 @@
 """Turns a caller's arguments into one checked request."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from bitwright.calibration.archive import origins
-from bitwright.cluster import world
 from bitwright.errors import InputError
 from bitwright.files import PathLike
 from bitwright.metrics import Metric, check_metric
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.targets import Target, target_of
 from bitwright.records.config import AnalysisConfig, check_number
-from bitwright.records.progress import Progress, silent
 from bitwright.records.reading import Reading
 from bitwright.records.settings import Settings, parse_runtime, parse_size
 from bitwright.stages.prepare import MetricChoice
@@ -32,22 +31,27 @@ class Request:
     """With its budget; None if the caller named neither."""
     plan: Plan | None
     calibrations: tuple[PathLike, ...]
-    progress: Progress
 
     def config_for(self, metric: Metric) -> AnalysisConfig:
         return self.config or AnalysisConfig(max_accuracy_drop_percent=metric.default_budget)
 
+    def budget_for(self, metric: Metric) -> float:
+        """A size alone is a request for the most accurate model that fits."""
+        by_size = self.settings.max_size and not self.config
+        return math.inf if by_size else self.config_for(metric).max_accuracy_drop_percent
+
 
 def request_of(
     options: Mapping[str, Any],
-    progress: Progress | None,
     metric: MetricChoice = "error",
-    config: AnalysisConfig | None = None,
+    config: AnalysisConfig | str | None = None,
+    max_drop: float | None = None,
     calibration: Paths = None,
     plan: Plan | PathLike | None = None,
 ) -> Request:
     """Options that are None were not given. Those that are not settings are about reading the data."""
     check_metric(metric)
+    config = _config(config, max_drop)
     files = _paths(calibration)
     plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(*_paths(plan))
     given: dict[str, Any] = {"seed": seen[0].seed} if (seen := origins(files)) else {}
@@ -62,8 +66,7 @@ def request_of(
             chosen[name] = parse(chosen[name])
     keep_float = tuple(map(str, _listed(chosen.pop("keep_float", None))))
     settings = Settings(**chosen, keep_float=keep_float)
-    progress = progress if progress and world().is_root else silent
-    return Request(settings, Reading(**given), target_of(settings), metric, config, plan, files, progress)
+    return Request(settings, Reading(**given), target_of(settings), metric, config, plan, files)
 
 
 def _listed(value: Any) -> tuple[Any, ...]:
@@ -79,7 +82,7 @@ def _paths(value: Paths) -> tuple[PathLike, ...]:
     return paths
 
 
-def given_config(config: AnalysisConfig | str | None, max_drop: float | None) -> AnalysisConfig | None:
+def _config(config: AnalysisConfig | str | None, max_drop: float | None) -> AnalysisConfig | None:
     """The config with its budget, or None if the caller named neither."""
     if max_drop is not None:
         check_number("The largest drop", max_drop)

@@ -1,7 +1,7 @@
 """What was measured about recipes and plans: the values that the later stages hand on."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bitwright.recipes.catalog import Choices, Recipe
@@ -94,8 +94,8 @@ class FrontPoint:
 class Explanation:
     """What a search found. A replay has none of it."""
 
-    verdicts: Mapping[str, Verdict]
-    reasons: Mapping[str, str]
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    reasons: Mapping[str, str] = field(default_factory=dict)
     front: tuple[FrontPoint, ...] = ()
     trials: tuple[Trial, ...] = ()
 
@@ -116,4 +116,4 @@ class Benchmark:
     seconds: float
     float_loading: Mapping[str, float | None]
     loading: Mapping[str, float | None]
-    processor: Mapping[str, object]
+    threads: int

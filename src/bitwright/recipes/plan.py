@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
-from bitwright.recipes.catalog import RECIPES
+from bitwright.recipes.catalog import RECIPES, Choices
+from bitwright.records.settings import Settings
 
 VERSION = 1
 MAX_FILE_BYTES = 64 << 20
@@ -73,3 +74,8 @@ class Plan:
                 f"version {VERSION}. Upgrade bitwright."
             )
         return cls(found.get("layers", ()), found.get("settings", {}))
+
+
+def plan_of(choices: Choices, settings: Settings) -> Plan:
+    layers = {name: str(recipe) for name, recipe in choices.items()}
+    return Plan(layers, {name: getattr(settings, name) for name in REPLAYED})

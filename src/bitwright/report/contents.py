@@ -12,8 +12,10 @@ import onnxruntime as ort
 from bitwright._version import __version__
 from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split
+from bitwright.events import fallbacks
 from bitwright.graph import protos
-from bitwright.metrics import Metric
+from bitwright.graph.prepare import Prepared
+from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, Recipe, unchanged
 from bitwright.recipes.costs import Benchmark, Explanation, Verified
 from bitwright.recipes.smoothed import Smoothed
@@ -21,7 +23,7 @@ from bitwright.records.config import AnalysisConfig
 from bitwright.records.layer import Layer
 from bitwright.records.score import Score
 from bitwright.records.settings import Settings
-from bitwright.records.survey import Survey
+from bitwright.runtime.processor import processor
 from bitwright.runtime.versions import oldest_runtime
 
 VERSION = 1
@@ -42,7 +44,8 @@ def heading(kind: str) -> Data:
     return {"format": f"bitwright-{kind}", "version": VERSION, "bitwright": __version__}
 
 
-def task(metric: Metric, split: Split) -> Data:
+def scored_on(task: Task, split: Split) -> Data:
+    metric = task.metric
     return {
         "metric": {"name": metric.name, "why": metric.why, "description": metric.description},
         "data": {"samples": split.total, "skipped": split.skipped},
@@ -60,15 +63,10 @@ def accuracy(score: Score) -> Data:
 
 
 def setup(
-    name: str,
-    metric: Metric,
-    split: Split,
-    calibrated: Calibrated,
-    config: AnalysisConfig,
-    settings: Settings,
+    name: str, task: Task, split: Split, calibrated: Calibrated, config: AnalysisConfig, settings: Settings
 ) -> Data:
     """What was asked, of which data."""
-    found: Data = heading("analysis") | {"model": {"name": name}} | task(metric, split)
+    found: Data = heading("analysis") | {"model": {"name": name}} | scored_on(task, split)
     found["data"]["calibration_samples"] = calibrated.samples
     return found | {
         "budget": config.max_accuracy_drop_percent,
@@ -134,6 +132,7 @@ def analysis(found: Data, smoothed: Smoothed, explained: Explanation, chosen: Ch
         "model": found["model"] | {"bytes": smoothed.prepared.original.nbytes, "layers": len(layers)},
         "data": found["data"] | {"search_samples": trials[0].score.samples if trials else 0},
         "front": front,
+        "fallbacks": fallbacks(),
         "layers": [_layer(x, smoothed, explained, chosen[x.name] if chosen else None) for x in layers],
     }
 
@@ -150,60 +149,50 @@ def _left_in_float(rows: list[Data], bits: int, nbytes: int) -> list[Data]:
 
 
 def result(
-    found: Data, smoothed: Smoothed, explained: Explanation, verified: Verified, budget: float
+    rows: list[Data], prepared: Prepared, explained: Explanation, verified: Verified, budget: float
 ) -> Data:
-    """What `quantize` adds to the setup."""
-    chosen, prepared, score = verified.chosen, smoothed.prepared, verified.chosen.score
-    found = analysis(found, smoothed, explained, chosen.choices)
+    """What `quantize` adds to the analysis."""
+    chosen, score, float_bytes = verified.chosen, verified.chosen.score, prepared.original.nbytes
     settled = {"bound_within_budget": score.upper <= budget, "samples_needed": score.samples_needed(budget)}
-    return (
-        found
-        | heading("report")
-        | {
-            "budget": budget,
-            "accuracy": accuracy(score) | settled,
-            "size": {
-                "float_bytes": prepared.original.nbytes,
-                "bytes": chosen.nbytes,
-                "smaller": prepared.original.nbytes / chosen.nbytes,
-                "left_in_float": _left_in_float(found["layers"], unchanged(prepared).bits, chosen.nbytes),
-            },
-            "recipes": Counter(map(str, chosen.choices.values())),
-            "trials": [{"drop": trial.score.drop, "bytes": trial.nbytes} for trial in explained.trials],
-            "ladder": [
-                {
-                    "drop": x.score.drop,
-                    "upper_bound": x.score.upper,
-                    "bytes": x.nbytes,
-                    "passed": x is chosen or x is not verified.rungs[-1],
-                }
-                for x in verified.rungs
-            ],
-        }
-    )
-
-
-def speed(survey: Survey, threads: int, before: float, after: float, processor: object) -> Data:
-    shapes = {name: array.shape for name, array in survey.timed.items()}
-    return {
-        "faster": before / after,
-        "threads": threads,
-        "decoding": survey.decoding,
-        "input_shapes": shapes,
-        "processor": processor,
+    sizes = {"float_bytes": float_bytes, "bytes": chosen.nbytes, "smaller": float_bytes / chosen.nbytes}
+    failed = None if verified.rungs[-1] is chosen else verified.rungs[-1]
+    return heading("report") | {
+        "budget": budget,
+        "accuracy": accuracy(score) | settled,
+        "size": sizes | {"left_in_float": _left_in_float(rows, unchanged(prepared).bits, chosen.nbytes)},
+        "recipes": Counter(map(str, chosen.choices.values())),
+        "trials": [{"drop": trial.score.drop, "bytes": trial.nbytes} for trial in explained.trials],
+        "ladder": [
+            {"drop": x.score.drop, "upper_bound": x.score.upper, "bytes": x.nbytes, "passed": x is not failed}
+            for x in verified.rungs
+        ],
     }
 
 
-def in_use(model: onnx.ModelProto, unpacks: bool, timed: Benchmark, survey: Survey, threads: int) -> Data:
+def speed(task: Task, threads: int, before: float, after: float) -> Data:
+    shapes = {name: array.shape for name, array in task.timed.items()}
+    setting = {
+        "threads": threads,
+        "decoding": task.decoding,
+        "input_shapes": shapes,
+        "processor": processor(),
+    }
+    return {"faster": before / after} | setting
+
+
+def in_use(
+    model: onnx.ModelProto, prepared: Prepared, choices: Choices, timed: Benchmark, task: Task
+) -> Data:
     """What the result takes to load and run."""
     times = {"float_seconds": timed.float_seconds, "seconds": timed.seconds}
+    unpacks = any(choices[layer.name].storage.unpacks and layer.op != "Gather" for layer in prepared.layers)
     return {
-        "speed": times | speed(survey, threads, timed.float_seconds, timed.seconds, timed.processor),
+        "speed": times | speed(task, timed.threads, timed.float_seconds, timed.seconds),
         "loading": {"float": timed.float_loading, "quantized": timed.loading, "unpacks": unpacks},
-        "runtime": {
-            "oldest": ".".join(map(str, oldest_runtime(model))),
-            "verified_with": ort.__version__,
-            "opset": protos.opset(model),
-            "ir_version": model.ir_version,
-        },
+        "runtime": versions(model) | {"verified_with": ort.__version__},
     }
+
+
+def versions(model: onnx.ModelProto) -> Data:
+    oldest = ".".join(map(str, oldest_runtime(model)))
+    return {"oldest": oldest, "opset": protos.opset(model), "ir_version": model.ir_version}

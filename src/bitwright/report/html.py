@@ -59,7 +59,7 @@ def render_html(report: dict[str, Any]) -> str:
             f"The report is of version {report.get('version')!r}, and this bitwright reads version "
             f"{VERSION}. Upgrade bitwright."
         )
-    notes = [bound_warning(report), speed_note(report), *report["warnings"]]
+    notes = [bound_warning(report), speed_note(report), *report["warnings"], *report.get("fallbacks", ())]
     layers = [row | {"number": number} for number, row in enumerate(report["layers"], 1)]
     return _page().render(
         report

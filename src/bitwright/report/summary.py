@@ -50,6 +50,10 @@ def _left_in_float(entry: Data) -> str:
     return f"{size(entry['bytes'])}{f' in {shown}' if names else ''}. {entry['reason']}"
 
 
+def _fallbacks(found: Sequence[str]) -> str:
+    return "".join(found[:1]) + f" The report lists {len(found) - 1} more." * (len(found) > 1)
+
+
 def _metric(report: Data) -> tuple[str, str]:
     return "Metric", f"{report['metric']['name']}: {report['metric']['why']}"
 
@@ -82,6 +86,7 @@ def summarize(report: Data) -> str:
         ("", memory_note(report) or ""),
         ("Layers", ", ".join(f"{count} {name}" for name, count in recipes)),
         *(("In float" * (i == 0), _left_in_float(entry)) for i, entry in enumerate(sizes["left_in_float"])),
+        ("Fallback", _fallbacks(report.get("fallbacks", ()))),
         ("Runtime", f"ONNX Runtime {report['runtime']['oldest']} or later"),
     ]
     return labelled([row for row in rows if row[1]])

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 import onnx
 
 from bitwright.errors import InputError
+from bitwright.events import report
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import MARK
 from bitwright.graph.save import standalone_bytes
-from bitwright.metrics import Metric
 from bitwright.metrics.evaluation import EvaluationSet
+from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, unchanged
 from bitwright.recipes.costs import Builder, Trial
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records.batch import Batch
-from bitwright.records.progress import Progress, step
 from bitwright.records.settings import Settings
-from bitwright.records.survey import Survey
 from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import Session
 from bitwright.runtime.versions import lower_ir_version
@@ -34,36 +33,27 @@ def build(encoder: Encoder, choices: Choices) -> onnx.ModelProto:
     return model
 
 
-def builder(
-    encoder: Encoder,
-    metric: Metric,
-    batches: Sequence[Batch],
-    survey: Survey,
-    settings: Settings,
-    progress: Progress,
-) -> Builder:
+def builder(encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Settings) -> Builder:
     """Builds and scores the search's plans, on as many of the batches as the effort pays for."""
     prepared, scratch, numbers = (
         encoder.smoothed.prepared,
         encoder.smoothed.prepared.scratch,
         itertools.count(1),
     )
-    batches = survey.affordable(batches, settings.work.search)
-    with step("run the float model", progress):
-        samples = EvaluationSet.record(
-            Session.of(prepared.reference, scratch), metric, batches, survey.state, scratch
-        )
+    samples = EvaluationSet.record(
+        prepared, task, task.affordable(batches, settings.work.search), "run the float model"
+    )
 
     def weigh(choices: Choices) -> int:
         return standalone_bytes(build(encoder, choices))
 
     def run(choices: Choices) -> Trial:
-        progress(stage := f"try plan {next(numbers)}", 0, 1)
+        report(stage := f"try plan {next(numbers)}", 0, 1)
         release_memory(scratch)
         session = Session.of(
             freeze(rewrite(prepared.proto, choices, encoder, unpacked=True), scratch), scratch
         )
-        score, loss = samples.evaluate(session, stage, progress)
+        score, loss = samples.evaluate(session, stage)
         del session
         return Trial(choices, score, loss, weigh(choices))
 

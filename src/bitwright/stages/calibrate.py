@@ -9,27 +9,19 @@ from functools import partial
 import numpy as np
 
 from bitwright.calibration import archive
-from bitwright.calibration.activations import (
-    Calibrated,
-    Moments,
-    Origin,
-    Sample,
-    Statistics,
-    sample_rows,
-)
+from bitwright.calibration.activations import Calibrated, Moments, Origin, Sample, Statistics, sample_rows
 from bitwright.cluster import world
 from bitwright.data.split import Split
 from bitwright.errors import InputError
-from bitwright.fallbacks import fall_back
+from bitwright.events import fall_back, track
 from bitwright.files import PathLike
 from bitwright.graph.editor import Editor, name_of
 from bitwright.graph.prepare import Prepared
+from bitwright.metrics.task import Task
 from bitwright.recipes.kernels.conv import between
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.layer import Layer, Window
-from bitwright.records.progress import Progress, track
 from bitwright.records.settings import Settings
-from bitwright.records.survey import Survey
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.session import Session
 from bitwright.runtime.slices import Slice, cut, exposing
@@ -44,21 +36,21 @@ Samples = dict[str, Sample | None]
 
 
 def calibrate(
-    prepared: Prepared, split: Split, survey: Survey, settings: Settings, progress: Progress
+    prepared: Prepared, split: Split, task: Task, settings: Settings, saved: Sequence[PathLike] = ()
 ) -> Calibrated:
+    if saved:
+        return _reuse(prepared, split, saved, settings.seed)
     batches = split.calibration
     share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
-    seen = survey.affordable(share, settings.work.calibration)
-    feeds = record_feeds(partial(Session.of, prepared.reference, prepared.scratch), seen, survey.state)
+    seen = task.affordable(share, settings.work.calibration)
+    feeds = record_feeds(partial(Session.of, prepared.reference, prepared.scratch), seen, task.state)
     origin = Origin(split.fingerprint, settings.seed, tuple(int(i) for batch in seen for i in batch.ids))
     if len(seen) == len(batches):
         fall_back(__name__, "There is one batch to calibrate on, so plans are tried on that one too.")
-    return Calibrated(
-        _collect(prepared, feeds, settings.seed, progress), (origin,), batches[len(seen) :] or batches
-    )
+    return Calibrated(_collect(prepared, feeds, settings.seed), (origin,), batches[len(seen) :] or batches)
 
 
-def reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: int) -> Calibrated:
+def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: int) -> Calibrated:
     """Saved calibrations in place of the pass."""
     found = archive.load(files, prepared.original.fingerprint, prepared.scratch)
     ours = [origin for origin in found.origins if origin.data == split.fingerprint]
@@ -164,7 +156,7 @@ def _watched_axes(prepared: Prepared) -> dict[str, int]:
     return axes | {name: -1 for layer in prepared.layers if layer.kind == "matmul" for name in layer.inputs}
 
 
-def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int, progress: Progress) -> Statistics:
+def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> Statistics:
     """Ranks share out the batches. Between slices, each batch's activations wait on disk."""
     scratch, cluster, unseen = prepared.scratch, world(), _watched_axes(prepared)
     statistics = Statistics(scratch.cache(), scratch.cache())
@@ -188,7 +180,7 @@ def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int, progress: 
                 moments = Moments.merge([statistics.sources[layer.source], moments])
             statistics.sources[layer.source] = moments
 
-    for part in track(cut(prepared), "calibrate", progress):
+    for part in track(cut(prepared), "calibrate"):
         here = part.makes() | {value.name for value in part.proto.graph.input}
         axes = {name: unseen.pop(name) for name in list(unseen) if name in here}
         layers = {x.source: x for x in prepared.layers if not axes.keys().isdisjoint(x.inputs)}

@@ -10,18 +10,18 @@ import numpy as np
 from bitwright.data.decoding import decode_step, timing_inputs
 from bitwright.data.split import Split
 from bitwright.errors import InputError
-from bitwright.fallbacks import fall_back
+from bitwright.events import fall_back
 from bitwright.graph import prepare as passes
 from bitwright.graph.editor import Editor
 from bitwright.graph.load import Loaded
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
-from bitwright.metrics import Metric, choose_metric
+from bitwright.metrics import choose_metric
+from bitwright.metrics.task import Shapes, Task
 from bitwright.recipes.targets import Target
 from bitwright.records.batch import Batch, Tensors
 from bitwright.records.layer import Layer
 from bitwright.records.signature import Signature
-from bitwright.records.survey import Shapes, Survey
 from bitwright.runtime.agreement import disagreement
 from bitwright.runtime.driver import Run, run_in_order
 from bitwright.runtime.session import RunError, Session
@@ -66,10 +66,8 @@ def _matching(layers: Sequence[Layer], pattern: str) -> list[Layer]:
     )
 
 
-def try_out(
-    run: Run, signature: Signature, split: Split, choice: MetricChoice, batch_size: int
-) -> tuple[Survey, Metric]:
-    """Run any model on enough samples to choose its metric by. The survey has no work or shapes yet."""
+def try_out(run: Run, signature: Signature, split: Split, choice: MetricChoice, batch_size: int) -> Task:
+    """Run any model on enough samples to choose its metric by. The task has no work or shapes yet."""
     batches, outputs = list[Batch](), list[Tensors]()
     for batch, found in run_in_order(run, split.calibration, split.state):
         batches.append(batch)
@@ -85,13 +83,13 @@ def try_out(
     except RunError:  # its axes claim more freedom than its operators have
         fall_back(__name__, "The model does not run on the batch to be timed, so the data's first is timed.")
         timed, step = batches[0].inputs, None
-    return Survey(batches[0], outputs[0], 0.0, split.state, timed, {}, step is not None), metric
+    return Task(metric, batches[0], outputs[0], 0.0, split.state, timed, {}, step is not None)
 
 
-def survey(prepared: Prepared, split: Split, choice: MetricChoice, batch_size: int) -> tuple[Survey, Metric]:
+def survey(prepared: Prepared, split: Split, choice: MetricChoice, batch_size: int) -> Task:
     """Also checks that the prepared model still computes the same, and counts its work."""
     scratch, signature = prepared.scratch, prepared.original.signature
-    found, metric = try_out(Session.of(prepared.reference, scratch), signature, split, choice, batch_size)
+    found = try_out(Session.of(prepared.reference, scratch), signature, split, choice, batch_size)
     run = _with_shapes(prepared)
     outputs, shapes = run(found.batch.inputs)
     if change := disagreement(found.outputs, outputs, prepared.half):
@@ -99,7 +97,7 @@ def survey(prepared: Prepared, split: Split, choice: MetricChoice, batch_size: i
             f"{change} before anything was quantized, so no drop can be measured. The model is unstable or "
             "random (Dropout in training mode?): export it for inference."
         )
-    return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1]), metric
+    return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1])
 
 
 def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shapes]]:

@@ -7,16 +7,15 @@ import numpy as np
 
 from bitwright.calibration.activations import Statistics, row_weights
 from bitwright.calibration.static import Activation
-from bitwright.fallbacks import fall_back
+from bitwright.events import fall_back, step
 from bitwright.graph.channels import Group, find_groups
 from bitwright.graph.editor import Editor
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
+from bitwright.metrics.task import Task
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
-from bitwright.records.progress import Progress, step
-from bitwright.records.survey import Survey
 from bitwright.runtime.agreement import disagreement
 from bitwright.runtime.session import Session
 from bitwright.threads import in_parallel
@@ -26,12 +25,12 @@ from bitwright.weights.smoothing import Consumer, choose_factors
 _WORTH_FOLDING, _WORTH_A_MUL = 1.1, 2.0
 
 
-def smooth(prepared: Prepared, statistics: Statistics, survey: Survey, progress: Progress) -> Smoothed:
-    with step("smooth", progress):
+def smooth(prepared: Prepared, statistics: Statistics, task: Task) -> Smoothed:
+    with step("smooth"):
         folded, scaled, grouped = _fold_all(prepared, statistics)
         factors = _explicit_factors(folded, scaled, grouped)
-        outputs = Session.of(freeze(folded.proto, folded.scratch), folded.scratch)(survey.batch.inputs)
-        if change := disagreement(survey.outputs, outputs, prepared.half):  # it only looked foldable
+        outputs = Session.of(freeze(folded.proto, folded.scratch), folded.scratch)(task.batch.inputs)
+        if change := disagreement(task.outputs, outputs, prepared.half):  # it only looked foldable
             fall_back(__name__, f"{change} when smoothing was folded into the weights, so it is not folded.")
             folded, scaled = prepared, statistics
         return Smoothed(folded, scaled, factors, _activations(folded, scaled, factors))

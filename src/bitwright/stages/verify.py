@@ -6,38 +6,23 @@ from pathlib import Path
 
 import onnx
 
+from bitwright.data.split import Split
 from bitwright.errors import BudgetError
+from bitwright.events import report, step
 from bitwright.graph.load import MAX_FILE_BYTES, load
 from bitwright.graph.noise import draws_random_numbers, freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.graph.save import embed_weights, save
-from bitwright.metrics import Metric
 from bitwright.metrics.evaluation import EvaluationSet
+from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Benchmark, Trial, Verified
-from bitwright.records.batch import Batch
-from bitwright.records.progress import Progress, step
 from bitwright.records.settings import Settings
-from bitwright.records.survey import Survey
 from bitwright.runtime.memory import footprint, release_memory
-from bitwright.runtime.processor import processor
 from bitwright.runtime.session import Session
 from bitwright.runtime.timing import latencies
 
-
-def held_out_set(
-    prepared: Prepared,
-    metric: Metric,
-    batches: Sequence[Batch],
-    survey: Survey,
-    settings: Settings,
-    progress: Progress,
-) -> EvaluationSet:
-    batches, scratch = survey.affordable(batches, settings.work.verification), prepared.scratch
-    with step("run on held-out data", progress):
-        return EvaluationSet.record(
-            Session.of(prepared.reference, scratch), metric, batches, survey.state, scratch
-        )
+Build = Callable[[Choices], onnx.ModelProto]
 
 
 def _open(path: Path, prepared: Prepared) -> Session:
@@ -49,19 +34,22 @@ def _open(path: Path, prepared: Prepared) -> Session:
 
 def verify(
     ladder: Sequence[Choices],
-    build: Callable[[Choices], onnx.ModelProto],
+    build: Build,
     prepared: Prepared,
-    held_out: EvaluationSet,
+    split: Split,
+    task: Task,
     budget: float,
-    progress: Progress,
+    settings: Settings,
 ) -> Verified:
     """Safest first, stopping at the first failure, so that trying several does not wear the data out."""
+    batches = task.affordable(split.held_out, settings.work.verification)
+    held_out = EvaluationSet.record(prepared, task, batches, "run on held-out data")
     external, rungs, kept = prepared.original.nbytes > MAX_FILE_BYTES, [], None
     for number, choices in enumerate(ladder, 1):
-        progress(stage := f"verify plan {number} of {len(ladder)}", 0, 1)
+        report(stage := f"verify plan {number} of {len(ladder)}", 0, 1)
         (folder := prepared.scratch.new_path()).mkdir()
         save(embed_weights(build(choices), prepared.scratch), path := folder / "model.onnx", external, {})
-        score, loss = held_out.evaluate(_open(path, prepared), stage, progress)
+        score, loss = held_out.evaluate(_open(path, prepared), stage)
         rungs.append(Trial(choices, score, loss, sum(file.stat().st_size for file in folder.iterdir())))
         if score.failure is not None or score.drop > budget:
             break
@@ -69,20 +57,22 @@ def verify(
     if kept is None:
         closest = score.failure or f"The closest loses {score.drop:.3g}% on held-out data."
         raise BudgetError(
-            f"No quantized plan keeps the budget of {budget:g}% by the {held_out.metric.name} metric. "
+            f"No quantized plan keeps the budget of {budget:g}% by the {task.metric.name} metric. "
             f"{closest} Raise the budget, or give more data.",
             score.drop,
         )
+    if (nbytes := kept[0].nbytes) > (most := settings.max_size or nbytes):
+        raise BudgetError(f"The plan takes {nbytes:,} bytes, which is over the limit of {most:,}.", nbytes)
     return Verified(tuple(rungs), *kept, external)
 
 
-def benchmark(path: Path, prepared: Prepared, survey: Survey, threads: int, progress: Progress) -> Benchmark:
+def benchmark(path: Path, prepared: Prepared, task: Task, settings: Settings) -> Benchmark:
     """The saved result beside the user's own file."""
-    original, scratch = prepared.original, prepared.scratch
-    with step("time the result", progress):
+    original, scratch, threads = prepared.original, prepared.scratch, settings.threads
+    with step("time the result"):
         release_memory(scratch)
         sessions = [Session.of(original.proto, scratch, threads), Session(path, threads)]
-        before, after = latencies([partial(session, survey.timed) for session in sessions])
+        before, after = latencies([partial(session, task.timed) for session in sessions])
         del sessions
         release_memory(scratch)
-        return Benchmark(before, after, footprint(original.files[0]), footprint(path), processor())
+        return Benchmark(before, after, footprint(original.files[0]), footprint(path), threads)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-from bitwright.fallbacks import fall_back
+from bitwright.events import fall_back
 from bitwright.records.batch import Array
 
 Rounder = Callable[[int, Array], Array]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitwright.fallbacks import fall_back
+from bitwright.events import fall_back
 from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Builder, Costs, LayerCosts, Trial, Verdict
 from bitwright.records.config import AnalysisConfig

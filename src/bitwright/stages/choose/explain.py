@@ -13,15 +13,15 @@ _FRONT = (0.03, 0.1, 0.3, 0.6, 1, 2, 5)  # in budgets
 
 
 def explain(
-    estimates: Estimates, layers: Sequence[Layer], chosen: Choices | None, budget: float, prefer: str
+    estimates: Estimates, layers: Sequence[Layer], chosen: Choices | None, prefer: str
 ) -> Explanation:
     reasons = {x.name: _reason(estimates, x, chosen[x.name], prefer) for x in layers} if chosen else {}
-    return Explanation(estimates.verdicts, reasons, _front(estimates, budget or 1, chosen), estimates.trials)
+    return Explanation(estimates.verdicts, reasons, _front(estimates, chosen), estimates.trials)
 
 
-def _front(estimates: Estimates, budget: float, chosen: Choices | None) -> tuple[FrontPoint, ...]:
+def _front(estimates: Estimates, chosen: Choices | None) -> tuple[FrontPoint, ...]:
     """Plans that trade accuracy for size and for speed, from far under the budget to far over it."""
-    program = estimates.program
+    program, budget = estimates.program, estimates.config.max_accuracy_drop_percent or 1
     limits = [estimates.rate.loss(share * budget / 100) for share in _FRONT if program.can_shrink]
     best = (estimates.preference(prefer).best(limit) for limit in limits for prefer in ("size", "speed"))
     others = {tuple(point.choices.values()): point for point in best if point and point.choices != chosen}

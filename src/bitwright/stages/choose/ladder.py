@@ -7,9 +7,10 @@ import numpy as np
 
 from bitwright.errors import BudgetError
 from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Builder, Trial
+from bitwright.recipes.costs import Builder, Costs, Trial
+from bitwright.records.config import AnalysisConfig
 from bitwright.records.settings import Settings
-from bitwright.stages.choose.estimates import Estimates
+from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
 
 # Set by hand, to spend most of a budget and still pass on held-out data.
@@ -28,12 +29,12 @@ class Ladder:
     estimates: Estimates
 
 
-def choose(estimates: Estimates, builder: Builder, budget: float, settings: Settings) -> Ladder:
+def choose(costs: Costs, builder: Builder, config: AnalysisConfig, settings: Settings) -> Ladder:
     """A few plans, the last of them aimed just under the budget, or at the largest size."""
-    floor = _safest(estimates)
+    floor = _safest(estimates := estimate(costs, builder, config))
     if settings.max_size is not None:
         return _within(estimates, builder, settings.max_size, settings.prefer)
-    estimates, bold = _boldest(estimates, builder, _AIM * budget, floor, settings)
+    estimates, bold = _boldest(estimates, builder, _AIM * config.max_accuracy_drop_percent, floor, settings)
     preference, shares = (
         estimates.preference(settings.prefer),
         _RUNGS[: 1 if settings.effort == "quick" else None],

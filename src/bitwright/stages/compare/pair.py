@@ -11,14 +11,14 @@ import onnx
 
 from bitwright.data.split import Split
 from bitwright.errors import InputError
+from bitwright.events import step, track
 from bitwright.graph.load import Loaded
 from bitwright.graph.pairs import adapted, common_signature, retyped, with_one_noise
 from bitwright.metrics import Metric
+from bitwright.metrics.task import Task
 from bitwright.records.batch import Batch, Tensors
-from bitwright.records.progress import Progress, track
 from bitwright.records.score import Score
 from bitwright.records.signature import Signature
-from bitwright.records.survey import Survey
 from bitwright.runtime.driver import Run, run_all, run_in_order
 from bitwright.runtime.probes import Prober
 from bitwright.runtime.session import RunError, Session
@@ -66,15 +66,16 @@ def _batches(split: Split, count: int) -> Iterator[Batch]:
     return itertools.islice(itertools.chain(*parts), count)
 
 
-def score(runs: Sequence[Run], metric: Metric, split: Split, most: float, progress: Progress) -> Score:
+def score(runs: Sequence[Run], metric: Metric, split: Split, most: float) -> Score:
     """On at most so many batches. Both models see each in turn, so memory does not grow with the data."""
     count, tally = min(max(int(most), 2), len(split.calibration) + len(split.held_out)), metric.tally()
     results = zip(*(run_all(run, _batches(split, count), split.state) for run in runs), strict=True)
-    for (batch, expected), (_, found) in track(results, "run both models", progress, count):
+    for (batch, expected), (_, found) in track(results, "run both models", count):
         tally.add(batch, metric.reference(batch, expected), found)
     return tally.result()
 
 
+@step("time both models")
 def time(models: Sequence[Model], inputs: Tensors, threads: int) -> list[float]:
     """Converting the inputs is no part of a model's time, so each session holds its own."""
     sessions = [(Session.of(m.loaded.proto, m.scratch, threads), m.loaded.signature.inputs) for m in models]
@@ -94,14 +95,15 @@ def _side(model: Model, batch: Batch) -> divergence.Side:
     return divergence.Side(prober, shapes, partial(adapted, own=own, common=model.common))
 
 
+@step("find where they diverge")
 def diverge(
-    models: Sequence[Model], runners: Sequence[Run], metric: Metric, split: Split, survey: Survey
+    models: Sequence[Model], runners: Sequence[Run], split: Split, task: Task
 ) -> tuple[dict[str, Any], list[str], float]:
     """Where the models part ways, warnings, and the billions of multiply-adds in a batch."""
-    batch = survey.batch
-    if problem := metric.mismatch(metric.reference(batch, survey.outputs), runners[1](batch.inputs)):
+    batch, metric = task.batch, task.metric
+    if problem := metric.mismatch(metric.reference(batch, task.outputs), runners[1](batch.inputs)):
         raise InputError(f"Model B does not answer as A does. {problem} Compare two versions of one model.")
-    batches = _to_probe(split, sum(array.size for array in survey.outputs.values()))
+    batches = _to_probe(split, sum(array.size for array in task.outputs.values()))
     sides = [_side(model, batches[0]) for model in models]
     work = max(_WORK_PER_VALUE * sum(map(math.prod, sides[0].shapes.values())), models[0].loaded.nbytes) / 1e9
     tensors, sought, unfused = divergence.trace(sides[0], sides[1], batches, split.state)

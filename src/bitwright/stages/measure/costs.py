@@ -8,19 +8,17 @@ from functools import partial
 from bitwright.calibration.activations import MAX_HESSIAN_WIDTH
 from bitwright.cluster import world
 from bitwright.data.decoding import first_sample, first_tokens
-from bitwright.fallbacks import fall_back
+from bitwright.events import fall_back
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
-from bitwright.metrics import Metric
+from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, Recipe, unchanged
 from bitwright.recipes.costs import Cost, Costs, LayerCosts
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records.batch import Batch
 from bitwright.records.layer import Layer
-from bitwright.records.progress import Progress
 from bitwright.records.settings import Settings
-from bitwright.records.survey import Survey
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import RunError, Session
@@ -34,43 +32,34 @@ _QUICK_TOKENS = 32
 _SLOWER, _NOTICEABLE_SECONDS = 1.25, 1e-4  # set by hand, to be past what a noisy clock shows by chance
 
 
-def measure(
-    encoder: Encoder,
-    metric: Metric,
-    batches: Sequence[Batch],
-    survey: Survey,
-    settings: Settings,
-    progress: Progress,
-) -> Costs | None:
+def measure(encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Settings) -> Costs | None:
     """Every rank probes some layers. The root alone goes on to time them, and gets the result."""
     prepared = encoder.smoothed.prepared
-    menus = _menus(encoder, metric, survey, settings)
-    losses = measure_losses(
-        encoder, metric, _probes(prepared, batches, metric, survey, settings), menus, progress
-    )
+    menus = _menus(encoder, task, settings)
+    losses = measure_losses(encoder, task.metric, _probes(prepared, batches, task, settings), menus)
     if not world().is_root:
         return None
-    timings = time_layers(encoder, menus, survey, settings.threads, progress)
+    timings = time_layers(encoder, menus, task, settings.threads)
     layers = {
         x.name: _price(x, menus[x.name], losses.get(x.name), timings[x.name], prepared)
         for x in prepared.layers
     }
     eight = {name: found.probed for name, found in layers.items() if found.probed in found.costs}
-    in_float, integer = _time_whole(encoder, eight, survey, settings.threads)
+    in_float, integer = _time_whole(encoder, eight, task, settings.threads)
     if integer > _SLOWER * in_float + _NOTICEABLE_SECONDS:
         fall_back(
             __name__, "The whole model is slower on integer kernels, so the search counts them as slower."
         )
         layers = {name: _without_credit(found, integer / in_float) for name, found in layers.items()}
-    return Costs(layers, find_links(prepared, timings), prepared.original.nbytes, in_float, metric.power)
+    return Costs(layers, find_links(prepared, timings), prepared.original.nbytes, in_float, task.metric.power)
 
 
-def _menus(encoder: Encoder, metric: Metric, survey: Survey, settings: Settings) -> dict[str, list[Recipe]]:
+def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[Recipe]]:
     """The recipes worth measuring."""
     smoothed, prepared = encoder.smoothed, encoder.smoothed.prepared
     large = sum(layer.size for layer in prepared.layers if layer.kind != "table") > _MOST_UNPACKED_WEIGHTS
     fastest = settings.prefer == "speed" and settings.max_size is None
-    by_token = survey.decoding or large or metric.name == "perplexity"
+    by_token = task.decoding or large or task.metric.name == "perplexity"
     if large and not fastest:
         fall_back(
             __name__, "The model is too large to unpack at load, so matrices keep 8 bits or stay packed."
@@ -91,7 +80,9 @@ def _menus(encoder: Encoder, metric: Metric, survey: Survey, settings: Settings)
             recipe
             for recipe in recipes
             if not (recipe.storage.unpacks and (fastest or (large and layer.kind != "table")))
-            and (recipe.kernel.batch_invariant or metric.name != "embedding")  # a vector is stored for later
+            and (
+                recipe.kernel.batch_invariant or task.metric.name != "embedding"
+            )  # a vector is stored for later
             and (by_token or not recipe.kernel.for_decoding)
             and (
                 recipe.bits >= 8
@@ -102,18 +93,16 @@ def _menus(encoder: Encoder, metric: Metric, survey: Survey, settings: Settings)
     return {layer.name: menu(layer) for layer in prepared.layers}
 
 
-def _probes(
-    prepared: Prepared, batches: Sequence[Batch], metric: Metric, survey: Survey, settings: Settings
-) -> Sequence[Batch]:
+def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: Settings) -> Sequence[Batch]:
     """A layer has a run on these and one on half of them, each through half of the model on average."""
     work, signature = settings.work, prepared.original.signature
     load = partial(Session.of, prepared.reference, prepared.scratch)
     allowance = work.probes / (0.85 * len(prepared.layers))
-    probes = survey.affordable(batches, allowance, least=1)
-    if allowance >= survey.work / 3 or survey.state:
-        return record_feeds(load, probes[: max(work.probe_samples // survey.batch.size, 1)], survey.state)
+    probes = task.affordable(batches, allowance, least=1)
+    if allowance >= task.work / 3 or task.state:
+        return record_feeds(load, probes[: max(work.probe_samples // task.batch.size, 1)], task.state)
     probe = first_sample(signature, probes[0])
-    if settings.effort == "quick" and metric.name == "perplexity":  # each token is a sample
+    if settings.effort == "quick" and task.metric.name == "perplexity":  # each token is a sample
         try:
             load()((short := first_tokens(signature, probe, _QUICK_TOKENS)).inputs)
         except RunError as error:  # its axes claim more freedom than its operators have
@@ -144,12 +133,12 @@ def _price(
     )
 
 
-def _time_whole(encoder: Encoder, choices: Choices, survey: Survey, threads: int) -> list[float]:
+def _time_whole(encoder: Encoder, choices: Choices, task: Task, threads: int) -> list[float]:
     """The float model's latency, and the plan's."""
     prepared, scratch = encoder.smoothed.prepared, encoder.smoothed.prepared.scratch
     release_memory(scratch)
     models = prepared.reference, freeze(rewrite(prepared.proto, choices, encoder), scratch)
-    return latencies([partial(Session.of(model, scratch, threads), survey.timed) for model in models], 1)
+    return latencies([partial(Session.of(model, scratch, threads), task.timed) for model in models], 1)
 
 
 def _without_credit(layer: LayerCosts, slower: float) -> LayerCosts:

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from bitwright.events import track
 from bitwright.graph.editor import Editor, is_op
 from bitwright.graph.prepare import Prepared
+from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import FLOAT, Recipe
 from bitwright.recipes.costs import Link
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records.layer import Layer
-from bitwright.records.progress import Progress, track
-from bitwright.records.survey import Survey
 from bitwright.runtime.timing import LEAST_SECONDS, profile, seconds_per_byte
 
 # Set by hand: an integer kernel within _LEVEL of float's time, and the clock's jitter, counts as _CREDITED.
@@ -85,13 +85,13 @@ def _time_layer(
 
 
 def time_layers(
-    encoder: Encoder, menus: Mapping[str, Sequence[Recipe]], survey: Survey, threads: int, progress: Progress
+    encoder: Encoder, menus: Mapping[str, Sequence[Recipe]], task: Task, threads: int
 ) -> dict[str, Timing]:
     layers, timings, known = encoder.smoothed.prepared.layers, dict[str, Timing](), dict[object, Timing]()
     per_byte = seconds_per_byte(4 * sum(layer.size for layer in layers if layer.sites)) / threads
-    for layer in track(layers, "time kernels", progress):
+    for layer in track(layers, "time kernels"):
         recipes = list(dict.fromkeys(recipe.loaded for recipe in menus[layer.name]))
-        shape = survey.shapes.get(layer.inputs[0]) if layer.sites else None
+        shape = task.shapes.get(layer.inputs[0]) if layer.sites else None
         if shape is None or len(recipes) == 1:
             timings[layer.name] = Timing({FLOAT: 0.0})
             continue

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from bitwright.cluster import world
+from bitwright.events import report
 from bitwright.metrics import Metric, Reference
 from bitwright.recipes.catalog import FLOAT, IN_FLOAT, Recipe
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records.batch import Batch, Tensors
 from bitwright.records.layer import Layer
-from bitwright.records.progress import Progress
 from bitwright.runtime.session import RunError, Session
 from bitwright.runtime.slices import Slice, cut
 from bitwright.threads import in_parallel
@@ -101,11 +101,7 @@ def _loss(
 
 
 def measure_losses(
-    encoder: Encoder,
-    metric: Metric,
-    batches: Sequence[Batch],
-    menus: Mapping[str, Sequence[Recipe]],
-    progress: Progress,
+    encoder: Encoder, metric: Metric, batches: Sequence[Batch], menus: Mapping[str, Sequence[Recipe]]
 ) -> dict[str, Losses]:
     """Ranks share out the layers."""
     prepared, cluster = encoder.smoothed.prepared, world()
@@ -122,12 +118,12 @@ def measure_losses(
             layer, menus[layer.name], encoder, partial(_loss, tail, probes, metric, encoder, layer)
         )
 
-    progress("measure sensitivity", 0, len(mine))
+    report("measure sensitivity", 0, len(mine))
     while tail and len(found) < len(mine):
         here = [layer for layer in mine if layer.name not in found and tail[0][0].holds(layer)]
         for layer, losses in zip(here, in_parallel(measure, here), strict=True):
             found[layer.name] = losses
-            progress("measure sensitivity", len(found), len(mine))
+            report("measure sensitivity", len(found), len(mine))
         probes = list(in_parallel(lambda x: replace(x, tensors=_run(tail[:1], x.tensors)), probes))
         del tail[0]
     return {name: losses for rank in cluster.allgather(found) for name, losses in rank.items()}

@@ -1,8 +1,9 @@
-"""What a few runs of the float model showed."""
+"""The model's task, as a few runs of the float model showed it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from bitwright.metrics.base import Metric
 from bitwright.records.batch import Batch, Tensors
 from bitwright.records.reading import StatePairs
 
@@ -10,7 +11,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class Task:
+    metric: Metric
     batch: Batch
     outputs: Tensors
     """The float model's, for that batch."""

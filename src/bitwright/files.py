@@ -1,10 +1,8 @@
 """Atomic writes: a reader sees the old file or the whole new one, never a part."""
 
-import ctypes
 import os
 import secrets
 import shutil
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,22 +76,3 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Open a binary file that replaces `path` only if the block ends without an error."""
     with atomic_paths(path) as (temporary,), temporary.open("wb") as file:
         yield file
-
-
-@contextmanager
-def redirected_stdout(descriptor: int) -> Iterator[None]:
-    """Send what the process writes to its standard output, compiled code included, somewhere else."""
-    if sys.stdout is None:
-        yield
-        return
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(descriptor, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        if os.name == "posix":
-            ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -1,15 +1,20 @@
 """Models as people really have them."""
 
+import os
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
-from graphs import Net, error, kernels, mlp, relative, run, session
+from graphs import Net, error, kernels, mlp, relative, replay, run, session
 from onnx import TensorProto, helper, numpy_helper
 
 import bitwright
 from bitwright.records.settings import EFFORTS
+from bitwright.stages import smooth
 
 
 def masked(net, hide):
@@ -368,3 +373,32 @@ def test_models_that_cannot_be_helped_are_refused_with_the_cause():
     for net, cause in ((empty, "no float weights"), (foreign, "Magic")):
         with pytest.raises(bitwright.InputError, match=cause):
             bitwright.quantize(net.model(), net.data())
+
+
+def test_threads_that_call_the_api_keep_stdout_and_their_own_fallbacks(capfd):
+    net = mlp()
+    model, datas = net.model(), [net.data(), net.data(8)]
+    with ThreadPoolExecutor(2) as pool, warnings.catch_warnings(action="ignore"):
+        jobs = [pool.submit(bitwright.quantize, model, data, 50, metric="error") for data in datas]
+        lines = 0
+        while not all(job.done() for job in jobs):
+            lines += os.write(1, b"\n")
+            time.sleep(0.001)
+    assert capfd.readouterr().out == "\n" * lines
+    plenty, scarce = (job.result() for job in jobs)
+    assert plenty.report["fallbacks"] == []
+    assert "one batch to calibrate on" in scarce.report["fallbacks"][0]
+    assert "Fallback There is one batch" in str(scarce)
+
+
+def test_smoothing_that_is_given_up_is_reported(monkeypatch):
+    net, gain = Net(), np.ones(128, np.float32)
+    gain[3] = 60
+    net.output(net.linear(net.norm(net.input("x", "N", 128), 128, gain), 128, 64), "N", 64)
+    fold = smooth._fold
+    monkeypatch.setattr(
+        smooth, "_fold", lambda editor, group, by: fold(editor, replace(group, makers=()), by)
+    )
+    result = replay(net, "8bit-static")
+    assert "so it is not folded" in result.report["fallbacks"][0]
+    assert error(net.model(), result.model, net.data(8)) < 0.05

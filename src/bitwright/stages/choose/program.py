@@ -1,19 +1,18 @@
 """One recipe for each layer: a multiple-choice knapsack on loss, bytes and time (as in HAWQ-V3)."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import highspy
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
 
-from bitwright.files import redirected_stdout
 from bitwright.recipes.catalog import FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Costs
+from bitwright.records.batch import Array
 
 _GAP, _NODES = 1e-3, 200  # the costs are estimates, so proving a plan the very best would buy nothing
 _LEAST_SAVING = 0.1
@@ -31,10 +30,23 @@ class Totals(NamedTuple):
 UNLIMITED = Totals(math.inf, math.inf, math.inf)
 
 
-def _quiet_milp(*arguments: Any, **options: Any) -> Any:
-    """Some builds of the solver print debugging lines, whatever its options say."""
-    with open(os.devnull, "wb") as nowhere, redirected_stdout(nowhere.fileno()):  # noqa: PTH123
-        return milp(*arguments, **options)
+def _minimize(
+    objective: Array, usable: Array, integers: int, rows: Any, low: Array, high: Array
+) -> Array | None:
+    """[variables], from 0 to `usable`, with `low <= rows @ x <= high`. The first `integers` are whole.
+
+    SciPy has this solver too, but some of its builds print to stdout whatever the options say.
+    """
+    solver, rows = highspy.Highs(), sparse.csr_array(rows)
+    for option, value in {"output_flag": False, "mip_rel_gap": _GAP, "mip_max_nodes": _NODES}.items():
+        solver.setOptionValue(option, value)
+    solver.addVars(len(objective), np.zeros(len(objective)), usable)
+    solver.changeColsCost(len(objective), np.arange(len(objective)), objective)
+    solver.changeColsIntegrality(integers, np.arange(integers), np.ones(integers, np.uint8))
+    solver.addRows(len(low), low, high, rows.nnz, rows.indptr, rows.indices, rows.data)
+    solver.run()
+    feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
+    return np.array(solver.getSolution().col_value) if feasible else None
 
 
 @dataclass(frozen=True)
@@ -94,19 +106,18 @@ class Program:
         return list(kept)
 
     @cached_property
-    def _structure(self) -> list[LinearConstraint]:
+    def _structure(self) -> tuple[Any, Array, Array]:
         """Each layer takes one recipe, and a link's variable is at least 1 if just one end is integer."""
         links, count = self.costs.links, len(self.options)
         row = {name: index for index, name in enumerate(self.allowed)}
         places = ([row[name] for name, _ in self.options], range(count))
         shape = (len(row), count + len(links))
-        one_each = LinearConstraint(sparse.csr_array((np.ones(count), places), shape), 1, 1)
-        if not links:
-            return [one_each]
+        one_each = sparse.csr_array((np.ones(count), places), shape)
         integer = sparse.csr_array(([float(recipe.integer) for _, recipe in self.options], places), shape)
         differ = integer[[row[link.first] for link in links]] - integer[[row[link.second] for link in links]]
         own = sparse.eye_array(len(links), shape[1], k=count)
-        return [one_each, LinearConstraint(own - differ, 0), LinearConstraint(own + differ, 0)]
+        low, high = np.repeat([(1, 1), (0, math.inf)], [len(row), 2 * len(links)], axis=0).T
+        return sparse.vstack([one_each, own - differ, own + differ]), low, high
 
     def point(self, choices: Choices) -> Point:
         costs = [self.costs.layers[name].costs[recipe] for name, recipe in choices.items()]
@@ -134,22 +145,19 @@ class Program:
         usable = (rows <= room[:, None]).all(axis=0)
         usable[len(self.options) :] = True
         rows = rows * usable
-        objective = np.array(prices) @ rows
-        limited = np.isfinite(room)
-        result = _quiet_milp(
-            objective * (1000 / max(objective.max(), 1e-300)),
-            integrality=np.arange(rows.shape[1]) < len(self.options),
-            bounds=Bounds(0, usable.astype(float)),
-            # Scaled so that the solver's absolute tolerances are far below one byte in a file.
-            constraints=[
-                *self._structure,
-                LinearConstraint(1e4 * (rows[limited] / room[limited, None]), ub=1e4),
-            ],
-            options={"mip_rel_gap": _GAP, "node_limit": _NODES},
+        objective, limited, (structure, low, high) = (
+            np.array(prices) @ rows,
+            np.isfinite(room),
+            self._structure,
         )
-        if result.x is None:
+        # Scaled so that the solver's absolute tolerances are far below one byte in a file.
+        objective *= 1000 / max(objective.max(), 1e-300)
+        matrix = sparse.vstack([structure, 1e4 * (rows[limited] / room[limited, None])])
+        low, high = np.append(low, [-math.inf] * limited.sum()), np.append(high, [1e4] * limited.sum())
+        found = _minimize(objective, usable.astype(float), len(self.options), matrix, low, high)
+        if found is None:
             return None
-        return self.point(dict(option for option, x in zip(self.options, result.x, strict=False) if x > 0.5))
+        return self.point(dict(option for option, x in zip(self.options, found, strict=False) if x > 0.5))
 
     def safest(self, limits: Totals = UNLIMITED) -> Point | None:
         """Prices that span many magnitudes hide the small ones, so solve again below the first answer."""

@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from bitwright.calibration.activations import row_weights
-from bitwright.calibration.static import Activation
+from bitwright.calibration.static import Activation, covering
 from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
 from bitwright.recipes.smoothed import Smoothed
@@ -14,7 +15,7 @@ from bitwright.recipes.storage.base import Form, IntegerEncoding
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
 from bitwright.tensor.params import QuantizationParams
-from bitwright.tensor.rounding import to_codes
+from bitwright.tensor.qtensor import NdArrayQTensor
 
 Quantized = tuple[Value, Value, Value, Value | None]
 """Codes, their scale and zero point, and what to multiply each row of the result by."""
@@ -24,11 +25,6 @@ Product = tuple[Value, Array | None]
 
 def mapping(editor: Editor, params: QuantizationParams) -> tuple[Value, Value]:
     return editor.constant(np.float32(params.scale)), editor.constant(np.uint8(params.zero_point))
-
-
-def symmetric_twin(x: Array) -> Array:
-    step = np.maximum(np.abs(x).max(axis=-1, keepdims=True), 1e-20) / 127
-    return np.asarray(to_codes(x, step, -127, 127) * step)
 
 
 class MatMulKernel(Kernel):
@@ -117,8 +113,7 @@ class Dynamic(Static):
     reason = "a range for each batch loses less than a fixed one"
 
     def rounded(self, x: Array, seen: Activation) -> Array:
-        step = max(max(seen.stats.max, 0) - min(seen.stats.min, 0), 1e-20) / 255
-        return np.asarray(to_codes(x, step, -255, 255) * step)
+        return super().rounded(x, replace(seen, params=covering(seen.stats.min, seen.stats.max)))
 
     def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
         codes, scale, zero = editor.node("DynamicQuantizeLinear", [x], 3, "").outputs
@@ -130,7 +125,7 @@ class PerToken(Static):
     overhead = 1.15  # set by hand, for three more passes over the input and one over the output
 
     def rounded(self, x: Array, seen: Activation) -> Array:
-        return symmetric_twin(x)
+        return NdArrayQTensor.quantize(x, "q8s,block=row").dequantize()
 
     def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
         high, low = editor.reduce("ReduceMax", x, -1), editor.reduce("ReduceMin", x, -1)

@@ -1,15 +1,14 @@
 """MatMulNBits: weights stay packed in memory, which suits decoding one token at a time."""
 
-import numpy as np
-
 from bitwright.calibration.static import Activation
 from bitwright.graph.editor import MICROSOFT, Editor, Value
 from bitwright.recipes.kernels.base import Encoded
-from bitwright.recipes.kernels.matmul import MatMulKernel, Product, symmetric_twin
+from bitwright.recipes.kernels.matmul import MatMulKernel, Product
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import InBlocks
 from bitwright.records.batch import Array
 from bitwright.runtime.versions import NBITS_INT8_COMPUTE, NBITS_SINCE
+from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.blocks import BLOCK
 
 
@@ -21,8 +20,7 @@ class NBits(MatMulKernel):
         return NBITS_SINCE[storage.bits]
 
     def rounded(self, x: Array, seen: Activation) -> Array:
-        blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK))).reshape(len(x), -1, BLOCK)
-        return symmetric_twin(blocks).reshape(len(x), -1)[:, : x.shape[1]]
+        return NdArrayQTensor.quantize(x, f"q8s,block=1x{BLOCK}").dequantize()
 
     def product(
         self, editor: Editor, x: Value, encoded: Encoded, bias: Array | None, seen: Activation

@@ -9,7 +9,6 @@ from bitwright.recipes.storage.base import Encoding, Form, IntegerEncoding, Matr
 from bitwright.records.batch import Array
 from bitwright.records.layer import Layer
 from bitwright.tensor.qtensor import NdArrayQTensor
-from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid, round_int8
 
 _FAINT_ROW = 0.02  # such a row would keep the codes from -2 to 2
@@ -88,8 +87,7 @@ class Int8(Storage):
     def encode(self, matrix: Matrix) -> Encoding:
         layer, weights, gptq, grid = matrix.layer, matrix.values, matrix.gptq, matrix.grid
         if layer.kind == "table":
-            turned = np.ascontiguousarray(weights.T)
-            return _ByRow(round_int8(turned, Grid.around(turned, False), Gptq.none(turned[:, 0])).T)
+            return _ByRow(NdArrayQTensor.quantize(weights, "q8s,block=row"))
         if grid is None and not layer.lookups and (sizes := _uneven_rows(weights)) is not None:
             grid = Grid.around(even := weights / sizes[:, None], paired=False)
             return _RowScaled(ByColumn(round_int8(even, grid, gptq.rescaled(1 / sizes))), sizes)

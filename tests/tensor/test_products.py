@@ -222,3 +222,12 @@ def test_kernels_work_after_a_fork(monkeypatch):
     expected = quantize(x)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(quantize, (x,)).get(60) == expected
+
+
+def test_leaving_the_integer_kernels_is_logged(caplog):
+    q = quantize(np.ones((3, 64)))
+    with caplog.at_level("INFO", "bitwright"):
+        q @ np.ones(64)
+        assert not caplog.text
+        q @ np.full(64, 1e30)
+    assert "in floats" in caplog.text

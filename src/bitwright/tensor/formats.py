@@ -8,7 +8,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 # NormalFloat4, from Dettmers et al., "QLoRA: Efficient Finetuning of Quantized LLMs", 2023.
 NF4_TABLE = np.array(
@@ -30,17 +29,15 @@ _FLOAT_TYPES: dict[str, type[np.generic]] = {
     "e5m2": ml_dtypes.float8_e5m2,
     "e2m1": ml_dtypes.float4_e2m1fn,
 }
-
-
 float_info: Callable[[Any], Any] = ml_dtypes.finfo
 
 
-class _Choice(Enum):
+class Choice(Enum):
     def __repr__(self) -> str:
         return str(self)
 
 
-class QuantValue(_Choice):
+class QuantValue(Choice):
     """What a code is. An `F` integer uses its full range, and an `S` one leaves out the lowest code."""
 
     __module__ = "bitwright"
@@ -91,7 +88,13 @@ class QuantValue(_Choice):
         return -1 if self is QuantValue.NF4 else math.floor(math.log2(self.qmax))
 
 
-class ScaleType(_Choice):
+class _FloatType(Choice):
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_FLOAT_TYPES[self.value])
+
+
+class ScaleType(_FloatType):
     """The type that a scale is stored in."""
 
     __module__ = "bitwright"
@@ -101,12 +104,8 @@ class ScaleType(_Choice):
     UE8M0 = "ue8m0"
     UE4M3 = "ue4m3"
 
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(_FLOAT_TYPES[self.value])
 
-
-class AccPrecision(_Choice):
+class AccPrecision(_FloatType):
     """The type that products and sums keep their running total in."""
 
     __module__ = "bitwright"
@@ -114,12 +113,8 @@ class AccPrecision(_Choice):
     F16 = "f16"
     BF16 = "bf16"
 
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(_FLOAT_TYPES[self.value])
 
-
-class QuantStore(_Choice):
+class QuantStore(Choice):
     """One code an element, or codes packed into 32-bit words along the last axis."""
 
     __module__ = "bitwright"
@@ -127,23 +122,15 @@ class QuantStore(_Choice):
     U32 = "u32"
 
 
-class QuantMode(_Choice):
+class QuantMode(Choice):
     __module__ = "bitwright"
     SYMMETRIC = "symmetric"
     AFFINE = "affine"
 
 
-class Propagation(_Choice):
+class Propagation(Choice):
     """Whether the result of arithmetic is a float array, or is quantized again."""
 
     __module__ = "bitwright"
     INHIBIT = "inhibit"
     PROPAGATE = "propagate"
-
-
-def thresholds(table: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The greatest float32 that rounds to each entry but the last. A tie goes to the even index."""
-    middles = (table[:-1].astype(np.float64) + table[1:]) / 2
-    nearest = middles.astype(np.float32)
-    too_high = (nearest > middles) | ((nearest == middles) & (np.arange(middles.size) % 2 == 1))
-    return np.where(too_high, np.nextafter(nearest, np.float32(-np.inf)), nearest)

@@ -21,7 +21,7 @@ Encoded = tuple[NDArray[Any], NDArray[Any]]
 def _encode_q8_0(x: Floats) -> Encoded:
     import gguf  # which is slow to import
 
-    blocks = gguf.quantize(x, gguf.GGMLQuantizationType.Q8_0)
+    blocks = gguf.quantize(x.ravel(), gguf.GGMLQuantizationType.Q8_0).reshape(len(x), -1)  # it loops by rows
     return blocks[:, :2].view(np.float16), blocks[:, 2:]
 
 

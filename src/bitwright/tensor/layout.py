@@ -97,15 +97,14 @@ def select(tensor: Stored, key: Any) -> Stored:
     shape, scheme = tensor.shape, tensor.scheme
     if len(shape) > 1 and (rows := _whole_rows(tensor, key)) is not None:
         return rows
-    if scheme.store is QuantStore.NATIVE or not shape:
-        return rearrange(tensor, lambda array: array[key])
-    wanted = np.broadcast_to(np.uint8(0), shape)[key]
-    if 8 * np.size(wanted) >= math.prod(shape) or not np.size(wanted):
+    packed = scheme.store is QuantStore.U32 and shape
+    wanted = np.size(np.broadcast_to(np.uint8(0), shape)[key]) if packed else 0
+    if not 0 < 8 * wanted < math.prod(shape):  # chosen by hand: from an eighth on, unpack them all
         return rearrange(tensor, lambda array: array[key])
     *rows_at, columns = (_along(np.arange(n), axis, shape)[key] for axis, n in enumerate(shape))
     byte, bit = np.divmod(columns * scheme.value.bits, 8)
-    packed = tensor.codes.view(np.uint8)[(*rows_at, byte)]
-    codes = tensor.extended(np.asarray(packed >> bit & 2**scheme.value.bits - 1, np.uint8))
+    held = tensor.codes.view(np.uint8)[(*rows_at, byte)]
+    codes = tensor.extended(np.asarray(held >> bit & 2**scheme.value.bits - 1, np.uint8))
     return _rebuilt(codes, [_collapsed(part[key]) for part in _block_numbers(tensor)], scheme, tensor.qparams)
 
 

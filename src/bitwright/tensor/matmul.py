@@ -41,6 +41,7 @@ def matmul(
 
 
 def _batched(weights: Stored, transposed: bool, x: Floats, integer: bool, precision: AccPrecision) -> Floats:
+    """Matrices (..., output, depth), as they are once `transposed`, times `x` (..., depth, count)."""
     *stack, rows, columns = weights.shape if len(weights.shape) > 1 else (1, *weights.shape)
     outputs, (depth, count) = columns if transposed else rows, x.shape[-2:]
     if x.ndim == 2 and x.size and math.prod(weights.shape) and not (stack and transposed):

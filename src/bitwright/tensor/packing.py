@@ -8,7 +8,7 @@ from bitwright.tensor.kernels.repack import repack
 from bitwright.tensor.kernels.threads import run
 from bitwright.tensor.qparams import frozen
 
-_TASK = 2**18
+_TASK = 2**18  # codes; chosen by hand, as enough to repay waking a thread
 
 
 def _per_byte(bits: int) -> int:
@@ -18,7 +18,7 @@ def _per_byte(bits: int) -> int:
 
 
 def pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Pack the low `bits` of each code along the last axis, padding the last byte with zeros."""
+    """Pack the low `bits` of each code: (..., n) to (..., ceil(n * bits / 8)), padded with zeros."""
     packed = np.empty((*codes.shape[:-1], -(-codes.shape[-1] // _per_byte(bits))), np.uint8)
     _repack(codes.astype(np.uint8, copy=False), 8, packed, bits, codes.shape[-1])
     return packed

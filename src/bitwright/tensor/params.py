@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from enum import Enum
+from functools import cached_property
 from typing import Any, Self
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bitwright.errors import InputError
 from bitwright.tensor.checks import first_index, member, real_array
+from bitwright.tensor.formats import Choice
 from bitwright.tensor.rounding import to_codes
 
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_subnormal)
 
 
-class QuantizationType(Enum):
+class QuantizationType(Choice):
     """The type of a code. For `FLOAT16`, `qmin` and `qmax` are its largest finite values."""
 
     __module__ = "bitwright"
@@ -28,36 +30,27 @@ class QuantizationType(Enum):
     UINT16 = "uint16"
     FLOAT16 = "float16"
 
+    @cached_property
+    def _info(self) -> Any:
+        info: Any = ml_dtypes.finfo if self is QuantizationType.FLOAT16 else ml_dtypes.iinfo
+        return info(self.value)
+
     @property
     def bits(self) -> int:
-        return _LIMITS[self.value][0]
+        return int(self._info.bits)
 
     @property
     def qmin(self) -> int:
-        return _LIMITS[self.value][1]
+        return int(self._info.min)
 
     @property
     def qmax(self) -> int:
-        return _LIMITS[self.value][2]
+        return int(self._info.max)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type that holds one code."""
         return np.dtype(self.value.replace("4", "8"))
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-_LIMITS = {
-    "int8": (8, -128, 127),
-    "uint8": (8, 0, 255),
-    "int4": (4, -8, 7),
-    "uint4": (4, 0, 15),
-    "int16": (16, -32768, 32767),
-    "uint16": (16, 0, 65535),
-    "float16": (16, -65504, 65504),
-}
 
 
 def _number(value: Any, name: str) -> float:

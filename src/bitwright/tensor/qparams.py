@@ -28,9 +28,8 @@ def frozen(array: Any, dtype: Any = None) -> NDArray[Any]:
 
 def _narrowest(zero_points: NDArray[Any]) -> NDArray[Any]:
     low, high = zero_points.min(initial=0), zero_points.max(initial=0)
-    return frozen(
-        zero_points, next(t for t in ("i1", "i2", "i4") if np.iinfo(t).min <= low <= high <= np.iinfo(t).max)
-    )
+    dtype = next(t for t in ("i1", "i2", "i4") if np.iinfo(t).min <= low <= high <= np.iinfo(t).max)
+    return frozen(zero_points, dtype)
 
 
 class QParamsArray(Sequence[QParams]):
@@ -62,9 +61,8 @@ class QParamsArray(Sequence[QParams]):
 
     def pick(self, select: Any) -> "QParamsArray":
         """Apply one selection, a function of an array, to both arrays."""
-        return QParamsArray(
-            select(self._scales), None if self._zero_points is None else select(self._zero_points)
-        )
+        zero_points = None if self._zero_points is None else select(self._zero_points)
+        return QParamsArray(select(self._scales), zero_points)
 
     def __len__(self) -> int:
         return self._scales.size
@@ -82,11 +80,9 @@ class QParamsArray(Sequence[QParams]):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, QParamsArray):
             return all(map(np.array_equal, self.widened, other.widened))
-        return (
-            len(self) == len(other) and list(self) == list(other)
-            if isinstance(other, Sequence)
-            else NotImplemented
-        )
+        if not isinstance(other, Sequence):
+            return NotImplemented
+        return len(self) == len(other) and list(self) == list(other)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QParamsArray, (self._scales, self._zero_points)

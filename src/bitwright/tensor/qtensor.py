@@ -1,5 +1,6 @@
 """A quantized tensor that behaves as a NumPy array."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -290,6 +291,9 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
             parts = [unwrap(part) for part in args[0] if isinstance(part, NdArrayQTensor)]
             if len(parts) == len(args[0]) and layout.can_join(parts):
                 return wrap(layout.join(parts, lambda arrays: function(arrays, *args[1:], **kwargs)))
+            logging.getLogger(__name__).info(
+                "%s gives floats: its parts differ in format.", function.__name__
+            )
         return function(*_floats(args), **_floats(kwargs))
 
     def _rebind(self, other: Any) -> Any:

@@ -9,7 +9,7 @@ _EXACT_IN_FLOAT32 = 2**23
 def to_codes(
     x: ArrayLike, scale: ArrayLike, qmin: ArrayLike, qmax: ArrayLike, zero_point: ArrayLike = 0
 ) -> NDArray[np.float32]:
-    """Divide in float32, round to nearest with ties to even, add the zero point, saturate."""
+    """Divide in float32, round to nearest with ties to even, add the zero point, saturate. All broadcast."""
     with np.errstate(over="ignore", under="ignore"):
         codes = np.rint(np.asarray(x, np.float32) / np.asarray(scale, np.float32))
     offset = np.asarray(zero_point, np.float64)

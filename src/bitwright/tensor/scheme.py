@@ -108,9 +108,8 @@ class QuantScheme:
         return replace(self, block=block)
 
     def _changes(self) -> dict[str, Any]:
-        chosen = {
-            name: x for name, x in vars(self).items() if name == "value" or x != getattr(_DEFAULT, name)
-        }
+        default = vars(_DEFAULT)
+        chosen = {name: x for name, x in vars(self).items() if name == "value" or x != default[name]}
         return {name: getattr(choice, "value", choice) for name, choice in chosen.items()}
 
     def __repr__(self) -> str:

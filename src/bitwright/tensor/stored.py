@@ -10,15 +10,7 @@ from numpy.typing import NDArray
 
 from bitwright.errors import InputError
 from bitwright.tensor.checks import first_index, not_finite
-from bitwright.tensor.formats import (
-    NF4_TABLE,
-    QuantMode,
-    QuantStore,
-    QuantValue,
-    ScaleType,
-    float_info,
-    thresholds,
-)
+from bitwright.tensor.formats import NF4_TABLE, QuantMode, QuantStore, QuantValue, ScaleType, float_info
 from bitwright.tensor.kernels import blocks, codes
 from bitwright.tensor.kernels.blocks import ENCODE, FIT, MEASURE, Blocks, ScaleRule, Tiling
 from bitwright.tensor.kernels.threads import run, thread_count
@@ -26,18 +18,25 @@ from bitwright.tensor.packing import pack_bits, unpack_bits
 from bitwright.tensor.qparams import QParamsArray, frozen
 from bitwright.tensor.scheme import QuantScheme, Shape
 
-_TASK = 2**17
-_PIECE = 2**12
-_LEAST_STRIPE = 256
-_WHAT = "The tensor"
+# Chosen by hand, in values: enough to repay waking a thread; what stays in the first-level cache between
+# measuring and encoding; and the narrowest stripe of columns that still streams from memory.
+_TASK, _PIECE, _LEAST_STRIPE = 2**17, 2**12, 256
+
+
+def _thresholds(table: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The greatest float32 that rounds to each entry but the last. A tie goes to the even index."""
+    middles = (table[:-1].astype(np.float64) + table[1:]) / 2
+    nearest = middles.astype(np.float32)
+    too_high = (nearest > middles) | ((nearest == middles) & (np.arange(middles.size) % 2 == 1))
+    return np.where(too_high, np.nextafter(nearest, np.float32(-np.inf)), nearest)
 
 
 @cache
-def kernel_format(value: QuantValue) -> codes.Format:
+def _kernel_format(value: QuantValue) -> codes.Format:
     kind = codes.INTEGER if value.is_integer else codes.FLOAT if value.is_float else codes.TABLE
     info = float_info(value.dtype if value.is_float else np.float32)
     low, high, least_normal = np.array([value.qmin, value.qmax, float(info.smallest_normal)], np.float32)
-    table = np.concatenate([NF4_TABLE, thresholds(NF4_TABLE)])
+    table = np.concatenate([NF4_TABLE, _thresholds(NF4_TABLE)])
     return codes.Format(kind, value.bits, low, high, int(info.nmant), least_normal, table)
 
 
@@ -60,9 +59,7 @@ def store_layout(scheme: QuantScheme, shape: Shape) -> tuple[Shape, np.dtype[Any
     return (*shape[:-1], -(-(shape or (1,))[-1] * scheme.value.bits // 32)), np.dtype(np.uint32)
 
 
-def _as_matrix(
-    scheme: QuantScheme, shape: Shape, arrays: tuple[NDArray[Any], NDArray[Any], NDArray[Any]], merge: bool
-) -> Blocks:
+def _as_matrix(scheme: QuantScheme, shape: Shape, stored: NDArray[Any], grids: Any, merge: bool) -> Blocks:
     """Rows are all axes but the last. `merge` joins last axes where that keeps each block in one run."""
     lengths, sizes, bits = list(shape or (1,)), list(scheme.block_shape(shape) or (1,)), scheme.stored_bits
     columns, width = lengths.pop(), sizes.pop()
@@ -78,18 +75,9 @@ def _as_matrix(
     across = -(-columns // width)
     if across == 1:  # a lone block may as well end on a whole vector
         width = -(-columns // 32) * 32
-    affine = scheme.mode is QuantMode.AFFINE
-    return Blocks(
-        arrays[0].ravel().view(np.uint8),
-        *arrays[1:],
-        grid_rows,
-        columns,
-        row_bytes,
-        across,
-        width,
-        bits,
-        affine,
-    )
+    affine, form = scheme.mode is QuantMode.AFFINE, _kernel_format(scheme.value)
+    (scales, zero_points), flat = grids, stored.ravel().view(np.uint8)
+    return Blocks(flat, scales, zero_points, grid_rows, columns, row_bytes, across, width, bits, affine, form)
 
 
 def _tiles(matrix: Blocks, multiple: int = codes.STEP) -> tuple[int, Tiling]:
@@ -110,7 +98,7 @@ class Stored:
 
     @staticmethod
     def from_bytes(loose: NDArray[np.uint8], scheme: QuantScheme, qparams: QParamsArray) -> "Stored":
-        """Store codes that are given one a byte."""
+        """Store codes that are given one a byte, in the tensor's shape."""
         shape, dtype = store_layout(scheme, loose.shape)
         if scheme.store is QuantStore.NATIVE:
             return Stored(frozen(loose).view(dtype), scheme, qparams, loose.shape)
@@ -120,13 +108,11 @@ class Stored:
         return Stored(frozen(words), scheme, qparams, loose.shape)
 
     def to_bytes(self) -> NDArray[np.uint8]:
-        """The codes, one a byte. Integers are sign-extended."""
+        """The codes, one a byte, in the tensor's shape. Integers are sign-extended."""
         if self.scheme.store is QuantStore.NATIVE:
             return self.codes.view(np.uint8)
-        columns = (self.shape or (1,))[-1]
-        return self.extended(
-            unpack_bits(self.codes.view(np.uint8), self.scheme.value.bits, columns).reshape(self.shape)
-        )
+        narrow = unpack_bits(self.codes.view(np.uint8), self.scheme.value.bits, (self.shape or (1,))[-1])
+        return self.extended(narrow.reshape(self.shape))
 
     def extended(self, narrow: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Codes in the low bits of each byte, as the native store would hold them."""
@@ -135,7 +121,7 @@ class Stored:
 
     @cached_property
     def matrix(self) -> Blocks:
-        return _as_matrix(self.scheme, self.shape, (self.codes, *self.qparams.widened), merge=False)
+        return _as_matrix(self.scheme, self.shape, self.codes, self.qparams.widened, merge=False)
 
     @property
     def nbytes(self) -> int:
@@ -144,8 +130,8 @@ class Stored:
     def dequantize(self) -> NDArray[np.float32]:
         out = np.empty(self.shape, np.float32)
         if out.size:
-            matrix = _as_matrix(self.scheme, self.shape, (self.codes, *self.qparams.widened), merge=True)
-            run(blocks.dequantize, *_tiles(matrix), matrix, kernel_format(self.scheme.value), out.ravel())
+            matrix = _as_matrix(self.scheme, self.shape, self.codes, self.qparams.widened, merge=True)
+            run(blocks.dequantize, *_tiles(matrix), matrix, out.ravel())
         return out
 
 
@@ -159,21 +145,16 @@ def quantize(array: NDArray[Any], scheme: QuantScheme, qparams: QParamsArray | N
     if scheme.store is QuantStore.U32 and x.size:
         stored[..., -1] = 0
     grid, affine = scheme.grid_shape(array.shape), scheme.mode is QuantMode.AFFINE
-    scales: NDArray[np.float32]
-    zero_points: NDArray[np.int32]
+    grids: tuple[NDArray[Any], ...]
     if qparams is None:
-        scales, zero_points = (
-            np.empty(math.prod(grid), np.float32),
-            np.zeros(math.prod(grid) * affine, np.int32),
-        )
+        grids = np.empty(math.prod(grid), np.float32), np.zeros(math.prod(grid) * affine, np.int32)
     else:
-        scales, zero_points = np.array(qparams.widened[0]), np.array(qparams.widened[1])
+        grids = tuple(map(np.array, qparams.widened))
+    scales, zero_points = grids
     if not x.size:
         scales[:] = 1
-    elif not _encode(
-        x, _as_matrix(scheme, array.shape, (stored, scales, zero_points), True), scheme, qparams is None
-    ):
-        raise not_finite(array, _WHAT)
+    elif not _encode(x, _as_matrix(scheme, array.shape, stored, grids, True), scheme, qparams is None):
+        raise not_finite(array, "The tensor")
     if qparams is None:
         if (failed := zero_points == blocks.NO_ZERO_POINT).any():
             raise InputError(
@@ -187,25 +168,22 @@ def quantize(array: NDArray[Any], scheme: QuantScheme, qparams: QParamsArray | N
 
 def _encode(x: NDArray[np.float32], matrix: Blocks, scheme: QuantScheme, fit: bool) -> bool:
     """Fill `matrix`, and say whether all of `x` was finite."""
-    rules = kernel_format(scheme.value), _scale_rule(scheme.value, scheme.scale, scheme.mode)
+    rule = _scale_rule(scheme.value, scheme.scale, scheme.mode)
+    if fit and matrix.scales.size == matrix.grid_rows.size * matrix.grid_columns and matrix.width <= _TASK:
+        whole_blocks = _tiles(matrix, math.lcm(matrix.width, codes.STEP))
+        return not run(blocks.quantize, *whole_blocks, matrix, rule, x, MEASURE | FIT | ENCODE)
     if fit:
-        whole_blocks = math.lcm(matrix.width, codes.STEP)
-        if matrix.scales.size == matrix.grid_rows.size * matrix.grid_columns and matrix.width <= _TASK:
-            return not run(
-                blocks.quantize, *_tiles(matrix, whole_blocks), matrix, *rules, x, MEASURE | FIT | ENCODE
-            )
-        _measure(x, matrix, rules)
-        blocks.fit(matrix, *rules)
-    return not run(blocks.quantize, *_tiles(matrix), matrix, *rules, x, ENCODE)
+        _measure(x, matrix, rule)
+        blocks.fit(matrix, rule)
+    return not run(blocks.quantize, *_tiles(matrix), matrix, rule, x, ENCODE)
 
 
-def _measure(x: NDArray[np.float32], matrix: Blocks, rules: tuple[codes.Format, ScaleRule]) -> None:
+def _measure(x: NDArray[np.float32], matrix: Blocks, rule: ScaleRule) -> None:
     """Gather the extremes of blocks that are large or span rows. No two tasks may share a block."""
     rows, target = matrix.grid_rows.size, matrix
     if matrix.grid_columns > 1:
-        columns = (
-            max(-(-matrix.grid_columns // (2 * thread_count())), _LEAST_STRIPE // matrix.width) * matrix.width
-        )
+        stripe = max(-(-matrix.grid_columns // (2 * thread_count())), _LEAST_STRIPE // matrix.width)
+        columns = stripe * matrix.width
         tiling = Tiling(rows, columns, -(-matrix.columns // columns), columns)
         tasks = tiling.across
     else:  # each piece of each row counts as a block, and these are combined afterwards
@@ -217,7 +195,7 @@ def _measure(x: NDArray[np.float32], matrix: Blocks, rules: tuple[codes.Format, 
         tasks, tiling = _tiles(matrix, _TASK)
     for grid in (matrix, target):
         grid.scales.view(np.int32)[:], grid.zero_points[:] = -(2**31), 2**31 - 1
-    run(blocks.quantize, tasks, tiling, target, *rules, x, MEASURE)
+    run(blocks.quantize, tasks, tiling, target, rule, x, MEASURE)
     if target is not matrix:
         cells = np.repeat(matrix.grid_rows, target.grid_columns)
         np.maximum.at(matrix.scales.view(np.int32), cells, target.scales.view(np.int32))

@@ -130,7 +130,7 @@ def _load(path: Path, name: str, kind: int, data: NDArray[np.uint8], shape: Shap
 
 
 def _blocks(tensor: Stored, kind: int) -> NDArray[np.uint8]:
-    codes = tensor.to_bytes().reshape(-1, GGUF_BLOCK)
+    codes: NDArray[Any] = tensor.to_bytes().reshape(-1, GGUF_BLOCK)
     if kind in _FLIP:
         codes = ((codes[:, :16] & 15) | (codes[:, 16:] << 4)) ^ _FLIP[kind]
     return np.hstack([tensor.qparams.scales.reshape(-1, 1).view(np.uint8), codes])

@@ -1,5 +1,6 @@
 """NumPy's .npz archives, an array at a time."""
 
+import logging
 import zipfile
 from collections.abc import Mapping
 from functools import partial
@@ -34,6 +35,7 @@ def write(path: Path, entries: Mapping[str, Entry]) -> None:
         for name, entry in entries.items():
             array = np.asarray(entry.load())
             if array.dtype.type.__module__ == "ml_dtypes":  # NumPy would read these back as raw bytes
+                logging.getLogger(__name__).info("%r is written as float32, not %s.", name, array.dtype)
                 array = array.astype(np.float32)
             with zipped.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as stream:
                 np.save(stream, array, allow_pickle=False)

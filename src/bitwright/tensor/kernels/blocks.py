@@ -20,17 +20,17 @@ _AHEAD = 4096  # values; about what is measured at once, so the next piece arriv
 class Blocks(NamedTuple):
     """A quantized matrix. Row `r` takes its scales from row `grid_rows[r]` of the grid."""
 
-    codes: NDArray[np.uint8]
-    scales: NDArray[np.float32]
-    zero_points: NDArray[np.int32]
-    grid_rows: NDArray[np.int64]
+    codes: NDArray[np.uint8]  # (row * row_bytes)
+    scales: NDArray[np.float32]  # (grid row * grid_columns)
+    zero_points: NDArray[np.int32]  # the same, or empty unless affine
+    grid_rows: NDArray[np.int64]  # (row)
     columns: int
     row_bytes: int
     grid_columns: int
-    width: int
-    bits: int
-    """What one code takes in `codes`."""
+    width: int  # of a block
+    bits: int  # what one code takes in `codes`
     affine: bool
+    form: Format
 
 
 class ScaleRule(NamedTuple):
@@ -65,7 +65,7 @@ def _ordered(bits: Value) -> Value:
 Step = Callable[[Value, Value | None, Value | int, Value | int, Value, Value | None], None]
 
 
-def _walk(matrix: Any, form: Any, row: Value, start: Value, stop: Value, step: Step) -> None:
+def _walk(matrix: Any, row: Value, start: Value, stop: Value, step: Step) -> None:
     """Call `step(at, count, kind, bits, scale, zero_point)` along a row. The usual formats get own loops."""
     first = start // matrix.width
     cell, edge = Variable(_first_cell(matrix, row) + first), Variable((first + 1) * matrix.width)
@@ -77,7 +77,7 @@ def _walk(matrix: Any, form: Any, row: Value, start: Value, stop: Value, step: S
         edge.value = crossed.select(edge.value + matrix.width, edge.value)
         return cell.value
 
-    def plain(kind: int, bits: int) -> None:
+    def specialized(kind: int, bits: int) -> None:
         def body(at: Value, count: Value | None) -> None:
             step(at, count, kind, bits, (matrix.scales + advance(at)).load(), None)
 
@@ -106,7 +106,7 @@ def _walk(matrix: Any, form: Any, row: Value, start: Value, stop: Value, step: S
                 lane_by_lane,
             ),
         )
-        step(at, count, form.kind, matrix.bits, scale.value, zero.value)
+        step(at, count, matrix.form.kind, matrix.bits, scale.value, zero.value)
 
     def any_format() -> None:
         with steps(start, stop, STEP) as at:
@@ -116,28 +116,26 @@ def _walk(matrix: Any, form: Any, row: Value, start: Value, stop: Value, step: S
         if not usual:
             return any_format()
         kind, bits = usual[0]
-        matches = aligned & (matrix.affine ^ True) & form.kind.equals(kind) & matrix.bits.equals(bits)
-        choose(matches, lambda: plain(kind, bits), lambda: dispatch(usual[1:]))
+        matches = aligned & (matrix.affine ^ True) & matrix.form.kind.equals(kind) & matrix.bits.equals(bits)
+        choose(matches, lambda: specialized(kind, bits), lambda: dispatch(usual[1:]))
 
     dispatch([(INTEGER, 8), (INTEGER, 4), (FLOAT, 8), (FLOAT, 4), (TABLE, 4)])
 
 
 @routine()
-def decode_span(
-    matrix: Any, form: Any, row: Value, start: Value, stop: Value, out: Pointer, to: Value
-) -> None:
+def decode_span(matrix: Any, row: Value, start: Value, stop: Value, out: Pointer, to: Value) -> None:
     """Write columns `start` (a multiple of 16) to `stop` of a row, from `out[to]` on."""
     source, target = matrix.codes + row * matrix.row_bytes, out + (to - start)
 
     def step(at: Value, count: Value | None, kind: Any, bits: Any, scale: Value, zero: Value | None) -> None:
-        values = codes.decode(form, kind, codes.load_codes(source, at, count, bits), scale, zero)
+        values = codes.decode(matrix.form, kind, codes.load_codes(source, at, count, bits), scale, zero)
         (target + at).store(values, count)
 
-    _walk(matrix, form, row, start, stop, step)
+    _walk(matrix, row, start, stop, step)
 
 
 @routine("boolean")
-def _encode_span(matrix: Any, form: Any, row: Value, start: Value, stop: Value, x: Pointer) -> Value:
+def _encode_span(matrix: Any, row: Value, start: Value, stop: Value, x: Pointer) -> Value:
     """Returns whether every value was finite."""
     source, target = x + row * matrix.columns, matrix.codes + row * matrix.row_bytes
     peak = Variable(constant([0] * STEP, "i4"))
@@ -146,9 +144,9 @@ def _encode_span(matrix: Any, form: Any, row: Value, start: Value, stop: Value, 
         (source + at + _AHEAD).prefetch()
         values = (source + at).load(STEP, count)
         peak.value = peak.value.at_least(values.view("i4") & MAGNITUDE)
-        codes.store_codes(target, at, count, bits, codes.encode(form, kind, values, scale, zero))
+        codes.store_codes(target, at, count, bits, codes.encode(matrix.form, kind, values, scale, zero))
 
-    _walk(matrix, form, row, start, stop, step)
+    _walk(matrix, row, start, stop, step)
     return peak.value.fold(Value.at_least) < EXPONENT
 
 
@@ -200,7 +198,7 @@ def _measure_span(matrix: Any, row: Value, start: Value, stop: Value, x: Pointer
 
 
 @routine()
-def _fit_cells(matrix: Any, form: Any, rule: Any, start: Value, stop: Value) -> None:
+def _fit_cells(matrix: Any, rule: Any, start: Value, stop: Value) -> None:
     """Replace extremes with scales and zero points."""
 
     def stored(scale: Value, extent: Value) -> Value:
@@ -221,35 +219,32 @@ def _fit_cells(matrix: Any, form: Any, rule: Any, start: Value, stop: Value) -> 
 
         def affine() -> None:
             low = _ordered(zero_points.load(8, count)).view("f4")
-            spread = ((high.to("f8") - low) / (form.high - form.low)).to("f4")
+            spread = ((high.to("f8") - low) / (matrix.form.high - matrix.form.low)).to("f4")
             scale = (low < high).select(spread, low.apply("fabs"))
             rounded_up = ((scale.view("i4") + 0x7FFFFF) & EXPONENT).view("f4")
             scale = stored(power_of_two.select(rounded_up, scale), high.at_least(low * -1))
             origin = (low / scale).apply("rint")
             fits = origin.apply("fabs") < 2**31 - 128
             scales.store(scale, count)
-            zero_point = form.low.to("i4") - fits.select(origin, 0).to("i4")
+            zero_point = matrix.form.low.to("i4") - fits.select(origin, 0).to("i4")
             zero_points.store(fits.select(zero_point, NO_ZERO_POINT), count)
 
         choose(matrix.affine, affine, symmetric)
 
 
 @vector_kernel()
-def fit(matrix: Blocks, form: Format, rule: ScaleRule) -> None:
-    _fit_cells(matrix, form, rule, 0, matrix.scales.size)
+def fit(matrix: Blocks, rule: ScaleRule) -> None:
+    _fit_cells(matrix, rule, 0, matrix.scales.size)
 
 
 @vector_kernel()
 def quantize(
-    work: Work,
-    tiling: Tiling,
-    matrix: Blocks,
-    form: Format,
-    rule: ScaleRule,
-    x: NDArray[np.float32],
-    stages: int,
+    work: Work, tiling: Tiling, matrix: Blocks, rule: ScaleRule, x: NDArray[np.float32], stages: int
 ) -> None:
-    """Run the chosen stages on each piece while it is in the cache. Flags values that are not finite."""
+    """Run the chosen stages on each piece while it is in the cache. Flags values that are not finite.
+
+    `x` is the matrix of values, flat.
+    """
     task = first_task(work)
     while task >= 0:
         top, left = task // tiling.across * tiling.rows, task % tiling.across * tiling.columns
@@ -263,19 +258,20 @@ def quantize(
                 if stages & FIT:
                     cell = row * matrix.grid_columns
                     last = cell + (stop - 1) // matrix.width
-                    _fit_cells(matrix, form, rule, cell + start // matrix.width, last + 1)
-                if stages & ENCODE and not _encode_span(matrix, form, row, start, stop, x):
+                    _fit_cells(matrix, rule, cell + start // matrix.width, last + 1)
+                if stages & ENCODE and not _encode_span(matrix, row, start, stop, x):
                     raise_flag(work)
                 start = stop
         task = next_task(work)
 
 
 @vector_kernel()
-def dequantize(work: Work, tiling: Tiling, matrix: Blocks, form: Format, out: NDArray[np.float32]) -> None:
+def dequantize(work: Work, tiling: Tiling, matrix: Blocks, out: NDArray[np.float32]) -> None:
+    """`out` is the matrix of values, flat."""
     task = first_task(work)
     while task >= 0:
         top, left = task // tiling.across * tiling.rows, task % tiling.across * tiling.columns
         right = min(left + tiling.columns, matrix.columns)
         for row in range(top, min(top + tiling.rows, matrix.grid_rows.size)):
-            decode_span(matrix, form, row, left, right, out, row * matrix.columns + left)
+            decode_span(matrix, row, left, right, out, row * matrix.columns + left)
         task = next_task(work)

@@ -2,6 +2,7 @@
 
 A vector is held as in `dot`, in fixed point with a scale for each group of 32, here as two int16 digits.
 Widening the codes as they are read takes fewer cycles than transposing them, or turning them into floats.
+Affine codes, and int8 vectors, take `dot`'s path for bytes, which adds in another order.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +12,12 @@ from numpy.typing import NDArray
 
 from bitwright.tensor.kernels import instructions as cpu
 from bitwright.tensor.kernels.blocks import Blocks
-from bitwright.tensor.kernels.dot import FRACTION_BITS, GROUP, scale_group
+from bitwright.tensor.kernels.dot import FRACTION_BITS, GROUP, Span, scale_group
 from bitwright.tensor.kernels.simd import Pointer, Value, Variable, constant, routine, steps, when
 from bitwright.tensor.kernels.threads import Work, first_task, next_task, vector_kernel
 
 _STREAMS = 4  # rows read side by side: one stream alone cannot keep the memory busy
-_AHEAD = 1024
+_AHEAD = 1024  # bytes to prefetch in each stream, which makes a page in all, as in `dot`
 _LOW_BITS = 8
 _LARGEST = 2 ** (FRACTION_BITS + 1) - 1  # a lane's four products with -128 must fit in int32
 
@@ -24,10 +25,10 @@ _LARGEST = 2 ** (FRACTION_BITS + 1) - 1  # a lane's four products with -128 must
 class Split(NamedTuple):
     """Vectors, one a row. Each group has its low digits, then its high ones."""
 
-    digits: NDArray[np.int16]
-    scales: NDArray[np.float32]
-    blocks: NDArray[np.int64]
-    """Each group's block in a row of the matrix."""
+    digits: NDArray[np.int16]  # (vector, group * 64)
+    scales: NDArray[np.float32]  # (vector, group)
+    blocks: NDArray[np.int64]  # (group): its block in a row of the matrix
+    usable: bool  # whether this kernel can take the values
 
 
 @routine()
@@ -38,10 +39,8 @@ def _split_group(whole: Pointer, out: Pointer) -> None:
 
 
 @vector_kernel(_nrt=True)
-def split(
-    x: NDArray[np.float32], width: int
-) -> tuple[NDArray[np.int16], NDArray[np.float32], NDArray[np.int64], bool]:
-    """The fields of `Split` for the rows of `x`, and whether this kernel can take them."""
+def split(x: NDArray[np.float32], width: int) -> tuple[Any, ...]:
+    """The fields of `Split` for `x` (vector, column), and blocks of this `width`."""
     count, columns = x.shape
     groups = (columns - 1) // GROUP + 1
     digits, scales = np.empty((count, 2 * GROUP * groups), np.int16), np.empty((count, groups), np.float32)
@@ -65,17 +64,10 @@ def _group_sums(codes: Pointer, count: Value | None, digits: list[Value]) -> Val
 
 @routine()
 def _dot_rows(
-    matrix: Any,
-    first: Value,
-    gap: Value,
-    last: Value,
-    digits: Pointer,
-    group_scales: Pointer,
-    blocks: Pointer,
-    out: Pointer,
+    matrix: Any, span: Any, digits: Pointer, group_scales: Pointer, blocks: Pointer, out: Pointer
 ) -> None:
-    """The products with the rows `first`, `first + gap` and so on, none of them past `last`."""
-    rows = [(first + gap * stream).at_most(last) for stream in range(_STREAMS)]
+    """One vector's products with the rows of a `Span`."""
+    rows = [(span.first + span.gap * stream).at_most(span.last) for stream in range(_STREAMS)]
     sources = [matrix.codes + row * matrix.row_bytes for row in rows]
     scales = [matrix.scales + (matrix.grid_rows + row).load() * matrix.grid_columns for row in rows]
     totals = [Variable(constant([0] * 8, "f4")) for _ in rows]
@@ -100,12 +92,13 @@ def _dot_rows(
 
 @vector_kernel()
 def byte_dot(work: Work, rows: int, matrix: Blocks, x: Split, out: NDArray[np.float32]) -> None:
-    """Each vector's products are a row of `out`."""
+    """`out` is (vector, row). A task is `rows` rows."""
     task = first_task(work)
     while task >= 0:
         top, last = task * rows, min((task + 1) * rows, out.shape[1]) - 1
         gap = (last - top) // _STREAMS + 1
         for vector in range(len(out)):
             for row in range(top, top + gap):
-                _dot_rows(matrix, row, gap, last, x.digits[vector], x.scales[vector], x.blocks, out[vector])
+                span = Span(row, gap, last)
+                _dot_rows(matrix, span, x.digits[vector], x.scales[vector], x.blocks, out[vector])
         task = next_task(work)

@@ -33,7 +33,7 @@ GROUP = 32
 BYTES, NIBBLES, E2M1 = range(3)
 _UNIT_BYTES = 128
 _STREAMS = {BYTES: 4, NIBBLES: 1, E2M1: 1}  # rows read side by side: one cannot keep the memory busy
-_AHEAD = 4096  # bytes, over all the streams
+_AHEAD = 4096  # bytes to prefetch, over all the streams: a page, chosen by hand
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _OFFSETS = {BYTES: 0, NIBBLES: 8, E2M1: 12}  # added to each weight, to make it unsigned
 FRACTION_BITS = 21  # with the leading bit and the sign, all that lets a lane's sum fit in int32
@@ -76,9 +76,19 @@ class Plan(NamedTuple):
 class Vectors(NamedTuple):
     """Reordered vectors, one a row."""
 
-    digits: NDArray[np.int8]
-    scales: NDArray[np.float32]
-    block_sums: NDArray[np.float32]
+    digits: NDArray[np.int8]  # (vector, unit * line * line_bytes)
+    scales: NDArray[np.float32]  # (vector, unit * lane)
+    block_sums: NDArray[np.float32]  # (vector, block)
+    number: int
+    usable: bool  # whether these kernels can take the values
+
+
+class Span(NamedTuple):
+    """The rows that are read side by side: `first`, `first + gap` and so on, none of them past `last`."""
+
+    first: int
+    gap: int
+    last: int
 
 
 def plan(layout: int, integer: bool, columns: int, width: int) -> Plan:
@@ -132,10 +142,8 @@ def _split_unit(how: Any, whole: Pointer, size: Value, out: Pointer) -> None:
 
 
 @vector_kernel(_nrt=True)
-def reorder(
-    x: NDArray[np.float32], how: Plan, width: int
-) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32], bool]:
-    """The fields of `Vectors` for the rows of `x`, and whether these kernels can take them."""
+def reorder(x: NDArray[np.float32], how: Plan, width: int) -> tuple[Any, ...]:
+    """The fields of `Vectors` for `x` (vector, column), and blocks of this `width`."""
     count, columns = x.shape
     unit, stride = how.order.size, how.digits.lines * how.digits.line_bytes
     digits = np.empty((count, how.units * stride), np.int8)
@@ -143,19 +151,18 @@ def reorder(
     sums = np.zeros((count, (columns - 1) // width + 1), np.float32)
     whole = np.zeros(how.units * unit, np.int32)
     group_scales = np.zeros(whole.size // GROUP, np.float32)
+    integer = how.digits.lines == 1
     for row in range(count):
         for at in range(0, columns, GROUP):
-            scale = scale_group(
-                x[row, at:], columns - at, how.digits.lines == 1, whole[at:], sums[row, at // width :]
-            )
+            scale = scale_group(x[row, at:], columns - at, integer, whole[at:], sums[row, at // width :])
             if np.isnan(scale):
-                return digits, scales, sums, False
+                return digits, scales, sums, count, False
             group_scales[at // GROUP] = scale / how.gain
         for lane in range(how.groups.size):
             scales[row, lane] = group_scales[how.groups[lane]]
         for u in range(how.units):
             _split_unit(how, whole[u * unit :], unit, digits[row, u * stride :])
-    return digits, scales, sums, True
+    return digits, scales, sums, count, True
 
 
 def _transposed(loads: list[Value]) -> list[Value]:
@@ -175,9 +182,8 @@ def _transposed(loads: list[Value]) -> list[Value]:
 def _byte_sums(words: list[Value], x: Pointer, digits: Digits) -> Value:
     if digits.lines == 1:
         products = (cpu.signed_pair_products(word, (x + 32 * i).load(32)) for i, word in enumerate(words))
-        return reduce(
-            Value.__add__, (cpu.word_products(pairs, constant([1] * 16, "i2")) for pairs in products)
-        ).to("f4")
+        wide = (cpu.word_products(pairs, constant([1] * 16, "i2")) for pairs in products)
+        return reduce(Value.__add__, wide).to("f4")
     planes = [plane for word in words for plane in (word.view("i2") << 8, word.view("i2") & -256)]
     sums: dict[int, Value] = {}
     for i, plane in enumerate(planes):
@@ -213,31 +219,15 @@ def _zero_point_term(matrix: Any, first_cell: Value, block_sums: Pointer) -> Val
     return total.value
 
 
-class _Sizes(NamedTuple):
-    codes: int
-    scales: int
-    vectors: int
-
-
 @routine()
 def _dot_rows(
-    layout: int,
-    integer: int,
-    matrix: Any,
-    how: Any,
-    x: Any,
-    sizes: Any,
-    first: Value,
-    gap: Value,
-    last: Value,
-    vector: Value,
-    out: Pointer,
+    layout: int, integer: int, matrix: Any, how: Any, x: Any, span: Any, vector: Value, out: Pointer
 ) -> None:
-    """One vector's products with the rows `first`, `first + gap` and so on, none of them past `last`."""
+    """One vector's products with the rows of a `Span`."""
     digits, streams = _digits(layout, integer), _STREAMS[layout]
     rows, cells, totals = stack("i8", streams), stack("i8", streams), stack("f4", 8 * streams)
     with steps(0, streams) as stream:
-        row = (first + stream * gap).at_most(last)
+        row = (span.first + stream * span.gap).at_most(span.last)
         (rows + stream).store(row)
         (cells + stream).store((matrix.grid_rows + row).load() * matrix.grid_columns)
         (totals + stream * 8).store(constant([0] * 8, "f4"))
@@ -248,9 +238,9 @@ def _dot_rows(
             cell = (cells + stream).load() + (how.first_blocks + u).load()
             for line in (0, 64):
                 (matrix.codes + byte + (_AHEAD // streams + line)).prefetch()
-            room = [sizes.codes - byte - 32 * j if guarded else None for j in range(4)]
+            room = [matrix.codes.size - byte - 32 * j if guarded else None for j in range(4)]
             loads = [(matrix.codes + byte + 32 * j).load(32, room[j]) for j in range(4)]
-            nearby = (matrix.scales + cell).load(8, sizes.scales - cell if guarded else None)
+            nearby = (matrix.scales + cell).load(8, matrix.scales.size - cell if guarded else None)
             here = vector * how.units + u
             scales = cpu.look_up_floats(nearby, (how.blocks + u * 8).load(8)) * (x.scales + here * 8).load(8)
             words, unit = _transposed(loads), x.digits + here * (digits.lines * digits.line_bytes)
@@ -262,13 +252,13 @@ def _dot_rows(
             (totals + stream * 8).store((totals + stream * 8).load(8) + sums * scales)
 
     # Reading on into the next row is harmless, since the vector is 0 there. Reading past the array is not.
-    inside = sizes.codes >= (rows + (streams - 1)).load() * matrix.row_bytes + how.units * _UNIT_BYTES
-    inside &= sizes.scales >= (cells + (streams - 1)).load() + matrix.grid_columns + 7
+    inside = matrix.codes.size >= (rows + (streams - 1)).load() * matrix.row_bytes + how.units * _UNIT_BYTES
+    inside &= matrix.scales.size >= (cells + (streams - 1)).load() + matrix.grid_columns + 7
     choose(inside, lambda: sweep(False), lambda: sweep(True))
     with steps(0, streams) as stream:
         term = _zero_point_term(matrix, (cells + stream).load(), x.block_sums + vector * matrix.grid_columns)
         total = ((totals + stream * 8).load(8) - term).fold(Value.__add__)
-        (out + (rows + stream).load() * sizes.vectors + vector).store(total)
+        (out + (rows + stream).load() * x.number + vector).store(total)
 
 
 @cache
@@ -278,14 +268,14 @@ def dot_kernel(layout: int, integer: int) -> Callable[..., None]:
 
     @vector_kernel(f"_{layout}_{integer}")
     def dot(work: Work, rows: int, matrix: Blocks, how: Plan, x: Vectors, out: NDArray[np.float32]) -> None:
-        sizes = _Sizes(matrix.codes.size, matrix.scales.size, out.shape[1])
+        """`out` is (row, vector). A task is `rows` rows."""
         task = first_task(work)
         while task >= 0:
-            top, last = task * rows, min((task + 1) * rows, out.shape[0]) - 1
+            top, last = task * rows, min((task + 1) * rows, len(out)) - 1
             gap = (last - top) // streams + 1
-            for vector in range(sizes.vectors):
+            for vector in range(x.number):
                 for row in range(top, top + gap):
-                    _dot_rows(layout, integer, matrix, how, x, sizes, row, gap, last, vector, out)
+                    _dot_rows(layout, integer, matrix, how, x, Span(row, gap, last), vector, out)
             task = next_task(work)
 
     return dot

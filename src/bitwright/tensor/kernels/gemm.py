@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.tensor.kernels.blocks import Blocks, decode_span
-from bitwright.tensor.kernels.codes import Format, round_float
+from bitwright.tensor.kernels.codes import round_float
 from bitwright.tensor.kernels.simd import (
     Pointer,
     Value,
@@ -26,11 +26,9 @@ from bitwright.tensor.kernels.threads import Work, first_task, next_task, vector
 
 Floats = NDArray[np.float32]
 _TILE_ROWS, _TILE_COLUMNS = 6, 16  # twelve AVX2 registers of sums, which leaves four for the operands
-DEPTH = 256
-PANEL = 48
-BAND = 256
+# Chosen by hand, so that a strip stays in the first-level cache, and a panel and a band in the second.
+DEPTH, PANEL, BAND, SPAN = 256, 48, 256, 1024
 SCRATCH = DEPTH * (PANEL + BAND)
-SPAN = 1024
 
 
 class Accumulator(NamedTuple):
@@ -41,14 +39,18 @@ class Accumulator(NamedTuple):
     most: np.float32
 
 
-class Operand(NamedTuple):
-    """A float matrix of `depth` by `width`, in either order."""
+class Product(NamedTuple):
+    """The matrix, or its transpose, times `x`, added to `out`."""
 
-    values: Floats
+    matrix: Blocks
+    transposed: bool
+    x: Floats  # (depth, width), flat, in either order
     depth: int
     width: int
     depth_stride: int
     width_stride: int
+    accumulator: Accumulator
+    out: Floats  # (output, width), flat
 
 
 def _narrowed(total: Value, accumulator: Any) -> Value:
@@ -64,7 +66,7 @@ def _add_narrow(total: Value, term: Value, accumulator: Any) -> Value:
 
 @vector_kernel()
 def narrow_sums(terms: Floats, accumulator: Accumulator, out: Floats) -> None:
-    """Add the rows of `terms` to `out`, in order."""
+    """Add the rows of `terms` (row, column) to `out` (column), in order."""
     for row in range(terms.shape[0]):
         for column in range(terms.shape[1]):
             out[column] = _add_narrow(out[column], terms[row, column], accumulator)
@@ -87,17 +89,10 @@ def _tile_sums(
 
 @routine()
 def _tile(
-    panel: Pointer,
-    strip: Pointer,
-    out: Pointer,
-    transposed: Value,
-    depth: Value,
-    rows: Value,
-    columns: Value,
-    stride: Value,
-    accumulator: Any,
+    job: Any, panel: Pointer, strip: Pointer, depth: Value, top: Value, rows: Value, left: Value
 ) -> None:
-    """Add six rows of the panel times a strip of sixteen columns to `out`."""
+    """Add six rows of the panel times a strip of sixteen columns to the output, at `top` and `left`."""
+    out, stride, columns = job.out + top * job.width + left, job.width, job.width - left
     spilled = stack("f4", _TILE_ROWS * _TILE_COLUMNS)
 
     def wide(row_stride: int, depth_stride: int) -> None:
@@ -107,40 +102,35 @@ def _tile(
         apart(partial(_tile_sums, row_stride, depth_stride), panel, strip, depth, spilled)
         with steps(0, rows.at_most(_TILE_ROWS)) as line:
             target = out + stride * line
-            target.store(
-                target.load(_TILE_COLUMNS, columns) + (spilled + line * _TILE_COLUMNS).load(_TILE_COLUMNS),
-                columns,
-            )
+            sums = (spilled + line * _TILE_COLUMNS).load(_TILE_COLUMNS)
+            target.store(target.load(_TILE_COLUMNS, columns) + sums, columns)
 
     def narrow() -> None:
         with steps(0, rows.at_most(_TILE_ROWS)) as row:
             total = Variable((out + stride * row).load(_TILE_COLUMNS, columns))
             with steps(0, depth) as k:
-                weight = (panel + transposed.select(k * PANEL + row, row * DEPTH + k)).load()
+                weight = (panel + job.transposed.select(k * PANEL + row, row * DEPTH + k)).load()
                 term = (strip + k * _TILE_COLUMNS).load(_TILE_COLUMNS) * weight
-                total.value = _narrowed(total.value + term, accumulator)
+                total.value = _narrowed(total.value + term, job.accumulator)
             (out + stride * row).store(total.value, columns)
 
-    choose(
-        accumulator.mantissa < 23,
-        narrow,
-        lambda: choose(transposed, lambda: wide(1, PANEL), lambda: wide(DEPTH, 1)),
-    )
+    in_float32 = partial(choose, job.transposed, partial(wide, 1, PANEL), partial(wide, DEPTH, 1))
+    choose(job.accumulator.mantissa < 23, narrow, in_float32)
 
 
 @routine()
-def _pack_strip(x: Any, first: Value, depth: Value, column: Value, strip: Pointer) -> None:
-    source, count = x.values + first * x.depth_stride + column * x.width_stride, x.width - column
+def _pack_strip(job: Any, first: Value, depth: Value, column: Value, strip: Pointer) -> None:
+    source, count = job.x + first * job.depth_stride + column * job.width_stride, job.width - column
 
     def by_rows() -> None:
         with steps(0, depth) as k:
-            (strip + k * _TILE_COLUMNS).store((source + k * x.depth_stride).load(_TILE_COLUMNS, count))
+            (strip + k * _TILE_COLUMNS).store((source + k * job.depth_stride).load(_TILE_COLUMNS, count))
 
     def by_columns() -> None:
         with steps(0, count.at_most(_TILE_COLUMNS)) as j, steps(0, depth) as k:
-            (strip + k * _TILE_COLUMNS + j).store((source + j * x.width_stride + k).load())
+            (strip + k * _TILE_COLUMNS + j).store((source + j * job.width_stride + k).load())
 
-    choose(x.width_stride.equals(1), by_rows, by_columns)
+    choose(job.width_stride.equals(1), by_rows, by_columns)
 
 
 @routine()
@@ -151,28 +141,19 @@ def _prefetch_span(matrix: Any, row: Value, start: Value, stop: Value) -> None:
 
 
 @vector_kernel()
-def multiply(
-    work: Work,
-    scratch: Floats,
-    share: int,
-    matrix: Blocks,
-    form: Format,
-    transposed: bool,
-    x: Operand,
-    accumulator: Accumulator,
-    out: Floats,
-) -> None:
-    """Add the matrix, or its transpose, times `x` to the flat `out`. A task is `share` rows of one band."""
-    outputs, bands = out.size // x.width, (x.width - 1) // BAND + 1
+def multiply(work: Work, scratch: Floats, share: int, job: Product) -> None:
+    """A task is `share` outputs of one band."""
+    matrix, transposed = job.matrix, job.transposed
+    outputs, bands = job.out.size // job.width, (job.width - 1) // BAND + 1
     panel, strips = scratch[: PANEL * DEPTH], scratch[PANEL * DEPTH :]
     task = first_task(work)
     while task >= 0:
         begin, left = task // bands * share, task % bands * BAND
-        end, right = min(begin + share, outputs), min(left + BAND, x.width)
-        for k in range(0, x.depth, DEPTH):
-            depth = min(DEPTH, x.depth - k)
+        end, right = min(begin + share, outputs), min(left + BAND, job.width)
+        for k in range(0, job.depth, DEPTH):
+            depth = min(DEPTH, job.depth - k)
             for column in range(left, right, _TILE_COLUMNS):
-                _pack_strip(x, k, depth, column, strips[(column - left) * DEPTH :])
+                _pack_strip(job, k, depth, column, strips[(column - left) * DEPTH :])
             for top in range(begin, end, PANEL):
                 rows = min(PANEL, end - top)
                 first, count, start, length = (k, depth, top, rows) if transposed else (top, rows, k, depth)
@@ -180,25 +161,12 @@ def multiply(
                     if first + i + 8 < matrix.grid_rows.size:
                         _prefetch_span(matrix, first + i + 8, start, start + length)
                     to = i * (PANEL if transposed else DEPTH)
-                    decode_span(matrix, form, first + i, start, start + length, panel, to)
+                    decode_span(matrix, first + i, start, start + length, panel, to)
                 for row in range(0, rows, _TILE_ROWS):
                     weights = panel[row if transposed else row * DEPTH :]
                     for column in range(left, right, _TILE_COLUMNS):
-                        strip, target = (
-                            strips[(column - left) * DEPTH :],
-                            out[(top + row) * x.width + column :],
-                        )
-                        _tile(
-                            weights,
-                            strip,
-                            target,
-                            transposed,
-                            depth,
-                            rows - row,
-                            right - column,
-                            x.width,
-                            accumulator,
-                        )
+                        strip = strips[(column - left) * DEPTH :]
+                        _tile(job, weights, strip, depth, top + row, rows - row, column)
         task = next_task(work)
 
 
@@ -206,33 +174,23 @@ def multiply(
 def _dot(a: Pointer, b: Pointer, count: Value) -> Value:
     total = Variable(constant([0] * 32, "f4"))
     with steps(0, count, 32) as at:
-        total.value = (
-            (a + at).load(32, count - at).apply("fmuladd", (b + at).load(32, count - at), total.value)
-        )
+        left, right = ((each + at).load(32, count - at) for each in (a, b))
+        total.value = left.apply("fmuladd", right, total.value)
     return total.value.fold(Value.__add__)
 
 
 @routine()
 def _add_multiple(out: Pointer, values: Pointer, factor: Value, count: Value) -> None:
     with steps(0, count, 32) as at:
-        left = count - at
-        (out + at).store(
-            (values + at).load(32, left).apply("fmuladd", factor, (out + at).load(32, left)), left
-        )
+        terms, sums = ((each + at).load(32, count - at) for each in (values, out))
+        (out + at).store(terms.apply("fmuladd", factor, sums), count - at)
 
 
 @vector_kernel()
 def multiply_few(
-    work: Work,
-    scratch: Floats,
-    share: int,
-    matrix: Blocks,
-    form: Format,
-    transposed: bool,
-    x: Floats,
-    out: Floats,
+    work: Work, scratch: Floats, share: int, matrix: Blocks, transposed: bool, x: Floats, out: Floats
 ) -> None:
-    """The same for a few vectors, which are the rows of `x` and of `out`. A task is `share` outputs."""
+    """The same for a few vectors `x` (vector, depth), into (vector, output). A task is `share` outputs."""
     task = first_task(work)
     while task >= 0:
         begin, end = task * share, min((task + 1) * share, out.shape[1])
@@ -242,7 +200,7 @@ def multiply_few(
                 stop = min(start + SPAN, right)
                 if row + 4 < bottom:
                     _prefetch_span(matrix, row + 4, start, stop)
-                decode_span(matrix, form, row, start, stop, scratch, 0)
+                decode_span(matrix, row, start, stop, scratch, 0)
                 for vector in range(x.shape[0]):
                     if transposed:
                         _add_multiple(out[vector, start:], scratch, x[vector, row], stop - start)

@@ -1,5 +1,6 @@
 """Numba's decorators with this project's settings, typed, and the scalar rounding rule."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -17,7 +18,8 @@ def kernel_with(**options: Any) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         try:
             return cast(F, numba.njit(cache=True, **settings)(function))
-        except RuntimeError:  # no folder can be written, so each process compiles for itself
+        except RuntimeError as error:  # no folder can be written
+            logging.getLogger(__name__).info("Each process will compile for itself: %s.", error)
             return cast(F, numba.njit(**settings)(function))
 
     return decorate

@@ -157,6 +157,9 @@ class Value:
 class Pointer:
     """The elements of a contiguous array. With a `count`, only that many lanes touch memory."""
 
+    size: Value
+    """The number of elements, known only for a whole array that a routine was given."""
+
     def __init__(self, raw: Any, dtype: Any) -> None:
         self.dtype = np.dtype(dtype)
         self.raw = builder().bitcast(raw, llvm_type(dtype).as_pointer())
@@ -190,6 +193,13 @@ class Pointer:
             self.store(value)
         with when(count < value.lanes):
             cgutils.raw_memcpy(builder(), self.raw, Variable(value).slot, count.raw, self.dtype.itemsize)
+
+    def atomic_load(self) -> Value:
+        return Value(builder().load_atomic(self.raw, "acquire", 8), self.dtype)
+
+    def atomic_add(self, amount: Value | int) -> Value:
+        """Returns the int64 that was there before."""
+        return Value(builder().atomic_rmw("add", self.raw, index(amount).raw, "seq_cst"), self.dtype)
 
     def prefetch(self) -> None:
         """A hint, which is harmless at any address."""
@@ -269,7 +279,10 @@ def apart(emit: Callable[..., None], *arguments: "Value | Pointer") -> None:
 
 def _wrap(kind: Any, raw: Any) -> Any:
     if isinstance(kind, types.Array):
-        return Pointer(_emitting.get()[0].make_array(kind)(*_emitting.get(), raw).data, str(kind.dtype))
+        array = _emitting.get()[0].make_array(kind)(*_emitting.get(), raw)
+        pointer = Pointer(array.data, str(kind.dtype))
+        pointer.size = Value(array.nitems, "i8")
+        return pointer
     if isinstance(kind, types.BaseNamedTuple):
         members = map(_wrap, kind.types, cgutils.unpack_tuple(builder(), raw))
         return SimpleNamespace(**dict(zip(kind.fields, members, strict=True)))

@@ -5,6 +5,7 @@ and never waits for a helper to wake. Unlike Numba's `parallel=True`, this is qu
 after a fork and when several threads call it.
 """
 
+import logging
 import os
 import threading
 import time
@@ -20,11 +21,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.tensor.kernels.jit import F, kernel_with
-from bitwright.tensor.kernels.simd import Pointer, Value, builder, index, routine
+from bitwright.tensor.kernels.simd import Pointer, Value, routine
 
 Work = NDArray[np.int64]
 _CLAIMED, _FINISHED, _TOTAL, _FLAG, _SEATS = range(5)
-_SPINS = 200_000
+_SPINS = 200_000  # chosen by hand: about as long as the last task takes, after which the caller sleeps
 # Numba notices a change only in a kernel's own file, and these kernels are assembled from several.
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
@@ -39,12 +40,8 @@ def vector_kernel(variant: str = "", **options: Any) -> Callable[[F], F]:
     return decorate
 
 
-def _add(slot: Pointer, amount: int) -> Value:
-    return Value(builder().atomic_rmw("add", slot.raw, index(amount).raw, "acq_rel"), "i8")
-
-
 def _claim(work: Pointer) -> Value:
-    task = _add(work + _CLAIMED, 1)
+    task = (work + _CLAIMED).atomic_add(1)
     return (task < (work + _TOTAL).load()).select(task, -1)
 
 
@@ -56,24 +53,24 @@ def first_task(work: Pointer) -> Value:
 
 @routine("int64")
 def next_task(work: Pointer) -> Value:
-    _add(work + _FINISHED, 1)
+    (work + _FINISHED).atomic_add(1)
     return _claim(work)
 
 
 @routine("int64")
 def take_seat(work: Pointer) -> Value:
     """A number for this thread, below `crew_size(tasks)`."""
-    return _add(work + _SEATS, 1)
+    return (work + _SEATS).atomic_add(1)
 
 
 @routine()
 def raise_flag(work: Pointer) -> None:
-    _add(work + _FLAG, 1)
+    (work + _FLAG).atomic_add(1)
 
 
 @routine("int64")
 def _finished(work: Pointer) -> Value:
-    return Value(builder().load_atomic((work + _FINISHED).raw, "acquire", 8), "i8")
+    return (work + _FINISHED).atomic_load()
 
 
 # Holding the GIL for this short wait spares the caller from sleeping to get it back.
@@ -108,10 +105,12 @@ class _Helpers:
         self.started = 0
 
     def offer(self, job: Callable[[], None], copies: int) -> None:
-        with suppress(RuntimeError):  # no thread can be started, so the caller does the work alone
+        try:
             while self.started < copies:
                 threading.Thread(target=self.serve, name="bitwright-kernels", daemon=True).start()
                 self.started += 1
+        except RuntimeError as error:
+            logging.getLogger(__name__).info("The kernel runs on %d threads: %s.", self.started + 1, error)
         for _ in range(min(copies, self.started)):
             self.jobs.put(job)
 

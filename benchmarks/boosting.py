@@ -242,7 +242,9 @@ def child_ranks(rows, trees):
     schema = Schema(tuple(map(str, range(28))), classes=(0, 1))
     cluster.allgather(None)
     start = time.perf_counter()
-    result = train(data, [], schema, Settings("binary", trees, num_leaves=63), Execution(1, cluster))
+    result = train(
+        data, [], schema, Settings("binary", n_estimators=trees, num_leaves=63), Execution(1, cluster)
+    )
     seconds, values = time.perf_counter() - start, [tree.value.tolist() for tree in result.ensemble.trees]
     if cluster.is_root:
         print(json.dumps({"seconds": seconds, "values": values, **vars(result.traffic)}))

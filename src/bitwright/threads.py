@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Self, TypeVar
@@ -12,6 +12,7 @@ R = TypeVar("R")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Whole batches side by side use cores better than one batch split up, but each costs its own memory.
+# The limit was chosen by hand.
 WORKERS = min(CORES, 4)
 
 
@@ -22,15 +23,15 @@ class Pool:
         self.size = size
         self.executor = ThreadPoolExecutor(size, thread_name_prefix="bitwright")
 
-    def map(self, task: Callable[[int], T], count: int) -> list[T]:
-        """`task` of each number below `count`. The caller works too, which spares short tasks a handover."""
-        numbers = iter(range(count))
-        results: dict[int, T] = {}
+    def map(self, task: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """`task` of each item. The caller works too, which spares short tasks a handover."""
+        numbers = iter(range(count := len(items)))
+        results: dict[int, R] = {}
 
         def drain() -> None:
             try:
                 for number in numbers:
-                    results[number] = task(number)
+                    results[number] = task(items[number])
             finally:
                 for _ in numbers:  # after an error or an interrupt, leave nothing for the others
                     pass

@@ -1,5 +1,6 @@
 """The learner against LightGBM's float training, and against plain NumPy."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from sklearn import metrics
 
 from bitwright import GradientStats, InputError, boost
 from bitwright.boost import Classifier, Ranker, Regressor, losses
+from bitwright.boost.settings import Settings
 
 
 def table(rows, width=6, seed=0):
@@ -220,7 +222,6 @@ def test_any_two_values_can_be_told_apart(column):
 
 def test_bins_are_even_and_a_heavy_value_gets_its_own():
     from bitwright.boost.binning import find_bins
-    from bitwright.boost.settings import Settings
     from bitwright.cluster import SOLO
 
     rng = np.random.default_rng(0)
@@ -294,3 +295,23 @@ def test_kernels_stay_in_bounds(tmp_path):
     """Compiles every kernel again with bounds checks, which takes about a minute."""
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=checked, check=True)
+
+
+def test_settings_are_checked_once_and_then_fixed():
+    settings = Settings("L2", num_leaves=np.int8(5), learning_rate=1)
+    assert (settings.objective, type(settings.num_leaves), type(settings.learning_rate)) == (
+        "regression",
+        int,
+        float,
+    )
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        settings.num_leaves = 7
+    with pytest.raises(InputError, match="num_leaves is 1"):
+        dataclasses.replace(settings, num_leaves=1)
+
+
+def test_categories_beyond_the_bins_are_logged(caplog):
+    x = np.arange(200.0)[:, None] % 10
+    with caplog.at_level("INFO", "bitwright"):
+        Regressor(n_estimators=1, max_bin=4).fit(x, x[:, 0], categorical_feature=[0])
+    assert "All but 4 categories of 'Column_0'" in caplog.text

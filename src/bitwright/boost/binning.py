@@ -1,5 +1,6 @@
 """From feature values to one byte each."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -16,17 +17,16 @@ from bitwright.threads import Pool
 MAX_CATEGORY = (1 << 20) - 1
 """The largest code of a category. A split is stored as one bit for each code up to its largest."""
 _SAMPLE_STREAM = -1
-_COLUMNS_AT_ONCE = 8
+_COLUMNS_AT_ONCE = 8  # chosen by hand: fewer passes over the rows, against the memory of the sample
 
 
 @dataclass(frozen=True, eq=False)
 class Bins:
     """Feature f has `sizes[f]` bins for values, and then one for missing values."""
 
-    edges: Array
-    """A bin's largest value, or its category; padded with infinity to `SLOTS`."""
-    sizes: Array
-    categorical: Array
+    edges: Array  # (feature, SLOTS): a bin's largest value, or its category; padded with infinity
+    sizes: Array  # (feature)
+    categorical: Array  # (feature)
 
 
 @kernel
@@ -89,9 +89,11 @@ def _check_codes(column: Array, name: str) -> None:
             )
 
 
-def _commonest(values: Array, counts: Array, limit: int) -> Array:
+def _commonest(values: Array, counts: Array, limit: int, name: str) -> Array:
     """Negative codes count as missing, as in LightGBM."""
     values, counts = values[values >= 0], counts[values >= 0]
+    if len(values) > limit:
+        logging.getLogger(__name__).info("All but %d categories of %r count as missing.", limit, name)
     return np.sort(values[np.argsort(-counts, kind="stable")[:limit]])
 
 
@@ -102,7 +104,7 @@ def find_bins(
     settings: Settings,
     cluster: Cluster,
 ) -> Bins:
-    """Choose bins from a sample of all ranks' rows. Ranks exchange one column's value counts at a time."""
+    """Choose bins from a sample of all ranks' (row, feature). They exchange a column's counts at a time."""
     count, width = features.shape
     first_row, total = place(count, cluster)
     chosen = np.empty(count, np.bool_)
@@ -116,7 +118,7 @@ def find_bins(
             values, counts = _distinct(column.astype(kind), cluster)
             if feature in categorical:
                 _check_codes(features[:, feature], names[feature])
-                kept = _commonest(values, counts, settings.max_bin)
+                kept = _commonest(values, counts, settings.max_bin, names[feature])
                 edges[feature, : kept.size], sizes[feature] = kept, kept.size
             else:
                 sizes[feature] = _cut(
@@ -140,19 +142,19 @@ def float_block(features: Array, rows: slice) -> Array:
 
 
 def bin_columns(features: Array, bins: Bins, pool: Pool) -> Array:
-    """The binned table with one row for each feature, from which rows are partitioned."""
+    """From (row, feature) to the binned table as (feature, row), from which rows are partitioned."""
     count, width = features.shape
     columns = np.empty((width, count), np.uint8)
-    parts, heaps = blocks(count, max(256, (1 << 15) // width)), search_tree(bins.edges)
+    heaps = search_tree(bins.edges)
 
-    def assign(part: int) -> None:
-        values = float_block(features, parts[part])
-        _assign(values, heaps, bins.sizes, np.empty(len(values), np.int16), columns, parts[part].start)
+    def assign(rows: slice) -> None:
+        values = float_block(features, rows)
+        _assign(values, heaps, bins.sizes, np.empty(len(values), np.int16), columns, rows.start)
         for feature in np.flatnonzero(bins.categorical):
-            found = columns[feature, parts[part]]
+            found = columns[feature, rows]
             found[bins.edges[feature, found] != np.trunc(values[:, feature])] = bins.sizes[feature]
 
-    pool.map(assign, len(parts))
+    pool.map(assign, blocks(count, max(256, (1 << 15) // width)))
     return columns
 
 
@@ -162,12 +164,11 @@ def group_rows(columns: Array, pool: Pool) -> Array:
     groups = -(-width // GROUP_WIDTH)
     group_width = -(-width // (4 * groups)) * 4
     table = np.zeros((groups, count, group_width), np.uint8)
-    parts = blocks(count, 1 << 13)
 
-    def transpose(part: int) -> None:
+    def transpose(rows: slice) -> None:
         for group, features in enumerate(blocks(width, group_width)):
-            block = columns[features, parts[part]]
-            table[group, parts[part], : len(block)] = block.T
+            block = columns[features, rows]
+            table[group, rows, : len(block)] = block.T
 
-    pool.map(transpose, len(parts))
+    pool.map(transpose, blocks(count, 1 << 13))
     return table

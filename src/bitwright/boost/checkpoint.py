@@ -38,17 +38,11 @@ def _digest(values: Array, cluster: Cluster) -> int:
 
 
 def _fingerprint(sets: Sequence[Dataset], schema: Schema, settings: Settings, cluster: Cluster) -> str:
-    arrays = [
-        array
-        for data in sets
-        for array in (
-            data.features,
-            data.labels,
-            data.weights,
-            None if data.bounds is None else np.diff(data.bounds),
-        )
-    ]
-    digests = [None if array is None else _digest(array, cluster) for array in arrays]
+    digests = []
+    for data in sets:
+        sizes = None if data.bounds is None else np.diff(data.bounds)
+        arrays = data.features, data.labels, data.weights, sizes
+        digests += [None if array is None else _digest(array, cluster) for array in arrays]
     decisive = asdict(settings) | {"n_estimators": None}  # a resumed run may go on for longer
     return hashlib.sha256(json.dumps([digests, asdict(schema), decisive]).encode()).hexdigest()
 

@@ -9,23 +9,22 @@ import numpy as np
 from bitwright.boost.native import Array
 from bitwright.cluster import Cluster
 
-BLOCK = 1 << 16
+BLOCK = 1 << 16  # chosen by hand
 """Rows that one NumPy expression or kernel call handles, so that its temporaries stay small."""
+
+
+class RowValues(Protocol):
+    def __call__(self, rows: slice, /) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """Rows that follow those of the rank before. Labels and weights are float32."""
 
-    features: Array
-    labels: Array
-    weights: Array | None = None
-    bounds: Array | None = None
-    """Where each query's rows start, and where the last ends."""
-
-
-class RowValues(Protocol):
-    def __call__(self, rows: slice, /) -> Array: ...
+    features: Array  # (row, feature)
+    labels: Array  # (row)
+    weights: Array | None = None  # (row)
+    bounds: Array | None = None  # (query + 1): where each query's rows start, and where the last ends
 
 
 def blocks(count: int, size: int = BLOCK) -> list[slice]:
@@ -46,10 +45,9 @@ def fixed_point_unit(largest: float, count: int) -> float:
 def exact_sum(values: RowValues, count: int, cluster: Cluster) -> float:
     """Sum in fixed point, where order does not matter. The values are computed a block at a time."""
     parts = blocks(count)
-    kept = values(parts[0]) if len(parts) == 1 else None
 
     def part(rows: slice) -> Array:
-        return np.asarray(values(rows) if kept is None else kept, np.float64)
+        return np.asarray(values(rows), np.float64)
 
     largest = float(np.max([np.abs(part(rows)).max() for rows in parts], initial=0.0))
     reports = cluster.allgather((largest, count))

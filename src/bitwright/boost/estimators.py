@@ -11,12 +11,12 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from bitwright.boost.checkpoint import Checkpoint
 from bitwright.boost.dataset import Dataset, blocks
-from bitwright.boost.frames import Levels, encode, find_levels, is_frame, plain, positions
+from bitwright.boost.frames import Levels, as_label, encode, find_levels, is_frame, positions
 from bitwright.boost.metrics import evaluate
 from bitwright.boost.model import Model
 from bitwright.boost.native import Array
 from bitwright.boost.objectives import MAX_CLASSES, check_labels
-from bitwright.boost.settings import Settings, objective_name
+from bitwright.boost.settings import Parameters, Settings, objective_name
 from bitwright.boost.training import Execution, train
 from bitwright.boost.trees import Schema
 from bitwright.cluster import SOLO, Cluster, world
@@ -36,6 +36,13 @@ def _weights(values: Any, count: int) -> Array | None:
     return weights
 
 
+def _labels(y: Any, count: int, warn: bool = False) -> Array:
+    labels: Array = column_or_1d(y, warn=warn)
+    if len(labels) != count:
+        raise InputError(f"X has {count} rows and y has {len(labels)}. Give one label for each row.")
+    return labels
+
+
 def _bounds(group: Any, count: int) -> Array:
     sizes = np.asarray([count] * (count > 0) if group is None else group, np.float64)
     if sizes.ndim != 1 or sizes.sum() != count or (sizes < 1).any() or (sizes % 1).any():
@@ -44,33 +51,9 @@ def _bounds(group: Any, count: int) -> Array:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class _Estimator(BaseEstimator):  # type: ignore[misc]
+class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
     _objectives: ClassVar[tuple[str, ...]]
 
-    objective: str | None = None
-    n_estimators: int = Settings.n_estimators
-    learning_rate: float = Settings.learning_rate
-    num_leaves: int = Settings.num_leaves
-    max_depth: int = Settings.max_depth
-    min_child_samples: int = Settings.min_child_samples
-    min_child_weight: float = Settings.min_child_weight
-    min_split_gain: float = Settings.min_split_gain
-    reg_alpha: float = Settings.reg_alpha
-    reg_lambda: float = Settings.reg_lambda
-    subsample: float = Settings.subsample
-    subsample_freq: int = Settings.subsample_freq
-    colsample_bytree: float = Settings.colsample_bytree
-    max_bin: int = Settings.max_bin
-    min_data_in_bin: int = Settings.min_data_in_bin
-    subsample_for_bin: int = Settings.subsample_for_bin
-    cat_l2: float = Settings.cat_l2
-    cat_smooth: float = Settings.cat_smooth
-    max_cat_threshold: int = Settings.max_cat_threshold
-    max_cat_to_onehot: int = Settings.max_cat_to_onehot
-    min_data_per_group: int = Settings.min_data_per_group
-    num_grad_quant_bins: int = Settings.num_grad_quant_bins
-    adaptive_quant_bins: bool = Settings.adaptive_quant_bins
-    stochastic_rounding: bool = Settings.stochastic_rounding
     metric: str | None = None
     early_stopping_rounds: int | None = None
     importance_type: Literal["split", "gain"] = "split"
@@ -145,10 +128,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                     raise InputError(
                         f"{type(self).__name__} requires y to be passed, but the target y is None."
                     )
-                if len(y := column_or_1d(y, warn=True)) != len(matrix):
-                    raise InputError(
-                        f"X has {len(matrix)} rows and y has {len(y)}. Give one label for each row."
-                    )
+                y = _labels(y, len(matrix), warn=True)
                 if index == 0:
                     settings = self._settings(self._learn_labels(y, cluster), metric, cluster)
                 datasets.append(
@@ -179,7 +159,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             set() if isinstance(categorical, str) and categorical == "auto" else positions(categorical, names)
         )
         chosen |= {position for position, _ in levels}
-        classes = tuple(map(plain, getattr(self, "classes_", ())))
+        classes = tuple(map(as_label, getattr(self, "classes_", ())))
         return Schema(names, tuple(sorted(chosen)), levels, classes, named)
 
     def _scores(self, X: Any, raw_score: bool, num_iteration: int | None) -> Array:
@@ -198,7 +178,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         categorical_feature: Sequence[int | str] | Literal["auto"] = "auto",
         checkpoint: PathLike | None = None,
     ) -> Self:
-        """Train. Early stopping watches the last of `eval_set`. A run resumes from its `checkpoint`."""
+        """Train on `X` (row, feature) and `y` (row).
+
+        Early stopping watches the last of `eval_set`. A run resumes from its `checkpoint`.
+        """
         sets = [(X, y, sample_weight, None), *_validation_sets(eval_set, eval_sample_weight, None)]
         return self._fit(sets, categorical_feature, eval_metric, checkpoint)
 
@@ -334,9 +317,5 @@ class Ranker(_Estimator):
     def score(self, X: Any, y: Any, group: Any = None) -> float:
         """The mean over queries of NDCG at `eval_at`."""
         scores = self.predict(X).astype(np.float32)
-        if len(labels := column_or_1d(y)) != len(scores):
-            raise InputError(
-                f"X has {len(scores)} rows and y has {len(labels)}. Give one label for each row."
-            )
-        data = self._dataset(scores[:, None], labels, None, group, "lambdarank")
+        data = self._dataset(scores[:, None], _labels(y, len(scores)), None, group, "lambdarank")
         return evaluate(scores[None], data, Settings("lambdarank", eval_at=self.eval_at), SOLO)

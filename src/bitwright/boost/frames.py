@@ -19,7 +19,7 @@ def is_frame(data: object) -> bool:
     return hasattr(data, "iloc") and hasattr(data, "columns")
 
 
-def plain(value: Any) -> Label:
+def as_label(value: Any) -> Label:
     """A category or class as JSON can hold it."""
     value = value.item() if isinstance(value, np.generic) else value
     return value if type(value) in (str, int, float, bool) else str(value)
@@ -57,7 +57,7 @@ def find_levels(frame: Any, cluster: Cluster) -> Levels:
     found: dict[int, tuple[Label, ...] | set[str]] = {}
     for position, dtype in enumerate(frame.dtypes if is_frame(frame) else ()):
         if hasattr(dtype, "categories"):
-            found[position] = tuple(map(plain, dtype.categories))
+            found[position] = tuple(map(as_label, dtype.categories))
         elif texts := _text_levels(frame.iloc[:, position]):
             found[position] = texts
     ranks, levels = cluster.allgather(found), []
@@ -83,7 +83,7 @@ def encode(data: Any, levels: Levels) -> Any:
         if position in known:
             codes, values = column.factorize()
             lookup = Codebook(known[position])
-            matrix[:, position] = np.array([*(lookup(plain(each)) for each in values), np.nan])[codes]
+            matrix[:, position] = np.array([*(lookup(as_label(each)) for each in values), np.nan])[codes]
             continue
         try:
             if column.dtype.kind in "mMc":
@@ -109,7 +109,7 @@ def positions(keys: Sequence[int | str], names: tuple[str, ...]) -> set[int]:
 
 
 def as_matrix(data: Any, schema: Schema) -> Array:
-    """Rows to predict for. A frame's columns are matched by name, if training had names."""
+    """(row, feature) to predict for. A frame's columns are matched by name, if training had names."""
     if is_frame(data) and schema.named and tuple(data.columns) != schema.names:
         if missing := [name for name in schema.names if name not in data.columns]:
             raise InputError(

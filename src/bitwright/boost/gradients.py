@@ -9,14 +9,15 @@ from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 from numpy.typing import ArrayLike, NDArray
 
+from bitwright.boost.native import Array, kernel
 from bitwright.errors import InputError
-from bitwright.tensor.kernels.jit import inline, kernel_with, round_code
+from bitwright.tensor.kernels.jit import inline, round_code
+from bitwright.tensor.kernels.simd import Value, routine
 
-MAX_BINS = 64
+MAX_BINS = 64  # the largest power of two whose codes fit a signed byte
+BINS, BINS_WORDING = range(2, MAX_BINS + 1, 2), f"an even number from 2 to {MAX_BINS}"
 _MASK = (1 << 64) - 1
 
 
@@ -31,17 +32,12 @@ def stream_key(seed: int, *counters: int) -> np.uint64:
     return np.uint64(key)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _mix(_: Any, value: Any) -> Any:
+@routine("uint32")
+def _mix(bits: Value) -> Value:
     """MurmurHash3's 32-bit finalizer. Written in Numba, it would widen to 64 bits and vectorize badly."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits, word = arguments[0], arguments[0].type
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-            bits = builder.mul(builder.xor(bits, builder.lshr(bits, word(shift))), word(factor))
-        return bits
-
-    return types.uint32(types.uint32), emit
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = (bits ^ (bits >> shift)) * factor
+    return bits
 
 
 @inline
@@ -58,18 +54,18 @@ def _round_randomly(value: Any, bits: Any, low: Any, high: Any) -> Any:
     return min(max(floor + np.float32(draw < value - floor), low), high)
 
 
-@kernel_with(_nrt=False)
+@kernel
 def round_rows(
-    grad: NDArray[np.float32],
-    hess: NDArray[np.float32],
-    scales: tuple[float, float],
+    grad: Array,
+    hess: Array,
+    scales: Any,
     bins: int,
     stochastic: bool,
     key: np.uint64,
     first_row: int,
-    codes: NDArray[np.uint16],
+    codes: Array,
 ) -> None:
-    """Write each row's signed gradient code in the high byte, and its hessian code in the low byte."""
+    """Write each row's uint16: its signed gradient code in the high byte, its hessian code in the low."""
     grad_scale, hess_scale = np.float32(scales[0]), np.float32(scales[1])
     half, top, zero = np.float32(bins // 2), np.float32(bins), np.float32(0)
     for row in range(grad.size):
@@ -83,9 +79,9 @@ def round_rows(
         codes[row] = np.int32(g) * 256 + np.int32(h)
 
 
-def check_bins(bins: object, name: str = "bins") -> None:
-    if not isinstance(bins, Integral) or int(bins) not in range(2, MAX_BINS + 1, 2):
-        raise InputError(f"{name} is {bins!r}. Give an even number from 2 to {MAX_BINS}.")
+def _check_bins(bins: object) -> None:
+    if not isinstance(bins, Integral) or int(bins) not in BINS:
+        raise InputError(f"bins is {bins!r}. Give {BINS_WORDING}.")
 
 
 def _pair(gradients: ArrayLike, hessians: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -132,7 +128,7 @@ class GradientStats:
 
     def scales(self, bins: int = 4, constant_hessian: bool = False) -> tuple[float, float]:
         """The value of one step of a gradient's code, and of a hessian's."""
-        check_bins(bins)
+        _check_bins(bins)
         hess_steps = 1 if constant_hessian else int(bins)
         return self.max_abs_grad / (int(bins) // 2) or 1.0, self.max_hess / hess_steps or 1.0
 
@@ -166,15 +162,14 @@ class GradientStats:
         codes = np.empty(grad.size, np.uint16)
         key, stochastic = stream_key(seed, iteration), rounding == "stochastic"
         round_rows(g, h, (grad_scale, hess_scale), int(bins), stochastic, key, int(first_row), codes)
-        hess_codes = np.ones_like(codes) if constant_hessian else codes & 255
-        return (codes >> 8).astype(np.int8).reshape(grad.shape), hess_codes.astype(np.int8).reshape(
-            grad.shape
-        )
+        both = codes >> 8, np.ones_like(codes) if constant_hessian else codes & 255
+        grad_codes, hess_codes = (each.astype(np.int8).reshape(grad.shape) for each in both)
+        return grad_codes, hess_codes
 
     @staticmethod
     def rows_per_word(bins: int = 4, word_bits: Literal[32, 64] = 32) -> int:
         """How many rows' packed words can be added before they must be widened."""
-        check_bins(bins)
+        _check_bins(bins)
         return int(np.iinfo(_word_type(word_bits)).max >> word_bits // 2) // int(bins)
 
     @staticmethod

@@ -1,5 +1,6 @@
 """One tree from gradients: round them, grow on the codes, and renew the leaves from the unrounded values."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +22,9 @@ from bitwright.errors import InputError
 from bitwright.threads import Pool
 
 T = TypeVar("T")
-MAX_HISTOGRAM_BYTES = 1 << 34
+MAX_HISTOGRAM_BYTES = 1 << 34  # set by hand, to refuse a run before it exhausts memory
 _BAG_STREAM, _COLUMN_STREAM = -2, -3
+# Chosen by hand: the rows that judge a typical gradient, and the most for which the finest steps cost little.
 _PROBE_ROWS, _FEW_ROWS = 4096, 1 << 15
 _TINY = float(np.finfo(np.float32).tiny) * MAX_BINS
 
@@ -40,7 +42,7 @@ class Traffic:
 def shard_rows(count: int, threads: int) -> int:
     """The rows in a shard, such that every thread gets as many shards."""
     shards = -(-count // SHARD_ROWS)
-    if count >= 2048 * threads:
+    if count >= 2048 * threads:  # chosen by hand: fewer rows do not repay a thread
         shards = -(-shards // threads) * threads
     return max(1, -(-count // max(shards, 1)))
 
@@ -55,7 +57,7 @@ def add_tree(
 
 
 def replay(tree: Tree, bins: Bins, columns: Array, scores: Array, pool: Pool) -> None:
-    """Add a finished tree to the scores of binned rows."""
+    """Add a finished tree to the `scores` (row) of binned `columns` (feature, row)."""
     edges = bins.edges[tree.feature]
     masks = (edges <= tree.threshold[:, None]).astype(np.uint8)
     for node in np.flatnonzero(tree.kind & CATEGORICAL):
@@ -64,13 +66,13 @@ def replay(tree: Tree, bins: Bins, columns: Array, scores: Array, pool: Pool) ->
     divided = tree.left.copy()  # a node divides the leaf that is now its leftmost
     while (inner := divided >= 0).any():
         divided[inner] = divided[divided[inner]]
-    splits, shards = np.stack([~divided, tree.feature], axis=1), blocks(len(scores), SHARD_ROWS)
+    splits = np.stack([~divided, tree.feature], axis=1)
 
-    def add(shard: int) -> None:
-        entries = np.arange(shards[shard].stop - shards[shard].start, dtype=np.uint32) << 16
-        add_tree(splits, masks, tree.value, columns, entries, shards[shard].start, scores)
+    def add(rows: slice) -> None:
+        entries = np.arange(rows.stop - rows.start, dtype=np.uint32) << 16
+        add_tree(splits, masks, tree.value, columns, entries, rows.start, scores)
 
-    pool.map(add, len(shards))
+    pool.map(add, blocks(len(scores), SHARD_ROWS))
 
 
 class Grower:
@@ -130,12 +132,12 @@ class Grower:
         )
 
     def _each_shard(self, task: Callable[[int, slice], T]) -> list[T]:
-        return self._pool.map(lambda shard: task(shard, self.shards[shard]), len(self.shards))
+        return self._pool.map(lambda shard: task(shard, self.shards[shard]), range(len(self.shards)))
 
     def grow(
         self, grad: Array, hess: Array, stats: GradientStats, constant: bool, iteration: int, number: int
     ) -> Tree:
-        """The tree of this `number` in the model. `constant` says that all hessians are equal."""
+        """The model's tree of this `number`, from (row) arrays. `constant` says all hessians are equal."""
         stats = stats.merge(GradientStats(_TINY, _TINY))  # scales are float32
         bins = self._choose_bins(grad, hess, stats, constant)
         scales = stats.scales(bins, constant)
@@ -171,20 +173,17 @@ class Grower:
         bins = self._settings.num_grad_quant_bins
         if not self._settings.adaptive_quant_bins:
             return bins
-        if (
-            self._total_rows <= _FEW_ROWS
-        ):  # noise has no rows to average out over, and finer steps cost little
+        if self._total_rows <= _FEW_ROWS:  # noise has no rows to average out over
             return MAX_BINS
         stride = self._total_rows // _PROBE_ROWS | 1
         probe = slice(-self._first_row % stride, None, stride)
-        shares = (
-            np.abs(grad[probe]).astype(np.float64) / stats.max_abs_grad,
-            hess[probe].astype(np.float64) / stats.max_hess,
-        )
+        pairs = (grad, stats.max_abs_grad), (hess, stats.max_hess)
+        shares = (np.abs(values[probe]).astype(np.float64) / top for values, top in pairs)
         sums = self._cluster.allreduce(np.array([(share * 2**32).astype(np.int64).sum() for share in shares]))
         mean_grad, mean_hess = sums / 2**32 / -(-self._total_rows // stride)
         while bins < MAX_BINS and (bins * mean_grad < 1 or (bins * mean_hess < 1 and not constant)):
             if self._total_rows > GradientStats.rows_per_word(finer := min(2 * bins, MAX_BINS), 64):
+                logging.getLogger(__name__).info("Keeping %d gradient steps: more could overflow.", bins)
                 break
             bins = finer
         return bins
@@ -223,10 +222,8 @@ class Grower:
         rules["cat_smooth"] = settings.cat_smooth / hess_scale + 1e-9
         rules["min_hess"] = min(max(settings.min_child_weight / hess_scale, 1.0), 2.0**40)
         rules["min_gain"] = settings.min_split_gain * hess_scale / grad_scale**2 + 1e-9
-        rules["min_rows"], rules["min_group"] = (
-            max(settings.min_child_samples, 1),
-            settings.min_data_per_group,
-        )
+        rules["min_rows"] = max(settings.min_child_samples, 1)
+        rules["min_group"] = settings.min_data_per_group
         rules["max_categories"], rules["max_onehot"] = settings.max_cat_threshold, settings.max_cat_to_onehot
         rules["max_depth"] = settings.max_depth if settings.max_depth > 0 else settings.num_leaves
 
@@ -264,15 +261,12 @@ class Grower:
         if not space.sampled.all():  # the first feature gives the root its total
             wanted = np.repeat(space.sampled | (np.arange(space.sampled.size) == 0), np.diff(space.offsets))
         words = histogram[wanted]
-        if plan["counting"]:
-            sent = words.astype(np.int32)
-            histogram[wanted] = self._cluster.allreduce(sent)
-        elif space.leaves[plan["leaf"]]["rows"] <= plan["capacity"]:
+        if not plan["counting"] and space.leaves[plan["leaf"]]["rows"] <= plan["capacity"]:
             sent = ((words >> 16) + (words & 0xFFFF)).astype(np.int32)
             words = self._cluster.allreduce(sent).astype(np.int64)
             histogram[wanted] = (words >> 16 << 32) + (words & 0xFFFF)
         else:
-            sent = words
+            sent = words.astype(np.int32) if plan["counting"] else words
             histogram[wanted] = self._cluster.allreduce(sent)
         self.traffic.histograms += 1
         self.traffic.bins += 0 if plan["counting"] else sent.size

@@ -17,6 +17,7 @@ from bitwright.boost.native import (
     atomic_load,
     helper,
     kernel,
+    record,
     yield_processor,
 )
 from bitwright.boost.rows import partition
@@ -26,20 +27,14 @@ from bitwright.boost.splitting import split_categories, split_numbers
 START, HISTOGRAM, MERGE, SUM_HISTOGRAM, SEARCH, PARTITION, SUM_COUNT, FINISHED = range(8)
 # Places in `tickets`, each on a cache line of its own.
 CLAIMED, OFFERED, DONE, DISMISSED = range(0, 64, 16)
-_ROWS_PER_PART = 1024
-_SPINS = 2000
+# Chosen by hand: the rows that repay merging one more histogram, and the idle turns before a thread yields.
+_ROWS_PER_PART, _SPINS = 1024, 2000
 
-
-def _record(whole: str, real: str = "") -> np.dtype[Any]:
-    fields = [(name, "i8") for name in whole.split()] + [(name, "f8") for name in real.split()]
-    return np.dtype(fields, align=True)
-
-
-LEAF = _record("rows total tally least depth slot parent feature cut missing_left left", "gain")
+LEAF = record("rows total tally least depth slot parent feature cut missing_left left", "gain")
 """`total` and `left` are packed sums. `tally` and `least` are the leaf's size and a child's minimum."""
-NODE = _record("leaf feature cut missing_left left right", "gain")
+NODE = record("leaf feature cut missing_left left right", "gain")
 """A child is a node's index, or the complement of a leaf's."""
-PLAN = _record(
+PLAN = record(
     "step first_ticket leaves leaf sibling counting slot parts blocks left_rows shard_rows capacity solo"
 )
 """`leaf` gets a histogram, in `slot`, and `sibling` (or -1) gets one by subtraction."""
@@ -235,13 +230,9 @@ def _perform(space: Workspace, plan: Any, task: int, thread: int) -> None:
     elif plan.step == PARTITION:
         start = task * plan.shard_rows
         begin, end = space.spans[task, plan.leaf, 0], space.spans[task, plan.leaf, 1]
-        entries, column = (
-            space.entries[start + begin : start + end],
-            space.columns[space.leaves[plan.leaf].feature],
-        )
-        space.middles[task] = begin + partition(
-            entries, column[start:], space.leaf_masks[plan.leaf], space.scratch[thread]
-        )
+        entries, mask = space.entries[start + begin : start + end], space.leaf_masks[plan.leaf]
+        column = space.columns[space.leaves[plan.leaf].feature, start:]
+        space.middles[task] = begin + partition(entries, column, mask, space.scratch[thread])
     else:
         width = space.columns.shape[0]
         first, last = width * task // plan.blocks, width * (task + 1) // plan.blocks
@@ -269,9 +260,8 @@ def run(space: Workspace, thread: int) -> None:
             idle = 0
         elif thread == 0 and atomic_load(tickets, DONE) == offered:
             tasks = _advance(space, plan)
-            if plan.step == FINISHED or (
-                not plan.solo and (plan.step == SUM_COUNT or plan.step == SUM_HISTOGRAM)
-            ):
+            summing = plan.step == SUM_COUNT or plan.step == SUM_HISTOGRAM
+            if plan.step == FINISHED or (summing and not plan.solo):
                 return
             plan.first_ticket = offered
             atomic_add(tickets, OFFERED, tasks)

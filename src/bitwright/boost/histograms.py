@@ -14,7 +14,7 @@ from bitwright.tensor.kernels.jit import inline
 
 LOW = 0xFFFFFFFF
 """The hessian's half of a wide word."""
-_AHEAD = 16
+_AHEAD = 16  # rows to prefetch; chosen by hand, to cover the wait for memory
 
 
 @inline
@@ -37,7 +37,10 @@ def flush(narrow: Array, offsets: Array, wide: Array) -> None:
 def accumulate(
     entries: Array, begin: int, end: int, table: Array, start: int, width: int, counting: bool, narrow: Array
 ) -> None:
-    """Add a run of a shard's entries. With `counting`, each row adds 1 instead of its codes."""
+    """Add a run of a shard's entries. With `counting`, each row adds 1 instead of its codes.
+
+    `table` is (row, feature in the group), and `narrow` is (feature in the group * SLOTS).
+    """
     stride, last = table.shape[1], entries.size - 1
     base = start * stride
     for index in range(begin, end):
@@ -46,4 +49,4 @@ def accumulate(
         prefetch(table, coming + width - 1)
         entry = np.int64(entries[np.uint64(index)])
         word = 1 if counting else (np.int64(np.int8(entry >> 8)) << 16) + (entry & 255)
-        add_row(narrow, 0, table, base + (entry >> 16) * stride, (width + 3) >> 2, word)
+        add_row(narrow, table, base + (entry >> 16) * stride, (width + 3) >> 2, word)

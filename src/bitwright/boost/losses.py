@@ -2,6 +2,7 @@
 
 They use float32 arithmetic only, in a fixed order, and their own `exp`: a library's may differ in the last
 bit between processors, or between a vector loop and its remainder, and the model would then differ too.
+Arrays are (row), except that softmax's `scores`, `grad` and `hess` are (class, row).
 """
 
 from typing import Any
@@ -96,27 +97,13 @@ def _log2(x: float) -> float:
 
 
 @kernel
-def lambdas(
-    scores: Array,
-    labels: Array,
-    bounds: Array,
-    ideal: Array,
-    discounts: Array,
-    depth: int,
-    order: Array,
-    grad: Array,
-    hess: Array,
-) -> None:
+def lambdas(scores: Array, labels: Array, queries: Any, grad: Array, hess: Array) -> None:
     """LambdaRank for NDCG (Burges 2010), truncated at `depth`, with each query normalized as in LightGBM."""
+    bounds, ideal, discounts, depth, order = queries
     for query in range(ideal.size):
         begin, end = bounds[query], bounds[query + 1]
-        s, y, ranked, g, h = (
-            scores[begin:end],
-            labels[begin:end],
-            order[begin:end],
-            grad[begin:end],
-            hess[begin:end],
-        )
+        s, y, ranked = scores[begin:end], labels[begin:end], order[begin:end]
+        g, h = grad[begin:end], hess[begin:end]
         for row in range(s.size):
             g[row] = h[row] = 0
         if ideal[query] == 0:

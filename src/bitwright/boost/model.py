@@ -53,7 +53,10 @@ class Model:
     def predict(
         self, data: Any, raw_score: bool = False, num_iteration: int | None = None, n_jobs: int | None = None
     ) -> NDArray[np.float64]:
-        """One value a row, or for multiclass one a class. `num_iteration` uses only the first rounds."""
+        """From (row, feature) to (row), or for multiclass (row, class).
+
+        `num_iteration` uses only the first rounds.
+        """
         ensemble = self._ensemble
         rounds = min(int(num_iteration), self.rounds) if num_iteration and num_iteration > 0 else self.rounds
         matrix, threads = as_matrix(data, ensemble.schema), count_threads(n_jobs)

@@ -1,17 +1,15 @@
 """What the kernels need below Numba: atomics, prefetching and an unrolled histogram update."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from bitwright.tensor.kernels.instructions import look_up_floats
 from bitwright.tensor.kernels.jit import kernel_with
+from bitwright.tensor.kernels.simd import Pointer, Value, builder, call, index, routine
 
 Array = NDArray[Any]
 
@@ -24,116 +22,72 @@ GROUP_WIDTH = 32
 kernel = kernel_with(_nrt=False)
 helper = kernel_with(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
-_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+def record(whole: str, real: str = "") -> np.dtype[Any]:
+    """The type of a record that kernels can change in place, from the names of its int64s and float64s."""
+    fields = [(name, "i8") for name in whole.split()] + [(name, "f8") for name in real.split()]
+    return np.dtype(fields, align=True)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, position: int = 0) -> Any:
-    """The element at the flat index that follows an array among the arguments."""
-    array = context.make_array(signature.args[position])(context, builder, arguments[position])
-    return builder.gep(array.data, [arguments[position + 1]])
+@routine()
+def prefetch(array: Pointer, at: Value) -> None:
+    (array + at).prefetch()
 
 
-@_intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, arguments), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
-
-    return types.void(array, types.int64), emit
-
-
-@_intrinsic
-def add_row(_: Any, narrow: Any, start: Any, table: Any, index: Any, quads: Any, word: Any) -> Any:
-    """`narrow[start + j * SLOTS + table[index + j]] += word` for each j below `4 * quads`, with no loop.
+@routine()
+def add_row(narrow: Pointer, table: Pointer, at: Value, quads: Value, word: Value) -> None:
+    """`narrow[j * SLOTS + table[at + j]] += word` for each j below `4 * quads`, with no loop.
 
     Memory operations are the bottleneck, so four bins are read as one little-endian word.
     """
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        sums, bins = (_address(context, builder, signature, arguments, position) for position in (0, 2))
-        bins = builder.bitcast(bins, _I32.as_pointer())
-        steps = [builder.append_basic_block() for _ in range(GROUP_WIDTH // 4 + 1)]
-        jump = builder.switch(arguments[4], steps[0])
-        for quad in range(GROUP_WIDTH // 4):
-            jump.add_case(_I64(quad + 1), steps[quad + 1])
-            builder.position_at_end(steps[quad + 1])
-            four = builder.load(builder.gep(bins, [_I64(quad)]), align=1)
-            for byte in range(4):
-                chosen = builder.zext(builder.and_(builder.lshr(four, _I32(8 * byte)), _I32(255)), _I64)
-                cell = builder.gep(builder.gep(sums, [_I64((4 * quad + byte) * SLOTS)]), [chosen])
-                builder.store(builder.add(builder.load(cell), arguments[5]), cell)
-            builder.branch(steps[quad])
-        builder.position_at_end(steps[0])
-
-    return types.void(narrow, types.int64, table, types.int64, types.int64, types.int32), emit
+    bins, amount = (table + at).view("u4"), word.to("i4")
+    targets = [builder().append_basic_block() for _ in range(GROUP_WIDTH // 4 + 1)]
+    jump = builder().switch(index(quads).raw, targets[0])
+    for quad in range(GROUP_WIDTH // 4):
+        jump.add_case(index(quad + 1).raw, targets[quad + 1])
+        builder().position_at_end(targets[quad + 1])
+        four = (bins + quad).load()
+        for byte in range(4):
+            cell = narrow + (4 * quad + byte) * SLOTS + ((four >> 8 * byte) & 255)
+            cell.store(cell.load() + amount)
+        builder().branch(targets[quad])
+    builder().position_at_end(targets[0])
 
 
-@_intrinsic
-def permute_eight(_: Any, source: Any, start: Any, orders: Any, order: Any, target: Any, place: Any) -> Any:
+@routine()
+def permute_eight(
+    source: Pointer, start: Value, orders: Pointer, order: Value, target: Pointer, place: Value
+) -> None:
     """`target[place + j] = source[start + orders[order + j]]` for j below 8: one shuffle of 32-bit lanes."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(_I32, 8)
-        values, picks, out = (
-            builder.bitcast(_address(context, builder, signature, arguments, position), vector.as_pointer())
-            for position in (0, 2, 4)
-        )
-        values, picks = builder.load(values, align=4), builder.load(picks, align=4)
-        result = vector(None)
-        for lane in map(_I32, range(8)):
-            picked = builder.extract_element(values, builder.extract_element(picks, lane))
-            result = builder.insert_element(result, picked, lane)
-        builder.store(result, out, align=4)
-
-    return types.void(source, types.int64, orders, types.int64, target, types.int64), emit
+    lanes = look_up_floats((source + start).view("f4").load(8), (orders + order).load(8))
+    (target + place).store(lanes.view("u4"))
 
 
-@_intrinsic
-def atomic_load(_: Any, array: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(_address(context, builder, signature, arguments), "acquire", 8)
-
-    return types.int64(array, types.int64), emit
+@routine("int64")
+def atomic_load(array: Pointer, at: Value) -> Value:
+    return (array + at).atomic_load()
 
 
-@_intrinsic
-def atomic_add(_: Any, array: Any, index: Any, amount: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments)
-        return builder.atomic_rmw("add", address, arguments[2], "seq_cst")
-
-    return types.int64(array, types.int64, types.int64), emit
+@routine("int64")
+def atomic_add(array: Pointer, at: Value, amount: Value) -> Value:
+    return (array + at).atomic_add(amount)
 
 
-@_intrinsic
-def atomic_claim(_: Any, array: Any, index: Any, seen: Any) -> Any:
+@routine("boolean")
+def atomic_claim(array: Pointer, at: Value, seen: Value) -> Value:
     """Step a counter if it still holds `seen`, and say whether it did."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, old = _address(context, builder, signature, arguments), arguments[2]
-        return builder.extract_value(builder.cmpxchg(address, old, builder.add(old, _I64(1)), "seq_cst"), 1)
-
-    return types.boolean(array, types.int64, types.int64), emit
+    outcome = builder().cmpxchg((array + at).raw, seen.raw, (seen + 1).raw, "seq_cst")
+    return Value(builder().extract_value(outcome, 1), bool)
 
 
-@_intrinsic
-def yield_processor(_: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-        builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(_I32, []), name), [])
-
-    return types.void(), emit
+@routine()
+def yield_processor() -> None:
+    call("SwitchToThread" if sys.platform == "win32" else "sched_yield", ir.IntType(32))
 
 
-@_intrinsic
-def float_from_bits(_: Any, bits: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], ir.FloatType())
-
-    return types.float32(types.int32), emit
+@routine("float32")
+def float_from_bits(bits: Value) -> Value:
+    return bits.to("i4").view("f4")
 
 
 @helper
@@ -165,7 +119,7 @@ def search_tree(cuts: Array) -> Array:
 
 @helper
 def count_below(heap: Array, block: Array, feature: int, found: Array) -> None:
-    """For each row, how many of a `search_tree`'s cuts are below its value.
+    """For each row of `block` (row, feature), how many of a `search_tree`'s cuts are below its value.
 
     No branch depends on the data, and four rows go down together so that their loads overlap.
     """

@@ -15,12 +15,11 @@ from bitwright.cluster import Cluster
 from bitwright.errors import InputError
 from bitwright.threads import Pool
 
-MAX_RELEVANCE = 30
-MAX_CLASSES = 10_000
-_LARGEST = 1e30
+MAX_RELEVANCE = 30  # the top of LightGBM's default label_gain
+MAX_CLASSES = 10_000  # set by hand: more is surely not a column of classes
+_LARGEST = 1e30  # set by hand, to leave float32 room for sums
 _LABEL_RULES: dict[str, tuple[Callable[[Array], Array], str]] = {
-    "poisson": (lambda y: (y >= 0) & (y < _LARGEST), "a number from 0 to 1e30"),
-    "tweedie": (lambda y: (y >= 0) & (y < _LARGEST), "a number from 0 to 1e30"),
+    **dict.fromkeys(("poisson", "tweedie"), (lambda y: (y >= 0) & (y < _LARGEST), "a number from 0 to 1e30")),
     "lambdarank": (
         lambda y: np.isin(y, range(MAX_RELEVANCE + 1)),
         f"a whole number from 0 to {MAX_RELEVANCE}",
@@ -44,7 +43,7 @@ def discounts(count: int) -> Array:
 
 
 def query_gains(keys: Array, data: Dataset, depth: int) -> Array:
-    """Each query's DCG at `depth`, with its rows ranked by `keys`."""
+    """Each query's DCG at `depth`, with its rows ranked by `keys` (row)."""
     assert data.bounds is not None
     gains, order = np.empty(len(data.bounds) - 1), np.empty(len(keys), np.uint32)
     losses.query_gains(keys, data.labels, data.bounds, discounts(min(depth, len(keys))), order, gains)
@@ -91,7 +90,7 @@ class Gradients:
         if data.bounds is not None:
             queries, depth = self._queries[part], settings.lambdarank_truncation_level
             ranking = data.bounds[queries.start :], self._ideal[queries], self._discounts, depth, self._order
-            losses.lambdas(scores[0], data.labels, *ranking, self.grad[0], self.hess[0])
+            losses.lambdas(scores[0], data.labels, ranking, self.grad[0], self.hess[0])
         elif settings.objective == "binary":
             losses.logistic(s, y, g, h)
         elif settings.objective == "multiclass":
@@ -112,8 +111,8 @@ class Gradients:
         ]
 
     def update(self, scores: Array) -> list[GradientStats]:
-        """Compute them at these scores. Returns each output's maxima over all ranks."""
-        bits = self._pool.map(lambda part: self._fill(scores, part), len(self._parts))
+        """Compute them at `scores` (output, row). Returns each output's maxima over all ranks."""
+        bits = self._pool.map(lambda part: self._fill(scores, part), range(len(self._parts)))
         local = np.array(bits, np.int32).reshape(-1, 2, len(scores)).max(axis=0, initial=0).view(np.float32)
         if not np.isfinite(local).all():
             raise InputError(

@@ -12,15 +12,8 @@ from bitwright._version import __version__
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Tree
 
 _LINKS = {"binary": "Sigmoid", "multiclass": "Softmax", "poisson": "Exp", "tweedie": "Exp"}
-_NODE_FIELDS = (
-    "nodeids",
-    "modes",
-    "featureids",
-    "values",
-    "truenodeids",
-    "falsenodeids",
-    "missing_value_tracks_true",
-)
+# A node's fields, in order. Each is one attribute of the operator, a list over all nodes.
+_NODE_FIELDS = "treeids nodeids modes featureids values truenodeids falsenodeids missing_value_tracks_true"
 
 
 def _round_down(threshold: float) -> float:
@@ -38,9 +31,9 @@ def _add_tree(tree: Tree, number: int, output: int, fields: dict[str, list[Any]]
         node, parents = pending.pop()
         first = len(rows)
         for parent in parents:
-            rows[parent][4] = first
+            rows[parent][5] = first
         if node < 0:
-            rows.append([first, "LEAF", 0, 0.0, 0, 0, 0])
+            rows.append([number, first, "LEAF", 0, 0.0, 0, 0, 0])
             for name, value in (("treeids", number), ("nodeids", first), ("ids", output)):
                 fields[f"target_{name}"].append(value)
             fields["target_weights"].append(float(tree.value[~node]))
@@ -50,28 +43,20 @@ def _add_tree(tree: Tree, number: int, output: int, fields: dict[str, list[Any]]
         else:
             mode, values = "BRANCH_LEQ", [_round_down(float(tree.threshold[node]))]
         feature, missing_left = int(tree.feature[node]), int(tree.kind[node] == MISSING_LEFT)
-        rows += [
-            [at, mode, feature, value, 0, at + 1, missing_left] for at, value in enumerate(values, first)
-        ]
+        for at, cut in enumerate(values, first):
+            rows.append([number, at, mode, feature, cut, 0, at + 1, missing_left])
         pending += [(int(tree.left[node]), range(first, len(rows))), (int(tree.right[node]), range(0))]
-    for name, column in zip(_NODE_FIELDS, zip(*rows, strict=True), strict=True):
+    for name, column in zip(_NODE_FIELDS.split(), zip(*rows, strict=True), strict=True):
         fields[f"nodes_{name}"] += column
-    fields["nodes_treeids"] += [number] * len(rows)
 
 
 def to_onnx(ensemble: Ensemble) -> ModelProto:
     """Input `features` is float32 (row, feature), and output `prediction` is float32 (row, output)."""
     fields: dict[str, Any] = defaultdict(list)
+    fields["n_targets"] = ensemble.outputs
     for number, tree in enumerate(ensemble.trees):
         _add_tree(tree, number, number % ensemble.outputs, fields)
-    trees = helper.make_node(
-        "TreeEnsembleRegressor",
-        ["features"],
-        ["scores"],
-        domain="ai.onnx.ml",
-        n_targets=ensemble.outputs,
-        **fields,
-    )
+    trees = helper.make_node("TreeEnsembleRegressor", ["features"], ["scores"], domain="ai.onnx.ml", **fields)
     link = helper.make_node(_LINKS.get(ensemble.objective, "Identity"), ["scores"], ["prediction"])
     graph = helper.make_graph(
         [trees, link],

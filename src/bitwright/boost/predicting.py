@@ -16,6 +16,7 @@ from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
 from bitwright.tensor.kernels.jit import inline
 from bitwright.threads import Pool
 
+# Chosen by hand: rows whose ranks stay in the cache, and the limits beyond which walking is the faster.
 _BLOCK = 512
 _MIN_ROWS, _MAX_NODES, _MAX_WORDS = 16, 1023, 256
 _MISSING = 32767
@@ -107,10 +108,8 @@ def _walk(forest: Forest, tree: int, row: Array) -> Any:
 @helper
 def _rank_block(forest: Forest, block: Array, ranks: Array, found: Array) -> None:
     for place in range(forest.used.size):
-        cuts, feature = (
-            forest.cuts[forest.cut_starts[place] : forest.cut_starts[place + 1]],
-            forest.used[place],
-        )
+        cuts = forest.cuts[forest.cut_starts[place] : forest.cut_starts[place + 1]]
+        feature = forest.used[place]
         count_below(cuts, block, feature, found)
         for row in range(len(block)):
             ranks[place, row] = found[row] if block[row, feature] == block[row, feature] else _MISSING
@@ -163,10 +162,8 @@ def _predict(
         if sweeping:
             _rank_block(forest, block, ranks, at)
         for tree in range(trees):
-            values, sums = (
-                forest.value[forest.starts[tree] + tree :],
-                scores[tree % len(scores), first + start :],
-            )
+            values = forest.value[forest.starts[tree] + tree :]
+            sums = scores[tree % len(scores), first + start :]
             if sweeping and forest.sweepable[tree]:
                 _sweep(forest, tree, ranks, at[: len(block)])
                 for row in range(len(block)):
@@ -177,24 +174,16 @@ def _predict(
 
 
 def raw_scores(forest: Forest, trees: int, outputs: int, features: Array, threads: int) -> Array:
-    """The sum of the first `trees` trees, as (row, output)."""
+    """The sum of the first `trees` trees for `features` (row, feature), as (row, output)."""
     count, width = features.shape
     scores = np.zeros((outputs, count))
-    parts = blocks(count, _BLOCK * max(1, 256 // width))
 
-    def predict(part: int) -> None:
-        rows = float_block(features, parts[part])
+    def predict(part: slice) -> None:
+        rows = float_block(features, part)
         at = np.empty(min(_BLOCK, len(rows)), np.int16)
-        _predict(
-            forest,
-            trees,
-            rows,
-            np.empty((len(forest.used) + 2 * len(forest.coded), len(at)), np.int16),
-            at,
-            scores,
-            parts[part].start,
-        )
+        ranks = np.empty((len(forest.used) + 2 * len(forest.coded), len(at)), np.int16)
+        _predict(forest, trees, rows, ranks, at, scores, part.start)
 
     with Pool(threads) as pool:
-        pool.map(predict, len(parts))
+        pool.map(predict, blocks(count, _BLOCK * max(1, 256 // width)))
     return scores.T

@@ -2,6 +2,7 @@
 
 A shard is a run of at most 65,536 rows. Its list of entries is kept sorted by leaf. An entry is 32 bits: the
 row's number in the shard, then its gradient and hessian codes, which thus travel with the row at no cost.
+`spans` is (leaf, begin and end), `columns` (feature, row) and `masks` (node, bin).
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ from bitwright.boost.gradients import random_bits
 from bitwright.boost.native import Array, helper, kernel, permute_eight, prefetch
 
 SHARD_ROWS = 1 << 16
-_AHEAD = 64
+_AHEAD = 64  # entries to prefetch; chosen by hand, to cover the wait for memory
 
 # For each pattern of eight entries' sides: the order that puts the left ones first, and the right ones first.
 _SIDES = np.arange(256)[:, None] >> np.arange(8) & 1
@@ -74,7 +75,7 @@ def route(
 
 @kernel
 def sum_leaves(entries: Array, spans: Array, grad: Array, hess: Array, units: Array, sums: Array) -> None:
-    """Each leaf's unrounded gradients and hessians, summed in fixed point."""
+    """Each leaf's unrounded gradients and hessians, summed in fixed point into (leaf, 2)."""
     grad_unit, hess_unit = units[0], units[1]
     for leaf in range(sums.shape[0]):
         grad_sum = hess_sum = np.int64(0)

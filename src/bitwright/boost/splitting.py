@@ -1,6 +1,7 @@
 """The best split of one feature, from its histogram. The rules and their names follow LightGBM's.
 
 Everything is in units of the integer codes. A split is a packed sum of the bins that go left.
+`sums` and `tallies` are (bin), with the missing values last.
 `tallies` gives each bin's size in its low half: its exact count, or else its hessian as an estimate.
 """
 
@@ -9,26 +10,13 @@ from typing import Any
 import numpy as np
 
 from bitwright.boost.histograms import LOW
-from bitwright.boost.native import Array, helper, sort_descending
+from bitwright.boost.native import Array, helper, record, sort_descending
 from bitwright.tensor.kernels.jit import inline
 
-RULES = np.dtype(
-    [
-        *[
-            (name, np.float64)
-            for name in ("l1", "l2", "cat_l2", "cat_smooth", "rare", "min_hess", "min_gain")
-        ],
-        *[
-            (name, np.int64)
-            for name in ("min_rows", "min_group", "max_categories", "max_onehot", "max_depth")
-        ],
-    ],
-    align=True,
+RULES = record(
+    "min_rows min_group max_categories max_onehot max_depth", "l1 l2 cat_l2 cat_smooth rare min_hess min_gain"
 )
-SPLIT = np.dtype(
-    [("gain", np.float64), *[(name, np.int64) for name in ("feature", "cut", "missing_left", "left")]],
-    align=True,
-)
+SPLIT = record("cut missing_left left", "gain")
 
 
 @inline
@@ -101,11 +89,8 @@ def split_categories(
             tally += tallies[order[place]] & LOW
             group += tallies[order[place]] & LOW
             light = min(left & LOW, (total - left) & LOW) < rules.min_hess
-            if (
-                light
-                or min(tally, leaf.tally - tally) < leaf.least
-                or min(group, leaf.tally - tally) < min_group
-            ):
+            smaller, apart = min(tally, leaf.tally - tally), min(group, leaf.tally - tally)
+            if light or smaller < leaf.least or apart < min_group:
                 continue
             group = 0
             score = _score(left, total, rules.l1, l2)

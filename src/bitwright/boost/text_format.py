@@ -18,7 +18,7 @@ from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Schema, T
 from bitwright.errors import InputError
 
 VERSION = 1
-MAX_FILE_BYTES = 1 << 32
+MAX_FILE_BYTES = 1 << 32  # set by hand: a larger file is surely not a model
 _ZERO_IS_MISSING, _NAN_IS_MISSING = 4, 8
 _SCHEMA, _PANDAS = "bitwright:", "pandas_categorical:"
 
@@ -61,10 +61,10 @@ def _tree_text(number: int, tree: Tree) -> str:
     )
 
 
-def _plain_names(names: tuple[str, ...]) -> list[str]:
+def _lightgbm_names(names: tuple[str, ...]) -> list[str]:
     """LightGBM splits names at spaces, and refuses JSON's punctuation in them."""
-    plain = [re.sub(r'[\s\x00-\x1f\ud800-\udfff",:\[\]{}=]', "_", name) or "_" for name in names]
-    return plain if len(set(plain)) == len(plain) else [f"{name}_{index}" for index, name in enumerate(plain)]
+    safe = [re.sub(r'[\s\x00-\x1f\ud800-\udfff",:\[\]{}=]', "_", name) or "_" for name in names]
+    return safe if len(set(safe)) == len(safe) else [f"{name}_{index}" for index, name in enumerate(safe)]
 
 
 def to_text(ensemble: Ensemble) -> str:
@@ -74,18 +74,16 @@ def to_text(ensemble: Ensemble) -> str:
     head = (
         f"tree\nversion=v4\nnum_class={outputs}\nnum_tree_per_iteration={outputs}\nlabel_index=0\n"
         f"max_feature_idx={len(schema.names) - 1}\nobjective={ensemble.objective}{option}\n"
-        f"feature_names={' '.join(_plain_names(schema.names))}\n"
+        f"feature_names={' '.join(_lightgbm_names(schema.names))}\n"
         f"feature_infos={' '.join(['none'] * len(schema.names))}\n"
         f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
     )
-    ours, levels = (
-        json.dumps({"version": VERSION, **asdict(schema)}),
-        json.dumps([each for _, each in schema.levels]),
-    )
+    ours = json.dumps({"version": VERSION, **asdict(schema)})
+    levels = json.dumps([each for _, each in schema.levels])
     return f"{head}{''.join(trees)}end of trees\n\n{_SCHEMA}{ours}\n\n{_PANDAS}{levels}\n"
 
 
-def _require(condition: object, fault: str) -> None:
+def _require(condition: object, fault: str = "the schema is damaged") -> None:
     if not condition:
         raise ValueError(fault)
 
@@ -139,9 +137,7 @@ def _parse_tree(fields: dict[str, str], width: int) -> Tree:
 
 
 def _items(values: Any, *kinds: type) -> tuple[Any, ...]:
-    _require(
-        isinstance(values, list) and all(type(each) in kinds for each in values), "the schema is damaged"
-    )
+    _require(isinstance(values, list) and all(type(each) in kinds for each in values))
     return tuple(values)
 
 
@@ -169,10 +165,10 @@ def _parse_schema(tail: str, head: dict[str, str], classes: int, source: str) ->
         int(saved["table_width"]),
     )
     positions = (*schema.categorical, *_items([feature for feature, _ in levels], int))
-    _require(len(schema.names) == len(names) and len(schema.classes) == classes, "the schema is damaged")
-    _require(all(0 <= each < len(names) for each in positions), "the schema is damaged")
-    _require(all(0 <= each < schema.table_width for each in schema.columns), "the schema is damaged")
-    _require(len(schema.columns) in (0, len(names)), "the schema is damaged")
+    _require(len(schema.names) == len(names) and len(schema.classes) == classes)
+    _require(all(0 <= each < len(names) for each in positions))
+    _require(all(0 <= each < schema.table_width for each in schema.columns))
+    _require(len(schema.columns) in (0, len(names)))
     return schema
 
 
@@ -192,9 +188,9 @@ def from_text(text: str, source: str) -> Ensemble:
         )
         objective, *options = head["objective"].split()
         outputs = int(head["num_tree_per_iteration"])
-        plain = set(options) <= {"sigmoid:1", f"num_class:{outputs}"} and "average_output" not in head
+        usual = set(options) <= {"sigmoid:1", f"num_class:{outputs}"} and "average_output" not in head
         _require(
-            objective in OBJECTIVES and plain, f"the objective {head['objective'][:40]!r} is not supported"
+            objective in OBJECTIVES and usual, f"the objective {head['objective'][:40]!r} is not supported"
         )
         whole = 0 < outputs <= len(blocks) and len(blocks) % outputs == 0
         _require(whole and (outputs > 1) == (objective == "multiclass"), "the trees do not match the outputs")

@@ -74,7 +74,7 @@ def train(
     history: list[list[float]] = []
     if how.checkpoint:
         trees, history = how.checkpoint.open([data, *validation], schema, settings, cluster)
-    resumed = len(history)
+    resumed, blank = len(history), Ensemble((), settings.objective, outputs, schema)
 
     with Pool(count_threads(how.n_jobs, cluster)) as pool:
         start = starting_scores(data, settings.objective, outputs, cluster)
@@ -101,19 +101,13 @@ def train(
                 for table, score in zip(tables[1:], scores[1:], strict=True):
                     replay(tree, bins, table, score[output], pool)
                 trees.append(tree)
-            history.append(
-                [
-                    evaluate(score, each, settings, cluster)
-                    for score, each in zip(scores[1:], validation, strict=True)
-                ]
-            )
+            held_out = zip(scores[1:], validation, strict=True)
+            history.append([evaluate(score, each, settings, cluster) for score, each in held_out])
             if how.checkpoint and cluster.is_root:
-                how.checkpoint.save_if_due(
-                    Ensemble(tuple(trees), settings.objective, outputs, schema), history
-                )
+                how.checkpoint.save_if_due(replace(blank, trees=tuple(trees)), history)
             if how.watcher:
                 how.watcher(iteration + 1, metric, history[-1])
 
     kept = _best_rounds(history, metric) if patience else len(history)
-    ensemble = Ensemble(tuple(trees[: kept * outputs]), settings.objective, outputs, schema)
+    ensemble = replace(blank, trees=tuple(trees[: kept * outputs]))
     return Training(ensemble, metric, history, resumed, grower.traffic)

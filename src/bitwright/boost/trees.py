@@ -18,17 +18,16 @@ class Tree:
     threshold. A categorical node's threshold is the index of a bit set, and the categories in it go left.
     """
 
-    feature: Array
-    threshold: Array
-    kind: Array
-    left: Array
-    right: Array
-    gain: Array
-    value: Array
-    weight: Array
-    count: Array
-    set_bounds: Array
-    """Where each bit set starts in `set_words`, and where the last ends."""
+    feature: Array  # (node)
+    threshold: Array  # (node)
+    kind: Array  # (node)
+    left: Array  # (node)
+    right: Array  # (node)
+    gain: Array  # (node)
+    value: Array  # (leaf)
+    weight: Array  # (leaf)
+    count: Array  # (leaf)
+    set_bounds: Array  # (set + 1): where each bit set starts in `set_words`, and where the last ends
     set_words: Array
 
     def categories(self, node: int) -> Array:

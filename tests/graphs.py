@@ -93,6 +93,26 @@ def resnet(seed=0):
     return net.output(net.conv(x, 32, 32, 3, 3), "N", 32, 6, 6)
 
 
+def recurrent(seed=0, inputs=48, directions=2, hidden=64):
+    net = Net(seed)
+    x = net.op("Transpose", net.input("x", "N", 12, inputs), perm=[1, 0, 2])
+    w, r = (
+        net.weight(net.random(directions, 4 * hidden, n, scale=n**-0.5), name)
+        for name, n in (("w", inputs), ("r", hidden))
+    )
+    direction = "bidirectional" if directions == 2 else "forward"
+    y = net.op(
+        "LSTM",
+        x,
+        w,
+        r,
+        net.random(directions, 8 * hidden, scale=0.1),
+        hidden_size=hidden,
+        direction=direction,
+    )
+    return net.output(net.op("Transpose", y, perm=[2, 0, 1, 3]), "N", 12, directions, hidden)
+
+
 def language_model(seed=0, words=600, width=96):
     """A tied embedding around one feed-forward block."""
     net = Net(seed)

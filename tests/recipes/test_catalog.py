@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import onnx
 import pytest
-from graphs import Net, kernels, relative, run
+from graphs import Net, kernels, recurrent, relative, run
 from onnx import numpy_helper
 
 from bitwright.graph.save import embed_weights
@@ -43,7 +43,7 @@ def table():
 def smoothed_models():
     with ExitStack() as stack:
         found, request = [], request_of({})
-        for net in (make() for make in (product, convolution, table)):
+        for net in (make() for make in (product, convolution, table, recurrent)):
             _, prepared, split = stack.enter_context(open_inputs(net.model(), net.data(256), request, None))
             task = prepare.survey(prepared, split, "error", 1)
             statistics = calibrate.calibrate(prepared, split, task, request.settings).statistics

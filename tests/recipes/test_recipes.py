@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from graphs import Net, error, kernels, language_model, mlp, relative, replay, resnet, run
+from graphs import Net, error, kernels, language_model, mlp, recurrent, relative, replay, resnet, run
 from onnx.reference import ReferenceEvaluator
 
 import bitwright
@@ -191,6 +191,15 @@ def test_nothing_saturates_on_avx2_without_vnni(tmp_path):
             onnx.save(made, f"{stem}.onnx")
             np.save(stem, data["x"])
             expected[stem] = run(net.model(), data)
+    for inputs in (4, 16, 48):
+        net, stem = recurrent(inputs=inputs, directions=1), tmp_path / f"any-lstm-{inputs}"
+        for weight in net.weights[:2]:
+            weight.CopyFrom(onnx.numpy_helper.from_array(np.sign(net.random(*weight.dims)) / 16, weight.name))
+        data = {"x": 1 - np.abs(net.data()["x"]) / 10}
+        plan = bitwright.Plan(dict.fromkeys(["lstm1"] if inputs == 4 else "wr", "8bit-dynamic"))
+        onnx.save(bitwright.quantize(net.model(), data, 100, metric="error", plan=plan).model, f"{stem}.onnx")
+        np.save(stem, data["x"])
+        expected[stem] = run(net.model(), data)
     command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", RUN_ELSEWHERE, *map(str, expected)]
     subprocess.run(command, check=True, capture_output=True)
     errors = {stem.name: relative(np.load(f"{stem}.out.npy"), wanted) for stem, wanted in expected.items()}

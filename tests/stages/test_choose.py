@@ -154,3 +154,17 @@ def test_the_program_agrees_with_brute_force(seed):
     found = program.solve(Totals(0, 1e-5, 1), UNLIMITED._replace(loss=3e-6))
     assert found.loss <= 3e-6
     assert found.nbytes / 1e5 + found.planned == pytest.approx(best, rel=3e-3)
+
+
+def test_layers_that_one_node_computes_are_integer_together():
+    costs = table(2)
+    cheap, dear = costs.layers.values()
+    cheap.costs[STATIC[8]], dear.costs[STATIC[8]] = Cost(1, 10, 0, 0), Cost(9, 10, 0, 0)
+    for layer in (cheap, dear):
+        layer.costs[IN_FLOAT[8]] = Cost(0, 10, 1, 1)
+    allowed = dict.fromkeys(costs.layers, (FLOAT, IN_FLOAT[8], STATIC[8]))
+    for links, integer in (((), 1), ((Link(*costs.layers, math.inf),), 0)):
+        point = Program(replace(costs, links=links), allowed).solve(
+            Totals(0, 0, 1), UNLIMITED._replace(loss=5)
+        )
+        assert sum(recipe.integer for recipe in point.choices.values()) == integer

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bitwright.graph.prepare import Prepared
-from bitwright.recipes.kernels import conv, floating, matmul, nbits
+from bitwright.recipes.kernels import conv, floating, lstm, matmul, nbits
 from bitwright.recipes.kernels.base import Kernel
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import Blocks
@@ -23,6 +23,7 @@ KERNELS = (
     matmul.PerToken(),
     nbits.NBits(),
     conv.StaticConv(),
+    lstm.DynamicLstm(),
 )
 
 

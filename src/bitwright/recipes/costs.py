@@ -34,7 +34,7 @@ class LayerCosts:
 
 @dataclass(frozen=True)
 class Link:
-    """Two neighbouring layers, and the conversion time paid if only one of them is integer."""
+    """Two neighbouring layers, and the conversion time paid if only one is integer: infinite if none may."""
 
     first: str
     second: str

@@ -72,4 +72,10 @@ def replay(plan: Plan, encoder: Encoder) -> Choices:
                 f"runtime. Use one of: {', '.join(menu)}."
             )
         choices[layer.name] = menu[name]
+    for layer in prepared.layers:
+        for other in (kernel := choices[layer.name].kernel).partners(layer, encoder.smoothed):
+            if choices[other.name].kernel != kernel:
+                raise InputError(
+                    f"One node computes {layer.name!r} and {other.name!r}. Give both one kernel."
+                )
     return choices

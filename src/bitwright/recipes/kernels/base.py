@@ -52,6 +52,10 @@ class Kernel(ABC):
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         """`alone` says that one layer stands in for a run of such layers, to be measured."""
 
+    def partners(self, layer: Layer, smoothed: Smoothed) -> list[Layer]:
+        """The other layers that its one node computes: all of them have this kernel, or none."""
+        return []
+
     def since(self, storage: Storage) -> tuple[int, int]:
         """The oldest ONNX Runtime that has it."""
         return OLDEST_RUNTIME

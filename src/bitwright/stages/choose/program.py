@@ -135,7 +135,8 @@ class Program:
 
     def solve(self, prices: Totals, limits: Totals = UNLIMITED) -> Point | None:
         """The cheapest plan within the limits, or None if there is none."""
-        links = np.array([link.seconds for link in self.costs.links]).reshape(1, -1) * [[0], [0], [1]]
+        links = np.array([link.seconds for link in self.costs.links])
+        binding, links = np.isinf(links), np.nan_to_num(links, posinf=0).reshape(1, -1) * [[0], [0], [1]]
         rows = np.hstack([np.array([self._totals(*option) for option in self.options]).T, links])
         room = np.array(limits) - (0, self.other_bytes, self.other_seconds)
         room[1] = min(room[1], self._most_bytes)
@@ -143,7 +144,7 @@ class Program:
             return None
         room = np.maximum(room, 1e-300)
         usable = (rows <= room[:, None]).all(axis=0)
-        usable[len(self.options) :] = True
+        usable[len(self.options) :] = ~binding
         rows = rows * usable
         objective, limited, (structure, low, high) = (
             np.array(prices) @ rows,

@@ -1,6 +1,7 @@
 """The table of costs: each recipe's loss, bytes and time, for each layer."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, Recipe, unchanged
-from bitwright.recipes.costs import Cost, Costs, LayerCosts
+from bitwright.recipes.costs import Cost, Costs, LayerCosts, Link
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records.batch import Batch
@@ -51,7 +52,19 @@ def measure(encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Se
             __name__, "The whole model is slower on integer kernels, so the search counts them as slower."
         )
         layers = {name: _without_credit(found, integer / in_float) for name, found in layers.items()}
-    return Costs(layers, find_links(prepared, timings), prepared.original.nbytes, in_float, task.metric.power)
+    bound = (
+        Link(layer.name, other.name, math.inf)
+        for layer in prepared.layers
+        for kernel in dict.fromkeys(recipe.kernel for recipe in menus[layer.name])
+        for other in kernel.partners(layer, encoder.smoothed)
+    )
+    return Costs(
+        layers,
+        (*find_links(prepared, timings), *bound),
+        prepared.original.nbytes,
+        in_float,
+        task.metric.power,
+    )
 
 
 def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[Recipe]]:

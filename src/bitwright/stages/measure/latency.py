@@ -42,7 +42,7 @@ class Timing:
         usual = min(first, _CREDITED * in_float) if first <= _LEVEL * in_float + _JITTER else first
         if not recipe.on_grid:
             return seconds if seconds < first else max(seconds, 1.25 * usual)
-        return float(usual * np.clip(seconds / first, least, 1.5 * least - 0.3))
+        return float(usual * np.clip(seconds / max(first, LEAST_SECONDS), least, 1.5 * least - 0.3))
 
 
 def _alone(layer: Layer, model: onnx.ModelProto, rank: int) -> onnx.ModelProto:
@@ -84,6 +84,24 @@ def _time_layer(
     return Timing(seconds, conversion)
 
 
+def _time_in_place(
+    layer: Layer, recipes: Sequence[Recipe], encoder: Encoder, task: Task, threads: int
+) -> Timing:
+    """For a layer that cannot be cut out: what its operator takes in the whole model, for each kernel."""
+    prepared = encoder.smoothed.prepared
+    models = {recipe: rewrite(prepared.proto, {layer.name: recipe}, encoder) for recipe in recipes}
+    nodes, seconds = profile(models, task.timed, prepared.scratch, threads), {FLOAT: 0.0}
+
+    def spent(recipe: Recipe, operator: str) -> float:
+        return sum(time for op, time in nodes[recipe] if op == operator)
+
+    for recipe in nodes.keys() - {FLOAT}:
+        sharers = 1 + len(recipe.kernel.partners(layer, encoder.smoothed))
+        seconds[FLOAT] = max(spent(FLOAT, layer.op) - spent(recipe, layer.op), 0) / sharers
+        seconds[recipe] = spent(recipe, recipe.kernel.operator) / sharers
+    return Timing(seconds)
+
+
 def time_layers(
     encoder: Encoder, menus: Mapping[str, Sequence[Recipe]], task: Task, threads: int
 ) -> dict[str, Timing]:
@@ -93,7 +111,8 @@ def time_layers(
         recipes = list(dict.fromkeys(recipe.loaded for recipe in menus[layer.name]))
         shape = task.shapes.get(layer.inputs[0]) if layer.sites else None
         if shape is None or len(recipes) == 1:
-            timings[layer.name] = Timing({FLOAT: 0.0})
+            in_place = recipes[1:] and _time_in_place(layer, recipes, encoder, task, threads)
+            timings[layer.name] = in_place or Timing({FLOAT: 0.0})
             continue
         if (key := (layer.shape, layer.order, layer.window, len(layer.sites), shape, *recipes)) not in known:
             known[key] = _time_layer(layer, recipes, shape, encoder, threads, per_byte)

@@ -26,10 +26,8 @@ if TYPE_CHECKING:
     from bitwright.records.config import AnalysisConfig as AnalysisConfig
     from bitwright.records.config import EfficiencyWeights as EfficiencyWeights
     from bitwright.records.config import NormalizationFactors as NormalizationFactors
-    from bitwright.tensor.files.checkpoints import pack as pack
-    from bitwright.tensor.files.checkpoints import unpack as unpack
-    from bitwright.tensor.files.named import load_tensors as load_tensors
-    from bitwright.tensor.files.named import save_tensors as save_tensors
+    from bitwright.tensor.checkpoints import pack as pack
+    from bitwright.tensor.checkpoints import unpack as unpack
     from bitwright.tensor.formats import AccPrecision as AccPrecision
     from bitwright.tensor.formats import Propagation as Propagation
     from bitwright.tensor.formats import QuantMode as QuantMode
@@ -37,6 +35,8 @@ if TYPE_CHECKING:
     from bitwright.tensor.formats import QuantValue as QuantValue
     from bitwright.tensor.formats import ScaleType as ScaleType
     from bitwright.tensor.gguf_codecs import quantize_gguf as quantize_gguf
+    from bitwright.tensor.named import load_tensors as load_tensors
+    from bitwright.tensor.named import save_tensors as save_tensors
     from bitwright.tensor.params import QuantizationParams as QuantizationParams
     from bitwright.tensor.params import QuantizationType as QuantizationType
     from bitwright.tensor.qparams import QParams as QParams

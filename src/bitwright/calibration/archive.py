@@ -83,7 +83,7 @@ def origins(paths: Sequence[PathLike], model: str | None = None) -> tuple[Origin
 
 
 def _entry(kind: str, members: Sequence[StoredArray]) -> list[Array]:
-    *arrays, count = found = [member.whole() for member in members]
+    *arrays, count = found = [member.read() for member in members]
     if any(x.dtype not in (np.float32, np.int64) or not x.size or not np.isfinite(x).all() for x in found):
         raise ValueError("it holds unusable values")
     sides = {side for array in arrays[:-1] for side in array.shape}

@@ -11,7 +11,7 @@ from bitwright.cli.terminal import console
 from bitwright.report.escape import printable
 
 if TYPE_CHECKING:
-    from bitwright.tensor.files.checkpoints import CheckpointReport, TensorReport
+    from bitwright.tensor.checkpoints import CheckpointReport, TensorReport
 
 _SCHEME_HELP = (
     "A value type (q8f, q8s, q4f, q4s, q2f, q2s, e4m3, e5m2, e2m1, nf4), then any options, as in "
@@ -68,7 +68,7 @@ def pack(
     ] = None,
 ) -> None:
     """Shrink a checkpoint's weights, and show what each tensor lost."""
-    from bitwright.tensor.files import checkpoints
+    from bitwright.tensor import checkpoints
 
     report = checkpoints.pack(weights, output, scheme, keep=keep or (), on_tensor=_printer(with_snr=True))
     screen = console()
@@ -90,7 +90,7 @@ def unpack(
     ] = None,
 ) -> None:
     """Restore a packed checkpoint to floats."""
-    from bitwright.tensor.files import checkpoints
+    from bitwright.tensor import checkpoints
 
     report = checkpoints.unpack(packed, output, dtype, on_tensor=_printer(with_snr=False))
     console().print(f"{_wrote(output, report)}.")

@@ -32,7 +32,7 @@ def _reader(layer: Layer, prepared: Prepared) -> onnx.NodeProto | None:
 
 def _operands(editor: Editor, weight: Array, encoded: Encoded | None) -> list[Value]:
     """From [directions, gates, inputs] to codes with those two swapped, their scales and zero points."""
-    if encoded is None:  # too small to be a layer, or measured apart: codes of 7 bits cannot saturate
+    if encoded is None:  # too small to be a layer, or timed apart: codes of 7 bits cannot saturate
         scale = np.maximum(np.abs(weight).max(axis=2, keepdims=True), 1e-30) * 2 / PAIR_LIMIT
         codes = editor.constant(to_codes(weight, scale, -127, 127).astype(np.int8))
     else:

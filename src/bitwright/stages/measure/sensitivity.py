@@ -87,9 +87,10 @@ def _loss(
 ) -> float:
     """Errors at 8 bits are spread evenly, so half of the probes will do for them."""
     probes = probes if recipe.bits < 8 else probes[: -(-len(probes) // 2)]
+    together = [layer, *recipe.kernel.partners(layer, encoder.smoothed)]
 
     def changed(part: Slice) -> Session:
-        model = rewrite(part.proto, {layer.name: recipe}, encoder, alone=True)
+        model = rewrite(part.proto, {each.name: recipe for each in together}, encoder, alone=True)
         return Session.of(model, encoder.smoothed.prepared.scratch)
 
     try:
@@ -97,7 +98,7 @@ def _loss(
         total = sum(x.batch.size * metric.loss(x.batch, x.reference, _run(tail, x.tensors)) for x in probes)
     except RunError:  # the float model ran, so it is this recipe that the runtime cannot do here
         return math.inf
-    return total / sum(probe.batch.size for probe in probes)
+    return total / len(together) / sum(probe.batch.size for probe in probes)
 
 
 def measure_losses(

@@ -1,1 +1,1 @@
-"""Quantized tensors on disk: safetensors, GGUF and .npz, and packing a checkpoint."""
+"""Quantized tensors on disk: safetensors, GGUF and .npz."""

@@ -1,6 +1,7 @@
 """Files of a model on the Hugging Face hub, or in a folder laid out like one."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from bitwright.errors import InputError
 
-MAX_CONFIG_BYTES = 256 << 20
+MAX_CONFIG_BYTES = 256 << 20  # by hand: several times the largest tokenizers
 _ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".onnx", ".json", ".ort", ".pt", ".pth", ".bin", ".safetensors", ".txt")
 
@@ -26,6 +27,7 @@ def download(name: str, choose: Callable[[Sequence[str]], Sequence[str]]) -> Pat
     try:
         files = list_repo_files(repo, revision=revision or None)
     except Exception as error:  # which errors the client raises depends on its HTTP library
+        logging.getLogger(__name__).info("The hub did not list %s, so the cache is tried: %s", name, error)
         try:
             return Path(snapshot_download(repo, revision=revision or None, local_files_only=True))
         except Exception:

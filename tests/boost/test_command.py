@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from bitwright import InputError
+from bitwright import BitwrightWarning, InputError
 from bitwright.boost import Classifier, Model
 from bitwright.cli import app
 
@@ -52,6 +52,17 @@ def test_every_way_to_save_the_table_gives_the_same_model(houses, tmp_path):
     for name in ("houses.csv", "a.PARQUET", "a.jsonl", "a.csv"):
         run(f"train {name} --label sold -o {name}.txt --n-estimators 5")
         assert Model.load(f"{name}.txt") == Model.load("houses.csv.txt")
+
+
+def test_an_encoding_is_named_or_given(houses):
+    houses.to_csv("windows.csv", index=False, encoding="cp1252")
+    houses.to_csv("mac.csv", index=False, encoding="mac-roman")
+    with pytest.warns(BitwrightWarning, match="windows.csv as cp1252") as caught:
+        run("train windows.csv --label sold -o a.txt --n-estimators 5 --seed 3")
+    assert len(caught) == 1
+    run("train mac.csv --label sold -o b.txt --n-estimators 5 --set random_state=3 --encoding mac-roman")
+    assert Model.load("a.txt") == Model.load("b.txt")
+    assert run("predict b.txt mac.csv --encoding mac-roman") == run("predict b.txt houses.csv")
 
 
 def test_numbered_categories_match_however_they_are_spelled(houses):

@@ -46,3 +46,11 @@ def test_a_column_too_many_is_not_guessed_away(tmp_path):
     with pytest.raises(InputError, match=r"5 columns.*--label-column"):
         read(tmp_path / "d.csv")
     np.testing.assert_allclose(in_order(read(tmp_path / "d.csv", PLAIN, label_column="A"), "x"), X, atol=1e-6)
+
+
+def test_the_encoding_is_named_or_given(tmp_path):
+    (tmp_path / "d.csv").write_text(FILES["named.csv"].replace("Label", "Größe"), "cp1252")
+    with pytest.warns(BitwrightWarning, match="d.csv as cp1252"):
+        np.testing.assert_array_equal(in_order(read(tmp_path / "d.csv", label_column="Größe")), Y)
+    with pytest.raises(InputError, match="line 1 is not UTF-8"):
+        read(tmp_path / "d.csv", encoding="utf-8")

@@ -40,6 +40,16 @@ def test_lines_however_they_were_saved(end, encoding, bert, tmp_path):
     assert all((batch.mask == (batch.inputs["input_ids"] != 0)).all() for batch in batches)
 
 
+@pytest.mark.parametrize("name", ["d.txt", "d.csv"])
+def test_an_encoding_is_named_once_unless_it_was_given(name, bert, tmp_path):
+    (tmp_path / name).write_text("\n".join(["text", *TEXTS]).replace(",", "."), "cp1252")
+    with pytest.warns(BitwrightWarning, match=f"{name} as cp1252") as caught:
+        guessed = tokens(read(tmp_path / name, ENCODER, tokenizer=bert))
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        assert tokens(read(tmp_path / name, ENCODER, tokenizer=bert, encoding="latin-1")) == guessed
+
+
 ROWS = list(zip(TEXTS, LABELS, strict=True))
 TABLES = {
     "named.csv": table([("text", "label"), *ROWS]),

@@ -1,6 +1,9 @@
 """Exports, against the PyTorch models themselves. These need the torch extra."""
 
 import json
+import logging
+import sys
+import warnings
 
 import numpy as np
 import onnxruntime
@@ -8,7 +11,7 @@ import pytest
 from data.samples import in_order, read, spec, takes
 from PIL import Image
 
-from bitwright import InputError
+from bitwright import BitwrightWarning, InputError
 from bitwright.models.folder import fill_reading
 from bitwright.models.sources import resolve_model
 from bitwright.records.reading import Reading
@@ -37,6 +40,21 @@ def test_a_module_is_exported_from_its_data_and_left_as_it_was(form, torch):
         assert in_order(read(source.data, takes(spec("input", "N", 6)))) == list(range(40))
     assert all(module.training for module in model.modules())
     np.testing.assert_allclose(found, model.eval()(x.float()).detach(), atol=1e-5)
+
+
+def test_an_export_is_quiet_and_silences_nobody_else(torch, capfd, caplog):
+    streams, level = (sys.stdout, sys.stderr), logging.getLogger("torch").level
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            assert (sys.stdout, sys.stderr) == streams
+            logging.getLogger("someone").warning("logged")
+            warnings.warn("warned", BitwrightWarning, stacklevel=1)
+            return super().forward(x)
+
+    with pytest.warns(BitwrightWarning), resolve_model(Model(4, 2), np.ones((8, 4), np.float32), Reading()):
+        assert set(caplog.messages) == {"logged"}
+    assert (capfd.readouterr(), logging.getLogger("torch").level) == (("", ""), level)
 
 
 def test_a_decoder_generates_from_its_cache(torch, transformers, tmp_path):

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from bitwright import InputError
-from bitwright.tables.table import is_table, open_table, open_text
+from bitwright.tables.formats import SUFFIXES, open_table
+from bitwright.tables.text import TextFile
 
 HEADER = ["Text", "price", "count"]
 ROWS = [
@@ -64,12 +66,17 @@ def saved(tmp_path):
     return save
 
 
+def numbers(table, keys, rows=None):
+    columns = [table.column(key) for key in keys]
+    return np.vstack([np.empty((0, len(keys))), *(chunk.numbers(columns) for chunk in table.chunks(rows))])
+
+
 def assert_clean(table):
     assert [name.lower() for name in table.names] == ["text", "price", "count"]
-    assert (table.count_rows(), table.kinds()) == (4, ("text", "number", "number"))
+    assert (table.count_rows(), table.text_columns()) == (4, [0])
     assert table.text("text") == [row[0] for row in ROWS]
-    np.testing.assert_array_equal(table.numbers(["PRICE", -1]), NUMBERS)
-    np.testing.assert_array_equal(table.numbers([1, "2"], range(1, 3)), NUMBERS[1:3])
+    np.testing.assert_array_equal(numbers(table, ["PRICE", -1]), NUMBERS)
+    np.testing.assert_array_equal(numbers(table, [1, "2"], range(1, 3)), NUMBERS[1:3])
 
 
 @pytest.mark.parametrize("expect", [(), ["price"]])
@@ -94,7 +101,7 @@ def test_json_lines_and_parquet(saved):
     assert_clean(saved("\r\n\r\n".join(map(json.dumps, records())).encode("utf-8-sig"), "t.JSONL"))
     assert_clean(saved(parquet(), "t.Parquet"))
     assert saved('"one"\n"two"\n', "t.jsonl").text(0) == ["one", "two"]
-    assert [is_table(name) for name in ("a.CSV", "a.txt")] == [True, False]
+    assert [suffix in SUFFIXES for suffix in (".csv", ".txt")] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +154,7 @@ def test_numbers_as_spreadsheets_write_them(saved):
         "n/a": np.nan,
     }
     table = saved(written([["id", "x"], *enumerate(cells)]))
-    np.testing.assert_array_equal(table.numbers(["x"])[:, 0], list(cells.values()))
+    np.testing.assert_array_equal(numbers(table, ["x"])[:, 0], list(cells.values()))
 
 
 @pytest.mark.parametrize(
@@ -170,7 +177,7 @@ def test_numbers_as_spreadsheets_write_them(saved):
 def test_faults_are_named(saved, content, message):
     with pytest.raises(InputError, match=message):
         table = saved(content)
-        table.numbers([0, 1] if message else ["B  "])
+        numbers(table, [0, 1] if message else ["B  "])
 
 
 def test_long_files_stream_in_chunks(saved):
@@ -181,16 +188,65 @@ def test_long_files_stream_in_chunks(saved):
     for chunk in chunks:
         assert np.array_equal(chunk.numbers([0, 1]), values[chunk.start : chunk.start + len(chunk)])
     with pytest.raises(InputError, match="row 40002, column 'b'"):
-        table.numbers(["b"])
+        numbers(table, ["b"])
 
 
 def test_plain_text_is_decoded(tmp_path):
     (tmp_path / "a.txt").write_bytes("café\r\nnoir".encode("utf-16"))
-    with open_text(tmp_path / "a.txt") as file:
-        assert file.read() == "café\nnoir"
+    assert list(TextFile(tmp_path / "a.txt")) == [(1, "café\n"), (2, "noir")]
     for path in (tmp_path, tmp_path / "absent.csv", tmp_path / "absent.parquet"):
         with pytest.raises(InputError):
             open_table(path)
+
+
+TOWNS = {
+    "cp1251": ["Москва", "Нижний Новгород", "Казань", "Санкт-Петербург"],
+    "cp1253": ["Αθήνα", "Θεσσαλονίκη", "Πάτρα", "Ηράκλειο της Κρήτης"],
+    "cp932": ["東京は日本の首都です", "おおさかのまち", "さっぽろ", "京都の寺を見に行きます"],
+    "gb18030": ["北京是中国的首都", "上海的人口很多", "我们在广州工作", "这个城市有很多大学"],
+    "cp949": ["서울은 한국의 수도입니다", "부산에는 바다가 있습니다", "대구", "인천 국제 공항"],
+    "cp950": ["臺北是一個大城市", "高雄的天氣很熱", "我們在臺中工作", "這個城市有很多大學"],
+}
+
+
+@pytest.mark.parametrize("encoding", TOWNS)
+def test_other_scripts_are_read_and_their_encoding_is_named(saved, encoding):
+    rows = [["town", "n"], *([town, 1.5] for town in TOWNS[encoding])]
+    table = saved(written(rows).encode(encoding))
+    assert table.text("town") == TOWNS[encoding]
+    assert [f"as {encoding}." in note for note in table.notes] == [True]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-be"])
+@pytest.mark.parametrize("cell", ["è", "für", "générer", "käyttöön", "€5", "£1.50", "ÉÈ", "ação", "½ ±3 °C"])
+def test_short_western_files_stay_right(saved, cell, encoding):
+    table = saved(f"name,n\n{cell},1\n".encode(encoding))
+    assert (table.text("name"), len(table.notes)) == ([cell], encoding != "utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251", "utf-16", "utf-32"])
+def test_a_late_letter_is_found_in_bounded_memory(tmp_path, encoding):
+    last = " ".join(TOWNS["cp1251"])
+    (tmp_path / "a.txt").write_bytes((("x" * 99 + "\n") * 80_000 + last).encode(encoding))
+    tracemalloc.start()
+    file = TextFile(tmp_path / "a.txt")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2_000_000
+    assert list(file)[-1] == (80_001, last)
+
+
+def test_the_caller_can_settle_the_encoding(saved):
+    for content, encoding in (("town\nŁódź\n", "cp1250"), ("\ufefftown\nŁódź\n", "utf-16-le")):
+        table = saved(content.encode(encoding), expect=["town"], encoding=encoding)
+        assert (table.text("town"), table.notes) == (["Łódź"], [])
+    for encoding in ("klingon", "base64", 5):
+        with pytest.raises(InputError, match=f"no encoding {encoding!r}"):
+            saved(CLEAN, encoding=encoding)
+    with pytest.raises(InputError, match=r"line 5002 is not UTF-8.*--encoding"):
+        saved(b"a,b\n" + b"x,1\n" * 5000 + b"\xe9,2\n", encoding="utf8").count_rows()
+    with pytest.raises(InputError, match="not text"):
+        saved(bytes(100))
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet"])
@@ -205,8 +261,8 @@ def test_damaged_files_raise_only_our_errors(saved, name):
             content[place : place + rng.choice([0, 1, 1, 1, 40])] = junk
         try:
             table = saved(bytes(content), name)
-            table.kinds()
-            assert len(table.numbers([-1])) == len(table.text(0))
+            table.text_columns()
+            assert len(numbers(table, [-1])) == len(table.text(0))
         except InputError:
             refused += 1
     assert 0 < refused < 600

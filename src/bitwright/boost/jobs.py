@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from bitwright.boost.checkpoint import Checkpoint
 from bitwright.boost.dataset import Dataset, place
 from bitwright.boost.metrics import metric_name
 from bitwright.boost.model import Model
+from bitwright.boost.native import Array
 from bitwright.boost.objectives import MAX_CLASSES
 from bitwright.boost.settings import Settings
 from bitwright.boost.text_format import from_text, read_text
@@ -21,10 +23,11 @@ from bitwright.boost.threads import count_threads
 from bitwright.boost.training import Execution, Training, Watcher, train
 from bitwright.boost.trees import Label, Schema
 from bitwright.cluster import Cluster, world
-from bitwright.errors import InputError
+from bitwright.errors import BitwrightWarning, InputError
 from bitwright.files import atomic_write, check_writable
 from bitwright.records.progress import Progress, silent
-from bitwright.tables.table import Chunk, Table, open_table
+from bitwright.tables.formats import open_table
+from bitwright.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,9 @@ class TrainingJob:
     data: Path
     label: str
     output: Path
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of `Settings`. Without `objective`, it is judged from the label."""
+    settings: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # of `Settings`; the label may settle `objective`
     weight: str | None = None
     group: str | None = None
     categorical: tuple[str, ...] = ()
@@ -46,6 +50,7 @@ class TrainingJob:
     onnx: Path | None = None
     threads: int | None = None
     checkpoint_seconds: float = 30.0
+    encoding: str | None = None
 
     @property
     def checkpoint(self) -> Path:
@@ -63,30 +68,31 @@ class TrainingSummary:
 
 def _check(job: TrainingJob, cluster: Cluster) -> None:
     if not 0 <= job.validation_share < 1:
-        raise InputError(
-            f"The validation fraction is {job.validation_share}. Give a number from 0 to below 1."
-        )
+        raise InputError(f"The validation fraction is {job.validation_share}. Give from 0 to below 1.")
     if not job.checkpoint_seconds >= 0:
         raise InputError(f"The time between checkpoints is {job.checkpoint_seconds}. Give 0 seconds or more.")
     if job.output.suffix.lower() == ".onnx":
         raise InputError(f"The model {job.output} would be LightGBM text. Name it .txt, and add --onnx FILE.")
     if cluster.is_root:
         inputs = [path for path in (job.data, job.validation) if path]
-        check_writable(job.output, inputs)
-        check_writable(job.checkpoint, inputs)
-        if job.onnx:
-            check_writable(job.onnx, inputs)
-            if job.onnx.resolve() in (job.output.resolve(), job.checkpoint.resolve()):
-                raise InputError(f"Two outputs are both {job.onnx}. Give the ONNX file a name of its own.")
+        for output in filter(None, (job.output, job.checkpoint, job.onnx)):
+            check_writable(output, inputs)
+        if job.onnx and job.onnx.resolve() in (job.output.resolve(), job.checkpoint.resolve()):
+            raise InputError(f"Two outputs are both {job.onnx}. Give the ONNX file a name of its own.")
+
+
+def _open(path: Path, header: bool | None, expect: Sequence[str], encoding: str | None) -> Table:
+    table = open_table(path, header, expect, encoding)
+    for note in table.notes if world().is_root else ():
+        warnings.warn(note, BitwrightWarning, stacklevel=2)
+    return table
 
 
 def _roles(table: Table, job: TrainingJob) -> tables.Roles:
     label = table.column(job.label)
     weight, group = (None if key is None else table.column(key) for key in (job.weight, job.group))
     if label in (weight, group):
-        raise InputError(
-            f"The label {job.label!r} cannot also be the weight or the query. Name another column."
-        )
+        raise InputError(f"The label {job.label!r} cannot also be the weight or the query. Name another.")
     taken = {label, weight, group, *map(table.column, job.ignore)}
     features = tuple(column for column in range(len(table.names)) if column not in taken)
     if not features:
@@ -125,13 +131,9 @@ def _feature_columns(table: Table, schema: Schema) -> tuple[int, ...]:
     """Where a model's features are in a table: by name if both have names, and otherwise by position."""
     width = len(table.names)
     if table.has_header and schema.named:
-        found = [table.find(name) for name in schema.names]
-        if None in found:
-            raise InputError(
-                f"{table.path} has no column {schema.names[found.index(None)]!r}, which the model needs. "
-                "Add it."
-            )
-        return tuple(column for column in found if column is not None)
+        if lacking := [name for name in schema.names if table.find(name) is None]:
+            raise InputError(f"{table.path} has no column {lacking[0]!r}, which the model needs. Add it.")
+        return tuple(map(table.column, schema.names))
     if width == schema.table_width:
         return schema.columns
     if width == len(schema.names):
@@ -146,39 +148,34 @@ def _feature_columns(table: Table, schema: Schema) -> tuple[int, ...]:
 def _read(job: TrainingJob, cluster: Cluster, progress: Progress) -> tuple[list[Dataset], Schema, Settings]:
     settings = Settings(**{name: value for name, value in job.settings.items() if name != "objective"})
     named = [key for key in (job.label, job.weight, job.group) if key is not None]
-    table = open_table(job.data, job.header, named)
-    roles, kinds = _roles(table, job), table.kinds()
+    table = _open(job.data, job.header, named, job.encoding)
+    roles, text = _roles(table, job), table.text_columns()
     shard = tables.own_shard(table, roles.group, cluster)
-    objective, classes = _objective(table, job, roles, kinds[roles.label] == "number", shard.rows, cluster)
+    objective, classes = _objective(table, job, roles, roles.label not in text, shard.rows, cluster)
     settings = replace(settings, objective=objective)
     metric_name(settings)
-    text = {column for column, kind in enumerate(kinds) if kind == "text"} | set(
-        map(table.column, job.categorical)
-    )
-    levels = tables.find_levels(table, roles, text, shard.rows, cluster)
-    names = tuple(table.names[column] for column in roles.features)
-    schema = Schema(
-        names, tuple(dict(levels)), levels, classes, table.has_header, roles.features, len(table.names)
-    )
+    categorical = {*text, *map(table.column, job.categorical)}
+    levels = tables.find_levels(table, roles, categorical, shard.rows, cluster)
+    names, width = tuple(table.names[column] for column in roles.features), len(table.names)
+    schema = Schema(names, tuple(dict(levels)), levels, classes, table.has_header, roles.features, width)
 
     held = tables.held_out(shard, 0.0 if job.validation else job.validation_share, settings.random_state)
     held_rows, all_rows = (place(count, cluster)[1] for count in (int(held.sum()), len(held)))
     parts = [~held, held] if 0 < held_rows < all_rows else [np.ones_like(held)]
     datasets = tables.read_datasets(table, roles, shard, schema, objective, parts, progress)
     if job.validation:
-        other = open_table(job.validation, job.header, named)
+        other = (
+            table if job.validation == job.data else _open(job.validation, job.header, named, job.encoding)
+        )
         by_name = table.has_header and other.has_header
         label, weight, group = (
             column if column is None else other.column(table.names[column] if by_name else column)
             for column in (roles.label, roles.weight, roles.group)
         )
-        roles, shard = (
-            tables.Roles(_feature_columns(other, schema), label or 0, weight, group),
-            tables.own_shard(other, group, cluster),
-        )
-        datasets += tables.read_datasets(
-            other, roles, shard, schema, objective, [np.ones(len(shard.rows), np.bool_)], progress
-        )
+        roles = tables.Roles(_feature_columns(other, schema), label or 0, weight, group)
+        shard = tables.own_shard(other, group, cluster)
+        parts = [np.ones(len(shard.rows), np.bool_)]
+        datasets += tables.read_datasets(other, roles, shard, schema, objective, parts, progress)
     return datasets, schema, settings
 
 
@@ -191,9 +188,8 @@ def train_table(
         _check(job, cluster)
         (data, *validation), schema, settings = _read(job, cluster, progress)
         checkpoint = Checkpoint(job.checkpoint, job.checkpoint_seconds)
-        result = train(
-            data, validation, schema, settings, Execution(job.threads, cluster, checkpoint, watcher)
-        )
+        execution = Execution(job.threads, cluster, checkpoint, watcher)
+        result = train(data, validation, schema, settings, execution)
         model = Model(result.ensemble)
         if cluster.is_root:
             model.save_model(job.output)
@@ -210,10 +206,9 @@ def _text_cell(value: Label) -> Label:
     return f"'{value}" if risky else value
 
 
-def _predictions(
-    model: Model, chunk: Chunk, reader: tables.FeatureReader, raw: bool, threads: int
-) -> list[list[Any]]:
-    values = model.predict(reader.read(chunk), raw, n_jobs=threads).reshape(len(chunk), -1)
+def _predictions(model: Model, features: Array, raw: bool, threads: int) -> list[list[Any]]:
+    """One row for each of the [rows, features]."""
+    values = model.predict(features, raw, n_jobs=threads).reshape(len(features), -1)
     if raw or not model.classes:
         return list(values.tolist())
     chances = np.hstack([1 - values, values]) if model.objective == "binary" else values
@@ -222,12 +217,12 @@ def _predictions(
 
 
 def predict_table(
-    model_path: Path, data: Path, raw: bool = False, header: bool | None = None, threads: int | None = None
+    model_path: Path, data: Path, raw: bool, header: bool | None, threads: int | None, encoding: str | None
 ) -> Iterator[list[list[Any]]]:
     """A row of column names, and then one row of predictions for each row of the table, in blocks."""
     ensemble = from_text(read_text(model_path), str(model_path))
     model, schema = Model(ensemble), ensemble.schema
-    table = open_table(data, header, schema.names if schema.named else ())
+    table = _open(data, header, schema.names if schema.named else (), encoding)
     reader = tables.FeatureReader(_feature_columns(table, schema), schema.levels)
     count = count_threads(threads)
     if raw:
@@ -235,7 +230,7 @@ def predict_table(
     else:
         yield [["prediction", *(f"probability_{each}" for each in model.classes)]]
     for chunk in table.chunks():
-        yield _predictions(model, chunk, reader, raw, count)
+        yield _predictions(model, reader.read(chunk), raw, count)
 
 
 def as_csv(rows: list[list[Any]], separator: str = ",") -> str:

@@ -1,7 +1,8 @@
 """From a table on disk to one rank's rows for the tree learner."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, filterfalse, groupby
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from bitwright.records.progress import Progress
 from bitwright.tables.numbers import is_missing
 from bitwright.tables.table import Chunk, Table
 
-_HOLD_OUT_STREAM = -4
+_HOLD_OUT_STREAM = -4  # keys the draws, apart from those of training
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,16 @@ class Shard:
     """A rank's run of a table's rows."""
 
     rows: range
-    bounds: Array | None
-    first_unit: int
-    """The global number of its first query, or of its first row if there are no queries."""
+    bounds: Array | None  # [queries + 1]: where each query starts among them
+    first_unit: int  # the global number of its first query, or of its first row if there are no queries
 
 
-def _query_starts(table: Table, column: int, rows: range) -> list[tuple[int, str]]:
-    starts: list[tuple[int, str]] = []
+def _query_starts(table: Table, column: int, rows: range) -> Iterator[tuple[int, str]]:
+    """The row at which each run of one query starts, in each chunk."""
     for chunk in table.chunks(rows):
-        for row, query in enumerate(chunk.text(column)):
-            if not query:
-                raise InputError(f"{chunk.where(row, column)} is empty. Give every row its query.")
-            if not starts or starts[-1][1] != query:
-                starts.append((chunk.start + row, query))
-    return starts
+        if "" in (queries := chunk.text(column)):
+            raise InputError(f"{chunk.where(queries.index(''), column)} is empty. Give every row its query.")
+        yield from (next(run) for _, run in groupby(enumerate(queries, chunk.start), lambda row: row[1]))
 
 
 def own_shard(table: Table, group: int | None, cluster: Cluster) -> Shard:
@@ -63,27 +60,23 @@ def own_shard(table: Table, group: int | None, cluster: Cluster) -> Shard:
     if group is None:
         return Shard(rows, None, rows.start)
     starts: dict[str, int] = {}
-    last = None
-    for part in cluster.allgather(_query_starts(table, group, rows)):
-        for row, query in part:
-            if query != last and starts.setdefault(query, row) != row:
-                where = next(table.chunks(range(row, row + 1))).where(0, group)
-                raise InputError(f"{where}: the query {query[:40]!r} began earlier. Sort the rows by query.")
-            last = query
+    for row, query in chain.from_iterable(cluster.allgather(list(_query_starts(table, group, rows)))):
+        if query in starts and query != next(reversed(starts)):
+            where = next(table.chunks(range(row, row + 1))).where(0, group)
+            raise InputError(f"{where}: the query {query[:40]!r} began earlier. Sort the rows by query.")
+        starts.setdefault(query, row)
     edges = np.array([*starts.values(), count])
     first, stop = np.searchsorted(edges, [rows.start, rows.stop])
     return Shard(range(edges[first], edges[stop]), edges[first : stop + 1] - edges[first], int(first))
 
 
-def _distinct_text(
-    table: Table, columns: Collection[int], rows: range, cluster: Cluster
-) -> dict[int, list[str]]:
-    seen: dict[int, set[str]] = {column: set() for column in columns}
+def _distinct_text(table: Table, columns: list[int], rows: range, cluster: Cluster) -> dict[int, list[str]]:
+    distinct: dict[int, set[str]] = {column: set() for column in columns}
     for chunk in table.chunks(rows) if columns else ():
-        for column, values in seen.items():
+        for column, values in distinct.items():
             if len(values) <= MAX_CATEGORY:
                 values.update(chunk.text(column))
-    ranks = cluster.allgather(seen)
+    ranks = cluster.allgather(distinct)
     found = {column: sorted(set().union(*(each[column] for each in ranks)) - {""}) for column in columns}
     for column, texts in found.items():
         if len(texts) > MAX_CATEGORY:
@@ -97,28 +90,24 @@ def _distinct_text(
 def find_levels(table: Table, roles: Roles, text: Collection[int], rows: range, cluster: Cluster) -> Levels:
     """The categories of each feature among the columns `text`. Spellings such as NA count as missing."""
     found = _distinct_text(table, [column for column in roles.features if column in text], rows, cluster)
-    return tuple(
-        (feature, tuple(value for value in found[column] if not is_missing(value)))
-        for feature, column in enumerate(roles.features)
-        if column in found
-    )
+    return tuple((roles.features.index(at), tuple(filterfalse(is_missing, found[at]))) for at in found)
 
 
 def find_classes(table: Table, label: int, numeric: bool, rows: range, cluster: Cluster) -> tuple[Label, ...]:
     """The label's values in order. Past `MAX_CLASSES`, only some of them."""
     if not numeric:
         return tuple(_distinct_text(table, [label], rows, cluster)[label])
-    seen: Array = np.empty(0)
+    distinct: Array = np.empty(0)
     for chunk in table.chunks(rows):
-        seen = np.union1d(seen, chunk.numbers([label]))
-        if len(seen) > MAX_CLASSES + 1:
+        distinct = np.union1d(distinct, chunk.numbers([label]))
+        if len(distinct) > MAX_CLASSES + 1:
             break
-    values = np.unique(np.concatenate(cluster.allgather(seen)))
+    values = np.unique(np.concatenate(cluster.allgather(distinct)))
     return tuple(int(value) if value.is_integer() else value for value in values[~np.isnan(values)].tolist())
 
 
 class FeatureReader:
-    """Turns chunks into the matrix that the trees read."""
+    """Turns chunks into the [rows, features] that the trees read."""
 
     def __init__(self, columns: Sequence[int], levels: Levels) -> None:
         self._columns = columns
@@ -151,14 +140,12 @@ def _labels(chunk: Chunk, column: int, objective: str, classes: tuple[Label, ...
 def _weights(chunk: Chunk, column: int) -> Array:
     weights = chunk.numbers([column])[:, 0]
     if not (fine := (weights >= 0) & (weights < 1e30)).all():
-        raise InputError(
-            f"{chunk.where(int(fine.argmin()), column)}: a weight must be a number from 0 to 1e30."
-        )
+        raise InputError(f"{chunk.where(int(fine.argmin()), column)}: a weight must be from 0 to 1e30.")
     return weights
 
 
 def held_out(shard: Shard, share: float, seed: int) -> Array:
-    """Which of the shard's rows are kept for validation: whole queries, chosen by global number."""
+    """[rows]: which of the shard's are kept for validation: whole queries, chosen by global number."""
     chosen = np.empty(len(shard.rows) if shard.bounds is None else len(shard.bounds) - 1, np.bool_)
     draw_rows(stream_key(seed, _HOLD_OUT_STREAM), shard.first_unit, share, chosen)
     return chosen if shard.bounds is None else np.repeat(chosen, np.diff(shard.bounds))
@@ -173,16 +160,15 @@ def read_datasets(
     parts: Sequence[Array],
     progress: Progress,
 ) -> list[Dataset]:
-    """Read the shard once, into one dataset for each of the masks `parts`."""
+    """Read the shard once, into one dataset for each of the masks `parts`, of shape [rows]."""
     datasets, reader = [], FeatureReader(roles.features, schema.levels)
     for mask in parts:
         count, bounds = int(mask.sum()), None
         if shard.bounds is not None:
             bounds = np.concatenate([[0], np.diff(shard.bounds)[mask[shard.bounds[:-1]]].cumsum()])
         weights = None if roles.weight is None else np.empty(count, np.float32)
-        datasets.append(
-            Dataset(np.empty((count, len(roles.features))), np.empty(count, np.float32), weights, bounds)
-        )
+        features, labels = np.empty((count, len(roles.features))), np.empty(count, np.float32)
+        datasets.append(Dataset(features, labels, weights, bounds))
     filled = [0] * len(parts)
     for chunk in table.chunks(shard.rows):
         done = chunk.start - shard.rows.start

@@ -4,12 +4,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from bitwright.cli.data_flags import Encoding
+from bitwright.cli.flags import with_flags
 from bitwright.cli.terminal import console, progress_bars
 from bitwright.errors import InputError
 from bitwright.records.progress import Progress, silent
@@ -18,18 +21,29 @@ from bitwright.report.escape import printable
 if TYPE_CHECKING:
     from bitwright.boost.jobs import TrainingJob, TrainingSummary
 
-_REPORT_SECONDS = 2.0
+_REPORT_SECONDS = 2.0  # by hand: often enough to follow, and few lines in a log
 Header = Annotated[
     bool | None, Option("--header/--no-header", help="Whether the first row holds names. Judged by default.")
 ]
-Threads = Annotated[
-    int | None, Option(help="Threads for each rank. By default, its share of the processors.")
-]
+Threads = Annotated[int | None, Option(help="Threads for each rank. By default, its share of the cores.")]
+_OBJECTIVES = "regression, binary, multiclass, poisson, tweedie or lambdarank. Judged from the label."
+_SET = Option("--set", metavar="NAME=VALUE", help="Any other parameter, such as reg_lambda=1.")
+
+
+def _settings_flags(
+    objective: Annotated[str | None, Option(help=_OBJECTIVES)] = None,
+    n_estimators: Annotated[int | None, Option(help="Boosting rounds.  [default: 100]")] = None,
+    learning_rate: Annotated[float | None, Option(help="The step of each round.  [default: 0.1]")] = None,
+    num_leaves: Annotated[int | None, Option(help="Leaves in a tree.  [default: 31]")] = None,
+    early_stopping_rounds: Annotated[int | None, Option(help="Stop after N rounds of no gain.")] = None,
+    metric: Annotated[str | None, Option(help="The validation metric. By default, the objective's.")] = None,
+    random_state: Annotated[int | None, Option("--seed", help="Keys every draw.  [default: 0]")] = None,
+    pairs: Annotated[list[str] | None, _SET] = None,
+) -> dict[str, Any]:
+    return {name: value for name, value in locals().items() if value is not None}
 
 
 def _parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
-    from dataclasses import fields
-
     from bitwright.boost.settings import Settings
 
     defaults = {each.name: each.default for each in fields(Settings)}
@@ -84,74 +98,35 @@ def _summary(job: "TrainingJob", summary: "TrainingSummary") -> str:
     return "\n".join(map(printable, lines))
 
 
+@with_flags(_settings_flags)
 def train(
     data: Annotated[Path, Argument(help="A CSV, TSV, JSON lines or Parquet table.")],
     label: Annotated[str, Option(help="The column to predict: a name, or a position from 0.")],
     output: Annotated[Path, Option("--output", "-o", help="The model, in LightGBM's text format.")],
-    objective: Annotated[
-        str | None,
-        Option(help="regression, binary, multiclass, poisson, tweedie or lambdarank. Judged from the label."),
-    ] = None,
-    n_estimators: Annotated[int | None, Option(help="Boosting rounds.  [default: 100]")] = None,
-    learning_rate: Annotated[float | None, Option(help="The step of each round.  [default: 0.1]")] = None,
-    num_leaves: Annotated[int | None, Option(help="Leaves in a tree.  [default: 31]")] = None,
-    early_stopping_rounds: Annotated[
-        int | None, Option(help="Stop after this many rounds with no gain.")
-    ] = None,
-    metric: Annotated[str | None, Option(help="The validation metric. By default, the objective's.")] = None,
-    seed: Annotated[int | None, Option(help="Keys every random draw.  [default: 0]")] = None,
-    parameters: Annotated[
-        list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Any other parameter, such as reg_lambda=1."),
-    ] = None,
     weight: Annotated[str | None, Option(help="The column of sample weights.")] = None,
     group: Annotated[str | None, Option(help="The column of query ids, for ranking.")] = None,
-    categorical: Annotated[
-        list[str] | None, Option(help="A column to read as categories, though it has numbers.")
-    ] = None,
+    categorical: Annotated[list[str] | None, Option(help="A column whose numbers are categories.")] = None,
     ignore: Annotated[list[str] | None, Option(help="A column to leave out. May be repeated.")] = None,
     header: Header = None,
-    valid: Annotated[Path | None, Option(help="A table to validate on, instead of held-out rows.")] = None,
-    valid_fraction: Annotated[float, Option(help="The share of rows held out for validation.")] = 0.1,
+    encoding: Encoding = None,
+    validation: Annotated[Path | None, Option("--valid", help="A table to validate on instead.")] = None,
+    validation_share: Annotated[float, Option("--valid-fraction", help="The share of rows held out.")] = 0.1,
     onnx: Annotated[Path | None, Option(help="Also write the model as ONNX.")] = None,
     threads: Threads = None,
     checkpoint_seconds: Annotated[float, Option(help="Time between saves of OUTPUT.checkpoint.")] = 30.0,
+    **settings: Any,
 ) -> None:
     """Train boosted trees on a table. Run it again to resume, or under mpiexec to use several ranks."""
+    given = dict(locals())  # the parameters bear the names of the job's fields
     from bitwright.boost.jobs import TrainingJob, train_table
     from bitwright.boost.settings import Settings
     from bitwright.cluster import world
 
     cluster = world()
     with cluster.guard(), progress_bars() if cluster.is_root else nullcontext(silent) as progress:
-        flags = {
-            "objective": objective,
-            "n_estimators": n_estimators,
-            "learning_rate": learning_rate,
-            "num_leaves": num_leaves,
-            "early_stopping_rounds": early_stopping_rounds,
-            "metric": metric,
-            "random_state": seed,
-        }
-        settings = _parse_settings(parameters or ()) | {
-            key: value for key, value in flags.items() if value is not None
-        }
-        job = TrainingJob(
-            data,
-            label,
-            output,
-            settings,
-            weight=weight,
-            group=group,
-            categorical=tuple(categorical or ()),
-            ignore=tuple(ignore or ()),
-            header=header,
-            validation=valid,
-            validation_share=valid_fraction,
-            onnx=onnx,
-            threads=threads,
-            checkpoint_seconds=checkpoint_seconds,
-        )
+        settings = _parse_settings(settings.pop("pairs", ())) | settings
+        columns = {"categorical": tuple(categorical or ()), "ignore": tuple(ignore or ())}
+        job = TrainingJob(**{**given, **columns, "settings": settings})
         rounds = int(settings.get("n_estimators", Settings.n_estimators))
         summary = train_table(job, progress, _watcher(rounds, progress) if cluster.is_root else None)
     if cluster.is_root:
@@ -161,13 +136,10 @@ def train(
 def predict(
     model: Annotated[Path, Argument(help="A model in LightGBM's text format.")],
     data: Annotated[Path, Argument(help="A table with the model's features.")],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="A CSV or TSV file. By default, stdout.")
-    ] = None,
-    raw: Annotated[
-        bool, Option("--raw", help="Write the sums of the trees, before any link function.")
-    ] = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="CSV or TSV. By default, stdout.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Write the trees' sums, before any link function.")] = False,
     header: Header = None,
+    encoding: Encoding = None,
     threads: Threads = None,
 ) -> None:
     """Write one row of predictions for each row of a table."""
@@ -177,7 +149,7 @@ def predict(
     with world().guard():
         if not world().is_root:
             return
-        blocks = predict_table(model, data, raw, header, threads)
+        blocks = predict_table(model, data, raw, header, threads, encoding)
         if output is not None:
             count = save_predictions(blocks, output, [model, data])
             console().print(printable(f"Wrote {count:,} predictions to {output}."))
@@ -190,9 +162,7 @@ def predict(
 
 def register(app: typer.Typer) -> None:
     """Add this module's commands."""
-    group = typer.Typer(
-        no_args_is_help=True, rich_markup_mode=None, help="Boosted trees on quantized gradients."
-    )
+    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
     group.command()(train)
     group.command()(predict)
-    app.add_typer(group, name="boost")
+    app.add_typer(group, name="boost", help="Boosted trees on quantized gradients.")

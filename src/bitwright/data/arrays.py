@@ -1,18 +1,21 @@
-"""A pool of samples from arrays: one pass to check them all, and one to fetch those that were chosen."""
+"""Samples from arrays: one pass to check them all, and one to fetch those that were chosen."""
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.data.casts import cast, finite
-from bitwright.data.layout import Cut, Held, Rows, batch_axis, by_input, plan_cut, require, whole
-from bitwright.data.pieces import Piece, Pieces
-from bitwright.data.pool import Pool, Unit
-from bitwright.data.state import recorded_state, resolve_state, zero_state
+from bitwright.data.layout import ArrayLayout, NoAxis, batch_axis, by_input, find_layout, missing_input
+from bitwright.data.named_arrays import NamedArrays, Rows, whole
+from bitwright.data.roles import zeros
+from bitwright.data.samples import SampleSet, Unit
+from bitwright.data.state import recorded_state, resolve_state
 from bitwright.errors import InputError
 from bitwright.npz import MAX_READ_BYTES, StoredArray
 from bitwright.records.batch import Array, Tensors
@@ -20,7 +23,7 @@ from bitwright.records.reading import Reading, StatePairs
 from bitwright.records.signature import Signature
 
 MAX_SAMPLES = 100_000_000
-_WINDOW_BYTES = 4 << 20
+_WINDOW_BYTES = 4 << 20  # checked at once. By hand: memory against the cost of each read
 
 
 class ArrayReader:
@@ -28,101 +31,90 @@ class ArrayReader:
         self._signature, self._asked = signature, reading.state_pairs
         self._specs = {spec.name: spec for spec in signature.inputs}
         self._state: StatePairs | None = None
-        self._axes: dict[str, int | Held] = {}
+        self._axes: dict[str, int | NoAxis] = {}
 
-    def _cut(self, piece: Piece) -> tuple[Cut, Rows | None]:
-        arrays, label = by_input(piece.arrays, self._signature)
+    def _layout(self, named: NamedArrays) -> tuple[ArrayLayout, Rows | None]:
+        arrays, label = by_input(named.arrays, self._signature)
         for rows in (*arrays.values(), label):
             if isinstance(rows, StoredArray) and rows.dtype.hasobject:
                 rows.whole()  # refuses, which comes before any complaint about its shape
         if self._state is None:
             self._state = resolve_state(self._signature, self._asked, arrays)
         carried = [name for _, name in self._state]
-        require(self._signature, arrays, carried, piece.where, piece.arrays)
+        if error := missing_input(self._signature, named, carried):
+            raise error
         if set(arrays) <= set(carried):
-            raise InputError(f"{piece.where} holds nothing but state. Add the model's other inputs.")
-        cut = plan_cut(arrays, self._signature, piece.where, ready=piece.ready, carried=carried)
-        if cut.unit_bytes > MAX_READ_BYTES:
-            raise InputError(f"One sample in {piece.where} is over the limit of {MAX_READ_BYTES:,} bytes.")
-        if label is not None and cut.count == 1 and label.shape[:1] != (1,):
+            raise InputError(f"{named.where} holds nothing but state. Add the model's other inputs.")
+        layout = find_layout(arrays, self._signature, named.where, named.is_batch, carried)
+        if layout.unit_bytes > MAX_READ_BYTES:
+            raise InputError(f"One sample in {named.where} is over the limit of {MAX_READ_BYTES:,} bytes.")
+        if label is not None and layout.count == 1 and label.shape[:1] != (1,):
             label = whole(label)[np.newaxis]
-        if label is not None and cut.count and label.shape[:1] != (cut.count,):
+        if label is not None and layout.count and label.shape[:1] != (layout.count,):
             raise InputError(
-                f"The labels in {piece.where} have the shape {list(label.shape)}, and there are "
-                f"{cut.count:,} samples. Give one label for each sample, or none."
+                f"The labels in {named.where} have the shape {list(label.shape)}, and there are "
+                f"{layout.count:,} samples. Give one label for each sample, or none."
             )
-        return cut, label
+        return layout, label
 
-    def count(self, piece: Piece) -> int:
-        return self._cut(piece)[0].count
+    def count(self, named: NamedArrays) -> int:
+        return self._layout(named)[0].count
 
-    def _check(self, cut: Cut, where: str, digests: dict[str, "hashlib._Hash"]) -> NDArray[np.bool_]:
-        """Which units are finite."""
-        good = np.ones(cut.units, bool)
-        window = max(_WINDOW_BYTES // max(cut.unit_bytes, 1), 1)
-        for name, held in cut.held.items():
-            once = held in (Held.SHARED, Held.BARE)
-            for first in range(0, min(cut.units, 1) if once else cut.units, window):
-                last = cut.units if once else min(first + window, cut.units)
-                raw = cut.read(name, first, last)
+    def _check(self, layout: ArrayLayout, where: str, digests: Mapping[str, Any]) -> NDArray[np.bool_]:
+        """[units]: which are finite. Adds each input's values to its digest."""
+        good = np.ones(layout.units, bool)
+        window = max(_WINDOW_BYTES // max(layout.unit_bytes, 1), 1)
+        for name, axis in layout.axes.items():
+            once = axis in (NoAxis.SHARED, NoAxis.SINGLE)
+            for first in range(0, min(layout.units, 1) if once else layout.units, window):
+                last = layout.units if once else min(first + window, layout.units)
+                raw = layout.read(name, first, last)
                 array = cast(raw, self._specs[name], where)
-                digests.setdefault(name, hashlib.sha256()).update(array.tobytes())
+                digests[name].update(array.tobytes())
                 if (flags := finite(raw, array, name)) is not None:
-                    flags = np.moveaxis(flags, held, 0) if isinstance(held, int) else flags
+                    flags = np.moveaxis(flags, axis, 0) if isinstance(axis, int) else flags
                     good[first:last] &= flags.reshape(1 if once else last - first, -1).all(axis=1)
         return good
 
-    def _unit(self, cut: Cut, label: Rows | None, number: int, where: str) -> Unit:
-        inputs = {name: cast(cut.unit(name, number), self._specs[name], where) for name in cut.arrays}
+    def _unit(self, layout: ArrayLayout, label: Rows | None, number: int, where: str) -> Unit:
+        inputs = {name: cast(layout.unit(name, number), self._specs[name], where) for name in layout.arrays}
         lead, array = next(iter(inputs.items()))
-        for _, name in self._state or ():
-            if name not in inputs:
-                streams = (
-                    array.shape[batch_axis(self._signature, self._specs[lead]) or 0] if array.ndim else 1
-                )
-                inputs[name] = zero_state(self._specs[name], streams)
-        labels = None if label is None else label[number * cut.step : (number + 1) * cut.step]
-        if not cut.joinable:
+        for name in [name for _, name in self._state or () if name not in inputs]:
+            streams = array.shape[batch_axis(self._signature, self._specs[lead]) or 0] if array.ndim else 1
+            inputs[name] = zeros(self._specs[name], streams)
+        labels = None if label is None else label[number * layout.step : (number + 1) * layout.step]
+        if not layout.joinable:
             return Unit(inputs, labels)
-        self._axes.update(cut.held)
+        self._axes.update(layout.axes)
         shapes = tuple((name, array.shape) for name, array in inputs.items())
         return Unit(inputs, labels, (shapes, None if labels is None else labels.shape))
 
-    def _join(self, units: Sequence[Tensors]) -> Tensors:
-        if len(units) == 1:
-            return units[0]
-        joined: dict[str, Array] = dict(units[0])
-        for name in joined:
-            if (held := self._axes[name]) is not Held.SHARED:
-                axis = held if isinstance(held, int) else 0
-                joined[name] = np.concatenate([unit[name] for unit in units], axis)
-        return joined
+    def _collate(self, units: Sequence[Tensors]) -> Tensors:
+        batch: dict[str, Array] = dict(units[0])
+        for name in batch if len(units) > 1 else ():
+            if (axis := self._axes[name]) is not NoAxis.SHARED:
+                batch[name] = np.concatenate([x[name] for x in units], axis if isinstance(axis, int) else 0)
+        return batch
 
-    def pool(self, name: str, pieces: Pieces) -> Pool:
-        digests: dict[str, hashlib._Hash] = {}
-        good, steps, notes, left_over, samples = [], [], [], 0, 0
-        weight = 0
-        strays: list[InputError] = []
-        passed: set[int] = set()
-        for place, piece in enumerate(pieces()):
-            if piece.ready and not by_input(piece.arrays, self._signature)[0]:
-                try:
-                    require(self._signature, (), (), piece.where, piece.arrays)
-                except InputError as error:
-                    strays = strays or [error]
-                passed.add(place)
+    def samples(self, name: str, read: Callable[[], Iterable[NamedArrays]]) -> SampleSet:
+        """Each call of `read` starts from the top."""
+        digests: Mapping[str, Any] = defaultdict(hashlib.sha256)
+        good, steps, notes, strays, left_over, samples, size = [], [], [], {}, 0, 0, 0
+        for place, named in enumerate(read()):
+            if named.is_batch and not by_input(named.arrays, self._signature)[0]:
+                strays[place] = missing_input(self._signature, named, ())
                 continue
-            cut, _ = self._cut(piece)
-            if (samples := samples + cut.count) > MAX_SAMPLES:
+            layout, _ = self._layout(named)
+            if (samples := samples + layout.count) > MAX_SAMPLES:
                 raise InputError(f"{name} has over {MAX_SAMPLES:,} samples. Give a part of them.")
-            good.append(self._check(cut, piece.where, digests))
-            steps.append(cut.step)
-            weight += cut.unit_bytes * cut.units
-            left_over += cut.count - cut.units * cut.step
-        if strays and not good:
-            raise strays[0]
-        if strays:
-            notes.append(f"Passed over {len(passed):,} of the files or batches. {strays[0]}")
+            good.append(self._check(layout, named.where, digests))
+            steps.append(layout.step)
+            size += layout.unit_bytes * layout.units
+            left_over += layout.count - layout.units * layout.step
+        if error := next(iter(strays.values()), None):
+            if not good:
+                raise error
+            notes.append(f"Passed over {len(strays):,} of the files or batches. {error}")
         if left_over:
             notes.append(f"Left out {left_over:,} samples that do not fill the model's fixed batch.")
         if not self._state and (pairs := recorded_state(self._signature)):
@@ -134,16 +126,16 @@ class ArrayReader:
         starts = [0, *accumulate(map(len, good))]
 
         def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
-            used = (piece for place, piece in enumerate(pieces()) if place not in passed)
-            for piece, start, stop in zip(used, starts, starts[1:], strict=False):
+            used = (named for place, named in enumerate(read()) if place not in strays)
+            for named, start, stop in zip(used, starts, starts[1:], strict=False):
                 if chosen := numbers[bisect_left(numbers, start) : bisect_left(numbers, stop)]:
-                    cut, label = self._cut(piece)
+                    layout, label = self._layout(named)
                     for number in chosen:
-                        yield number, self._unit(cut, label, number - start, piece.where)
+                        yield number, self._unit(layout, label, number - start, named.where)
 
         sizes = np.repeat(np.array(steps, np.int64), np.diff(starts))
-        unusable = np.flatnonzero(~np.concatenate([np.ones(0, bool), *good])).tolist()
+        not_finite = np.flatnonzero(~np.concatenate([np.ones(0, bool), *good])).tolist()
         summary = repr([len(sizes), *((key, digest.hexdigest()) for key, digest in sorted(digests.items()))])
         fingerprint = hashlib.sha256(summary.encode()).hexdigest()
-        state, each = self._state or (), weight // max(samples, 1)
-        return Pool(name, sizes, fingerprint, fetch, self._join, unusable, state, notes, each)
+        state, each = self._state or (), size // max(samples, 1)
+        return SampleSet(sizes, fingerprint, fetch, self._collate, notes, None, each, not_finite, state)

@@ -32,7 +32,7 @@ def cast(array: Array, spec: TensorSpec, where: str) -> Array:
 
 
 def finite(before: Array, after: Array, name: str) -> NDArray[np.bool_] | None:
-    """Which values are usable, given an array before and after its cast. None means all."""
+    """Which values are usable, given an array before and after its cast, in its shape. None means all."""
     array = after if after.dtype.kind == "f" else before
     if array.dtype.kind != "f":
         return None

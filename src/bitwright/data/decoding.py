@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bitwright.data.layout import batch_axis
-from bitwright.data.roles import cache, fixed, is_cache, token_input
+from bitwright.data.roles import fixed, is_cache, token_input, zeros
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.signature import Signature
 
@@ -23,8 +23,8 @@ def decode_step(signature: Signature, batch: Batch, past: int = 128) -> Tensors 
         given = batch.inputs[spec.name]
         if is_cache(spec.name):
             shape = (*given.shape[:-2], past, given.shape[-1])
-            plain = batch_axis(signature, spec) == 0 and given.ndim > 2
-            step[spec.name] = np.zeros((1, *shape[1:]), spec.dtype) if plain else cache(spec, 1, past)
+            by_sample = batch_axis(signature, spec) == 0 and given.ndim > 2
+            step[spec.name] = np.zeros((1, *shape[1:]), spec.dtype) if by_sample else zeros(spec, 1, past)
         elif spec.name == "attention_mask":
             step[spec.name] = np.ones((1, past + 1), spec.dtype)
         elif spec.name == "position_ids":
@@ -64,12 +64,9 @@ def first_tokens(signature: Signature, batch: Batch, count: int) -> Batch:
 
 def first_sample(signature: Signature, batch: Batch) -> Batch:
     """The batch cut down to one sample; as it is, unless every input has its samples along a free axis 0."""
-    specs = signature.inputs
-    if any(
-        batch.inputs[x.name].shape[:1] != (batch.size,) or batch_axis(signature, x) or fixed(x, 0)
-        for x in specs
-    ):
-        return batch
+    for x in signature.inputs:
+        if batch.inputs[x.name].shape[:1] != (batch.size,) or batch_axis(signature, x) or fixed(x, 0):
+            return batch
     inputs = {name: array[:1] for name, array in batch.inputs.items()}
     label, mask = (None if array is None else array[:1] for array in (batch.label, batch.mask))
     return Batch(inputs, batch.ids[:1], label, mask)

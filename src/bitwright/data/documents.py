@@ -1,45 +1,43 @@
 """Texts and their labels, from plain files and tables."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from bitwright.data.labels import label_column
 from bitwright.data.roles import quoted
 from bitwright.data.tokenizer import Text
 from bitwright.errors import InputError
 from bitwright.records.reading import Reading
-from bitwright.tables.table import Table, is_table, open_table
-from bitwright.tables.text import numbered_lines
+from bitwright.tables.formats import SUFFIXES, open_table
+from bitwright.tables.table import Table
+from bitwright.tables.text import TextFile
 
-Documents = Callable[[], Iterable[tuple[Text, str | None]]]
-"""Each call reads the texts, with their labels, from the start."""
+Document = tuple[Text, str | None]  # a text or a pair, and its label
+_USUAL_NAMES = (
+    *(("query", "passage"), ("query", "document"), ("query", "text"), ("sentence1", "sentence2")),
+    *(("text",), ("sentence",), ("content",), ("document",)),
+)
+_SAMPLE_ROWS = range(500)  # by hand: enough to tell phrases from categories
 
-_TEXT_NAMES = ("text", "sentence", "content", "document")
-_PAIR_NAMES = (("query", "passage"), ("query", "document"), ("query", "text"), ("sentence1", "sentence2"))
-_SAMPLE_ROWS = range(500)
 
-
-def _prose(table: Table, column: int) -> bool:
+def _is_prose(table: Table, column: int) -> bool:
     """Whether a column holds varied phrases, rather than names, codes or categories."""
     cells = [cell for cell in table.text(column, _SAMPLE_ROWS) if cell]
-    long = np.mean(
-        [len(cell.split()) >= 3 or (len(cell) >= 8 and not cell.isascii()) for cell in cells or [""]]
-    )
-    return bool(long >= 0.5)
+    phrases = sum(len(cell.split()) >= 3 or (len(cell) >= 8 and not cell.isascii()) for cell in cells)
+    return 2 * phrases >= len(cells) > 0
 
 
 def _text_columns(table: Table, reading: Reading) -> list[int]:
     if reading.text_column:
         return [table.column(name) for name in reading.text_column]
-    for names in (*_PAIR_NAMES, *((name,) for name in _TEXT_NAMES)):
-        named = [column for name in names if (column := table.find(name)) is not None]
-        if len(named) == len(names):
-            return named
+    for names in _USUAL_NAMES:
+        if None not in [table.find(name) for name in names]:
+            return [table.column(name) for name in names]
     label = label_column(table, reading)
-    texts = [column for column, kind in enumerate(table.kinds()) if kind == "text" and column != label]
-    found = texts if len(texts) == 1 else [column for column in texts[:64] if _prose(table, column)]
+    texts = [column for column in table.text_columns() if column != label]
+    found = texts if len(texts) == 1 else [column for column in texts[:64] if _is_prose(table, column)]
     if len(found) != 1:
         shown = quoted(table.names[column] if table.has_header else column for column in found or texts)
         raise InputError(
@@ -49,40 +47,54 @@ def _text_columns(table: Table, reading: Reading) -> list[int]:
     return found
 
 
-def _rows(path: Path, reading: Reading) -> Iterator[tuple[Text, str | None]]:
-    named = [*reading.text_column, *filter(None, [reading.label_column])]
-    table = open_table(path, expect=list(map(str, named)))
-    columns = _text_columns(table, reading)
-    label = label_column(table, reading, columns)
-    others = [column for column in range(len(table.names)) if column not in columns]
-    if label is None and len(others) == 1:
-        cells = table.text(others[0], _SAMPLE_ROWS)
-        label = others[0] if 2 <= len(set(cells)) <= len(cells) / 2 else None
-    for chunk in table.chunks():
-        sides = [chunk.text(column) for column in columns]
-        labels = [None] * len(sides[0]) if label is None else chunk.text(label)
-        for *texts, cell in zip(*sides, labels, strict=True):
-            if all(texts):
-                yield (str(texts[0]) if len(texts) == 1 else (str(texts[0]), str(texts[1]))), cell
+class _TableRows:
+    def __init__(self, path: Path, reading: Reading) -> None:
+        named = map(str, [*reading.text_column, *filter(None, [reading.label_column])])
+        self.table = table = open_table(path, None, list(named), reading.encoding)
+        self.notes, self.columns = table.notes, _text_columns(table, reading)
+        self.label = label_column(table, reading, self.columns)
+        others = [column for column in range(len(table.names)) if column not in self.columns]
+        if self.label is None and len(others) == 1:
+            cells = table.text(others[0], _SAMPLE_ROWS)
+            self.label = others[0] if 2 <= len(set(cells)) <= len(cells) / 2 else None
+        logging.getLogger(__name__).info("%s: text in column %s, label in %s", path, self.columns, self.label)
+
+    def __iter__(self) -> Iterator[Document]:
+        for chunk in self.table.chunks():
+            labels = [None] * len(chunk) if self.label is None else chunk.text(self.label)
+            for texts, label in zip(zip(*map(chunk.text, self.columns), strict=True), labels, strict=True):
+                if all(texts):
+                    yield texts if len(texts) > 1 else texts[0], label
 
 
-def file_documents(paths: Sequence[Path], reading: Reading, running: bool) -> Documents:
-    """One text a line or row. Running text keeps its spacing, and a table's rows become paragraphs."""
+@dataclass(frozen=True)
+class Corpus:
+    """Each read starts from the top."""
 
-    def read() -> Iterator[tuple[Text, str | None]]:
-        for path in paths:
-            if is_table(path) or reading.text_column or reading.label_column:
-                rows = _rows(path, reading)
-                yield from as_paragraphs(rows) if running else rows
-            elif running:
-                yield from ((line, None) for _, line in numbered_lines(path))
+    parts: Sequence[TextFile | Iterable[Document]]
+    notes: Sequence[str] = ()
+
+    def documents(self) -> Iterator[Document]:
+        """One text a line or row."""
+        for part in self.parts:
+            if isinstance(part, TextFile):
+                yield from ((text, None) for _, line in part if (text := line.strip(" \t\n\xa0\x1a")))
             else:
-                yield from (
-                    (text, None) for _, line in numbered_lines(path) if (text := line.strip(" \t\n\xa0\x1a"))
-                )
+                yield from part
 
-    return read
+    def running_text(self) -> Iterator[str]:
+        """Lines keep their spacing, and rows become paragraphs."""
+        for part in self.parts:
+            if isinstance(part, TextFile):
+                yield from (line for _, line in part)
+            else:
+                yield from ((text if isinstance(text, str) else "\n".join(text)) + "\n\n" for text, _ in part)
 
 
-def as_paragraphs(rows: Iterable[tuple[Text, str | None]]) -> Iterator[tuple[Text, str | None]]:
-    return (((text if isinstance(text, str) else "\n".join(text)) + "\n\n", None) for text, _ in rows)
+def open_corpus(paths: Sequence[Path], reading: Reading) -> Corpus:
+    named = reading.text_column or reading.label_column
+    parts: list[_TableRows | TextFile] = [
+        _TableRows(x, reading) if named or x.suffix.lower() in SUFFIXES else TextFile(x, reading.encoding)
+        for x in paths
+    ]
+    return Corpus(parts, [note for part in parts for note in part.notes])

@@ -1,4 +1,4 @@
-"""A folder or list of images as a pool of samples."""
+"""A folder or list of images as samples."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,15 @@ import numpy as np
 from PIL import Image
 
 from bitwright.data.labels import encode_labels
-from bitwright.data.pictures import Framing, load_picture, picture_input
-from bitwright.data.pool import Pool, Unit
+from bitwright.data.preprocessing import Preprocessor, image_input, load_image
 from bitwright.data.roles import fixed
+from bitwright.data.samples import SampleSet, Unit
 from bitwright.errors import InputError
 from bitwright.records.batch import Array, Tensors
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature
 
-_PIXEL_MASK = "pixel_mask"
+Images = Sequence[Path | Image.Image]
 
 
 def folder_labels(root: Path, files: Sequence[Path], signature: Signature, reading: Reading) -> Array | None:
@@ -30,16 +30,9 @@ def folder_labels(root: Path, files: Sequence[Path], signature: Signature, readi
     return labels
 
 
-def _fingerprint(images: Sequence[Path | Image.Image], reading: Reading) -> str:
-    settings = (
-        reading.resize,
-        reading.crop,
-        reading.letterbox,
-        reading.mean,
-        reading.std,
-        reading.channel_order,
-    )
-    digest = hashlib.sha256(repr(settings).encode())
+def _fingerprint(images: Images, reading: Reading) -> str:
+    geometry = (reading.resize, reading.crop, reading.letterbox)
+    digest = hashlib.sha256(repr((*geometry, reading.mean, reading.std, reading.channel_order)).encode())
     for image in images:
         if isinstance(image, Image.Image):
             digest.update(image.tobytes())
@@ -48,25 +41,18 @@ def _fingerprint(images: Sequence[Path | Image.Image], reading: Reading) -> str:
     return digest.hexdigest()
 
 
-def image_pool(
-    name: str,
-    images: Sequence[Path | Image.Image],
-    labels: Array | None,
-    signature: Signature,
-    reading: Reading,
-) -> Pool:
-    spec = picture_input(signature)
-    if spec is None:
+def image_samples(
+    name: str, images: Images, labels: Array | None, signature: Signature, reading: Reading
+) -> SampleSet:
+    if (spec := image_input(signature)) is None:
         raise InputError(
             f"{name} holds images, but no input of the model has four axes with 1 or 3 channels. "
             "Give its inputs as arrays, in a .npz."
         )
-    others = [other for other in signature.inputs if other is not spec]
-    if unfilled := [other.name for other in others if other.name != _PIXEL_MASK]:
-        raise InputError(
-            f"Images cannot fill the model's input {unfilled[0]!r}. Give all its inputs in a .npz."
-        )
-    framing, notes = Framing(spec, reading), []
+    masks = [other for other in signature.inputs if other is not spec]
+    if other := next((mask.name for mask in masks if mask.name != "pixel_mask"), None):
+        raise InputError(f"Images cannot fill the model's input {other!r}. Give all its inputs in a .npz.")
+    preprocessor, notes = Preprocessor(spec, reading), []
     if spec.dtype.kind == "f" and (reading.mean, reading.std, reading.pixel_scale) == (None, None, None):
         notes.append(
             "Nothing says how the model wants its pixels, so they are RGB from 0 to 1. "
@@ -77,25 +63,22 @@ def image_pool(
         faults = []
         for number in numbers:
             try:
-                image = load_picture(images[number], framing.mode)
+                image = load_image(images[number], preprocessor.mode)
             except InputError as error:
                 faults.append(str(error))
                 continue
-            pixels, label = framing.fit(image), None if labels is None else labels[number : number + 1]
+            pixels, label = preprocessor.fit(image), None if labels is None else labels[number : number + 1]
             yield number, Unit({spec.name: pixels}, label, pixels.shape)
         if faults and not quiet:
             notes.append(f"Skipped {len(faults):,} of the images. {faults[0]}")
 
-    def join(units: Sequence[Tensors]) -> Tensors:
+    def collate(units: Sequence[Tensors]) -> Tensors:
         pixels = np.stack([unit[spec.name] for unit in units])
-        inputs = {spec.name: framing.normalize(pixels)}
-        for mask in others:
-            inputs[mask.name] = np.ones(
-                [fixed(mask, axis) or pixels.shape[axis] for axis in range(3)], mask.dtype
-            )
+        inputs = {spec.name: preprocessor.normalize(pixels)}
+        for mask in masks:
+            inputs[mask.name] = np.ones([fixed(mask, at) or pixels.shape[at] for at in range(3)], mask.dtype)
         return inputs
 
     tried = [unit.inputs[spec.name].nbytes for _, unit in fetch(range(min(len(images), 4)), quiet=True)]
     sizes, each = np.ones(len(images), np.int64), max(tried, default=0)
-    fingerprint = _fingerprint(images, reading)
-    return Pool(name, sizes, fingerprint, fetch, join, notes=notes, sample_bytes=each, batch=fixed(spec, 0))
+    return SampleSet(sizes, _fingerprint(images, reading), fetch, collate, notes, fixed(spec, 0), each)

@@ -1,6 +1,5 @@
 """Matches arrays to a model's inputs, and finds the axis along which each holds its samples."""
 
-import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -8,26 +7,22 @@ from enum import Enum
 
 import numpy as np
 
-from bitwright.data.roles import fixed, is_derived, quoted
+from bitwright.data.named_arrays import NamedArrays, Rows, size_in_bytes, whole
+from bitwright.data.roles import fits, fixed, is_derived, quoted
 from bitwright.errors import InputError
-from bitwright.npz import UNNAMED, StoredArray
+from bitwright.npz import UNNAMED
 from bitwright.records.batch import Array
 from bitwright.records.signature import Signature, TensorSpec
 
-Rows = Array | StoredArray
 _TIME = re.compile(r"^t$|seq|time|frame|len|step", re.IGNORECASE)
 
 
-class Held(Enum):
+class NoAxis(Enum):
     """How an array holds its samples, where that is not along one of the input's own axes."""
 
     SHARED = "one value serves every run"
     STACKED = "an extra first axis holds one value for each run"
-    BARE = "one sample, without its batch axis"
-
-
-def whole(rows: Rows) -> Array:
-    return rows.whole() if isinstance(rows, StoredArray) else rows
+    SINGLE = "one sample, without its batch axis"
 
 
 def by_input(arrays: Mapping[str, Rows], signature: Signature) -> tuple[dict[str, Rows], Rows | None]:
@@ -43,22 +38,21 @@ def by_input(arrays: Mapping[str, Rows], signature: Signature) -> tuple[dict[str
     return {name: arrays[name] for name in names if name in arrays}, label
 
 
-def require(
-    signature: Signature, given: Collection[str], carried: Collection[str], where: str, has: Collection[str]
-) -> None:
-    for spec in signature.inputs:
-        optional = spec.name in carried or (given and is_derived(spec.name))
-        if spec.name not in given and not optional:
-            state = ", or use --state if an output feeds it" if given and len(signature.outputs) > 1 else ""
-            if UNNAMED in has:
-                raise InputError(
-                    f"There is nothing for the input {spec.name!r} in {where}. Give one named array for each "
-                    f"of {quoted(spec.name for spec in signature.inputs)}, in a .npz or a dict{state}."
-                )
-            raise InputError(
-                f"There is no array {spec.name!r} in {where} (it has {quoted(has)}). "
-                f"Name the arrays after the model's inputs{state}."
-            )
+def missing_input(signature: Signature, named: NamedArrays, carried: Collection[str]) -> InputError | None:
+    given, names = by_input(named.arrays, signature)[0], [spec.name for spec in signature.inputs]
+    lacking = [name for name in names if name not in (*given, *carried) and not (given and is_derived(name))]
+    if not lacking:
+        return None
+    state = ", or use --state if an output feeds it" if given and len(signature.outputs) > 1 else ""
+    if UNNAMED in named.arrays:
+        return InputError(
+            f"There is nothing for the input {lacking[0]!r} in {named.where}. Give one named array for each "
+            f"of {quoted(names)}, in a .npz or a dict{state}."
+        )
+    return InputError(
+        f"There is no array {lacking[0]!r} in {named.where} (it has {quoted(named.arrays)}). "
+        f"Name the arrays after the model's inputs{state}."
+    )
 
 
 def batch_axis(signature: Signature, spec: TensorSpec) -> int | None:
@@ -80,22 +74,14 @@ def _is_time(symbol: int | str | None) -> bool:
     return isinstance(symbol, str) and _TIME.search(symbol) is not None
 
 
-def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
-    if spec.shape is None:
-        return True
-    same_rank = len(shape) == len(spec.shape)
-    return same_rank and all(fixed(spec, axis) in (None, size) for axis, size in enumerate(shape))
-
-
 @dataclass(frozen=True, eq=False)
-class Cut:
+class ArrayLayout:
     """How one file or dict of arrays falls into units."""
 
     arrays: Mapping[str, Rows]
-    held: Mapping[str, int | Held]
+    axes: Mapping[str, int | NoAxis]
     count: int
-    step: int
-    """Samples in a unit."""
+    step: int  # samples in a unit
     joinable: bool
 
     @property
@@ -104,45 +90,44 @@ class Cut:
 
     @property
     def unit_bytes(self) -> int:
-        total = sum(math.prod(rows.shape) * rows.dtype.itemsize for rows in self.arrays.values())
-        return total // max(self.units, 1)
+        return size_in_bytes(self.arrays) // max(self.units, 1)
 
     def read(self, name: str, first: int, last: int) -> Array:
         """One array's part of the units from `first` up to `last`."""
-        rows, held, span = self.arrays[name], self.held[name], slice(first * self.step, last * self.step)
-        if held is Held.STACKED:
+        rows, axis, span = self.arrays[name], self.axes[name], slice(first * self.step, last * self.step)
+        if axis is NoAxis.STACKED:
             return rows[first:last]
-        if isinstance(held, Held):
-            return whole(rows)[np.newaxis] if held is Held.BARE else whole(rows)
-        return whole(rows)[(slice(None),) * held + (span,)] if held else rows[span]
+        if isinstance(axis, NoAxis):
+            return whole(rows)[np.newaxis] if axis is NoAxis.SINGLE else whole(rows)
+        return whole(rows)[(slice(None),) * axis + (span,)] if axis else rows[span]
 
     def unit(self, name: str, number: int) -> Array:
         array = self.read(name, number, number + 1)
-        return array[0, ...] if self.held[name] is Held.STACKED else array
+        return array[0, ...] if self.axes[name] is NoAxis.STACKED else array
 
     def shape(self, name: str) -> tuple[int, ...]:
-        shape, held = self.arrays[name].shape, self.held[name]
-        if isinstance(held, Held):
-            return {Held.SHARED: shape, Held.STACKED: shape[1:], Held.BARE: (1, *shape)}[held]
-        return (*shape[:held], self.step, *shape[held + 1 :])
+        shape, axis = self.arrays[name].shape, self.axes[name]
+        if isinstance(axis, NoAxis):
+            return {NoAxis.SHARED: shape, NoAxis.STACKED: shape[1:], NoAxis.SINGLE: (1, *shape)}[axis]
+        return (*shape[:axis], self.step, *shape[axis + 1 :])
 
 
-def _held(signature: Signature, spec: TensorSpec, shape: tuple[int, ...], count: int) -> int | Held:
+def _sample_axis(signature: Signature, spec: TensorSpec, shape: tuple[int, ...], count: int) -> int | NoAxis:
     if spec.shape is not None and len(shape) == len(spec.shape) + 1 and shape[0] == count:
-        return Held.STACKED
+        return NoAxis.STACKED
     if spec.shape is not None and len(shape) != len(spec.shape):
-        return Held.BARE if count == 1 else Held.SHARED
+        return NoAxis.SINGLE if count == 1 else NoAxis.SHARED
     axes = [axis for axis, size in enumerate(shape) if size == count]
     named = batch_axis(signature, spec)
     if named is not None:
-        return named if named in axes else Held.SHARED
+        return named if named in axes else NoAxis.SHARED
     misfits = [axis for axis in axes if fixed(spec, axis) not in (None, count)]
     if misfits:
         return misfits[0]
-    return next((axis for axis in axes if fixed(spec, axis) is None), Held.SHARED)
+    return next((axis for axis in axes if fixed(spec, axis) is None), NoAxis.SHARED)
 
 
-def _claim(signature: Signature, spec: TensorSpec, shape: tuple[int, ...]) -> tuple[bool, bool, bool]:
+def _confidence(signature: Signature, spec: TensorSpec, shape: tuple[int, ...]) -> tuple[bool, bool, bool]:
     """How surely this input's array tells the number of samples."""
     axis = batch_axis(signature, spec)
     stacked = spec.shape is not None and len(shape) > len(spec.shape)
@@ -150,58 +135,52 @@ def _claim(signature: Signature, spec: TensorSpec, shape: tuple[int, ...]) -> tu
     return axis is not None and several, stacked or (several and fixed(spec, 0) == 1), len(shape) > 1
 
 
-def plan_cut(
-    arrays: Mapping[str, Rows],
-    signature: Signature,
-    where: str,
-    *,
-    ready: bool,
-    carried: Collection[str] = (),
-) -> Cut:
+def find_layout(
+    arrays: Mapping[str, Rows], signature: Signature, where: str, ready: bool, carried: Collection[str]
+) -> ArrayLayout:
     """`ready` says that the arrays are one of many batches, and may be meant to run as they are."""
     specs = [spec for spec in signature.inputs if spec.name in arrays]
     shapes = {name: rows.shape for name, rows in arrays.items()}
     fed = [spec for spec in specs if spec.name not in carried]
-    lead = max(fed, key=lambda spec: _claim(signature, spec, shapes[spec.name]))
+    lead = max(fed, key=lambda spec: _confidence(signature, spec, shapes[spec.name]))
     shape, axis = shapes[lead.name], batch_axis(signature, lead) or 0
     extra = 0 if lead.shape is None else len(shape) - len(lead.shape)
     timed = bool(lead.shape and _is_time(lead.shape[axis]))
     if not shape or (extra == -1 and ready):
-        count, step, first = 1, 1, Held.BARE if extra else Held.SHARED
+        count, step, first = 1, 1, NoAxis.SINGLE if extra else NoAxis.SHARED
     elif extra == 1:
-        count, step, first = shape[0], 1, Held.STACKED
+        count, step, first = shape[0], 1, NoAxis.STACKED
     else:
         axis = axis if extra == 0 else 0
         if extra == 0 and timed and fixed(lead, 1) == 1 and (ready or shape[1] > 1):
             axis = 1  # time first, and a fixed batch of one
         count, step, first = shape[axis], fixed(lead, axis) or 1, None
-    held = {spec.name: _held(signature, spec, shapes[spec.name], count) for spec in specs}
-    held[lead.name] = first or axis
-    free = first in (None, Held.BARE) and fixed(lead, axis) is None and not (timed and ready)
-    plain = all(how in (0, Held.BARE) and 0 not in shapes[name] for name, how in held.items())
-    if ready and all(_fits(shapes[spec.name], spec) for spec in specs):
+    axes = {spec.name: _sample_axis(signature, spec, shapes[spec.name], count) for spec in specs}
+    axes[lead.name] = first or axis
+    free = first in (None, NoAxis.SINGLE) and fixed(lead, axis) is None and not (timed and ready)
+    leading = all(at in (0, NoAxis.SINGLE) and 0 not in shapes[name] for name, at in axes.items())
+    if ready and all(fits(shapes[spec.name], spec) for spec in specs):
         recorded = any(name in arrays for name in carried)
-        if recorded or not (free and plain):
-            return Cut(arrays, dict.fromkeys(arrays, Held.SHARED), count, max(count, 1), joinable=False)
+        if recorded or not (free and leading):
+            as_given = dict.fromkeys(arrays, NoAxis.SHARED)
+            return ArrayLayout(arrays, as_given, count, max(count, 1), joinable=False)
     # A shared array with a free axis (a first state, say) may fit only one sample at a time.
-    shared = [spec for spec in specs if held[spec.name] is Held.SHARED]
+    shared = [spec for spec in specs if axes[spec.name] is NoAxis.SHARED]
     alone = any(fixed(spec, axis) is None for spec in shared for axis in range(len(spec.shape or ())))
-    joinable = (
-        free and not carried and not alone and Held.STACKED not in held.values() and (plain or not ready)
-    )
-    cut = Cut(arrays, held, count, step, joinable)
+    alone = alone or bool(carried) or NoAxis.STACKED in axes.values()
+    layout = ArrayLayout(arrays, axes, count, step, joinable=free and not alone and (leading or not ready))
     for spec in specs:
-        found = cut.shape(spec.name)
-        if not _fits(found, spec):
+        found = layout.shape(spec.name)
+        if not fits(found, spec):
             wanted = ", ".join("?" if size is None else str(size) for size in spec.shape or ())
             raise InputError(
                 f"{spec.name!r} in {where} has the shape {list(shapes[spec.name])}, and the model takes "
                 f"[{wanted}]. Put the samples along axis 0, and match the other dimensions."
             )
         named = batch_axis(signature, spec)
-        if held[spec.name] is Held.SHARED and named is not None and found[named] != 1 and first is None:
+        if axes[spec.name] is NoAxis.SHARED and named is not None and found[named] != 1 and first is None:
             raise InputError(
                 f"In {where}, {lead.name!r} has {count:,} samples and {spec.name!r} has {found[named]:,}. "
                 "Give each array the same number."
             )
-    return cut
+    return layout

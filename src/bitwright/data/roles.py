@@ -1,7 +1,7 @@
 """Inputs with a conventional meaning: tokens, masks, positions and caches."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from bitwright.records.signature import Signature, TensorSpec
 
 _CACHE = re.compile(r"(past_key_values?|past_(key|value)s?|past|present\w*?)[._]\d+")
 _SEGMENTS = ("token_type_ids", "segment_ids", "token_type")
-_LEAST_VOCABULARY = 32
+_LEAST_VOCABULARY = 32  # by hand: a narrower output for each token is taken for tags
 
 
 def is_cache(name: str) -> bool:
@@ -43,33 +43,32 @@ def fixed(spec: TensorSpec, axis: int) -> int | None:
 
 
 def token_input(signature: Signature) -> TensorSpec | None:
-    found = [
-        spec
-        for spec in signature.inputs
-        if spec.dtype.kind in "iu"
-        and (spec.shape is None or len(spec.shape) == 2)
-        and "mask" not in spec.name.lower()
-        and not is_derived(spec.name)
-    ]
+    ids = [x for x in signature.inputs if x.dtype.kind in "iu" and (x.shape is None or len(x.shape) == 2)]
+    found = [spec for spec in ids if "mask" not in spec.name.lower() and not is_derived(spec.name)]
     return next((spec for spec in found if spec.name == "input_ids"), found[0] if found else None)
 
 
 def vocabulary(signature: Signature) -> int | None:
     """The width of a model's output for each token, if it is wide enough to be a vocabulary."""
-    if token_input(signature) is None:
-        return None
     widths = [fixed(spec, 2) or 0 for spec in signature.outputs if spec.shape and len(spec.shape) == 3]
-    return max(widths) if widths and max(widths) >= _LEAST_VOCABULARY else None
+    return max(widths) if token_input(signature) and max(widths, default=0) >= _LEAST_VOCABULARY else None
 
 
-def cache(spec: TensorSpec, samples: int, length: int) -> Array:
-    """A cache of zeros. Its first free axis is the batch and its last the positions."""
+def fits(shape: Sequence[int | str | None] | None, spec: TensorSpec) -> bool:
+    """Whether the ranks agree, and each length that both sides fix."""
+    if shape is None or spec.shape is None:
+        return True
+    lengths = ((size, fixed(spec, axis)) for axis, size in enumerate(shape) if isinstance(size, int))
+    return len(shape) == len(spec.shape) and all(wanted in (None, size) for size, wanted in lengths)
+
+
+def zeros(spec: TensorSpec, *lengths: int) -> Array:
+    """A first state or cache. Its free axes take the last of these lengths."""
     shape = [fixed(spec, axis) for axis in range(len(spec.shape or ()))]
-    free = [axis for axis, size in enumerate(shape) if size is None]
-    if spec.shape is None or len(free) > 2:
-        raise InputError(f"The model does not fix the shape of its cache {spec.name!r}. Put it in the data.")
-    sizes = dict(zip(reversed(free), (length, samples), strict=False))
-    return np.zeros([size or sizes[axis] for axis, size in enumerate(shape)], spec.dtype)
+    if spec.shape is None or shape.count(None) > len(lengths):
+        raise InputError(f"The model does not fix the shape of {spec.name!r}. Put it in the data.")
+    free = iter(lengths[len(lengths) - shape.count(None) :])
+    return np.zeros([size or next(free) for size in shape], spec.dtype)
 
 
 def complete(signature: Signature, given: Tensors) -> dict[str, Array]:
@@ -81,10 +80,10 @@ def complete(signature: Signature, given: Tensors) -> dict[str, Array]:
         if spec.name in given:
             inputs[spec.name] = given[spec.name]
         elif is_cache(spec.name):
-            inputs[spec.name] = cache(spec, len(tokens), 0)
+            inputs[spec.name] = zeros(spec, len(tokens), 0)
         elif spec.name == "position_ids":
-            seen = given.get("attention_mask", np.ones(tokens.shape[:2], bool)) != 0
-            places = np.maximum(np.cumsum(seen, axis=-1) - 1, 0)
+            attended = given.get("attention_mask", np.ones(tokens.shape[:2], bool)) != 0
+            places = np.maximum(np.cumsum(attended, axis=-1) - 1, 0)
             inputs[spec.name] = places[..., -tokens.shape[-1] :].astype(spec.dtype)
         elif spec.name == "use_cache_branch":
             inputs[spec.name] = np.zeros([1] * len(spec.shape or ()), spec.dtype)
@@ -93,8 +92,8 @@ def complete(signature: Signature, given: Tensors) -> dict[str, Array]:
     return inputs
 
 
-def _kept(name: str, array: Array) -> NDArray[np.bool_] | None:
-    """The real positions, if these values are a padding mask of any usual convention."""
+def _real_positions(name: str, array: Array) -> NDArray[np.bool_] | None:
+    """The real positions, if these [samples, positions] are a padding mask of any usual convention."""
     named, zero = "mask" in name.lower(), np.asarray(array == 0)
     if array.dtype.kind == "f" and (zero | (array <= -1e4)).all() and (named or not zero.all()):
         keep = zero  # added to the attention scores
@@ -110,15 +109,13 @@ def _kept(name: str, array: Array) -> NDArray[np.bool_] | None:
 
 
 def find_mask(inputs: Tensors) -> NDArray[np.bool_] | None:
-    """Samples by positions, False for padding, from whichever input is a mask over another."""
+    """[samples, positions], False for padding, from whichever input is a mask over another."""
     for name in sorted(inputs, key=lambda name: "mask" not in name.lower()):
         array = inputs[name]
         if array.ndim < 2 or not array.size or array.dtype.kind not in "biuf" or is_derived(name):
             continue
-        if (
-            array.size != len(array) * array.shape[-1]
-            or (keep := _kept(name, array.reshape(len(array), -1))) is None
-        ):
+        rows = array.reshape(len(array), -1)
+        if rows.shape[1] != array.shape[-1] or (keep := _real_positions(name, rows)) is None:
             continue
         others = [other.shape[:2] for key, other in inputs.items() if key != name and not is_cache(key)]
         if keep.shape in others:

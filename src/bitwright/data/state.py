@@ -3,11 +3,8 @@
 import re
 from collections.abc import Collection
 
-import numpy as np
-
-from bitwright.data.roles import fixed, is_derived, quoted
+from bitwright.data.roles import fits, fixed, is_derived, quoted
 from bitwright.errors import InputError
-from bitwright.records.batch import Array
 from bitwright.records.reading import StatePairs
 from bitwright.records.signature import Signature, TensorSpec
 
@@ -20,13 +17,9 @@ def _stem(name: str) -> str:
     return re.sub(r"(?<=.)[_.]?[0n]$", "", name)
 
 
-def _fits(output: TensorSpec, spec: TensorSpec) -> bool:
-    if output.dtype != spec.dtype:
-        return False
-    if output.shape is None or spec.shape is None:
-        return True
-    sizes = ((fixed(output, axis), fixed(spec, axis)) for axis in range(len(spec.shape)))
-    return len(output.shape) == len(spec.shape) and all(None in pair or pair[0] == pair[1] for pair in sizes)
+def _can_feed(output: TensorSpec, spec: TensorSpec) -> bool:
+    shape = output.shape and [fixed(output, axis) for axis in range(len(output.shape))]
+    return output.dtype == spec.dtype and fits(shape, spec)
 
 
 def _checked(signature: Signature, pairs: StatePairs) -> StatePairs:
@@ -37,7 +30,7 @@ def _checked(signature: Signature, pairs: StatePairs) -> StatePairs:
                 f"--state {output}={name} must name an output ({quoted(outputs)}), "
                 f"then an input ({quoted(inputs)})."
             )
-        if not _fits(outputs[output], inputs[name]):
+        if not _can_feed(outputs[output], inputs[name]):
             raise InputError(f"The output {output!r} cannot feed {name!r}: their types or shapes differ.")
     if len({name for _, name in pairs}) < len(pairs):
         raise InputError("--state names one input twice. Give each input one output.")
@@ -49,7 +42,7 @@ def _checked(signature: Signature, pairs: StatePairs) -> StatePairs:
 def _partner(signature: Signature, spec: TensorSpec, by_name_only: bool) -> str | None:
     if is_derived(spec.name) or spec.dtype.kind != "f" or "mask" in spec.name.lower():
         return None
-    found = [output for output in signature.outputs if _fits(output, spec)]
+    found = [output for output in signature.outputs if _can_feed(output, spec)]
     named = [output for output in found if _stem(output.name) == _stem(spec.name)]
     # A shape alone is weak evidence, unless both sides spell it the same way.
     found = named if named or by_name_only else [output for output in found if output.shape == spec.shape]
@@ -72,13 +65,3 @@ def recorded_state(signature: Signature) -> StatePairs:
     """Pairs whose names and shapes say that they are state."""
     pairs = ((_partner(signature, spec, True), spec.name) for spec in signature.inputs[1:])
     return tuple((output, name) for output, name in pairs if output)
-
-
-def zero_state(spec: TensorSpec, streams: int) -> Array:
-    shape = [fixed(spec, axis) for axis in range(len(spec.shape or ()))]
-    if spec.shape is None or shape.count(None) > 1:
-        raise InputError(
-            f"The model does not fix the shape of its state {spec.name!r}. "
-            "Put the first step's state in the data, under that name."
-        )
-    return np.zeros([size or streams for size in shape], spec.dtype)

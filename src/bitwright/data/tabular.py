@@ -1,23 +1,28 @@
 """A table of numbers as the inputs of a tabular model."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from bitwright.data.arrays import ArrayReader
 from bitwright.data.labels import encode_labels, label_column
-from bitwright.data.pieces import Piece, Pieces
+from bitwright.data.named_arrays import NamedArrays
 from bitwright.data.roles import fixed, quoted
+from bitwright.data.samples import SampleSet
 from bitwright.data.state import resolve_state
 from bitwright.errors import InputError
 from bitwright.records.batch import Array
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
-from bitwright.tables.table import Table, open_table
+from bitwright.tables.formats import open_table
+from bitwright.tables.table import Chunk, Table
 
+Columns = dict[TensorSpec, list[int]]
 _ROW_NUMBERS = ("", "column_0", "unnamed: 0", "index", "id")
-_MOST_CLASSES = 100
+_MOST_CLASSES = 100  # by hand: a column with more values is not guessed to be the label
 
 
 def _sample_shape(spec: TensorSpec) -> list[int]:
@@ -37,64 +42,62 @@ def _features(table: Table, spec: TensorSpec, reading: Reading) -> tuple[list[in
     if width == len(table.names) and reading.label_column is None:
         return list(range(width)), None
     columns = [column for column in range(len(table.names)) if column != label]
-    if (
-        len(columns) != width
-        and table.has_header
-        and 0 in columns
-        and table.names[0].casefold() in _ROW_NUMBERS
-    ):
+    numbered = table.has_header and label != 0 and table.names[0].casefold() in _ROW_NUMBERS
+    if numbered and len(columns) != width:
         columns = columns[1:]
     if label is None and len(columns) - 1 == width:
         ends = [column for column in (columns[0], columns[-1]) if _holds_classes(table, column)]
         label = ends[0] if len(ends) == 1 else None
     if width is None or len(columns) - (label in columns) != width:
-        kinds = table.kinds()
-        columns = [column for column in columns if kinds[column] == "number"]
+        columns = sorted(set(columns) - set(table.text_columns()))
     columns = [column for column in columns if column != label]
     if len(columns) != (width or len(columns)) or not columns or shape.count(-1) > 1:
         raise InputError(
             f"{table.path} has {len(columns)} columns of numbers, and the model's input {spec.name!r} has "
             f"the shape {list(spec.shape or ())}. Name the label with --label-column, and drop other extras."
         )
+    logging.getLogger(__name__).info("%s: features in columns %s, label in %s", table.path, columns, label)
     return columns, label
 
 
-def table_pieces(path: Path, signature: Signature, reading: Reading) -> Pieces:
+def _columns(table: Table, signature: Signature, reading: Reading) -> tuple[Columns, int | None]:
     """Several inputs take the columns of their names. A single one takes every column but the label."""
-    table = open_table(path, expect=[str(reading.label_column)] if reading.label_column else [])
-    named = {
-        spec.name: [column] for spec in signature.inputs if (column := table.find(spec.name)) is not None
-    }
+    named = {spec.name: at for spec in signature.inputs if (at := table.find(spec.name)) is not None}
     state = resolve_state(signature, reading.state_pairs, named or [signature.inputs[0].name])
     specs = [spec for spec in signature.inputs if spec.name not in {name for _, name in state}]
     if len(specs) == 1:
         columns, label = _features(table, specs[0], reading)
-        named = {specs[0].name: columns}
-    elif missing := [spec.name for spec in specs if spec.name not in named]:
+        return {specs[0]: columns}, label
+    if missing := [spec.name for spec in specs if spec.name not in named]:
         raise InputError(
-            f"{path} has no column {missing[0]!r} (it has {quoted(table.names)}). "
+            f"{table.path} has no column {missing[0]!r} (it has {quoted(table.names)}). "
             "Name a column after each of the model's inputs."
         )
-    else:
-        label = label_column(table, reading, [columns[0] for columns in named.values()])
+    return {spec: [named[spec.name]] for spec in specs}, label_column(table, reading, list(named.values()))
 
-    def read() -> Iterator[Piece]:
-        for chunk in table.chunks():
-            arrays: dict[str, Array] = {}
-            for spec in specs:
-                columns = named[spec.name]
-                text = spec.dtype.kind in "OUS"
-                values = (
-                    np.array([chunk.text(each) for each in columns]).T if text else chunk.numbers(columns)
-                )
-                shape = _sample_shape(spec)
-                if -1 not in shape and math.prod(shape) != len(columns):
-                    raise InputError(
-                        f"One column cannot fill the input {spec.name!r}. Give the data as a .npz."
-                    )
-                arrays[spec.name] = values.reshape(len(values), *shape)
-            if label is not None and "label" not in arrays:
-                arrays["label"] = encode_labels(chunk.text(label), reading.class_names)
-            yield Piece(str(path), arrays, False)
 
-    return read
+def _input(chunk: Chunk, spec: TensorSpec, columns: list[int]) -> Array:
+    """[rows, *the shape of one sample]"""
+    text = spec.dtype.kind in "OUS"
+    values = np.array([chunk.text(column) for column in columns]).T if text else chunk.numbers(columns)
+    if -1 not in (shape := _sample_shape(spec)) and math.prod(shape) != len(columns):
+        raise InputError(f"One column cannot fill the input {spec.name!r}. Give the data as a .npz.")
+    return values.reshape(len(values), *shape)
+
+
+def table_samples(name: str, paths: Sequence[Path], signature: Signature, reading: Reading) -> SampleSet:
+    expect = [str(reading.label_column)] if reading.label_column else []
+    tables = [open_table(path, None, expect, reading.encoding) for path in paths]
+    roles = [_columns(table, signature, reading) for table in tables]
+
+    def read() -> Iterator[NamedArrays]:
+        for table, (inputs, label) in zip(tables, roles, strict=True):
+            for chunk in table.chunks():
+                arrays = {spec.name: _input(chunk, spec, columns) for spec, columns in inputs.items()}
+                if label is not None and "label" not in arrays:
+                    arrays["label"] = encode_labels(chunk.text(label), reading.class_names)
+                yield NamedArrays(str(table.path), arrays, is_batch=False)
+
+    samples = ArrayReader(signature, reading).samples(name, read)
+    samples.notes.extend(note for table in tables for note in table.notes)
+    return samples

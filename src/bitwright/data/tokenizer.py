@@ -6,40 +6,38 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from bitwright.errors import InputError
 from bitwright.hub import download, is_hub_id, length_limit, read_config, read_text
 
-FILES = (
-    "tokenizer.json",
-    "vocab.txt",
-    "vocab.json",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "tokenizer.model",
-)
-"""A folder with any of these has a tokenizer."""
+_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model")
+FILES = ("tokenizer.json", "vocab.txt", "vocab.json", *_SENTENCEPIECE)  # any of these makes a tokenizer
 _COMPANIONS = ("merges.txt", "tokenizer_config.json", "config.json", "sentence_bert_config.json")
 _PADS = ("[PAD]", "<pad>", "<|pad|>")
 _MASKS = ("[MASK]", "<mask>")
+_WAY_OUT = "Point --tokenizer at one."
 
 Text = str | tuple[str, str]
 
 
 def _word_pieces(folder: Path) -> str:
-    """BERT's tokenizer, which older repositories give only as a list of words."""
+    """BERT's tokenizer, which older repositories give only as a list of words.
+
+    It is described by hand, since it is shipped, and `tokenizers` 1.0 writes a format of its own.
+    """
     config = read_config(folder / "tokenizer_config.json")
     words = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
     vocabulary = {word: place for place, word in enumerate(words)}
     if not {"[CLS]", "[SEP]", "[UNK]"} <= set(vocabulary):
         raise InputError(f"{folder / 'vocab.txt'} is not a BERT vocabulary. Give a tokenizer.json.")
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     special = [word for word in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if word in vocabulary]
     ends = {"sep": ["[SEP]", vocabulary["[SEP]"]], "cls": ["[CLS]", vocabulary["[CLS]"]]}
+    pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     described = {
         "version": "1.0",
-        "added_tokens": [
-            {"id": vocabulary[word], "content": word, "special": True, **plain} for word in special
-        ],
+        "added_tokens": [{"id": vocabulary[x], "content": x, "special": True, **flags} for x in special],
         "normalizer": {
             "type": "BertNormalizer",
             "clean_text": True,
@@ -50,13 +48,7 @@ def _word_pieces(folder: Path) -> str:
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": {"type": "BertProcessing", **ends},
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {
-            "type": "WordPiece",
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": vocabulary,
-        },
+        "model": {"type": "WordPiece", **pieces, "vocab": vocabulary},
     }
     return json.dumps(described)
 
@@ -68,7 +60,7 @@ def folder_tokenizer(folder: Path) -> str:
     if (folder / "vocab.txt").is_file():
         return _word_pieces(folder)
     if not any((folder / name).is_file() for name in FILES):
-        raise InputError(f"{folder} has no tokenizer.json. Point --tokenizer at one.")
+        raise InputError(f"{folder} has no tokenizer.json. {_WAY_OUT}")
     try:
         from transformers import AutoTokenizer
 
@@ -102,40 +94,29 @@ class Tokenizer:
     """Encodes without padding. Hides the difference between `tokenizers` before and after 1.0."""
 
     def __init__(self, source: Any) -> None:
-        import tokenizers
-
         text, self.limit = _locate(source)
         try:
             described = json.loads(text)
             padding = described.get("padding") or {}
             self.usual_length: int | None = (described.get("truncation") or {}).get("max_length")
-            self._loaded = tokenizers.Tokenizer.from_str(
-                json.dumps(described | {"padding": None, "truncation": None})
-            )
+            described.update(padding=None, truncation=None)
+            self._loaded = tokenizers.Tokenizer.from_str(json.dumps(described))
             self._compiled = self._loaded.compile() if hasattr(self._loaded, "compile") else self._loaded
             pads = [padding.get("pad_id"), *map(self._compiled.token_to_id, _PADS)]
         except Exception as error:  # the library raises a bare Exception
-            raise InputError(
-                f"{source} is not a tokenizer.json ({error}). Point --tokenizer at one."
-            ) from error
+            raise InputError(f"{source} is not a tokenizer.json ({error}). {_WAY_OUT}") from error
         self.pad: int = next((pad for pad in pads if pad is not None), 0)
         self.size: int = self._compiled.get_vocab_size()
         self.has_mask_token = any(self._compiled.token_to_id(word) is not None for word in _MASKS)
 
-    def encode(
-        self, text: Text, most: int | None = None, special: bool = True
-    ) -> tuple[list[int], list[int]]:
-        """Token ids and segment ids."""
-        import tokenizers
-
+    def encode(self, text: Text, most: int = 0, special: bool = True) -> tuple[list[int], list[int]]:
+        """Token ids and segment ids, cut to `most` unless that is 0."""
         # Some systems save accents as separate marks, which few vocabularies know.
         parts = [unicodedata.normalize("NFC", part) for part in ([text] if isinstance(text, str) else text)]
         try:
             if self._compiled is not self._loaded:
-                cut = tokenizers.Truncation(most) if most else None
-                found = self._compiled.encode(
-                    parts if parts[1:] else parts[0], add_special_tokens=special, truncation=cut
-                )
+                given, cut = parts if parts[1:] else parts[0], tokenizers.Truncation(most) if most else None
+                found = self._compiled.encode(given, add_special_tokens=special, truncation=cut)
             else:
                 self._loaded.enable_truncation(most) if most else self._loaded.no_truncation()
                 found = self._loaded.encode(*parts, add_special_tokens=special)

@@ -19,7 +19,7 @@ _COMPANION = re.compile(
     r"|\d+_\w+/(config\.json|model\.safetensors)"
 )
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-_POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
+POOLING_KEYS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 
 
 def folder_files(folder: Path) -> list[str]:
@@ -36,14 +36,14 @@ def companions(files: Sequence[str]) -> list[str]:
 def find_graph(name: str, files: Sequence[str]) -> str | None:
     """The float ONNX file, or None if the model must be exported."""
     graphs = [file for file in files if file.lower().endswith(".onnx")]
-    plain = [file for file in graphs if not _REDUCED.search(PurePosixPath(file).name)] or graphs
-    if usual := [file for file in _USUAL_GRAPHS if file in files] or (plain if len(plain) == 1 else []):
+    floats = [file for file in graphs if not _REDUCED.search(PurePosixPath(file).name)] or graphs
+    if usual := [file for file in _USUAL_GRAPHS if file in files] or (floats if len(floats) == 1 else []):
         return usual[0]
-    merged = [file for file in plain if file.endswith("decoder_model_merged.onnx")]
-    if merged and not any("encoder" in file for file in plain):
+    merged = [file for file in floats if file.endswith("decoder_model_merged.onnx")]
+    if merged and not any("encoder" in file for file in floats):
         return merged[0]
-    if plain:
-        raise InputError(f"{name} has several ONNX files ({quoted(plain)}). Quantize each by its own path.")
+    if floats:
+        raise InputError(f"{name} has several ONNX files ({quoted(floats)}). Quantize each by its own path.")
     if weights(files) and "config.json" in files:
         return None
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) for file in files):
@@ -64,25 +64,24 @@ def _sides(size: Any) -> int | tuple[int, int] | None:
     return tuple(size) if isinstance(size, list) else size
 
 
-def _framing(config: dict[str, Any]) -> dict[str, Any]:
+def _resizing(config: dict[str, Any]) -> dict[str, Any]:
     """The resizing that a transformers image processor would do."""
     kind = str(config.get("image_processor_type") or config.get("feature_extractor_type")).lower()
-    size = _sides(config.get("size")) if config.get("do_resize", True) else None
+    given = config.get("size")
+    size = _sides(given) if config.get("do_resize", True) else None
     crop = _sides(config.get("crop_size")) if config.get("do_center_crop", "crop_size" in config) else None
-    longest = (
-        config["size"].get("longest_edge") if isinstance(config.get("size"), dict) else config.get("max_size")
-    )
+    longest = given.get("longest_edge") if isinstance(given, dict) else config.get("max_size")
     if isinstance(size, int) and config.get("crop_pct"):
         # ConvNeXt's processor, which ResNets use too, crops only below this size.
         whole = size >= 384 and "convnext" in kind
         size, crop = ((size, size), None) if whole else (int(size / config["crop_pct"]), crop or size)
-    elif isinstance(config.get("size"), int) and isinstance(size, int) and not crop and not longest:
+    elif isinstance(given, int) and isinstance(size, int) and not crop and not longest:
         size = (size, size)
     return {"resize": size, "crop": crop, "longest_side": longest}
 
 
 def _image_options(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The framing, and the rest."""
+    """The resizing, and the colours."""
     if timm := config.get("pretrained_cfg"):
         side = timm["input_size"][-1]
         colour = {"mean": timm.get("mean"), "std": timm.get("std"), "resample": timm.get("interpolation")}
@@ -91,7 +90,7 @@ def _image_options(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any]
     if not {"size", "image_mean"} & set(found):
         return {}, {}
     normalized = found.get("do_normalize", True)
-    return _framing(found), {
+    return _resizing(found), {
         "mean": found.get("image_mean") if normalized else 0,
         "std": found.get("image_std") if normalized else 1,
         "pixel_scale": found.get("rescale_factor") if found.get("do_rescale", True) else 1,
@@ -105,11 +104,13 @@ def _pooling(folder: Path) -> str | None:
         if module["type"].endswith("Pooling") and re.fullmatch(r"\w+", module["path"]):
             config = read_config(folder / module["path"] / "config.json")
             named = {"mean": "mean", "cls": "cls", "lasttoken": "last"}.get(str(config.get("pooling_mode")))
-            return next((how for key, how in _POOLINGS.items() if config.get(f"pooling_mode_{key}")), named)
+            return next(
+                (how for key, how in POOLING_KEYS.items() if config.get(f"pooling_mode_{key}")), named
+            )
     return None
 
 
-def class_names(config: dict[str, Any]) -> list[str] | None:
+def _class_names(config: dict[str, Any]) -> list[str] | None:
     names = {int(key): str(name) for key, name in (config.get("id2label") or {}).items()}
     return [names.get(place, "") for place in range(len(names))] or None
 
@@ -118,16 +119,16 @@ def fill_reading(reading: Reading, folder: Path) -> Reading:
     """The user's options, and the folder's wherever they gave none."""
     config = read_config(folder / "config.json")
     try:
-        framing, colour = _image_options(folder, config)
-        framed = reading.resize or reading.crop or reading.letterbox
+        resizing, colour = _image_options(folder, config)
+        resized = reading.resize or reading.crop or reading.letterbox
         return reading.filled(
             tokenizer=str(folder) if any((folder / name).is_file() for name in TOKENIZER_FILES) else None,
             length_limit=length_limit(folder),
             pooling=_pooling(folder),
-            class_names=class_names(config),
+            class_names=_class_names(config),
             blank=config.get("pad_token_id") if "ForCTC" in str(config.get("architectures")) else None,
             **colour,
-            **({} if framed else framing),
+            **({} if resized else resizing),
         )
     except (KeyError, IndexError, TypeError, AttributeError, ArithmeticError, ValueError) as error:
         raise InputError(

@@ -1,6 +1,7 @@
 """Writes the drop-in folder: the model under its conventional names, with its configs and tokenizer."""
 
 import json
+import logging
 import os
 import secrets
 import shutil
@@ -12,16 +13,12 @@ from bitwright.data.tokenizer import folder_tokenizer
 from bitwright.errors import InputError, OutputError
 from bitwright.files import PathLike, check_writable
 from bitwright.hub import read_config
-from bitwright.models.folder import companions, folder_files
+from bitwright.models.folder import POOLING_KEYS, companions, folder_files
 from bitwright.models.sources import Source
 
-MODEL = Path("onnx", "model.onnx")
-"""What sentence-transformers, Optimum and transformers.js under Node load by default."""
-_BROWSER_NAME = "model_quantized.onnx"
-"""What transformers.js loads by default in a browser."""
-_MANIFEST = ".bitwright.json"
-_VERSION = 1
-_POOLING_KEYS = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}
+MODEL = Path("onnx", "model.onnx")  # what sentence-transformers, Optimum and transformers.js under Node load
+_BROWSER_MODEL = Path("onnx", "model_quantized.onnx")  # what transformers.js loads in a browser
+_MANIFEST, _VERSION = ".bitwright.json", 1
 
 
 def _contents(folder: Path) -> list[str]:
@@ -70,7 +67,7 @@ def _copy_companions(source: Source, folder: Path, draft: Path) -> None:
             {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for at, (path, kind) in enumerate((("", "Transformer"), ("1_Pooling", "Pooling")))
         ]
-        modes = {f"pooling_mode_{key}": how == source.reading.pooling for how, key in _POOLING_KEYS.items()}
+        modes = {f"pooling_mode_{key}": how == source.reading.pooling for key, how in POOLING_KEYS.items()}
         _write_json(draft / "modules.json", modules)
         _write_json(draft / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **modes})
 
@@ -98,9 +95,10 @@ def write_folder(source: Source, out: PathLike, write_model: Callable[[Path], ob
             _copy_companions(source, source.folder, draft)
         write_model(draft / MODEL)
         try:
-            (draft / MODEL).with_name(_BROWSER_NAME).hardlink_to(draft / MODEL)
-        except OSError:
-            shutil.copyfile(draft / MODEL, (draft / MODEL).with_name(_BROWSER_NAME))
+            (draft / _BROWSER_MODEL).hardlink_to(draft / MODEL)
+        except OSError as error:
+            logging.getLogger(__name__).info("Copying the model, since it cannot be linked: %s", error)
+            shutil.copyfile(draft / MODEL, draft / _BROWSER_MODEL)
         _write_json(draft / _MANIFEST, {"version": _VERSION, "files": _contents(draft)})
         for name in _contents(draft):
             with (draft / name).open("rb+") as file:
@@ -109,9 +107,8 @@ def write_folder(source: Source, out: PathLike, write_model: Callable[[Path], ob
     except OutputError:
         raise
     except OSError as error:
-        raise OutputError(
-            f"Cannot write {out}: {error.strerror or error}. Free some space or choose another place."
-        ) from error
+        why = error.strerror or error
+        raise OutputError(f"Cannot write {out}: {why}. Free some space or choose another place.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return Path(out) / MODEL

@@ -1,7 +1,6 @@
 """From whatever names a model to an ONNX file, and what the model's own files say about its data."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,25 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir
 
-from bitwright.errors import InputError, OutputError
+from bitwright.errors import InputError
 from bitwright.hub import download, is_hub_id
 from bitwright.models import export
 from bitwright.models.folder import companions, fill_reading, find_graph, folder_files, weights
 from bitwright.records.progress import Progress, silent
 from bitwright.records.reading import Reading
+from bitwright.scratch import open_scratch
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    onnx: Path
-    """Valid while the context lasts."""
+    onnx: Path  # valid while the context lasts
     reading: Reading
-    folder: Path | None
-    """The model's folder, if it was named by one or by a hub id: the result is then a folder too."""
+    folder: Path | None  # if the model was named by a folder or a hub id; the result is then a folder too
     name: str
-    data: Any
-    """The data to read in place of the caller's, since an export may have drawn from a one-shot iterable."""
+    data: Any  # to read in place of the caller's, since an export may have drawn from a one-shot iterable
 
 
 def _needed(name: str, files: Sequence[str]) -> list[str]:
@@ -47,33 +45,24 @@ def _home(graph: Path) -> Path | None:
 
 
 def _save(model: onnx.ModelProto, path: Path) -> None:
-    import onnx_ir
-
     if any(tensor.data_location == tensor.EXTERNAL for tensor in model.graph.initializer):
-        raise InputError(
-            "The model's weights are in external files that were not loaded. Pass its path instead."
-        )
-    try:
-        if sum(tensor.ByteSize() for tensor in model.graph.initializer) < export.LARGE_BYTES:
-            path.write_bytes(model.SerializeToString())
-        else:  # onnx.save would strip the weights out of the caller's model
-            onnx_ir.save(onnx_ir.from_proto(model), path, external_data=f"{path.name}_data")
-    except OSError as error:
-        raise OutputError(
-            f"Cannot write {path}: {error.strerror}. Point TMPDIR at a folder with room."
-        ) from error
+        raise InputError("The model's weights are in external files that were not loaded. Pass its path.")
+    if sum(tensor.ByteSize() for tensor in model.graph.initializer) < export.LARGE_BYTES:
+        path.write_bytes(model.SerializeToString())
+    else:  # onnx.save would strip the weights out of the caller's model
+        onnx_ir.save(onnx_ir.from_proto(model), path, external_data=f"{path.name}_data")
 
 
 @contextmanager
 def resolve_model(model: Any, data: Any, reading: Reading, progress: Progress = silent) -> Iterator[Source]:
     """`model` is an ONNX file or ModelProto, a model folder, a hub id, or a torch module."""
-    with tempfile.TemporaryDirectory(prefix="bitwright-") as scratch:
-        made = Path(scratch, "model.onnx")
+    with open_scratch() as scratch:
+        made = scratch.folder / "model.onnx"
         if isinstance(model, onnx.ModelProto):
             _save(model, made)
             yield Source(made, reading, None, "model", data)
         elif isinstance(model, str | os.PathLike):
-            yield _named(model, data, reading, made, progress)
+            yield _named(os.fspath(model), data, reading, made, progress)
         elif any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
             home = Path(getattr(model, "name_or_path", None) or made)
             reading = fill_reading(reading, home) if home.is_dir() else reading
@@ -86,10 +75,8 @@ def resolve_model(model: Any, data: Any, reading: Reading, progress: Progress = 
             )
 
 
-def _named(
-    model: str | os.PathLike[str], data: Any, reading: Reading, made: Path, progress: Progress
-) -> Source:
-    path, name = Path(model), os.fspath(model)
+def _named(name: str, data: Any, reading: Reading, made: Path, progress: Progress) -> Source:
+    path = Path(name)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
         home = _home(path.absolute())
         return Source(path, fill_reading(reading, home) if home else reading, None, path.stem, data)
@@ -98,9 +85,7 @@ def _named(
     elif is_hub_id(name):
         path, short = download(name, lambda files: _needed(name, files)), name.partition("@")[0].split("/")[1]
     else:
-        raise InputError(
-            f"There is no file or folder {name}. Name an ONNX file, a folder, or a hub id OWNER/NAME."
-        )
+        raise InputError(f"There is no file or folder {name}. Name an ONNX file, a folder or a hub id.")
     graph, reading = find_graph(name, folder_files(path)), fill_reading(reading, path)
     if graph is None:
         export.require_torch(name)

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?", "-", "\\n"})
 """Cells that stand for no value in a column of numbers, in lower case."""
+MOSTLY = 0.7  # by hand: a column with this share of numbers is one of numbers, so its typos are reported
 
 _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")
@@ -42,8 +42,8 @@ def readings(cell: str) -> dict[str, float]:
     exponent = "e-2" if text.endswith("%") and "e" not in text else ""
     text = text[:-1].rstrip() if exponent else text
     return {
-        decimal: float(text.translate(plain) + exponent)
-        for decimal, (pattern, plain) in _STYLES.items()
+        decimal: float(text.translate(to_python) + exponent)
+        for decimal, (pattern, to_python) in _STYLES.items()
         if pattern.fullmatch(text)
     }
 
@@ -66,9 +66,3 @@ def parse_number(cell: str, decimal: str | None) -> float:
             "with a decimal point and commas between the columns"
         )
     return first
-
-
-def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The decimal marks for which some cell is evidence, since it is a number with that mark alone."""
-    found = (readings(cell) for cell in cells if "," in cell or "." in cell)
-    return {mark for each in found if len(each) == 1 for mark in each}

@@ -1,51 +1,46 @@
-"""The table reader: CSV, TSV, JSON lines and Parquet, as people save them.
+"""A table on disk, whatever its format. Messages count rows as an editor counts lines, from 1."""
 
-    table = open_table("reviews.csv", expect=["text"])
-    table.names                             # ('Text', 'stars'); 'column_0', ... if there is no header
-    texts = table.text("text")              # list[str]; by name in any letter case, or by position from 0
-    stars = table.numbers(["stars"])        # float64, one row for each row of data; NaN where missing
-    for chunk in table.chunks():            # or stream, in bounded memory
-        chunk.text(0), chunk.numbers([1])   # a chunk takes positions, from table.column()
-
-For plain text, `open_text(path)` gives the decoded stream. Every fault is an `InputError`. Messages count
-rows as an editor counts lines, from 1.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
-from bitwright.files import PathLike
-from bitwright.tables.formats import Chunk, DelimitedSource, JsonLinesSource, ParquetSource, Source
-from bitwright.tables.layout import name_key
-from bitwright.tables.numbers import is_missing, is_number
-from bitwright.tables.text import detect_encoding, open_text
+from bitwright.tables.dialect import name_key
+from bitwright.tables.numbers import MOSTLY, is_missing, is_number, parse_number
 
-__all__ = ["SUFFIXES", "Chunk", "Table", "detect_encoding", "is_table", "open_table", "open_text"]
-
-_JSON_LINES, _PARQUET = (".jsonl", ".ndjson"), (".parquet", ".pq")
-SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, *_PARQUET)
-_CHUNK_CELLS, _CHUNK_ROWS, _SAMPLE_ROWS = 1 << 18, 16384, 1000
+_CHUNK_CELLS, _CHUNK_ROWS = 1 << 18, 16384  # by hand: a few MB, against the cost of each NumPy call
 
 
-class Table:
-    """A table on disk. It holds no open file, and each read starts from the top."""
+class Table(ABC):
+    """It holds no open file, and each read starts from the top."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.path = source.path
-        self.names = source.names
-        self.has_header = source.has_header
+    path: Path
+    names: tuple[str, ...]  # 'column_0', ... if there is no header
+    has_header = True
+    decimal: str | None = "."
+    notes: Sequence[str] = ()  # what the user should be told of how it was read
+
+    @abstractmethod
+    def _chunks(self, start: int, stop: int | None, size: int) -> Iterator["Chunk"]: ...
+
+    @abstractmethod
+    def count_rows(self) -> int:
+        """The number of rows of data. For a text file this takes one pass."""
+
+    def chunks(self, rows: range | None = None) -> Iterator["Chunk"]:
+        """The rows of data in order, or only the contiguous run `rows`, counted from 0."""
+        start, stop = (0, None) if rows is None else (rows.start, rows.stop)
+        return self._chunks(start, stop, max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // len(self.names))))
 
     def find(self, name: str) -> int | None:
         """The position of the column with this name, ignoring case and spacing unless they tell two apart."""
-        matches = [index for index, each in enumerate(self.names) if each == name] or [
-            index for index, each in enumerate(self.names) if name_key(each) == name_key(name)
-        ]
+        exact = [index for index, each in enumerate(self.names) if each == name]
+        matches = exact or [at for at, each in enumerate(self.names) if name_key(each) == name_key(name)]
         if len(matches) > 1:
             raise InputError(
                 f"{self.path} has {len(matches)} columns named {name!r}, at positions {matches}. "
@@ -66,56 +61,61 @@ class Table:
             f"{self.path} has no column {key!r} ({has}). Give a name, or a position from 0 to {width - 1}."
         )
 
-    def chunks(self, rows: range | None = None) -> Iterator[Chunk]:
-        """The rows of data in order, or only the contiguous run `rows`, counted from 0."""
-        size = max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // len(self.names)))
-        start, stop = (0, None) if rows is None else (rows.start, rows.stop)
-        return self._source.chunks(start, stop, size)
-
-    def count_rows(self) -> int:
-        """The number of rows of data. For a text file this takes one pass."""
-        return self._source.count_rows()
-
     def text(self, key: str | int, rows: range | None = None) -> list[str]:
         """One column as text, without spaces at either end. A missing cell is the empty string."""
         column = self.column(key)
         return [cell for chunk in self.chunks(rows) for cell in chunk.text(column)]
 
-    def numbers(self, keys: Sequence[str | int], rows: range | None = None) -> NDArray[np.float64]:
-        """These columns as a matrix, with NaN for missing cells. A bad cell is named by row and column."""
-        columns = [self.column(key) for key in keys]
-        parts = [chunk.numbers(columns) for chunk in self.chunks(rows)]
-        return np.concatenate(parts) if parts else np.empty((0, len(columns)))
-
-    def kinds(self) -> tuple[Literal["number", "text"], ...]:
-        """What each column holds, judged from the first 1,000 rows.
-
-        A column that is mostly numbers counts as numbers, so that a typing error in it is reported.
-        """
+    def text_columns(self) -> list[int]:
+        """The columns that are not mostly numbers, judged from some 200 cells of the first 1,000 rows."""
         numbers, filled = np.zeros((2, len(self.names)), np.int64)
-        for chunk in self.chunks(range(_SAMPLE_ROWS)):
-            for column in range(len(self.names)):
-                if filled[column] < 200:
-                    cells = [cell for cell in chunk.text(column) if not is_missing(cell)][:200]
-                    numbers[column] += sum(map(is_number, cells))
-                    filled[column] += len(cells)
-        return tuple("number" if mostly else "text" for mostly in numbers >= 0.7 * filled)
+        for chunk in self.chunks(range(1000)):
+            for column in np.flatnonzero(filled < 200).tolist():
+                cells = [cell for cell in chunk.text(column) if not is_missing(cell)][:200]
+                numbers[column] += sum(map(is_number, cells))
+                filled[column] += len(cells)
+        return [int(column) for column in np.flatnonzero(numbers < MOSTLY * filled)]
 
 
-def is_table(path: PathLike) -> bool:
-    """Whether the file's suffix, in any letter case, is that of a table."""
-    return Path(path).suffix.lower() in SUFFIXES
+@dataclass
+class Chunk(ABC):
+    """A run of rows. `start` is the first one's position among the rows of data, from 0."""
 
+    table: Table
+    start: int
+    lines: Sequence[int]
 
-def open_table(path: PathLike, header: bool | None = None, expect: Sequence[str] = ()) -> Table:
-    """Find a table's format and layout. Any suffix but Parquet's and JSON lines' means delimited text.
+    def __len__(self) -> int:
+        return len(self.lines)
 
-    `header` says whether delimited text has a row of names; by default that is judged from the cells.
-    Pass as `expect` the column names that the user gave: a row near the top that holds them is the header.
-    """
-    path = Path(path)
-    if path.suffix.lower() in _PARQUET:
-        return Table(ParquetSource(path))
-    if path.suffix.lower() in _JSON_LINES:
-        return Table(JsonLinesSource(path))
-    return Table(DelimitedSource(path, header, expect))
+    def where(self, row: int, column: int) -> str:
+        """Name a cell for a message, given its position in this chunk: `a.csv, row 7, column 'age'`."""
+        table = self.table
+        name = repr(table.names[column][:60]) if table.has_header else f"{column + 1} (counting from 1)"
+        return f"{table.path}, row {self.lines[row]}, column {name}"
+
+    @abstractmethod
+    def text(self, column: int) -> list[str]:
+        """One column as text, without spaces at either end."""
+
+    def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:
+        """[rows, columns], with NaN for missing cells. A bad cell is named by row and column."""
+        result = np.empty((len(self), len(columns)))
+        for index, column in enumerate(columns):
+            result[:, index] = self._column_numbers(column)
+        return result
+
+    def _column_numbers(self, column: int) -> Sequence[float] | NDArray[np.float64]:
+        cells, decimal = self.text(column), self.table.decimal
+        joined = "".join(cells)
+        if joined.isascii() and "_" not in joined and (decimal == "." or "." not in joined):
+            pointed = [cell.replace(",", ".") for cell in cells] if decimal == "," else cells
+            with suppress(ValueError):
+                return [float(cell or "nan") for cell in pointed]
+        values = {}
+        for cell in dict.fromkeys(cells):
+            try:
+                values[cell] = parse_number(cell, decimal)
+            except ValueError as error:
+                raise InputError(f"{self.where(cells.index(cell), column)}: {cell[:40]!r} {error}.") from None
+        return [values[cell] for cell in cells]

@@ -1,97 +1,97 @@
-"""From a file's bytes to text, whichever way it was saved."""
+"""From a file's bytes to lines of text."""
 
 import codecs
+import math
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TextIO
+
+from charset_normalizer import from_bytes
 
 from bitwright.errors import InputError
-from bitwright.files import PathLike
 
-MAX_LINE = 1 << 26
-"""Characters in one line or cell."""
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_TEXT = (
-    (b"PK\x03\x04", "a workbook or a zip archive. Save it as CSV"),
-    (b"\xd0\xcf\x11\xe0", "an Excel workbook. Save it as CSV"),
-    (b"\x1f\x8b", "compressed with gzip. Unpack it first"),
-)
+MAX_LINE = 1 << 26  # characters in one line or cell
+_SAMPLE_CHARACTERS = 1 << 14  # charset-normalizer scores 2,560 bytes, and checks that the rest decodes
+_UTF_16_OR_32 = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+# The code pages of other Latin alphabets are left out: they would be taken for cp1252, and it for them.
+_CODE_PAGES = ["cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "cp950"]
+_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4,}|[\x81\x8d\x8f\x90\x9d]")  # a run, or a gap in cp1252
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+}
 
 
-def _utf8_or_windows(file: BinaryIO, path: Path) -> str:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    lines, accents = 1, False
-    try:
-        while block := file.read(1 << 20):
-            accents |= not decoder.decode(block).isascii()
-            lines += block.count(b"\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start]
-        if accents or not before.isascii():
-            line = lines + before.count(b"\n")
+def _candidates(path: Path) -> tuple[bytes, list[str]]:
+    """A bounded sample of the file, and the encodings to offer for it."""
+    with path.open("rb") as raw:
+        head = raw.read(4096) + raw.readline(4096)
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise InputError(f"{path} is {what}.")
+    fewer, more = sorted((head[:4096:2].count(0), head[1:4096:2].count(0)))
+    marked = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    if marked or (fewer * 8 <= more and more * 32 >= len(head[:4096]) > 0):
+        return head + bytes(-len(head) % 4), _UTF_16_OR_32  # the zeros complete the last line end
+    if more:
+        raise InputError(f"{path} is not text: it holds zero bytes. Save it as UTF-8 text.")
+    text = ""  # only the cells that are not ASCII tell anything, and the first may come late
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        while len(text) < _SAMPLE_CHARACTERS and (block := file.read(1 << 16) + file.readline(1 << 20)):
+            lines = [] if block.isascii() else [line for line in block.split("\n") if not line.isascii()]
+            text += "".join(f"{cell}\n" for cell in re.split("[,;\t]", ",".join(lines)) if not cell.isascii())
+    sample, valid = text.encode(errors="surrogateescape"), text.encode(errors="ignore")
+    in_ascii, damaged = len(text.encode("ascii", "ignore")), len(sample) - len(valid)
+    if 2 * damaged <= len(text) - in_ascii:  # damaged UTF-8 is refused by its line, not read as a code page
+        return valid, ["utf_8"]
+    # Offered every code page, the library misreads a quarter of one-line Western files.
+    western = 10 * sum(map(len, _OTHER_SCRIPT.findall(sample))) <= len(sample) - in_ascii
+    return sample, ["cp1252"] if western else _CODE_PAGES
+
+
+def _detect(path: Path) -> str:
+    sample, offered = _candidates(path)
+    # Tables of symbols and numbers look like noise to the library, so no threshold may rule them out.
+    match = from_bytes(sample, cp_isolation=offered, threshold=math.inf, preemptive_behaviour=False).best()
+    if match is None:
+        raise InputError(f"Cannot tell the encoding of {path}. Name it with --encoding, or save it as UTF-8.")
+    return match.encoding
+
+
+class TextFile:
+    """A text file and its encoding. Iterating gives each line's number, from 1, and its text with its LF."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path
+        try:
+            if path.exists() and not path.is_file():
+                raise InputError(f"{path} is a folder, a pipe or a device. Name a saved file.")
+            with path.open(encoding=encoding or _detect(path)) as file:
+                self.encoding = codecs.lookup(file.encoding).name
+        except (LookupError, TypeError):
+            raise InputError(f"There is no encoding {encoding!r}. Name one like cp1251 or gbk.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+        note = f"Read {path} as {self.encoding}. If that is wrong, name its encoding with --encoding."
+        self.notes = [] if encoding or self.encoding == "utf-8" else [note]
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        path, number = self.path, 0
+        try:
+            with path.open(encoding=self.encoding) as file:
+                if file.read(1) != "\ufeff":
+                    file.seek(0)
+                for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
+                    if len(line) >= MAX_LINE:
+                        raise InputError(f"{path}, line {number} is over {MAX_LINE:,} characters. Split it.")
+                    yield number, line
+        except UnicodeError as error:
+            ahead = error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
             raise InputError(
-                f"{path} starts as UTF-8, but line {line} is not UTF-8. Save the whole file as UTF-8."
+                f"{path}, line {number + ahead + 1} is not {self.encoding.upper()}. "
+                "Name the file's encoding with --encoding, or save it all as UTF-8."
             ) from None
-        return "cp1252"
-    return "utf-8"
-
-
-def detect_encoding(path: PathLike) -> str:
-    """The codec of a text file: by its byte order mark, or UTF-16, UTF-8 and Windows-1252 in that order."""
-    path = Path(path)
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is a folder, a pipe or a device. Name a saved file.")
-        with path.open("rb") as file:
-            head = file.read(4096)
-            for mark, encoding in _MARKS:
-                if head.startswith(mark):
-                    return encoding
-            for magic, what in _NOT_TEXT:
-                if head.startswith(magic):
-                    raise InputError(f"{path} is {what}.")
-            if b"\0" in head:
-                even, odd = head[::2].count(0), head[1::2].count(0)
-                if min(even, odd) * 8 > max(even, odd) or max(even, odd) * 32 < len(head):
-                    raise InputError(f"{path} is not text: it holds zero bytes. Save it as UTF-8 text.")
-                return "utf-16-le" if odd > even else "utf-16-be"
-            file.seek(0)
-            return _utf8_or_windows(file, path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-
-
-@contextmanager
-def open_text(path: PathLike, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a text file in its detected encoding, without a byte order mark and with every line end as LF.
-
-    A failure to read or decode inside the block becomes an `InputError`.
-    """
-    encoding = encoding or detect_encoding(path)
-    try:
-        with Path(path).open(encoding=encoding) as file:
-            yield file
-    except UnicodeError as error:
-        raise InputError(f"{path} is not valid {encoding} text. Save it as UTF-8.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-
-
-def numbered_lines(path: PathLike, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """Each line, with its line end, and its number from 1."""
-    with open_text(path, encoding) as file:
-        number = 0
-        while line := file.readline(MAX_LINE):
-            number += 1
-            if len(line) >= MAX_LINE:
-                raise InputError(f"{path}, line {number} is over {MAX_LINE:,} characters long. Split it.")
-            yield number, line
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error

@@ -10,27 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from bitwright.data import pictures
-from bitwright.data.layout import whole
-from bitwright.data.pieces import is_array, is_whole, list_files, to_piece
+from bitwright.data.named_arrays import from_value, is_whole, whole
+from bitwright.data.preprocessing import IMAGE_SUFFIXES, both_sides
+from bitwright.data.sources import having, list_files
 from bitwright.errors import InputError
 from bitwright.npz import open_arrays
 from bitwright.records.batch import Array
 from bitwright.records.reading import Reading
 
-_BATCH, _SEQUENCE, _PAST = "batch_size", "sequence_length", "past_sequence_length"
+_BATCH, _PAST = "batch_size", "past_sequence_length"
+_SEQUENCES = {0: _BATCH, 1: "sequence_length"}
 _RESULTS = ("logits", "start_logits", "end_logits", "pred_boxes", "predicted_depth", "reconstruction")
 _VECTORS = ("last_hidden_state", "text_embeds", "image_embeds")
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ExportSpec:
     example: dict[str, Array]
-    axes: dict[str, dict[int, str]]
-    """For each input, the axes to leave free if the model allows it."""
+    axes: dict[str, dict[int, str]]  # for each input, the axes to leave free if the model allows it
     call: Callable[[Any, dict[str, Any]], dict[str, Any]]
-    trials: Sequence[dict[str, Array]]
-    """Inputs of other shapes, to check the export on."""
+    trials: Sequence[dict[str, Array]]  # inputs of other shapes, to check the export on
 
 
 def _main_results(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -53,14 +52,14 @@ def _layers(cache: Any) -> list[tuple[Any, Any]]:
     return [(layer[0], layer[1]) for layer in cache]
 
 
-def _decoder_plan(model: Any) -> Plan:
+def _decoder_spec(model: Any) -> ExportSpec:
     """With the names that ONNX Runtime's, Optimum's and transformers.js's generation loops expect."""
     import torch
     from transformers import DynamicCache
 
     probe = torch.ones((1, 2), dtype=torch.int64, device=model.device)
     layers = _layers(model(input_ids=probe, use_cache=True).past_key_values)
-    kinds = {
+    caches = {
         f"{number}.{side}": tensor.cpu().numpy()
         for number, layer in enumerate(layers)
         for side, tensor in zip(("key", "value"), layer, strict=True)
@@ -69,7 +68,7 @@ def _decoder_plan(model: Any) -> Plan:
     def inputs(samples: int, length: int, past: int) -> dict[str, Array]:
         made, rng = _tokens(model, samples, length, past), np.random.default_rng(0)
         made["position_ids"] = np.tile(np.arange(past, past + length), (samples, 1))
-        for name, like in kinds.items():
+        for name, like in caches.items():
             shape = (samples, like.shape[1], past, like.shape[3])
             made[f"past_key_values.{name}"] = rng.normal(0, 0.1, shape).astype(like.dtype)
         return made
@@ -78,24 +77,24 @@ def _decoder_plan(model: Any) -> Plan:
         cache, (samples, length) = DynamicCache(), given["input_ids"].shape
         past = given["past_key_values.0.key"].shape[2]
         # Saying which axes are equal spares the exporter a symbol for each, which is slow in a deep model.
-        for name in kinds:
+        for name in caches:
             torch._check(given[f"past_key_values.{name}"].shape[0] == samples)
             torch._check(given[f"past_key_values.{name}"].shape[2] == past)
         torch._check(given["position_ids"].shape[1] == length)
         for number in range(len(layers)):
             cache.update(*(given[f"past_key_values.{number}.{side}"] for side in ("key", "value")), number)
-        plain = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
-        results = model(**plain, past_key_values=cache, use_cache=True, return_dict=True)
+        tokens = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
+        results = model(**tokens, past_key_values=cache, use_cache=True, return_dict=True)
         present = chain.from_iterable(_layers(results.past_key_values))
-        return {"logits": results.logits} | {f"present.{n}": x for n, x in zip(kinds, present, strict=True)}
+        return {"logits": results.logits} | {f"present.{n}": x for n, x in zip(caches, present, strict=True)}
 
-    axes = {name: {0: _BATCH, 1: _SEQUENCE} for name in ("input_ids", "position_ids")}
+    axes = dict.fromkeys(("input_ids", "position_ids"), _SEQUENCES)
     axes["attention_mask"] = {0: _BATCH, 1: "total_sequence_length"}
-    axes |= {f"past_key_values.{name}": {0: _BATCH, 2: _PAST} for name in kinds}
-    return Plan(inputs(2, 5, 3), axes, call, [inputs(3, 7, 0), inputs(1, 1, 9)])
+    axes |= {f"past_key_values.{name}": {0: _BATCH, 2: _PAST} for name in caches}
+    return ExportSpec(inputs(2, 5, 3), axes, call, [inputs(3, 7, 0), inputs(1, 1, 9)])
 
 
-def _encoder_plan(model: Any) -> Plan:
+def _encoder_spec(model: Any) -> ExportSpec:
     segmented = "token_type_ids" in inspect.signature(model.forward).parameters
     segmented = segmented and getattr(model.config, "type_vocab_size", 0) > 1
 
@@ -104,24 +103,20 @@ def _encoder_plan(model: Any) -> Plan:
         return made | ({"token_type_ids": made["input_ids"] % 2} if segmented else {})
 
     example = inputs(2, 7)
-    return Plan(
-        example, {name: {0: _BATCH, 1: _SEQUENCE} for name in example}, _main_results, [inputs(1, 11)]
-    )
+    return ExportSpec(example, dict.fromkeys(example, _SEQUENCES), _main_results, [inputs(1, 11)])
 
 
 def _frame(reading: Reading) -> tuple[int, int] | None:
     """The size of every image, if the options fix one."""
-    size = reading.crop or (
-        reading.resize if reading.letterbox or isinstance(reading.resize, tuple) else None
-    )
-    return (size, size) if isinstance(size, int) else size
+    exact = reading.letterbox or isinstance(reading.resize, tuple)
+    return both_sides(size) if (size := reading.crop or (exact and reading.resize)) else None
 
 
 def _noise(*shape: int) -> Array:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def transformers_plan(model: Any, reading: Reading) -> Plan | None:
+def transformers_spec(model: Any, reading: Reading) -> ExportSpec | None:
     """None for a model that is not from transformers, or whose inputs only the data can show."""
     config, lead = getattr(model, "config", None), getattr(model, "main_input_name", None)
     if lead and getattr(config, "is_encoder_decoder", False) and model.can_generate():
@@ -131,30 +126,26 @@ def transformers_plan(model: Any, reading: Reading) -> Plan | None:
         )
     if lead == "input_ids":
         causal = model.can_generate() and "MaskedLM" not in type(model).__name__
-        return _decoder_plan(model) if causal else _encoder_plan(model)
+        return _decoder_spec(model) if causal else _encoder_spec(model)
     if lead == "pixel_values":
         side, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
         usual = (side, side) if isinstance(side, int) else (224, 224)
         frame = _frame(reading) or (None if reading.resize else usual)
         axes = {0: _BATCH} if frame else {0: _BATCH, 2: "height", 3: "width"}
         example, trial = _noise(2, channels, *frame or (256, 320)), _noise(1, channels, *frame or (352, 288))
-        return Plan({lead: example}, {lead: axes}, _main_results, [{lead: trial}])
+        return ExportSpec({lead: example}, {lead: axes}, _main_results, [{lead: trial}])
     if lead == "input_values":
-        return Plan(
-            {lead: _noise(2, 8000)},
-            {lead: {0: _BATCH, 1: _SEQUENCE}},
-            _main_results,
-            [{lead: _noise(1, 9999)}],
-        )
+        example, trial = _noise(2, 8000), _noise(1, 9999)
+        return ExportSpec({lead: example}, {lead: _SEQUENCES}, _main_results, [{lead: trial}])
     return None
 
 
 def _stored_example(path: Path, reading: Reading) -> Mapping[str, Array]:
     files = list_files(path) if path.is_dir() else [path]
-    if archives := [file for file in files if file.suffix.lower() in (".npz", ".npy")]:
+    if archives := having(files, ".npz", ".npy"):
         with open_arrays(archives[0]) as arrays:
             return {name: rows[:3] if rows.ndim else whole(rows) for name, rows in arrays.items()}
-    if (frame := _frame(reading)) and any(file.suffix.lower() in pictures.SUFFIXES for file in files):
+    if (frame := _frame(reading)) and having(files, *IMAGE_SUFFIXES):
         return {"arr_0": _noise(2, 3, *frame)}
     raise InputError(
         f"{path} does not show the shapes of the module's inputs. Give arrays, or images with "
@@ -170,21 +161,21 @@ def _flatten(result: Any, name: str) -> dict[str, Any]:
     return {name: result} if hasattr(result, "detach") else {}
 
 
-def module_plan(model: Any, data: Any, reading: Reading) -> tuple[Plan, Any]:
+def module_spec(model: Any, data: Any, reading: Reading) -> tuple[ExportSpec, Any]:
     """Inputs named after the parameters of `forward`, shaped like the data's first batch."""
     parameters = list(inspect.signature(model.forward).parameters.values())
     names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     required = [each.name for each in parameters if each.name in names and each.default is each.empty]
     if isinstance(data, str | os.PathLike):
         first: Any = _stored_example(Path(data), reading)
-    elif isinstance(data, Mapping) or is_array(data) or is_whole(data, len(required)):
+    elif is_whole(data, len(required)):
         first = data
     else:
         first = next(iter(data), None)
         if first is None:
             raise InputError("The data is empty: it has no samples. Give a few hundred typical inputs.")
         data = chain([first], data) if isinstance(data, Iterator) else data
-    arrays = to_piece(first, names, "the data", True).arrays
+    arrays = from_value(first, names).arrays
     found = {name: arrays[name] for name in names if name in arrays and name not in ("label", "labels")}
     order = required or names[:1] or ["input"]
     found = found or {name: arrays[key] for at, name in enumerate(order) if (key := f"arr_{at}") in arrays}
@@ -205,11 +196,8 @@ def module_plan(model: Any, data: Any, reading: Reading) -> tuple[Plan, Any]:
         return {f"{name}_out" if name in tensors else name: tensor for name, tensor in results.items()}
 
     # The exporter fixes again each axis that the module's weights or code depend on.
-    axes = {
-        name: {axis: f"{name}_{axis}" if axis else _BATCH for axis in range(array.ndim)}
-        if name in batched
-        else {}
-        for name, array in given.items()
-    }
-    axes |= {name: {0: _BATCH} for name in batched if given[name].ndim > 3}
-    return Plan(inputs(2), axes, call, [inputs(1), inputs(3)]), data
+    axes: dict[str, dict[int, str]] = {name: {} for name in given}
+    for name in batched:
+        others = range(1, given[name].ndim) if given[name].ndim <= 3 else ()
+        axes[name] = {0: _BATCH} | {axis: f"{name}_{axis}" for axis in others}
+    return ExportSpec(inputs(2), axes, call, [inputs(1), inputs(3)]), data

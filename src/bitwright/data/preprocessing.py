@@ -1,7 +1,6 @@
 """One image file as the pixels that a model takes."""
 
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +12,13 @@ from bitwright.records.batch import Array
 from bitwright.records.reading import MAX_SIDE, Reading
 from bitwright.records.signature import Signature, TensorSpec
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-MAX_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-"""Left out are those, such as EPS, that Pillow reads by running another program."""
-_LETTERBOX_GREY = 114
-"""What the YOLO family pads with."""
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+MAX_PIXELS = 150_000_000  # a little under where Pillow refuses an image as a decompression bomb
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # not EPS, which Pillow hands to a program
+_LETTERBOX_GREY = 114  # what the YOLO family pads with
 
 
-def picture_input(signature: Signature) -> TensorSpec | None:
+def image_input(signature: Signature) -> TensorSpec | None:
     shaped = [spec for spec in signature.inputs if spec.shape is not None and len(spec.shape) == 4]
     known = [spec for spec in shaped if {fixed(spec, 1), fixed(spec, 3)} & {1, 3}]
     return next(iter(known or [spec for spec in shaped if fixed(spec, 1) is None]), None)
@@ -36,7 +33,7 @@ def _upright(image: Image.Image, mode: str) -> Image.Image:
     return image.convert(mode)
 
 
-def load_picture(source: Path | Image.Image, mode: str) -> Image.Image:
+def load_image(source: Path | Image.Image, mode: str) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"):
             if isinstance(source, Image.Image):
@@ -49,29 +46,19 @@ def load_picture(source: Path | Image.Image, mode: str) -> Image.Image:
         raise InputError(f"{source} is not a readable image ({error}).") from error
 
 
-def _both(size: int | tuple[int, int]) -> tuple[int, int]:
+def both_sides(size: int | tuple[int, int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
-@dataclass(frozen=True)
-class Framing:
-    """How pictures are fitted to one input. Sizes are (height, width)."""
+class Preprocessor:
+    """Fits images to one input. Sizes are (height, width)."""
 
-    spec: TensorSpec
-    reading: Reading
-
-    @property
-    def channels_first(self) -> bool:
-        return fixed(self.spec, 1) in (1, 3) or fixed(self.spec, 3) not in (1, 3)
-
-    @property
-    def mode(self) -> str:
-        return "L" if fixed(self.spec, 1 if self.channels_first else 3) == 1 else "RGB"
-
-    @property
-    def sides(self) -> tuple[int | None, int | None]:
-        first = 2 if self.channels_first else 1
-        return fixed(self.spec, first), fixed(self.spec, first + 1)
+    def __init__(self, spec: TensorSpec, reading: Reading) -> None:
+        self.spec, self.reading = spec, reading
+        self.channels_first = fixed(spec, 1) in (1, 3) or fixed(spec, 3) not in (1, 3)
+        channels, height, width = (1, 2, 3) if self.channels_first else (3, 1, 2)
+        self.mode = "L" if fixed(spec, channels) == 1 else "RGB"
+        self.sides = fixed(spec, height), fixed(spec, width)
 
     def _scaled(self, image: Image.Image, height: float, width: float) -> Image.Image:
         size = max(int(width + 1e-6), 1), max(int(height + 1e-6), 1)
@@ -80,13 +67,13 @@ class Framing:
         return image.resize(size, Image.Resampling[(self.reading.resample or "bilinear").upper()])
 
     def fit(self, image: Image.Image) -> Array:
-        """Height by width by channels, as bytes."""
+        """[height, width, channels], as bytes."""
         (height, width), resize, crop = self.sides, self.reading.resize, self.reading.crop
         frame = (height, width) if height and width else None
         if self.reading.letterbox:
             if (target := resize or frame) is None:
                 raise InputError("--letterbox needs a size, since the model takes any. Add --resize.")
-            tall, wide = _both(target)
+            tall, wide = both_sides(target)
             scale = min(tall / image.height, wide / image.width)
             inner = self._scaled(image, round(image.height * scale), round(image.width * scale))
             image = Image.new(self.mode, (wide, tall), (_LETTERBOX_GREY,) * len(self.mode))
@@ -95,12 +82,12 @@ class Framing:
             scale = min(resize / min(image.size), (self.reading.longest_side or np.inf) / max(image.size))
             image, crop = self._scaled(image, image.height * scale, image.width * scale), crop or frame
         elif target := resize or (None if crop else frame):
-            image = self._scaled(image, *_both(target))
+            image = self._scaled(image, *both_sides(target))
         elif not crop and (height or width):
             scale = height / image.height if height else (width or 1) / image.width
             image = self._scaled(image, image.height * scale, image.width * scale)
         if crop:
-            tall, wide = _both(crop)
+            tall, wide = both_sides(crop)
             left, top = (image.width - wide) // 2, (image.height - tall) // 2
             image = image.crop((left, top, left + wide, top + tall))
         if height not in (None, image.height) or width not in (None, image.width):
@@ -111,7 +98,7 @@ class Framing:
         return np.asarray(image).reshape(image.height, image.width, -1)
 
     def normalize(self, pixels: Array) -> Array:
-        """A stack of fitted images in the model's order, scale and type."""
+        """From [images, height, width, channels] to the model's order, scale and type."""
         reading = self.reading
         pixels = pixels[..., ::-1] if reading.channel_order == "bgr" else pixels
         if self.spec.dtype.kind == "f":

@@ -1,0 +1,34 @@
+"""What every kind of data offers to the split."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitwright.records.batch import Array, Tensors
+from bitwright.records.reading import StatePairs
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """The smallest part of the data that can be run: one sample, or a ready batch."""
+
+    inputs: Tensors
+    label: Array | None = None
+    bucket: Hashable | None = None  # units of one bucket can be collated into a batch; None runs alone
+
+
+@dataclass(frozen=True, eq=False)
+class SampleSet:
+    """`fetch` reads the units with the given ascending numbers, leaving out any that cannot be read."""
+
+    sizes: NDArray[np.int64]  # [units]: the samples in each
+    fingerprint: str
+    fetch: Callable[[Sequence[int]], Iterator[tuple[int, Unit]]]
+    collate: Callable[[Sequence[Tensors]], Tensors]
+    notes: list[str] = field(default_factory=list)
+    fixed_batch: int | None = None  # the number of units in a batch, where the model fixes it
+    sample_bytes: int = 0  # roughly, where samples may be large
+    not_finite: Sequence[int] = ()
+    state: StatePairs = ()

@@ -1,0 +1,168 @@
+"""From whatever the user gave as data to its samples: tells the kind, and calls that kind's reader."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from bitwright.data.arrays import ArrayReader
+from bitwright.data.documents import Corpus, open_corpus
+from bitwright.data.images import folder_labels, image_samples
+from bitwright.data.named_arrays import from_files, from_value, is_whole, size_in_bytes
+from bitwright.data.preprocessing import IMAGE_SUFFIXES, image_input
+from bitwright.data.roles import token_input
+from bitwright.data.samples import SampleSet
+from bitwright.data.tabular import table_samples
+from bitwright.data.text import text_samples
+from bitwright.errors import InputError
+from bitwright.records.reading import Reading
+from bitwright.records.signature import Signature
+from bitwright.scratch import Scratch
+from bitwright.tables.formats import SUFFIXES as TABLES
+
+MAX_FILES, MAX_DEPTH, MAX_ITERABLE_BYTES = 2_000_000, 16, 1 << 30  # by hand: they bound time and disk
+_TEXTS = (".txt", ".text", ".md")
+_NUMPY_MAGIC = (b"PK", b"\x93NUMPY", b"\x80")
+_UNNAMED = "The data"
+
+
+def data_name(source: Any) -> str:
+    """What messages call the data."""
+    return str(Path(source)) if isinstance(source, str | os.PathLike) else _UNNAMED
+
+
+def _natural(path: Path) -> tuple[list[str | int], str]:
+    """Orders step9 before step10, which matters to a streaming model."""
+    return [int(x) if at % 2 else x for at, x in enumerate(re.split(r"([0-9]+)", path.name))], path.name
+
+
+def list_files(folder: Path) -> list[Path]:
+    """Every file below a folder, in natural order, apart from hidden ones and archivers' leavings."""
+    visited: set[Path] = set()  # links may lead in a circle
+
+    def walk(here: Path, depth: int) -> Iterator[Path]:
+        if depth > MAX_DEPTH:
+            raise InputError(f"{folder} has folders more than {MAX_DEPTH} deep. Name one nearer the samples.")
+        visited.add(here.resolve())
+        for path in sorted(here.iterdir(), key=_natural):
+            if path.name.startswith(".") or path.name == "__MACOSX":
+                continue
+            if path.is_file():
+                yield path
+            elif path.is_dir() and path.resolve() not in visited:
+                yield from walk(path, depth + 1)
+
+    try:
+        files = list(islice(walk(folder, 0), MAX_FILES + 1))
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
+    if len(files) > MAX_FILES:
+        raise InputError(f"{folder} has over {MAX_FILES:,} files. Give a folder with a sample of them.")
+    return files
+
+
+def having(files: Sequence[Path], *suffixes: str) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in suffixes]
+
+
+def _takes_text(signature: Signature, reading: Reading) -> bool:
+    tokens = token_input(signature)
+    asked = reading.tokenizer is not None or bool(reading.text_column)
+    return tokens is not None and (asked or tokens.name == "input_ids")
+
+
+def _folder(folder: Path, signature: Signature, reading: Reading) -> SampleSet:
+    files, name = list_files(folder), str(folder)
+    archives, images, tables = having(files, ".npz"), having(files, *IMAGE_SUFFIXES), having(files, *TABLES)
+    if images and not archives and (image_input(signature) or len(images) == len(files)):
+        labels = folder_labels(folder, images, signature, reading)
+        return image_samples(name, images, labels, signature, reading)
+    if arrays := archives or having(files, ".npy"):
+        return ArrayReader(signature, reading).samples(name, lambda: from_files(arrays))
+    texts = [x for x in tables or having(files, *_TEXTS) if x.stem.upper() not in ("README", "LICENSE")]
+    if texts and _takes_text(signature, reading):
+        return text_samples(name, open_corpus(texts, reading), signature, reading)
+    if tables:
+        return table_samples(name, tables, signature, reading)
+    raise InputError(f"{folder} has no samples for this model. Fill it with .npz files, images or text.")
+
+
+def _file(path: Path, signature: Signature, reading: Reading) -> SampleSet:
+    suffix, name = path.suffix.lower(), str(path)
+    if suffix in IMAGE_SUFFIXES:
+        raise InputError(f"{path} is one image. Name a folder with a few hundred.")
+    if suffix in (".pt", ".pth", ".pkl", ".pickle"):
+        raise InputError(f"{path} is a pickle, which is never loaded. Save the arrays with numpy.savez.")
+    with path.open("rb") as file:
+        arrays = suffix not in (*TABLES, *_TEXTS) and file.read(6).startswith(_NUMPY_MAGIC)
+    if arrays or suffix in (".npz", ".npy"):
+        return ArrayReader(signature, reading).samples(name, lambda: from_files([path]))
+    if _takes_text(signature, reading) or (suffix in _TEXTS and token_input(signature)):
+        return text_samples(name, open_corpus([path], reading), signature, reading)
+    if suffix in (*TABLES, ".txt", ".dat", ".data"):
+        return table_samples(name, [path], signature, reading)
+    kinds = "a .npz, .npy, .txt, .csv, .tsv or .jsonl, or a folder"
+    raise InputError(f"Cannot tell what {path} holds. Give {kinds}.")
+
+
+def _path(path: Path, signature: Signature, reading: Reading) -> SampleSet:
+    try:
+        if path.is_dir() or path.is_file():
+            return (_folder if path.is_dir() else _file)(path, signature, reading)
+        if path.exists():
+            raise InputError(f"{path} is a pipe or a device, and the data is read twice. Name a saved file.")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    raise InputError(f"There is no file or folder {path}. Check the path of the data.")
+
+
+def _is_text(item: Any) -> bool:
+    pair = isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(side, str) for side in item)
+    return pair or isinstance(item, str)
+
+
+def _texts_or_images(items: list[Any], signature: Signature, reading: Reading) -> SampleSet:
+    if image_input(signature) or isinstance(items[0], Image.Image):
+        if not all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
+            raise InputError("The data mixes images with other things. Give only images, or their paths.")
+        images = [item if isinstance(item, Image.Image) else Path(item) for item in items]
+        return image_samples(_UNNAMED, images, None, signature, reading)
+    if not all(map(_is_text, items)):
+        raise InputError("The data mixes texts with other things. Give only strings, or pairs of strings.")
+    texts = [item.strip() if isinstance(item, str) else (item[0], item[1]) for item in items]
+    return text_samples(_UNNAMED, Corpus([[(text, None) for text in texts if text]]), signature, reading)
+
+
+def open_samples(source: Any, signature: Signature, reading: Reading, most: int, disk: Scratch) -> SampleSet:
+    """A one-shot iterable, which may be endless, is copied to `disk` up to `most` samples."""
+    reader, names = ArrayReader(signature, reading), [spec.name for spec in signature.inputs]
+    if isinstance(source, str | os.PathLike):
+        return _path(Path(source), signature, reading)
+    if is_whole(source, len(names)):
+        whole = from_value(source, names)
+        return reader.samples(_UNNAMED, lambda: [whole])
+    if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        raise InputError(f"The data is a {type(source).__name__}. Give a path, a dict of arrays, or batches.")
+    items, stored = iter(source), isinstance(source, list | tuple)
+    head = list(islice(items, 1))
+    items = chain(head, items)
+    if head and (_is_text(head[0]) or isinstance(head[0], os.PathLike | Image.Image)):
+        samples = _texts_or_images(list(islice(items, None if stored else most)), signature, reading)
+    elif stored:
+        return reader.samples(_UNNAMED, lambda: (from_value(x, names, at) for at, x in enumerate(source)))
+    else:
+        copies, count, size = disk.cache(), 0, 0
+        for place, batch in enumerate(items):
+            copies[place] = named = from_value(batch, names, place)
+            count, size = count + max(reader.count(named), 1), size + size_in_bytes(named.arrays)
+            if count >= most or (size > MAX_ITERABLE_BYTES and place >= 3):
+                break
+        samples = reader.samples(_UNNAMED, copies.values)
+    if list(islice(items, 1)):
+        first = f"Only the first {samples.sizes.sum():,} samples of the iterable were read."
+        samples.notes.append(f"{first} If it is sorted, shuffle it.")
+    return samples

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
 Floats = NDArray[np.float64]
-GROUPS = 16
-"""Samples fall into this many groups for the jackknife."""
+_GROUPS = 16  # of samples, for the jackknife. By hand: a steady error against the time to score each
+UNSEEN = 2.3  # -ln(0.1): with no event seen, this many may still be expected, at 90%
 
 
 class NotFiniteError(Exception):
@@ -31,17 +32,12 @@ class Metric(ABC):
     """Compares a candidate's outputs with a compact digest of the float model's."""
 
     name: str
-    description: str
-    """What the drop means."""
+    description: str  # what the drop means
+    outputs: tuple[str, ...]  # those that are scored
+    why = "It was asked for."
     default_budget: float = 1.0
-    power: int = 2
-    """The drop grows roughly as the amplitude of the noise to this power."""
+    power: int = 2  # the drop grows roughly as the amplitude of the noise to this power
     same_shapes = True
-
-    def __init__(self, outputs: Sequence[str]) -> None:
-        self.outputs = tuple(outputs)
-        """The outputs that are scored."""
-        self.why = "It was asked for."
 
     @abstractmethod
     def digest(self, batch: Batch, outputs: Tensors) -> Any:
@@ -55,39 +51,33 @@ class Metric(ABC):
         """What the score needs to know of one batch."""
 
     @abstractmethod
-    def score(self, seen: Sequence[Any], samples: int) -> Score: ...
+    def score(self, observed: Sequence[Any], samples: int) -> Score: ...
 
+    @np.errstate(all="ignore")
     def reference(self, batch: Batch, outputs: Tensors) -> Reference:
         """A small, picklable stand-in for the float model's outputs."""
         try:
-            with np.errstate(all="ignore"):
-                digest = self.digest(batch, outputs)
+            return Reference({x: np.shape(outputs[x]) for x in self.outputs}, self.digest(batch, outputs))
         except NotFiniteError:
-            raise InputError(
-                "The float model's outputs are not finite on this data. Check its range."
-            ) from None
-        return Reference({name: np.shape(outputs[name]) for name in self.outputs}, digest)
+            message = "The float model's outputs are not finite on this data. Check its range."
+            raise InputError(message) from None
 
     def mismatch(self, reference: Reference, outputs: Tensors) -> str | None:
         for name, shape in reference.shapes.items():
             if name not in outputs:
                 return f"The output {name!r} is missing."
-            if self.same_shapes and np.shape(outputs[name]) != shape:
-                return (
-                    f"The output {name!r} has the shape {list(np.shape(outputs[name]))}, not {list(shape)}."
-                )
+            if self.same_shapes and (found := np.shape(outputs[name])) != shape:
+                return f"The output {name!r} has the shape {list(found)}, not {list(shape)}."
         return None
 
+    @np.errstate(all="ignore")
     def loss(self, batch: Batch, reference: Reference, outputs: Tensors) -> float:
         """A smooth mean loss, quadratic in small noise so that layers' losses add. Infinite on failure."""
-        if self.mismatch(reference, outputs):
-            return math.inf
-        try:
-            with np.errstate(all="ignore"):
+        with suppress(NotFiniteError):
+            if not self.mismatch(reference, outputs):
                 value = self.distance(batch, reference.digest, outputs)
-        except NotFiniteError:
-            return math.inf
-        return max(value, 0.0) if math.isfinite(value) else math.inf
+                return max(value, 0.0) if math.isfinite(value) else math.inf
+        return math.inf
 
     def tally(self) -> "Tally":
         return Tally(self)
@@ -98,23 +88,23 @@ class Tally:
 
     def __init__(self, metric: Metric) -> None:
         self._metric, self._samples = metric, 0
-        self._seen: list[Any] = []
+        self._observed: list[Any] = []
         self._failure: str | None = None
 
+    @np.errstate(all="ignore")
     def add(self, batch: Batch, reference: Reference, outputs: Tensors) -> None:
         self._samples += batch.size
         self._failure = self._failure or self._metric.mismatch(reference, outputs)
         if self._failure is None:
             try:
-                with np.errstate(all="ignore"):
-                    self._seen.append(self._metric.observe(batch, reference.digest, outputs))
+                self._observed.append(self._metric.observe(batch, reference.digest, outputs))
             except NotFiniteError:
                 self._failure = "The outputs have values that are not finite."
 
+    @np.errstate(all="ignore")
     def result(self) -> Score:
-        if self._failure is None and self._seen:
-            with np.errstate(all="ignore"):
-                score = self._metric.score(self._seen, self._samples)
+        if self._failure is None and self._observed:
+            score = self._metric.score(self._observed, self._samples)
             if math.isfinite(score.drop):
                 return score
         failure = self._failure or "The outputs cannot be scored."
@@ -128,7 +118,7 @@ def checked(array: Array) -> Array:
 
 
 def real_positions(batch: Batch, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
-    """The batch's mask, if an output of this shape has a value for each of its positions."""
+    """The batch's mask, [samples, positions], if an output of this shape has a value for each position."""
     return batch.mask if batch.mask is not None and batch.mask.shape == shape[:2] else None
 
 
@@ -155,7 +145,7 @@ def jackknife(estimate: Callable[[NDArray[np.bool_]], float], count: int) -> tup
 
     Runs of neighbours, rather than scattered items, keep the error honest for the steps of a stream.
     """
-    groups = min(count, GROUPS)
+    groups = min(count, _GROUPS)
     value = estimate(np.ones(count, bool))
     if groups < 2:
         return value, 0.0, groups
@@ -166,5 +156,5 @@ def jackknife(estimate: Callable[[NDArray[np.bool_]], float], count: int) -> tup
 
 
 def ratio(top: Array, bottom: Array) -> tuple[float, float, int]:
-    """The jackknife of a ratio of sums, given each sample's part of both."""
+    """The jackknife of a ratio of sums, given each sample's part of both, as [samples]."""
     return jackknife(lambda kept: float(top[kept].sum() / max(bottom[kept].sum(), 1e-300)), len(top))

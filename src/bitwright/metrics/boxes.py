@@ -1,4 +1,7 @@
-"""Reads scored boxes out of the usual layouts of a detector's outputs."""
+"""Reads scored boxes out of the usual layouts of a detector's outputs.
+
+The shares that tell one layout from another were chosen by hand.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,7 +17,7 @@ from bitwright.records.batch import Array, Tensors
 class Boxes(NamedTuple):
     """One image's boxes as corners, the surest first."""
 
-    corners: Array
+    corners: Array  # [boxes, 4]
     scores: Array
     classes: Array
 
@@ -23,7 +26,7 @@ class Boxes(NamedTuple):
 
 
 def overlaps(left: Array, right: Array) -> Array:
-    """Intersection over union, for every pair. Two empty boxes in one place overlap wholly."""
+    """IoU of [m, 4] and [n, 4] corners, as [m, n]. Two empty boxes in one place overlap wholly."""
     low = np.maximum(left[:, None, :2], right[None, :, :2])
     high = np.minimum(left[:, None, 2:], right[None, :, 2:])
     shared = np.maximum(high - low, 0).prod(-1)
@@ -38,10 +41,9 @@ def _unit_range(array: Array) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BoxLayout:
     boxes: str
-    scores: str | None = None
-    """None where the scores follow the four coordinates in the same output."""
+    scores: str | None = None  # None where the scores follow the four coordinates in the same output
     classes: str | None = None
     channels_first: bool = False
     class_column: bool = False
@@ -50,12 +52,8 @@ class Layout:
     background: int | None = None
     centred: bool = False
 
-    @property
-    def outputs(self) -> list[str]:
-        return [name for name in (self.boxes, self.scores, self.classes) if name]
-
     def raw(self, outputs: Tensors) -> tuple[Array, Array]:
-        """Images by boxes by coordinates, and images by boxes by scores."""
+        """[images, boxes, 4], and [images, boxes, scores]."""
         boxes = outputs[self.boxes]
         boxes = boxes[None] if boxes.ndim == 2 else boxes
         if self.scores is None:
@@ -84,40 +82,36 @@ class Layout:
             rows = np.argsort(-sure, kind="stable")[:most]
             corners = checked(places[rows]).astype(np.float64)
             if self.centred:
-                corners = np.hstack(
-                    [corners[:, :2] - corners[:, 2:] / 2, corners[:, :2] + corners[:, 2:] / 2]
-                )
+                centres, halves = corners[:, :2], corners[:, 2:] / 2
+                corners = np.hstack([centres - halves, centres + halves])
             found.append(Boxes(corners, sure[rows].astype(np.float64), np.rint(kinds[rows]).astype(np.int64)))
         return found
 
-
-def _pooled(layout: Layout, seen: Evidence) -> tuple[Array, Array]:
-    parts = [layout.raw(outputs) for outputs in seen.outputs]
-    boxes, scores = (
-        np.concatenate([p[side].reshape(-1, p[side].shape[-1]) for p in parts]) for side in (0, 1)
-    )
-    return boxes.astype(np.float64), scores.astype(np.float64)
+    def pooled(self, evidence: Evidence) -> tuple[Array, Array]:
+        """[boxes, 4] and [boxes, scores], over all the images."""
+        sides = zip(*map(self.raw, evidence.outputs), strict=True)
+        boxes, scores = (np.concatenate([x.reshape(-1, x.shape[-1]) for x in side]) for side in sides)
+        return boxes.astype(np.float64), scores.astype(np.float64)
 
 
-def _separate(seen: Evidence) -> Layout | None:
+def _separate(evidence: Evidence) -> BoxLayout | None:
     """Boxes in one output and scores in another: DETR, SSD, and models that suppress for themselves."""
-    arrays = {spec.name: seen.outputs[0][spec.name] for spec in seen.scored}
-    names = [name for name, array in seen.floats.items() if array.ndim in (2, 3) and array.shape[-1] == 4]
+    arrays = {spec.name: evidence.outputs[0][spec.name] for spec in evidence.scored}
+    names = [name for name, x in evidence.floats.items() if x.ndim in (2, 3) and x.shape[-1] == 4]
     if not names:
         return None
     boxes = max(names, key=lambda name: says(name, "box"))
     grid = arrays.pop(boxes).shape[:-1]
     flat = [name for name, array in arrays.items() if array.shape == grid]
     classes = next((n for n in flat if arrays[n].dtype.kind in "iu" or says(n, "label", "class")), None)
-    for name in sorted(
-        set(seen.floats) - {boxes, classes}, key=lambda n: (not says(n, "score", "logit", "conf"), n)
-    ):
+    others = set(evidence.floats) - {boxes, classes}
+    for name in sorted(others, key=lambda name: (not says(name, "score", "logit", "conf"), name)):
         shape = arrays[name].shape
         across = len(shape) == 3 and shape[::2] == grid and shape[:-1] != grid
         if shape != grid and shape[:-1] != grid and not across:
             continue
-        layout = Layout(boxes, name, classes, across)
-        scores = _pooled(layout, seen)[1]
+        layout = BoxLayout(boxes, name, classes, across)
+        scores = layout.pooled(evidence)[1]
         # A class that wins nearly everywhere, and with confidence, is the background.
         ends = [end for end in (0, -1) if scores.shape[1] > 1 and len(scores)]
         ends = [end for end in ends if (scores.argmax(1) == end % scores.shape[1]).mean() > 0.5]
@@ -130,34 +124,29 @@ def _separate(seen: Evidence) -> Layout | None:
     return None
 
 
-def _joined(seen: Evidence) -> Layout | None:
+def _joined(evidence: Evidence) -> BoxLayout | None:
     """Each row a box and then its scores: the YOLO family."""
-    for name, array in seen.floats.items():
+    for name, array in evidence.floats.items():
         for across in (False, True)[: array.ndim - 1] if array.ndim in (2, 3) else ():
             width = array.shape[1 if across else -1]
-            if width < 5 or any(each.shape[1 if across else -1] != width for each in seen.all_of(name)):
+            if width < 5 or any(each.shape[1 if across else -1] != width for each in evidence.all_of(name)):
                 continue
-            layout = Layout(name, channels_first=across)
-            scores = _pooled(layout, seen)[1]
+            layout = BoxLayout(name, channels_first=across)
+            scores = layout.pooled(evidence)[1]
             if width == 6 and _unit_range(scores[:, 0]) and (scores[:, 1] == np.rint(scores[:, 1])).all():
                 return replace(layout, class_column=True)
             if _unit_range(scores):
                 # Behind an objectness score, the classes stay sure of themselves even where nothing is.
                 behind = np.median(scores[:, 1:].max(1)) if width > 5 and len(scores) else 0
-                return replace(
-                    layout, objectness=bool(behind > 0.05 and behind > 10 * np.median(scores[:, 0]))
-                )
+                gated = behind > 0.05 and behind > 10 * np.median(scores[:, 0])
+                return replace(layout, objectness=bool(gated))
     return None
 
 
-def find_layout(seen: Evidence) -> Layout | None:
-    layout = _separate(seen) or _joined(seen)
-    if layout is None:
+def find_layout(evidence: Evidence) -> BoxLayout | None:
+    if (layout := _separate(evidence) or _joined(evidence)) is None:
         return None
-    boxes = _pooled(layout, seen)[0]
+    boxes = layout.pooled(evidence)[0]
     ordered = not len(boxes) or (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.98
-    return replace(layout, centred=(seen.reading.box_format or ("xyxy" if ordered else "cxcywh")) == "cxcywh")
-
-
-def in_pixels(layout: Layout, seen: Evidence) -> bool:
-    return bool(_pooled(layout, seen)[0].max(initial=0) > 8)
+    asked = evidence.reading.box_format
+    return replace(layout, centred=asked == "cxcywh" if asked else not ordered)

@@ -10,16 +10,15 @@ from scipy.special import log_softmax, softmax
 
 from bitwright.errors import BitwrightWarning
 from bitwright.metrics.base import Floats, Metric, bounded, checked, ratio, real_positions
+from bitwright.metrics.evidence import CLASS_WORDS, Evidence, says
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
-_RIVALS = 8
-_MOST_PIXELS = 1024
-_LEAST_PROBABILITY = 1e-12
-_LEAST_LOGIT = -1e4
-_WIDEST_JITTER = 1.5
-_TEMPERATURE = 2.5
-_DRAWS = 400_000
+# By hand, these bound time and memory: classes kept of a decision, decisions of an image, and draws in all.
+_RIVALS, _MOST_PIXELS, _DRAWS = 8, 1024, 400_000
+_LEAST_PROBABILITY, _LEAST_LOGIT = 1e-12, -1e4  # floors that keep logarithms finite
+_WIDEST_JITTER = 1.5  # in logits. By hand: the estimate's noise against its bias, which the tests simulate
+_TEMPERATURE = 2.5  # by hand, in the range usual for distillation
 
 
 def is_probability(array: Array, axis: int = -1) -> bool:
@@ -35,7 +34,7 @@ def class_axis(array: Array) -> int:
 
 
 def log_probabilities(scores: Array, probabilities: bool) -> Floats:
-    """Along the last axis. A lone score stands for two classes."""
+    """Of [..., classes]. A lone score stands for two classes."""
     scores = scores.astype(np.float64)
     if scores.shape[-1] == 1:
         scores = np.concatenate([1 - scores if probabilities else np.zeros_like(scores), scores], -1)
@@ -45,33 +44,29 @@ def log_probabilities(scores: Array, probabilities: bool) -> Floats:
 
 
 def divergence(wanted: Array, found: Array) -> float:
-    """The mean KL divergence between rows of log probabilities."""
+    """The mean KL divergence between log probabilities, [..., classes]."""
     return float((np.exp(wanted) * (wanted - found)).sum() / max(wanted.size // wanted.shape[-1], 1))
 
 
-class _Seen(NamedTuple):
-    wanted: Floats
-    """The float model's log probabilities for its best classes, and for the candidate's choice."""
-    found: Floats
-    owner: Array
-    """The sample of the batch that each row belongs to."""
+class _Decisions(NamedTuple):
+    wanted: Floats  # [decisions, rivals]: the float model's log probabilities of its best, and of the choice
+    found: Floats  # the candidate's, of the same classes
+    owner: Array  # [decisions]: the sample of the batch that each belongs to
     size: int
-    classes: set[int]
-    """Those that the float model chose."""
-    correct: Floats
-    """Labelled rows, and how many of them each model got right."""
+    classes: set[int]  # those that the float model chose
+    correct: Floats  # [3]: labelled decisions, and how many of them each model got right
 
 
 class ClassMetric(Metric):
     name = "class"
     description = "the float model's probability of the chosen class, lost: the accuracy drop to expect"
+    _warned = False
 
-    def __init__(self, names: Sequence[str], examples: Sequence[Tensors]) -> None:
-        super().__init__(names)
-        self._warned = False
+    def __init__(self, evidence: Evidence) -> None:
+        spans = [name for name in evidence.floats if says(name, "start_logit", "end_logit")]
+        self.outputs = tuple(spans or [evidence.pick("class", range(6), *CLASS_WORDS)])
         self._probabilities = {
-            name: all(is_probability(each[name], class_axis(each[name])) for each in examples)
-            for name in names
+            key: all(is_probability(x, class_axis(x)) for x in evidence.all_of(key)) for key in self.outputs
         }
 
     def _places(self, batch: Batch, grid: tuple[int, ...]) -> Array:
@@ -98,14 +93,12 @@ class ClassMetric(Metric):
 
     def distance(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> float:
         """At a raised temperature, so that all samples and many classes count, and not a few close calls."""
-        sides = (
-            [log_softmax(rows / _TEMPERATURE, axis=-1) for rows in side]
-            for side in (digest, self.digest(batch, outputs))
-        )
-        return float(np.mean(list(map(divergence, *sides))))
+        pairs = zip(digest, self.digest(batch, outputs), strict=True)
+        softened = ([log_softmax(rows / _TEMPERATURE, axis=-1) for rows in pair] for pair in pairs)
+        return float(np.mean([divergence(*pair) for pair in softened]))
 
-    def observe(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> list[_Seen]:
-        seen = []
+    def observe(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> list[_Decisions]:
+        observed = []
         for name, wanted in zip(self.outputs, digest, strict=True):
             found, places, decisions = self._rows(batch, outputs, name)
             chosen, correct = checked(found).argmax(-1), np.zeros(3)
@@ -122,13 +115,13 @@ class ClassMetric(Metric):
             pair = (np.take_along_axis(side, rivals, -1) for side in (wanted, found))
             best, theirs = (np.pad(side, padding, constant_values=_LEAST_LOGIT) for side in pair)
             owner = places * batch.size // max(decisions, 1)
-            seen.append(_Seen(best, theirs, owner, batch.size, set(rivals[:, 0].tolist()), correct))
-        return seen
+            observed.append(_Decisions(best, theirs, owner, batch.size, set(rivals[:, 0].tolist()), correct))
+        return observed
 
-    def score(self, seen: Sequence[list[_Seen]], samples: int) -> Score:
-        starts = np.cumsum([0, *(parts[0].size for parts in seen)])
-        owner = np.concatenate([part.owner + starts[at] for at, parts in enumerate(seen) for part in parts])
-        parts = [part for each in seen for part in each]
+    def score(self, observed: Sequence[list[_Decisions]], samples: int) -> Score:
+        starts = np.cumsum([0, *(parts[0].size for parts in observed)])
+        owner = np.concatenate([x.owner + starts[at] for at, parts in enumerate(observed) for x in parts])
+        parts = [part for each in observed for part in each]
         wanted, found = np.concatenate([p.wanted for p in parts]), np.concatenate([p.found for p in parts])
         if not self._warned and samples >= 16 and len(set().union(*(part.classes for part in parts))) == 1:
             self._warned = True
@@ -140,14 +133,9 @@ class ClassMetric(Metric):
             )
         lost, unseen = expected_loss(wanted, found)
         confidence, chosen = np.exp(wanted[:, 0]), found.argmax(-1)
-        drop, error, groups = ratio(
-            np.bincount(owner, lost, samples), np.bincount(owner, confidence, samples)
-        )
-        details = {
-            "agreement": (chosen == 0).mean(),
-            "counted_drop": 100
-            * (1 - np.exp(wanted[np.arange(len(chosen)), chosen]).sum() / confidence.sum()),
-        }
+        drop, error, groups = ratio(*(np.bincount(owner, each, samples) for each in (lost, confidence)))
+        kept = np.exp(wanted[np.arange(len(chosen)), chosen]).sum() / confidence.sum()
+        details = {"agreement": (chosen == 0).mean(), "counted_drop": 100 * (1 - kept)}
         labelled, *right = sum((part.correct for part in parts), np.zeros(3))
         if labelled:
             details |= {"float_accuracy": right[0] / labelled, "accuracy": right[1] / labelled}
@@ -157,6 +145,7 @@ class ClassMetric(Metric):
 def expected_loss(wanted: Floats, found: Floats) -> tuple[Floats, float]:
     """Each decision's smoothed loss of probability, and what one more close call could have added.
 
+    Both arguments are log probabilities, [decisions, rivals], with the float model's choice first.
     Few decisions change, so counting them is noisy. Instead each one's measured noise is applied to many
     jittered copies of its own logits. That is a kernel estimate of how dense close calls are; it keeps
     a systematic shift, heavy tails, and noise that is larger where the model is unsure.

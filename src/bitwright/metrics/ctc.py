@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bitwright.errors import InputError
-from bitwright.metrics.base import Floats, Metric, bounded, checked, ratio, real_positions
+from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, ratio, real_positions
 from bitwright.metrics.classes import divergence, is_probability, log_probabilities
+from bitwright.metrics.evidence import CLASS_WORDS, Evidence
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
-_RIVALS = 8
+_RIVALS = 8  # symbols kept of each frame. By hand: the rest hold next to no probability
 
 
 def edit_distance(left: Array, right: Array) -> int:
@@ -25,9 +26,8 @@ def edit_distance(left: Array, right: Array) -> int:
 
 class _Digest(NamedTuple):
     lines: list[Array]
-    rivals: Array
-    log_p: Array
-    """Among each frame's likeliest symbols."""
+    rivals: Array  # [samples, frames, rivals]: the likeliest symbols
+    log_p: Array  # [real frames, rivals]
 
 
 class CtcMetric(Metric):
@@ -35,11 +35,10 @@ class CtcMetric(Metric):
     description = "the character error rate, with the float model's transcripts as the truth"
     power = 1
 
-    def __init__(
-        self, output: str, batches: Sequence[Batch], examples: Sequence[Array], blank: int | None
-    ) -> None:
-        super().__init__([output])
-        pairs = list(zip(batches, examples, strict=True))
+    def __init__(self, evidence: Evidence) -> None:
+        self.outputs = (evidence.pick("ctc", (2, 3), *CLASS_WORDS),)
+        examples, blank = evidence.all_of(self.outputs[0]), evidence.reading.blank
+        pairs = zip(evidence.batches, examples, strict=True)
         self._time_first = any(array.ndim == 3 and len(array) != batch.size for batch, array in pairs)
         self._probabilities = all(map(is_probability, examples))
         width = examples[0].shape[-1]
@@ -53,7 +52,7 @@ class CtcMetric(Metric):
         self.blank = usual if blank is None else blank % width
 
     def _frames(self, batch: Batch, outputs: Tensors) -> tuple[Array, Array]:
-        """Samples by frames by symbols, and the frames that are not padding."""
+        """[samples, frames, symbols], and the frames that are not padding."""
         scores = outputs[self.outputs[0]]
         scores = scores[None] if scores.ndim == 2 else scores.swapaxes(0, 1) if self._time_first else scores
         mask = real_positions(batch, scores.shape)
@@ -83,18 +82,13 @@ class CtcMetric(Metric):
         label, table = batch.label, np.zeros((len(scores), 5))
         for place, (wanted, found) in enumerate(zip(digest.lines, self._lines(scores, mask), strict=True)):
             table[place, :2] = edit_distance(wanted, found), len(wanted)
-            if (
-                label is not None
-                and label.ndim == 2
-                and label.dtype.kind in "iu"
-                and len(label) == len(scores)
-            ):
+            if label is not None and label.shape[:-1] == (len(scores),) and label.dtype.kind in "iu":
                 truth = label[place][(label[place] >= 0) & (label[place] != self.blank)]
                 table[place, 2:] = edit_distance(truth, wanted), edit_distance(truth, found), len(truth)
         return table
 
-    def score(self, seen: Sequence[Floats], samples: int) -> Score:
-        edits, lengths, before, after, labelled = np.concatenate(seen).T
+    def score(self, observed: Sequence[Floats], samples: int) -> Score:
+        edits, lengths, before, after, labelled = np.concatenate(observed).T
         if not lengths.any():
             raise InputError(
                 "The float model reads no characters in the data, so there is no transcript to keep. "
@@ -104,5 +98,4 @@ class CtcMetric(Metric):
         details = {"lines_changed": (edits > 0).mean(), "characters": lengths.sum()}
         if labelled.any():
             details |= {"float_cer": before.sum() / labelled.sum(), "cer": after.sum() / labelled.sum()}
-        # With no edit seen, the rate may still be 2.3 / n, at 90%.
-        return bounded(drop, error, groups, samples, details, 0.0 if drop else 2.3 / lengths.sum())
+        return bounded(drop, error, groups, samples, details, 0.0 if drop else UNSEEN / lengths.sum())

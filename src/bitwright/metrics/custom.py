@@ -11,6 +11,7 @@ import numpy as np
 from bitwright.errors import InputError
 from bitwright.metrics.base import Floats, Metric, NotFiniteError, bounded, checked, ratio
 from bitwright.metrics.error import ErrorMetric
+from bitwright.metrics.evidence import Evidence
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
@@ -42,42 +43,33 @@ def _copied(arrays: Tensors) -> dict[str, Array]:
 class CustomMetric(Metric):
     """The function gives the score. The search, which needs a smooth loss, follows the relative error."""
 
-    power = 1
+    power, same_shapes = 1, False
 
-    def __init__(
-        self, function: Callable[..., Any], guide: ErrorMetric, batch: Batch, outputs: Tensors
-    ) -> None:
-        super().__init__(guide.outputs)
+    def __init__(self, function: Callable[..., Any], evidence: Evidence) -> None:
+        self._function, self._guide = function, ErrorMetric(evidence, evidence.scored)
+        self.outputs, batch, outputs = self._guide.outputs, evidence.batches[0], evidence.outputs[0]
         self.name = getattr(function, "__name__", type(function).__name__)
         self.description = f"what the function {self.name} returns"
-        self._function, self._guide = function, guide
-        self.same_shapes = False
         try:
             self._extras = {"inputs", "label", "mask"} & set(inspect.signature(function).parameters)
         except (TypeError, ValueError):
             self._extras = set()
         own = self._call(batch, self.digest(batch, outputs), outputs)
         if not np.abs(own).max() < 1e-3:
-            raise InputError(
-                f"The metric {self.name} gives {own.mean():g} for the float model against itself, not 0. "
-                f"{_CONTRACT}"
-            )
+            fault = f"gives {own.mean():g} for the float model against itself, not 0"
+            raise InputError(f"The metric {self.name} {fault}. {_CONTRACT}")
 
     def _call(self, batch: Batch, wanted: Tensors, outputs: Tensors) -> Floats:
         extras = {"inputs": _copied(batch.inputs), "label": batch.label, "mask": batch.mask}
+        asked = {key: extras[key] for key in self._extras}
         try:
-            value = self._function(
-                _copied(wanted),
-                _copied(self.digest(batch, outputs)),
-                **{key: extras[key] for key in self._extras},
-            )
+            value = self._function(_copied(wanted), _copied(self.digest(batch, outputs)), **asked)
             if value is None:
                 raise TypeError("it returned nothing")
             return np.broadcast_to(np.asarray(value, np.float64), batch.size)
         except Exception as error:
-            raise InputError(
-                f"The metric {self.name} fails: {type(error).__name__}: {error}. {_CONTRACT}"
-            ) from error
+            fault = f"{type(error).__name__}: {error}"
+            raise InputError(f"The metric {self.name} fails: {fault}. {_CONTRACT}") from error
 
     def digest(self, batch: Batch, outputs: Tensors) -> Tensors:
         return {name: outputs[name] for name in self.outputs}
@@ -95,5 +87,5 @@ class CustomMetric(Metric):
         # One number for a batch is one observation, however many samples went into it.
         return np.array([[values.sum() / 100, batch.size]])
 
-    def score(self, seen: Sequence[Floats], samples: int) -> Score:
-        return bounded(*ratio(*np.concatenate(seen).T), samples, {})
+    def score(self, observed: Sequence[Floats], samples: int) -> Score:
+        return bounded(*ratio(*np.concatenate(observed).T), samples, {})

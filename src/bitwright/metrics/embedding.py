@@ -7,19 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.metrics.base import Floats, Metric, bounded, checked, jackknife, real_positions
+from bitwright.metrics.evidence import EMBEDDING_WORDS, Evidence, says
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
-_BANDS = 20
-_RARE = 0.001
-_PAIRS_IN_BAND = 1500
-_MOST_COMPARED = 2048
-_LENGTHS = (16, 64, 256, 1024, 1 << 31)
-_LEAST_RANKED = 4
+# All by hand: levels of similarity, the share of pairs that makes a level rare, and caps that bound time.
+_BANDS, _RARE, _PAIRS_IN_BAND, _MOST_COMPARED = 20, 0.001, 1500, 2048
+_LENGTHS = (16, 64, 256, 1024, 1 << 31)  # in tokens: the ranges that are reported
 
 
-class _Seen(NamedTuple):
-    wanted: Array
+class _Vectors(NamedTuple):
+    wanted: Array  # [samples, width], of length one
     found: Array
     lengths: Array | None
     label: Array | None
@@ -29,9 +27,12 @@ class EmbeddingMetric(Metric):
     name = "embedding"
     description = "Spearman correlation lost between the two models' pair similarities"
 
-    def __init__(self, output: str, pooling: str) -> None:
-        super().__init__([output])
-        self.pooling = pooling
+    def __init__(self, evidence: Evidence) -> None:
+        pooled = evidence.reading.pooling and any(array.ndim == 3 for array in evidence.floats.values())
+        ready = any(says(name, "sentence_embedding") for name in evidence.floats)
+        ranks = (3,) if pooled and not ready else (1, 2, 3, 4)
+        self.outputs = (evidence.pick("embedding", ranks, *EMBEDDING_WORDS),)
+        self.pooling = evidence.reading.pooling or "mean"
 
     def digest(self, batch: Batch, outputs: Tensors) -> Array:
         vectors = outputs[self.outputs[0]]
@@ -51,28 +52,29 @@ class EmbeddingMetric(Metric):
     def distance(self, batch: Batch, digest: Array, outputs: Tensors) -> float:
         return float(((self.digest(batch, outputs) - digest) ** 2).sum(1).mean() / 2)
 
-    def observe(self, batch: Batch, digest: Array, outputs: Tensors) -> _Seen:
+    def observe(self, batch: Batch, digest: Array, outputs: Tensors) -> _Vectors:
         lengths = None if batch.mask is None or len(batch.mask) != len(digest) else batch.mask.sum(1)
         label = batch.label
         classes = label is not None and label.shape == (len(digest),) and label.dtype.kind in "biuU"
-        return _Seen(digest, checked(self.digest(batch, outputs)), lengths, label if classes else None)
+        return _Vectors(digest, checked(self.digest(batch, outputs)), lengths, label if classes else None)
 
-    def score(self, seen: Sequence[_Seen], samples: int) -> Score:
-        wanted = np.concatenate([each.wanted for each in seen])[:_MOST_COMPARED]
-        found = np.concatenate([each.found for each in seen])[:_MOST_COMPARED]
+    def score(self, observed: Sequence[_Vectors], samples: int) -> Score:
+        wanted = np.concatenate([each.wanted for each in observed])[:_MOST_COMPARED]
+        found = np.concatenate([each.found for each in observed])[:_MOST_COMPARED]
         count, cosine = len(wanted), 1 - ((wanted - found) ** 2).sum(1) / 2
         details = {"cosine": cosine.mean(), "worst_cosine": cosine.min()}
         before, after = wanted @ wanted.T, found @ found.T
-        if count < _LEAST_RANKED or np.ptp(before[np.triu_indices(count, 1)]) < 1e-9:
+        if count < 4 or np.ptp(before[np.triu_indices(count, 1)]) < 1e-9:
             return bounded(1 - cosine.mean(), 0.0, 1, samples, details)  # there is no order to keep
         pairs = _Pairs(before, after)
         drop, error, groups = jackknife(lambda kept: pairs.lost(kept[pairs.left] & kept[pairs.right]), count)
         details["random_pairs_drop"] = 100 * pairs.lost(np.ones(len(pairs.left), bool), level=False)
-        if count > 20:
-            details["recall_at_10"] = _recall(before, found @ wanted.T)
-        if len(lengths := [each.lengths for each in seen if each.lengths is not None]) == len(seen):
+        if count > 20:  # how many of the ten nearest float documents a quantized query still finds
+            nearest, mixed = _nearest(before, 10), _nearest(found @ wanted.T, 10)
+            details["recall_at_10"] = (nearest[:, :, None] == mixed[:, None, :]).any(-1).mean()
+        if len(lengths := [each.lengths for each in observed if each.lengths is not None]) == len(observed):
             details |= _by_length(np.concatenate(lengths)[:count], cosine, 100 * drop)
-        if len(labels := [each.label for each in seen if each.label is not None]) == len(seen):
+        if len(labels := [each.label for each in observed if each.label is not None]) == len(observed):
             label = np.concatenate(labels)[:count]
             for key, similarity in (("float_neighbour_accuracy", before), ("neighbour_accuracy", after)):
                 details[key] = (label[_nearest(similarity, 1)[:, 0]] == label).mean()
@@ -96,15 +98,15 @@ class _Pairs:
         chance = np.minimum(_PAIRS_IN_BAND / counts, 1)
         kept = np.random.default_rng(0).random(len(band)) < chance
         self.left, self.right = left[kept], right[kept]
-        self._plain = 1 / chance[kept]
+        self._uniform = 1 / chance[kept]
         # A level that is very rare in the data counts for less, however many samples there are.
-        self._level = self._plain / np.maximum(counts[kept], _RARE * len(band))
+        self._level = self._uniform / np.maximum(counts[kept], _RARE * len(band))
         # Rounding makes ties of pairs that differ only by the order of a sum.
         sides = (side[self.left, self.right].round(12) for side in (before, after))
         self._places = [np.unique(side, return_inverse=True)[1] for side in sides]
 
     def lost(self, kept: NDArray[np.bool_], level: bool = True) -> float:
-        weight = (self._level if level else self._plain) * kept
+        weight = (self._level if level else self._uniform) * kept
         weight = weight / weight.sum()
         ranks = []
         for place in self._places:
@@ -115,14 +117,9 @@ class _Pairs:
 
 
 def _nearest(similarity: Floats, count: int) -> Array:
+    """From [samples, samples] to each one's neighbours, [samples, count]."""
     others = np.where(np.eye(len(similarity), dtype=bool), -np.inf, similarity)
     return np.argsort(-others.round(12), axis=1, kind="stable")[:, :count]
-
-
-def _recall(before: Floats, mixed: Floats) -> float:
-    """How many of the ten nearest float documents a quantized query still finds."""
-    wanted, found = _nearest(before, 10), _nearest(mixed, 10)
-    return float((wanted[:, :, None] == found[:, None, :]).any(-1).mean())
 
 
 def _by_length(lengths: Array, cosine: Floats, drop: float) -> dict[str, float]:

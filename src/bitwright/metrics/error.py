@@ -1,39 +1,35 @@
 """Any model: the worst output's relative error, with every channel counting alike."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.metrics.base import Floats, Metric, bounded, checked, jackknife, real_positions
+from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, jackknife, real_positions
+from bitwright.metrics.evidence import Evidence
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records.signature import TensorSpec
 
-_MOST_VALUES = 1 << 17
-"""Of one sample's output. More are sampled."""
-_MOST_CHANNELS = 4096
-_FLOOR = 0.25
-"""Of the median channel's RMS."""
-_PROBABILITY_FLOOR = 0.05
+_MOST_VALUES, _MOST_CHANNELS = 1 << 17, 4096  # of one sample's output. By hand: they bound the tally
+# By hand, so that a dead channel cannot rule: a share of the median channel's RMS, and a probability.
+_FLOOR, _PROBABILITY_FLOOR = 0.25, 0.05
 
 
 class _Sums(NamedTuple):
-    """For each part of a batch and each channel."""
-
-    error: Floats
+    error: Floats  # [parts of batches, channels]
     power: Floats
-    rows: Floats
+    rows: Floats  # [parts of batches]
 
 
 class _Output:
     """One output as a table of positions by channels."""
 
-    def __init__(
-        self, spec: TensorSpec, free: Collection[object], batches: Sequence[Batch], examples: Sequence[Array]
-    ) -> None:
+    def __init__(self, spec: TensorSpec, evidence: Evidence) -> None:
+        batches, examples = evidence.batches, evidence.all_of(spec.name)
         self.name, self.smooth = spec.name, examples[0].dtype.kind == "f"
         self._axis: int | None = None
         self._shape = examples[0].shape
@@ -43,7 +39,7 @@ class _Output:
             return
         spreads = {}
         positions = examples[0].ndim > 2 and real_positions(batches[0], examples[0].shape) is not None
-        for self._axis in (axis for axis in _steady_axes(spec, free, examples) if axis != 1 or not positions):
+        for self._axis in (axis for axis in _steady_axes(spec, evidence) if axis != 1 or not positions):
             power = self._power(batches, examples)[0]
             spreads[self._axis] = np.log(power[power > 0]).std() if power.any() else 0.0
         # The channels lie along the axis where the scales differ most.
@@ -62,7 +58,7 @@ class _Output:
         return np.maximum(power, np.where(self._bounded, min(floor, _PROBABILITY_FLOOR**2), floor))
 
     def table(self, batch: Batch, array: Array) -> tuple[Array, Array]:
-        """The rows that count, and the sample that each belongs to."""
+        """The [rows, channels] that count, and the sample that each row belongs to."""
         by_sample = array.shape[:1] == (batch.size,)
         axis = self._axis
         # If the length turns out to vary after all, this batch counts as one channel.
@@ -98,20 +94,15 @@ class _Output:
         return float(np.sqrt(np.mean(error / self.floored(sums.power[kept].sum(0) / rows))))
 
 
-def _steady_axes(spec: TensorSpec, free: Collection[object], examples: Sequence[Array]) -> list[int]:
+def _steady_axes(spec: TensorSpec, evidence: Evidence) -> Iterator[int]:
     """The axes that could be channels. Exporters often leave a constant length unstated."""
-    shape, rank = examples[0].shape, examples[0].ndim
-    declared = spec.shape if spec.shape is not None and len(spec.shape) == rank else (None,) * rank
-    return [
-        axis
-        for axis in range(rank - 1, 0, -1)
-        if axis in (1, rank - 1)
-        and (
-            isinstance(declared[axis], int) or (declared[axis] not in free and shape[axis] <= _MOST_CHANNELS)
-        )
-        and shape[axis] > 1
-        and all(each.ndim == rank and each.shape[axis] == shape[axis] for each in examples)
-    ]
+    shape, *others = (array.shape for array in evidence.all_of(spec.name))
+    free = {size for x in evidence.signature.inputs for size in x.shape or () if isinstance(size, str)}
+    for axis in dict.fromkeys((len(shape) - 1, 1)) if len(shape) > 1 else ():
+        size, stated = shape[axis], spec.shape[axis] if spec.shape and len(spec.shape) == len(shape) else None
+        steady = size > 1 and all(len(other) == len(shape) and other[axis] == size for other in others)
+        if steady and (isinstance(stated, int) or (stated not in free and size <= _MOST_CHANNELS)):
+            yield axis
 
 
 class ErrorMetric(Metric):
@@ -120,16 +111,9 @@ class ErrorMetric(Metric):
     default_budget = 5.0
     power = 1
 
-    def __init__(
-        self,
-        signature: Signature,
-        specs: Sequence[TensorSpec],
-        batches: Sequence[Batch],
-        examples: Sequence[Tensors],
-    ) -> None:
-        super().__init__([spec.name for spec in specs])
-        free = {size for spec in signature.inputs for size in spec.shape or () if isinstance(size, str)}
-        self._parts = [_Output(spec, free, batches, [each[spec.name] for each in examples]) for spec in specs]
+    def __init__(self, evidence: Evidence, specs: Sequence[TensorSpec] = ()) -> None:
+        self._parts = [_Output(spec, evidence) for spec in specs or evidence.tensors]
+        self.outputs = tuple(part.name for part in self._parts)
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[Array]:
         return [part.table(batch, outputs[part.name])[0].copy() for part in self._parts]
@@ -143,41 +127,28 @@ class ErrorMetric(Metric):
         return total
 
     def observe(self, batch: Batch, digest: list[Array], outputs: Tensors) -> list[_Sums]:
-        seen = []
+        observed = []
         for part, wanted in zip(self._parts, digest, strict=True):
             array = outputs[part.name]
             found, owner = part.table(batch, array)
             if part.smooth and batch.mask is None and found.size < array.size:
                 checked(array.max())  # the values that were not sampled
-            power = (
-                np.where(np.isfinite(wanted), wanted, 0).astype(np.float64) ** 2
-                if part.smooth
-                else np.zeros(found.shape)
-            )
+            finite = np.where(np.isfinite(wanted), wanted, 0) if part.smooth else np.zeros(found.shape)
             # Wide outputs are summed over the whole batch, to keep the tally small.
             owner = owner if wanted.shape[1] <= _MOST_CHANNELS else np.zeros_like(owner)
             members = (owner == np.unique(owner)[:, None]).astype(np.float64)
-            squares = part.squares(wanted, found)
-            totals = (
-                members @ side.astype(np.float64) * np.ones_like(part.weight) for side in (squares, power)
-            )
-            seen.append(_Sums(next(totals), next(totals), members.sum(1)))
-        return seen
+            sides = part.squares(wanted, found), finite.astype(np.float64) ** 2
+            error, power = (members @ side * np.ones_like(part.weight) for side in sides)
+            observed.append(_Sums(error, power, members.sum(1)))
+        return observed
 
-    def score(self, seen: Sequence[list[_Sums]], samples: int) -> Score:
+    def score(self, observed: Sequence[list[_Sums]], samples: int) -> Score:
         scores, details = [], {}
-        for place, part in enumerate(self._parts):
-            sums = _Sums(
-                *(np.concatenate(column) for column in zip(*(each[place] for each in seen), strict=True))
-            )
-
-            def estimate(kept: NDArray[np.bool_], part: _Output = part, sums: _Sums = sums) -> float:
-                return part.error(sums, kept)
-
-            # With no change seen, the share of changed labels may still be 2.3 / n, at 90%.
-            slack = 0.0 if part.smooth else 2.3 / max(sums.rows.sum(), 1)
-            drop, error, groups = jackknife(estimate, len(sums.rows))
-            scores.append(bounded(drop, error, groups, samples, {}, slack if drop == 0 else 0.0))
+        for part, batches in zip(self._parts, zip(*observed, strict=True), strict=True):
+            sums = _Sums(*map(np.concatenate, zip(*batches, strict=True)))
+            drop, error, groups = jackknife(partial(part.error, sums), len(sums.rows))
+            slack = 0.0 if part.smooth or drop else UNSEEN / max(sums.rows.sum(), 1)
+            scores.append(bounded(drop, error, groups, samples, {}, slack))
             details[f"{'error' if part.smooth else 'changed'}:{part.name}"] = scores[-1].drop
         worst = max(scores, key=lambda score: score.drop)
         return Score(worst.drop, max(score.upper for score in scores), samples, worst.standard_error, details)

@@ -12,6 +12,9 @@ from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
 
+EMBEDDING_WORDS = ("sentence_embedding", "embed", "last_hidden", "hidden_state", "pooler")
+CLASS_WORDS = ("logit", "prob", "class", "softmax")
+
 
 def says(name: str, *words: str) -> bool:
     return any(word in name.lower() for word in words)
@@ -28,11 +31,8 @@ class Evidence:
     def tensors(self) -> list[TensorSpec]:
         """The outputs that are tensors, and not state."""
         state = {output for output, _ in self.reading.state_pairs}
-        found = [
-            spec
-            for spec in self.signature.outputs
-            if spec.name not in state and isinstance(self.outputs[0].get(spec.name), np.ndarray)
-        ]
+        arrays = {name for name, value in self.outputs[0].items() if isinstance(value, np.ndarray)} - state
+        found = [spec for spec in self.signature.outputs if spec.name in arrays]
         if not found:
             raise InputError("The model has no tensor output to score, apart from its state.")
         return found
@@ -56,14 +56,10 @@ class Evidence:
         spec = token_input(self.signature)
         return spec.name if spec else None
 
-    def per_token(self, array: Array) -> bool:
-        ids = self.batches[0].inputs.get(self.tokens or "")
-        return ids is not None and array.ndim == 3 and array.shape[:2] == ids.shape
-
     @cached_property
-    def picture(self) -> Array | None:
+    def takes_images(self) -> bool:
         inputs = self.batches[0].inputs.values()
-        return next((x for x in inputs if x.ndim == 4 and {x.shape[1], x.shape[3]} & {1, 3}), None)
+        return any(x.ndim == 4 and {x.shape[1], x.shape[3]} & {1, 3} for x in inputs)
 
     def pick(self, metric: str, ranks: Sequence[int], *preferred: str) -> str:
         """The float output of a fitting rank, by the first of the preferred words that its name has."""

@@ -7,29 +7,28 @@ from typing import NamedTuple
 import numpy as np
 
 from bitwright.metrics.base import Floats, Metric, bounded, by_sample, checked, ratio, real_positions
+from bitwright.metrics.evidence import Evidence
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
-_KEPT = 128
-_ROWS_AT_ONCE = 8
-"""So few rows of a large vocabulary stay in the processor's cache."""
+_KEPT = 128  # tokens sampled at a position. By hand: the estimate's noise against the digest's size
+_ROWS_AT_ONCE = 8  # so few rows of a large vocabulary stay in the processor's cache
 
 
 class _Digest(NamedTuple):
     """For each position, a sample of the vocabulary that stands for the whole distribution."""
 
     rows: Array
-    tokens: Array
+    tokens: Array  # [positions, kept], as are the next two
     log_p: Array
     weight: Array
     best: Array
-    target: Array
-    """The next token of the text, or -1."""
+    target: Array  # [positions]: the next token of the text, or -1
     target_log_p: Array
 
 
 def _exponentials(block: Array) -> tuple[Array, Array, Floats]:
-    """Each row's best token, its unnormalised probabilities, and the log of its normaliser."""
+    """Of [rows, vocabulary]: the best tokens, the unnormalised probabilities, and their log sums."""
     block = block.astype(np.float32, copy=False)
     best = block.argmax(-1)
     top = np.take_along_axis(block, best[:, None], -1)
@@ -50,9 +49,8 @@ class PerplexityMetric(Metric):
     name = "perplexity"
     description = "the rise in perplexity, estimated as exp(KL) - 1"
 
-    def __init__(self, output: str, tokens: str | None) -> None:
-        super().__init__([output])
-        self._tokens = tokens
+    def __init__(self, evidence: Evidence) -> None:
+        self.outputs, self._tokens = (evidence.pick("perplexity", (2, 3), "logit"),), evidence.tokens
 
     def _flat(self, outputs: Tensors) -> Array:
         logits = outputs[self.outputs[0]]
@@ -103,23 +101,18 @@ class PerplexityMetric(Metric):
             best[part], _, norm[part] = _exponentials(flat[rows[part]])
         divergence = -(digest.weight * checked(self._shift(digest, outputs, checked(norm)))).sum(-1)
         known = digest.target >= 0
-        surprise = (
-            np.where(known, -log_p, 0) for log_p in (digest.target_log_p, flat[rows, digest.target] - norm)
-        )
+        surprise = (np.where(known, -x, 0) for x in (digest.target_log_p, flat[rows, digest.target] - norm))
         columns = (divergence, np.ones(len(rows)), best == digest.best, known, *surprise)
         size = len(by_sample(outputs[self.outputs[0]], batch))
         return np.stack([np.bincount(rows * size // len(flat), column, size) for column in columns], axis=1)
 
-    def score(self, seen: Sequence[Floats], samples: int) -> Score:
-        table = np.concatenate(seen)
+    def score(self, observed: Sequence[Floats], samples: int) -> Score:
+        table = np.concatenate(observed)
         divergence, error, groups = ratio(table[:, 0], table[:, 1])
         _, positions, agreed, known, before, after = table.sum(0)
         details = {"kl": max(divergence, 0), "agreement": agreed / positions, "tokens": positions}
         if known:
-            details |= {
-                "float_perplexity": np.exp(before / known),
-                "perplexity": np.exp(after / known),
-                "perplexity_rise": 100 * np.expm1((after - before) / known),
-            }
+            details |= {"float_perplexity": np.exp(before / known), "perplexity": np.exp(after / known)}
+            details["perplexity_rise"] = 100 * np.expm1((after - before) / known)
         rise = math.expm1(min(divergence, 500))
         return bounded(rise, (1 + rise) * error, groups, samples, details)

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from bitwright.metrics.base import Floats, Metric, bounded, checked, jackknife
+from bitwright.metrics.evidence import Evidence
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.score import Score
 
@@ -20,13 +21,14 @@ class RankMetric(Metric):
     name = "rank"
     description = "Spearman correlation lost between the two models' scores"
 
-    def __init__(self, output: str, examples: Sequence[Array]) -> None:
-        super().__init__([output])
+    def __init__(self, evidence: Evidence) -> None:
+        self.outputs = (evidence.pick("rank", (1, 2), "logit", "score"),)
+        examples = evidence.all_of(self.outputs[0])
         self._variance = float(np.concatenate(list(map(self._scores, examples))).var()) or 1.0
 
     @staticmethod
     def _scores(array: Array) -> Floats:
-        """Two classes, irrelevant and relevant, rank by their difference."""
+        """[samples]. Two classes, irrelevant and relevant, rank by their difference."""
         array = array.astype(np.float64)
         return array[:, 1] - array[:, 0] if array.shape[1:] == (2,) else array.reshape(-1)
 
@@ -42,8 +44,8 @@ class RankMetric(Metric):
             label = np.full(digest.size, np.nan)
         return np.stack([digest, checked(self.digest(batch, outputs)), label.reshape(-1)], axis=1)
 
-    def score(self, seen: Sequence[Floats], samples: int) -> Score:
-        wanted, found, label = np.concatenate(seen).T
+    def score(self, observed: Sequence[Floats], samples: int) -> Score:
+        wanted, found, label = np.concatenate(observed).T
         drop, error, groups = jackknife(lambda kept: 1 - _spearman(wanted[kept], found[kept]), len(wanted))
         details = {"largest_score_change": float(np.abs(found - wanted).max())}
         if (known := np.isfinite(label)).sum() > 2:

@@ -25,7 +25,6 @@ from bitwright.boost.trees import Label, Schema
 from bitwright.cluster import Cluster, world
 from bitwright.errors import BitwrightWarning, InputError
 from bitwright.files import atomic_write, check_writable
-from bitwright.records.progress import Progress, silent
 from bitwright.tables.formats import open_table
 from bitwright.tables.table import Table
 
@@ -145,7 +144,7 @@ def _feature_columns(table: Table, schema: Schema) -> tuple[int, ...]:
     )
 
 
-def _read(job: TrainingJob, cluster: Cluster, progress: Progress) -> tuple[list[Dataset], Schema, Settings]:
+def _read(job: TrainingJob, cluster: Cluster) -> tuple[list[Dataset], Schema, Settings]:
     settings = Settings(**{name: value for name, value in job.settings.items() if name != "objective"})
     named = [key for key in (job.label, job.weight, job.group) if key is not None]
     table = _open(job.data, job.header, named, job.encoding)
@@ -162,7 +161,7 @@ def _read(job: TrainingJob, cluster: Cluster, progress: Progress) -> tuple[list[
     held = tables.held_out(shard, 0.0 if job.validation else job.validation_share, settings.random_state)
     held_rows, all_rows = (place(count, cluster)[1] for count in (int(held.sum()), len(held)))
     parts = [~held, held] if 0 < held_rows < all_rows else [np.ones_like(held)]
-    datasets = tables.read_datasets(table, roles, shard, schema, objective, parts, progress)
+    datasets = tables.read_datasets(table, roles, shard, schema, objective, parts)
     if job.validation:
         other = (
             table if job.validation == job.data else _open(job.validation, job.header, named, job.encoding)
@@ -175,18 +174,16 @@ def _read(job: TrainingJob, cluster: Cluster, progress: Progress) -> tuple[list[
         roles = tables.Roles(_feature_columns(other, schema), label or 0, weight, group)
         shard = tables.own_shard(other, group, cluster)
         parts = [np.ones(len(shard.rows), np.bool_)]
-        datasets += tables.read_datasets(other, roles, shard, schema, objective, parts, progress)
+        datasets += tables.read_datasets(other, roles, shard, schema, objective, parts)
     return datasets, schema, settings
 
 
-def train_table(
-    job: TrainingJob, progress: Progress = silent, watcher: Watcher | None = None
-) -> TrainingSummary:
+def train_table(job: TrainingJob, watcher: Watcher | None = None) -> TrainingSummary:
     """Train and save. Under an MPI launcher every rank calls this, and reads only its own rows."""
     cluster = world()
     with cluster.guard():
         _check(job, cluster)
-        (data, *validation), schema, settings = _read(job, cluster, progress)
+        (data, *validation), schema, settings = _read(job, cluster)
         checkpoint = Checkpoint(job.checkpoint, job.checkpoint_seconds)
         execution = Execution(job.threads, cluster, checkpoint, watcher)
         result = train(data, validation, schema, settings, execution)

@@ -15,7 +15,7 @@ from bitwright.boost.objectives import MAX_CLASSES, check_labels
 from bitwright.boost.trees import Label, Schema
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
-from bitwright.records.progress import Progress
+from bitwright.events import report
 from bitwright.tables.numbers import is_missing
 from bitwright.tables.table import Chunk, Table
 
@@ -152,13 +152,7 @@ def held_out(shard: Shard, share: float, seed: int) -> Array:
 
 
 def read_datasets(
-    table: Table,
-    roles: Roles,
-    shard: Shard,
-    schema: Schema,
-    objective: str,
-    parts: Sequence[Array],
-    progress: Progress,
+    table: Table, roles: Roles, shard: Shard, schema: Schema, objective: str, parts: Sequence[Array]
 ) -> list[Dataset]:
     """Read the shard once, into one dataset for each of the masks `parts`, of shape [rows]."""
     datasets, reader = [], FeatureReader(roles.features, schema.levels)
@@ -172,7 +166,7 @@ def read_datasets(
     filled = [0] * len(parts)
     for chunk in table.chunks(shard.rows):
         done = chunk.start - shard.rows.start
-        progress(f"Reading {table.path.name}", done, len(shard.rows))
+        report(f"Reading {table.path.name}", done, len(shard.rows))
         features, labels = reader.read(chunk), _labels(chunk, roles.label, objective, schema.classes)
         weights = None if roles.weight is None else _weights(chunk, roles.weight)
         for index, (mask, data) in enumerate(zip(parts, datasets, strict=True)):
@@ -183,5 +177,5 @@ def read_datasets(
                 data.weights[rows] = weights[own]
     if sum(filled) != len(shard.rows):
         raise InputError(f"{table.path} changed while it was being read. Run the command again.")
-    progress(f"Reading {table.path.name}", len(shard.rows), len(shard.rows))
+    report(f"Reading {table.path.name}", len(shard.rows), len(shard.rows))
     return datasets

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bitwright.records.batch import Array, Batch
+from bitwright.records import Array, Batch
 from bitwright.scratch import DiskCache
 
 MAX_HESSIAN_WIDTH = 8192

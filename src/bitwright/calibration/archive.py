@@ -15,7 +15,7 @@ from bitwright.calibration.activations import Calibrated, Moments, Origin, Sampl
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
 from bitwright.npz import StoredArray, open_arrays
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.scratch import Scratch
 
 VERSION = 1

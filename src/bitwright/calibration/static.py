@@ -7,7 +7,7 @@ import numpy as np
 
 from bitwright.calibration.activations import Sample
 from bitwright.calibration.observer import CalibStats, Observer
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.tensor.params import QuantizationParams, QuantizationType
 
 # Set by hand: how far a range moves towards the extremes, and by how many of its own widths at most.

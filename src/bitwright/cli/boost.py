@@ -15,7 +15,7 @@ from bitwright.cli.data_flags import Encoding
 from bitwright.cli.flags import with_flags
 from bitwright.cli.terminal import console, progress_bars
 from bitwright.errors import InputError
-from bitwright.records.progress import Progress, silent
+from bitwright.events import listening, report
 from bitwright.report.escape import printable
 
 if TYPE_CHECKING:
@@ -63,12 +63,12 @@ def _parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
     return settings
 
 
-def _watcher(rounds: int, progress: Progress) -> Callable[[int, str, Sequence[float]], None]:
+def _watcher(rounds: int) -> Callable[[int, str, Sequence[float]], None]:
     last = time.monotonic()
 
     def watch(done: int, name: str, metrics: Sequence[float]) -> None:
         nonlocal last
-        progress("Training", done, rounds)
+        report("Training", done, rounds)
         if metrics and time.monotonic() - last >= _REPORT_SECONDS:
             last = time.monotonic()
             console(stderr=True).print(f"round {done}: validation {name} {metrics[-1]:.6g}")
@@ -123,12 +123,16 @@ def train(
     from bitwright.cluster import world
 
     cluster = world()
-    with cluster.guard(), progress_bars() if cluster.is_root else nullcontext(silent) as progress:
+    with (
+        cluster.guard(),
+        progress_bars() if cluster.is_root else nullcontext() as progress,
+        listening(progress),
+    ):
         settings = _parse_settings(settings.pop("pairs", ())) | settings
         columns = {"categorical": tuple(categorical or ()), "ignore": tuple(ignore or ())}
         job = TrainingJob(**{**given, **columns, "settings": settings})
         rounds = int(settings.get("n_estimators", Settings.n_estimators))
-        summary = train_table(job, progress, _watcher(rounds, progress) if cluster.is_root else None)
+        summary = train_table(job, _watcher(rounds) if cluster.is_root else None)
     if cluster.is_root:
         console().print(_summary(job, summary))
 

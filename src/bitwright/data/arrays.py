@@ -18,9 +18,7 @@ from bitwright.data.samples import SampleSet, Unit
 from bitwright.data.state import recorded_state, resolve_state
 from bitwright.errors import InputError
 from bitwright.npz import MAX_READ_BYTES, StoredArray
-from bitwright.records.batch import Array, Tensors
-from bitwright.records.reading import Reading, StatePairs
-from bitwright.records.signature import Signature
+from bitwright.records import Array, Reading, Signature, StatePairs, Tensors
 
 MAX_SAMPLES = 100_000_000
 _WINDOW_BYTES = 4 << 20  # checked at once. By hand: memory against the cost of each read

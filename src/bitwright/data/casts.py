@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
-from bitwright.records.batch import Array
-from bitwright.records.signature import TensorSpec
+from bitwright.records import Array, TensorSpec
 
 
 def cast(array: Array, spec: TensorSpec, where: str) -> Array:

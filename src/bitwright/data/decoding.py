@@ -6,8 +6,7 @@ import numpy as np
 
 from bitwright.data.layout import batch_axis
 from bitwright.data.roles import fixed, is_cache, token_input, zeros
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.signature import Signature
+from bitwright.records import Array, Batch, Signature, Tensors
 
 
 def decode_step(signature: Signature, batch: Batch, past: int = 128) -> Tensors | None:

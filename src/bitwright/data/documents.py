@@ -9,7 +9,7 @@ from bitwright.data.labels import label_column
 from bitwright.data.roles import quoted
 from bitwright.data.tokenizer import Text
 from bitwright.errors import InputError
-from bitwright.records.reading import Reading
+from bitwright.records import Reading
 from bitwright.tables.formats import SUFFIXES, open_table
 from bitwright.tables.table import Table
 from bitwright.tables.text import TextFile

@@ -12,9 +12,7 @@ from bitwright.data.preprocessing import Preprocessor, image_input, load_image
 from bitwright.data.roles import fixed
 from bitwright.data.samples import SampleSet, Unit
 from bitwright.errors import InputError
-from bitwright.records.batch import Array, Tensors
-from bitwright.records.reading import Reading
-from bitwright.records.signature import Signature
+from bitwright.records import Array, Reading, Signature, Tensors
 
 Images = Sequence[Path | Image.Image]
 

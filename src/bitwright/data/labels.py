@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bitwright.errors import InputError
-from bitwright.records.batch import Array
-from bitwright.records.reading import Reading
+from bitwright.records import Array, Reading
 from bitwright.tables.numbers import is_missing, readings
 from bitwright.tables.table import Table
 

@@ -11,8 +11,7 @@ from bitwright.data.named_arrays import NamedArrays, Rows, size_in_bytes, whole
 from bitwright.data.roles import fits, fixed, is_derived, quoted
 from bitwright.errors import InputError
 from bitwright.npz import UNNAMED
-from bitwright.records.batch import Array
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import Array, Signature, TensorSpec
 
 _TIME = re.compile(r"^t$|seq|time|frame|len|step", re.IGNORECASE)
 

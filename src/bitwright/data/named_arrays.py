@@ -10,7 +10,7 @@ import numpy as np
 
 from bitwright.errors import InputError
 from bitwright.npz import UNNAMED, StoredArray, open_arrays
-from bitwright.records.batch import Array
+from bitwright.records import Array
 
 Rows = Array | StoredArray
 

@@ -8,9 +8,7 @@ from PIL import Image, ImageOps
 
 from bitwright.data.roles import fixed
 from bitwright.errors import InputError
-from bitwright.records.batch import Array
-from bitwright.records.reading import MAX_SIDE, Reading
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import MAX_SIDE, Array, Reading, Signature, TensorSpec
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 MAX_PIXELS = 150_000_000  # a little under where Pillow refuses an image as a decompression bomb

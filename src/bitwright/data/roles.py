@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
-from bitwright.records.batch import Array, Tensors
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import Array, Signature, Tensors, TensorSpec
 
 _CACHE = re.compile(r"(past_key_values?|past_(key|value)s?|past|present\w*?)[._]\d+")
 _SEGMENTS = ("token_type_ids", "segment_ids", "token_type")

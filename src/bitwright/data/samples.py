@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.records.batch import Array, Tensors
-from bitwright.records.reading import StatePairs
+from bitwright.records import Array, StatePairs, Tensors
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,8 +19,7 @@ from bitwright.data.samples import SampleSet
 from bitwright.data.tabular import table_samples
 from bitwright.data.text import text_samples
 from bitwright.errors import InputError
-from bitwright.records.reading import Reading
-from bitwright.records.signature import Signature
+from bitwright.records import Reading, Signature
 from bitwright.scratch import Scratch
 from bitwright.tables.formats import SUFFIXES as TABLES
 

@@ -14,9 +14,7 @@ from bitwright.data.roles import complete, find_mask, fixed, token_input, vocabu
 from bitwright.data.samples import SampleSet, Unit
 from bitwright.data.sources import data_name, open_samples
 from bitwright.errors import BitwrightWarning, InputError
-from bitwright.records.batch import Batch
-from bitwright.records.reading import Reading, StatePairs
-from bitwright.records.signature import Signature
+from bitwright.records import Batch, Reading, Signature, StatePairs
 from bitwright.scratch import open_scratch
 
 _LEAST_SAMPLES, _FEW_SAMPLES = 4, 32  # a quarter of 4 can be held out; by hand, a quarter of 32 says little

@@ -5,8 +5,7 @@ from collections.abc import Collection
 
 from bitwright.data.roles import fits, fixed, is_derived, quoted
 from bitwright.errors import InputError
-from bitwright.records.reading import StatePairs
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import Signature, StatePairs, TensorSpec
 
 _AFFIX = r"(?:input|output|in|out|new|next|prev|old|init|initial|final|updated)"
 

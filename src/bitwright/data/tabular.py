@@ -14,9 +14,7 @@ from bitwright.data.roles import fixed, quoted
 from bitwright.data.samples import SampleSet
 from bitwright.data.state import resolve_state
 from bitwright.errors import InputError
-from bitwright.records.batch import Array
-from bitwright.records.reading import Reading
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import Array, Reading, Signature, TensorSpec
 from bitwright.tables.formats import open_table
 from bitwright.tables.table import Chunk, Table
 

@@ -14,9 +14,7 @@ from bitwright.data.roles import fixed, is_cache, is_derived, is_segments, token
 from bitwright.data.samples import SampleSet, Unit
 from bitwright.data.tokenizer import Text, Tokenizer
 from bitwright.errors import InputError
-from bitwright.records.batch import Array, Tensors
-from bitwright.records.reading import Reading
-from bitwright.records.signature import Signature
+from bitwright.records import Array, Reading, Signature, Tensors
 
 _WINDOW = 128  # tokens. By hand: context against the size of a decoder's logits
 _USUAL_LIMIT = 512  # BERT's

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, attribute, constant_shape, is_op, name_of, users
-from bitwright.records.layer import Layer
+from bitwright.records import Layer
 
 # f(s * x) = s * f(x) for each channel and any positive s
 _HOMOGENEOUS = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Add")

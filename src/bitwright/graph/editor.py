@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from bitwright.graph.tensors import INLINE_BYTES, read_tensor, store_tensor
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.scratch import Scratch
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value
 from bitwright.graph.tensors import INLINE_BYTES
-from bitwright.records.batch import Array
+from bitwright.records import Array
 
 _MASK_VALUE = 1e30
 

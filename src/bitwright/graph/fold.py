@@ -20,7 +20,7 @@ from bitwright.graph.editor import (
     sole_user,
     users,
 )
-from bitwright.records.batch import Array
+from bitwright.records import Array
 
 _FOLDABLE = (
     *("Transpose", "Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split"),

@@ -20,7 +20,7 @@ from bitwright.graph.editor import (
 )
 from bitwright.graph.exact import is_mask
 from bitwright.graph.lengths import length_setters
-from bitwright.records.layer import Layer, Site, Window
+from bitwright.records import Layer, Site, Window
 
 # Below these counts of weights, the extra nodes cost about what the codes save.
 _LEAST = {"conv": 32, "matmul": 256, "table": 1024, "constant": 2048}

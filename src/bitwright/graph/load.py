@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from bitwright.errors import InputError
 from bitwright.graph import protos
 from bitwright.graph.tensors import INLINE_BYTES
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import Signature, TensorSpec
 from bitwright.scratch import TENSOR_FILE, Scratch
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit

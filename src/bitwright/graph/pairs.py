@@ -9,8 +9,7 @@ import onnx
 from bitwright.errors import InputError
 from bitwright.graph import protos
 from bitwright.graph.noise import freeze
-from bitwright.records.batch import Array, Tensors
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import Array, Signature, Tensors, TensorSpec
 from bitwright.scratch import Scratch
 
 _ADVICE = "Compare two versions of one model, with the same inputs and outputs."

@@ -17,8 +17,7 @@ from bitwright.graph.load import Loaded, tensor_bytes
 from bitwright.graph.noise import draws_random_numbers, freeze
 from bitwright.graph.tensors import read_tensor
 from bitwright.graph.widen import is_half, widen
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.scratch import Scratch
 
 NEEDED_OPSET = 13  # the first with a scale for each channel

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.scratch import TENSOR_FILE, Scratch
 
 INLINE_BYTES = 16 << 10  # four pages: under it, padding to a page would waste much of the file

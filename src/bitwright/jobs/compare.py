@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from bitwright.data.split import open_data
 from bitwright.errors import InputError
-from bitwright.events import Progress, report
+from bitwright.events import Progress
 from bitwright.graph.load import load
 from bitwright.jobs.inputs import workspace
 from bitwright.jobs.options import request_of
@@ -40,8 +40,8 @@ def compare(
     request = request_of(options, metric)
     with (
         workspace(progress) as scratch,
-        resolve_model(a, data, request.reading, report) as first,
-        resolve_model(b, first.data, first.reading, report) as second,
+        resolve_model(a, data, request.reading) as first,
+        resolve_model(b, first.data, first.reading) as second,
     ):
         models, settings = (
             pair.pair([load(source.onnx, scratch) for source in (first, second)], scratch),

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from bitwright.cluster import world
 from bitwright.data.split import Split, open_data
 from bitwright.errors import InputError
-from bitwright.events import Progress, listening, report, step
+from bitwright.events import Progress, listening, step
 from bitwright.files import PathLike
 from bitwright.graph.load import Loaded, load
 from bitwright.graph.prepare import Prepared
@@ -46,7 +46,7 @@ def open_inputs(
     with (
         world().guard(),
         workspace(progress if world().is_root else None) as scratch,
-        resolve_model(model, data, request.reading, report) as source,
+        resolve_model(model, data, request.reading) as source,
     ):
         with step("prepare"):
             loaded = load(source.onnx, scratch)

@@ -9,15 +9,14 @@ import onnxruntime as ort
 from onnx_ir.serde import SerdeError
 
 from bitwright.errors import InputError
-from bitwright.events import Progress, report
+from bitwright.events import Progress
 from bitwright.graph import protos
 from bitwright.graph.load import Loaded, load, tensor_bytes
 from bitwright.graph.prepare import MARK, is_quantized, prepare
 from bitwright.graph.weighted import Weighted, find_weighted, join_tables, type_name
 from bitwright.jobs.inputs import workspace
 from bitwright.models.sources import resolve_model
-from bitwright.records.reading import Reading
-from bitwright.records.signature import TensorSpec
+from bitwright.records import Reading, TensorSpec
 from bitwright.report.contents import Data, heading, jsonable, versions
 from bitwright.runtime.kernels import Kernels
 from bitwright.runtime.processor import processor
@@ -30,7 +29,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
 
     `model` is an ONNX file or ModelProto, a model folder or a hub id, float or quantized by any tool.
     """
-    with workspace(progress) as scratch, resolve_model(model, None, Reading(), report) as source:
+    with workspace(progress) as scratch, resolve_model(model, None, Reading()) as source:
         loaded = load(source.onnx, scratch)
         proto, notes = loaded.proto, []
         try:

@@ -12,9 +12,7 @@ from bitwright.files import PathLike
 from bitwright.metrics import Metric, check_metric
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.targets import Target, target_of
-from bitwright.records.config import AnalysisConfig, check_number
-from bitwright.records.reading import Reading
-from bitwright.records.settings import Settings, parse_runtime, parse_size
+from bitwright.records import AnalysisConfig, Reading, Settings, check_number, parse_runtime, parse_size
 from bitwright.stages.prepare import MetricChoice
 
 Paths = PathLike | Iterable[PathLike] | None

@@ -22,7 +22,7 @@ from bitwright.models.sources import Source
 from bitwright.recipes.costs import Explanation
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.plan import Plan, plan_of
-from bitwright.records.config import AnalysisConfig
+from bitwright.records import AnalysisConfig
 from bitwright.report import contents
 from bitwright.stages import build, calibrate, prepare, smooth, verify
 from bitwright.stages.choose.estimates import estimate

@@ -12,7 +12,7 @@ from bitwright.graph.save import save
 from bitwright.models.output_folder import check_folder, write_folder
 from bitwright.models.sources import Source
 from bitwright.recipes.plan import Plan
-from bitwright.records.reading import Reading
+from bitwright.records import Reading
 from bitwright.report.html import render_html
 from bitwright.report.summary import summarize
 

@@ -8,8 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from bitwright.metrics.base import Floats, Metric, bounded, by_sample, checked, ratio, real_positions
 from bitwright.metrics.evidence import Evidence
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 _WINDOW, _HOP, _RATE = 1024, 256, 22050  # HiFi-GAN's. The rate only places the bands, so any model's will do
 _BANDS, _FLOOR = 64, 1e-6  # by hand; the floor is in power, 60 dB below a clip's loudest band

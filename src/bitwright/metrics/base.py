@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from bitwright.errors import InputError
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 Floats = NDArray[np.float64]
 _GROUPS = 16  # of samples, for the jackknife. By hand: a steady error against the time to score each

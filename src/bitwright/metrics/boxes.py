@@ -11,7 +11,7 @@ from scipy.special import expit, softmax
 
 from bitwright.metrics.base import checked
 from bitwright.metrics.evidence import Evidence, says
-from bitwright.records.batch import Array, Tensors
+from bitwright.records import Array, Tensors
 
 
 class Boxes(NamedTuple):

@@ -18,9 +18,7 @@ from bitwright.metrics.evidence import Evidence
 from bitwright.metrics.guess import guess
 from bitwright.metrics.perplexity import PerplexityMetric
 from bitwright.metrics.rank import RankMetric
-from bitwright.records.batch import Batch, Tensors
-from bitwright.records.reading import Reading
-from bitwright.records.signature import Signature
+from bitwright.records import Batch, Reading, Signature, Tensors
 
 _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "class": ClassMetric,

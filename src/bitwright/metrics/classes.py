@@ -11,8 +11,7 @@ from scipy.special import log_softmax, softmax
 from bitwright.errors import BitwrightWarning
 from bitwright.metrics.base import Floats, Metric, bounded, checked, ratio, real_positions
 from bitwright.metrics.evidence import CLASS_WORDS, Evidence, says
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 # By hand, these bound time and memory: classes kept of a decision, decisions of an image, and draws in all.
 _RIVALS, _MOST_PIXELS, _DRAWS = 8, 1024, 400_000

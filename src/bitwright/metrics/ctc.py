@@ -9,8 +9,7 @@ from bitwright.errors import InputError
 from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, ratio, real_positions
 from bitwright.metrics.classes import divergence, is_probability, log_probabilities
 from bitwright.metrics.evidence import CLASS_WORDS, Evidence
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 _RIVALS = 8  # symbols kept of each frame. By hand: the rest hold next to no probability
 

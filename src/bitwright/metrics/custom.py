@@ -12,8 +12,7 @@ from bitwright.errors import InputError
 from bitwright.metrics.base import Floats, Metric, NotFiniteError, bounded, checked, ratio
 from bitwright.metrics.error import ErrorMetric
 from bitwright.metrics.evidence import Evidence
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 _CONTRACT = (
     "It is called as FUNCTION(float_outputs, outputs) with two dicts of arrays, and returns the drop "

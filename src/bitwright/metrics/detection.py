@@ -11,8 +11,7 @@ from bitwright.errors import InputError
 from bitwright.metrics.base import UNSEEN, Metric, bounded, jackknife
 from bitwright.metrics.boxes import Boxes, find_layout, overlaps
 from bitwright.metrics.evidence import Evidence
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 _SURE, _FAINT = 0.25, 0.05  # the least score of a true box (YOLO's default), and of a candidate's (by hand)
 _SUPPRESS, _THRESHOLDS = 0.5, np.linspace(0.5, 0.95, 10)  # IoU: PASCAL VOC's for one object, and COCO's

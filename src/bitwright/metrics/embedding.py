@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from bitwright.metrics.base import Floats, Metric, bounded, checked, jackknife, real_positions
 from bitwright.metrics.evidence import EMBEDDING_WORDS, Evidence, says
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 # All by hand: levels of similarity, the share of pairs that makes a level rare, and caps that bound time.
 _BANDS, _RARE, _PAIRS_IN_BAND, _MOST_COMPARED = 20, 0.001, 1500, 2048

@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, jackknife, real_positions
 from bitwright.metrics.evidence import Evidence
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
-from bitwright.records.signature import TensorSpec
+from bitwright.records import Array, Batch, Score, Tensors, TensorSpec
 
 _MOST_VALUES, _MOST_CHANNELS = 1 << 17, 4096  # of one sample's output. By hand: they bound the tally
 # By hand, so that a dead channel cannot rule: a share of the median channel's RMS, and a probability.

@@ -8,8 +8,7 @@ from bitwright.events import track
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.base import Reference
 from bitwright.metrics.task import Task
-from bitwright.records.batch import Batch
-from bitwright.records.score import Score
+from bitwright.records import Batch, Score
 from bitwright.runtime.driver import Run, run_all
 from bitwright.runtime.session import Session
 

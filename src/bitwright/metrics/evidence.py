@@ -8,9 +8,7 @@ import numpy as np
 
 from bitwright.data.roles import is_cache, token_input
 from bitwright.errors import InputError
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.reading import Reading
-from bitwright.records.signature import Signature, TensorSpec
+from bitwright.records import Array, Batch, Reading, Signature, Tensors, TensorSpec
 
 EMBEDDING_WORDS = ("sentence_embedding", "embed", "last_hidden", "hidden_state", "pooler")
 CLASS_WORDS = ("logit", "prob", "class", "softmax")

@@ -7,7 +7,7 @@ from bitwright.data.roles import is_cache
 from bitwright.metrics.boxes import find_layout
 from bitwright.metrics.classes import class_axis, is_probability
 from bitwright.metrics.evidence import CLASS_WORDS, EMBEDDING_WORDS, Evidence, says
-from bitwright.records.batch import Array
+from bitwright.records import Array
 
 _WIDER_THAN_HIDDEN, _SHORTEST_CLIP, _IMAGENET = 8192, 2048, (1000, 1001)
 Guess = tuple[str, str]  # a metric's name, and the reason

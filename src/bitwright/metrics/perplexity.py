@@ -8,8 +8,7 @@ import numpy as np
 
 from bitwright.metrics.base import Floats, Metric, bounded, by_sample, checked, ratio, real_positions
 from bitwright.metrics.evidence import Evidence
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 _KEPT = 128  # tokens sampled at a position. By hand: the estimate's noise against the digest's size
 _ROWS_AT_ONCE = 8  # so few rows of a large vocabulary stay in the processor's cache

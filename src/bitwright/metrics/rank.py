@@ -7,8 +7,7 @@ from scipy.stats import rankdata
 
 from bitwright.metrics.base import Floats, Metric, bounded, checked, jackknife
 from bitwright.metrics.evidence import Evidence
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.score import Score
+from bitwright.records import Array, Batch, Score, Tensors
 
 
 def _spearman(left: Array, right: Array) -> float:

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bitwright.metrics.base import Metric
-from bitwright.records.batch import Batch, Tensors
-from bitwright.records.reading import StatePairs
+from bitwright.records import Batch, StatePairs, Tensors
 
 Shapes = Mapping[str, tuple[int, ...]]
 

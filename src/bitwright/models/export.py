@@ -16,10 +16,10 @@ import onnx_ir
 import onnxruntime
 
 from bitwright.errors import BitwrightError, InputError
+from bitwright.events import report
 from bitwright.hub import read_config
 from bitwright.models.export_specs import ExportSpec, module_spec, transformers_spec
-from bitwright.records.progress import Progress
-from bitwright.records.reading import Reading
+from bitwright.records import Reading
 
 LARGE_BYTES = 1_800_000_000  # near protobuf's limit of 2 GB, weights go to a file of their own
 _OPSET = 18  # the one that torch's exporter translates to
@@ -136,13 +136,13 @@ def _export(model: Any, spec: ExportSpec, path: Path) -> None:
     program.save(path, external_data=sum(weight.nbytes for weight in model.parameters()) > LARGE_BYTES)
 
 
-def export_module(model: Any, data: Any, reading: Reading, path: Path, progress: Progress) -> Any:
+def export_module(model: Any, data: Any, reading: Reading, path: Path) -> Any:
     """Write the model to `path`. Returns the data, whole again if an example was drawn from it."""
     name = type(model).__name__
     require_torch(name, ("torch", "onnxscript"))
     import torch
 
-    progress("Exporting to ONNX", 0, 1)
+    report("Exporting to ONNX", 0, 1)
     with _quietly(f"Cannot export {name}") as restore, torch.no_grad():
         for module in model.modules():
             restore.callback(setattr, module, "training", module.training)
@@ -151,7 +151,7 @@ def export_module(model: Any, data: Any, reading: Reading, path: Path, progress:
             spec, data = module_spec(model, data, reading)
         _export(model, spec, path)
         _check(model, spec, path)
-    progress("Exporting to ONNX", 1, 1)
+    report("Exporting to ONNX", 1, 1)
     return data
 
 

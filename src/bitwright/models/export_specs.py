@@ -15,8 +15,7 @@ from bitwright.data.preprocessing import IMAGE_SUFFIXES, both_sides
 from bitwright.data.sources import having, list_files
 from bitwright.errors import InputError
 from bitwright.npz import open_arrays
-from bitwright.records.batch import Array
-from bitwright.records.reading import Reading
+from bitwright.records import Array, Reading
 
 _BATCH, _PAST = "batch_size", "past_sequence_length"
 _SEQUENCES = {0: _BATCH, 1: "sequence_length"}

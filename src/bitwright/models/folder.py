@@ -9,7 +9,7 @@ from bitwright.data.roles import quoted
 from bitwright.data.tokenizer import FILES as TOKENIZER_FILES
 from bitwright.errors import InputError
 from bitwright.hub import length_limit, read_config, read_json
-from bitwright.records.reading import Reading
+from bitwright.records import Reading
 
 _USUAL_GRAPHS = ("onnx/model.onnx", "model.onnx")
 _REDUCED = re.compile(r"quant|[_.-](q?u?int\d|q\d|fp16|bnb4|O\d)", re.IGNORECASE)

@@ -14,8 +14,7 @@ from bitwright.errors import InputError
 from bitwright.hub import download, is_hub_id
 from bitwright.models import export
 from bitwright.models.folder import companions, fill_reading, find_graph, folder_files, weights
-from bitwright.records.progress import Progress, silent
-from bitwright.records.reading import Reading
+from bitwright.records import Reading
 from bitwright.scratch import open_scratch
 
 
@@ -54,7 +53,7 @@ def _save(model: onnx.ModelProto, path: Path) -> None:
 
 
 @contextmanager
-def resolve_model(model: Any, data: Any, reading: Reading, progress: Progress = silent) -> Iterator[Source]:
+def resolve_model(model: Any, data: Any, reading: Reading) -> Iterator[Source]:
     """`model` is an ONNX file or ModelProto, a model folder, a hub id, or a torch module."""
     with open_scratch() as scratch:
         made = scratch.folder / "model.onnx"
@@ -62,11 +61,11 @@ def resolve_model(model: Any, data: Any, reading: Reading, progress: Progress = 
             _save(model, made)
             yield Source(made, reading, None, "model", data)
         elif isinstance(model, str | os.PathLike):
-            yield _named(os.fspath(model), data, reading, made, progress)
+            yield _named(os.fspath(model), data, reading, made)
         elif any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
             home = Path(getattr(model, "name_or_path", None) or made)
             reading = fill_reading(reading, home) if home.is_dir() else reading
-            data = export.export_module(model, data, reading, made, progress)
+            data = export.export_module(model, data, reading, made)
             yield Source(made, reading, None, type(model).__name__, data)
         else:
             raise InputError(
@@ -75,7 +74,7 @@ def resolve_model(model: Any, data: Any, reading: Reading, progress: Progress = 
             )
 
 
-def _named(name: str, data: Any, reading: Reading, made: Path, progress: Progress) -> Source:
+def _named(name: str, data: Any, reading: Reading, made: Path) -> Source:
     path = Path(name)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
         home = _home(path.absolute())
@@ -89,5 +88,5 @@ def _named(name: str, data: Any, reading: Reading, made: Path, progress: Progres
     graph, reading = find_graph(name, folder_files(path)), fill_reading(reading, path)
     if graph is None:
         export.require_torch(name)
-        data = export.export_module(export.load_pretrained(path, name), data, reading, made, progress)
+        data = export.export_module(export.load_pretrained(path, name), data, reading, made)
     return Source(path / graph if graph else made, reading, path, short, data)

@@ -11,7 +11,7 @@ from bitwright.recipes.storage.blocks import Blocks
 from bitwright.recipes.storage.floats import Float16, Float32
 from bitwright.recipes.storage.int8 import Int8
 from bitwright.recipes.storage.packed import Packed
-from bitwright.records.layer import Layer
+from bitwright.records import Layer
 
 STORAGES = (Float32(32), Float16(16), Int8(8), *map(Packed, (6, 5, 4, 3, 2)), Blocks(4), Blocks(8))
 # A layer's integer kernels go from the fastest to the finest. Of two with one name, a target takes the first.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bitwright.recipes.catalog import Choices, Recipe
-from bitwright.records.score import Score
+from bitwright.records import Score
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Matrix, Storage
 from bitwright.recipes.targets import Target
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.scratch import DiskCache
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid

@@ -9,7 +9,7 @@ from typing import Any, Self
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
 from bitwright.recipes.catalog import RECIPES, Choices
-from bitwright.records.settings import Settings
+from bitwright.records import Settings
 
 VERSION = 1
 MAX_FILE_BYTES = 64 << 20

@@ -8,7 +8,7 @@ from bitwright.graph.editor import Editor
 from bitwright.recipes.catalog import FLOAT, Choices
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Encoded, Kernel
-from bitwright.records.layer import Layer
+from bitwright.records import Layer
 from bitwright.threads import in_parallel
 
 _FRUGAL_BYTES = 10**9  # past this, a plan's weights in a graph and its copies would rule the memory used

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from bitwright.calibration.activations import Statistics
 from bitwright.calibration.static import Activation
 from bitwright.graph.prepare import Prepared
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,7 @@ from bitwright.graph import protos
 from bitwright.graph.editor import MICROSOFT
 from bitwright.recipes.catalog import RECIPES, Recipe
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.records.layer import Layer
-from bitwright.records.settings import Settings
+from bitwright.records import Layer, Settings
 from bitwright.runtime.versions import Version, lower_ir_version, oldest_runtime
 
 

@@ -19,10 +19,7 @@ from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, Recipe, unchanged
 from bitwright.recipes.costs import Benchmark, Explanation, Verified
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.records.config import AnalysisConfig
-from bitwright.records.layer import Layer
-from bitwright.records.score import Score
-from bitwright.records.settings import Settings
+from bitwright.records import AnalysisConfig, Layer, Score, Settings
 from bitwright.runtime.processor import processor
 from bitwright.runtime.versions import oldest_runtime
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bitwright.records.batch import Tensors
+from bitwright.records import Tensors
 
 
 def disagreement(expected: Tensors, found: Tensors, half: bool) -> str | None:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.reading import StatePairs
+from bitwright.records import Array, Batch, StatePairs, Tensors
 from bitwright.threads import in_parallel
 
 Run = Callable[[Tensors], Tensors]

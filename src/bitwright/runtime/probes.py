@@ -8,7 +8,7 @@ import onnx
 import onnxruntime as ort
 
 from bitwright.graph import protos
-from bitwright.records.batch import Array, Tensors
+from bitwright.records import Array, Tensors
 from bitwright.runtime.driver import Run
 from bitwright.runtime.session import Session, unoptimized
 from bitwright.runtime.slices import exposing

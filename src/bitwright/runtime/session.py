@@ -7,7 +7,7 @@ import onnx
 import onnxruntime as ort
 
 from bitwright.errors import InputError
-from bitwright.records.batch import Array, Tensors
+from bitwright.records import Array, Tensors
 from bitwright.scratch import Scratch
 from bitwright.threads import CORES, WORKERS
 

@@ -8,7 +8,7 @@ import onnx
 from bitwright.graph import protos
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
-from bitwright.records.layer import Layer
+from bitwright.records import Layer
 from bitwright.runtime.session import Session, unoptimized
 
 # Chosen by hand: a slice is about one transformer block, and 48 MB of weights at most.

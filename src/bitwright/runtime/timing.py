@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from bitwright.graph import protos
-from bitwright.records.batch import Tensors
+from bitwright.records import Tensors
 from bitwright.runtime.session import RunError, Session, options
 from bitwright.scratch import Scratch
 

@@ -4,7 +4,7 @@ import onnx
 import onnxruntime as ort
 
 from bitwright.graph import protos
-from bitwright.records.settings import OLDEST_RUNTIME, parse_runtime
+from bitwright.records import OLDEST_RUNTIME, parse_runtime
 
 Version = tuple[int, int]
 _BY_OPSET = {20: (1, 17), 21: (1, 18), 22: (1, 21), 23: (1, 23), 24: (1, 24)}

@@ -17,8 +17,7 @@ from bitwright.recipes.costs import Builder, Trial
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.rewrite import rewrite
-from bitwright.records.batch import Batch
-from bitwright.records.settings import Settings
+from bitwright.records import Batch, Settings
 from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import Session
 from bitwright.runtime.versions import lower_ir_version

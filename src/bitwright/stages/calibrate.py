@@ -19,9 +19,7 @@ from bitwright.graph.editor import Editor, name_of
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
 from bitwright.recipes.kernels.conv import between
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.layer import Layer, Window
-from bitwright.records.settings import Settings
+from bitwright.records import Array, Batch, Layer, Settings, Tensors, Window
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.session import Session
 from bitwright.runtime.slices import Slice, cut, exposing

@@ -19,9 +19,7 @@ from bitwright.graph.prepare import Prepared
 from bitwright.metrics import choose_metric
 from bitwright.metrics.task import Shapes, Task
 from bitwright.recipes.targets import Target
-from bitwright.records.batch import Batch, Tensors
-from bitwright.records.layer import Layer
-from bitwright.records.signature import Signature
+from bitwright.records import Batch, Layer, Signature, Tensors
 from bitwright.runtime.agreement import disagreement
 from bitwright.runtime.driver import Run, run_in_order
 from bitwright.runtime.session import RunError, Session

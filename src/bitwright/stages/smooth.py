@@ -14,8 +14,7 @@ from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.runtime.agreement import disagreement
 from bitwright.runtime.session import Session
 from bitwright.threads import in_parallel

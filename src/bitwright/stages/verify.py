@@ -17,7 +17,7 @@ from bitwright.metrics.evaluation import EvaluationSet
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Benchmark, Trial, Verified
-from bitwright.records.settings import Settings
+from bitwright.records import Settings
 from bitwright.runtime.memory import footprint, release_memory
 from bitwright.runtime.session import Session
 from bitwright.runtime.timing import latencies

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.tensor.qparams import QParamsArray
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.tensor.rounding import to_codes

@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.tensor.kernels.jit import kernel, kernel_with, round_code
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid, room

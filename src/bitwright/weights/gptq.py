@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bitwright.events import fall_back
-from bitwright.records.batch import Array
+from bitwright.records import Array
 
 Rounder = Callable[[int, Array], Array]
 """Given a row's number and the values wanted for it, records codes and returns what they stand for."""

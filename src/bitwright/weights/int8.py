@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.tensor.kernels.jit import inline, kernel, round_code
 from bitwright.tensor.qparams import QParamsArray
 from bitwright.tensor.qtensor import NdArrayQTensor

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.weights.int8 import Grid
 
 _STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)  # the paper's alpha, around its usual 0.5

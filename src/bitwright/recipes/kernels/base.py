@@ -11,9 +11,7 @@ import onnx_ir as ir
 from bitwright.graph.editor import Editor, operand
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Encoding, Form, Storage
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer, Site
-from bitwright.records.settings import OLDEST_RUNTIME
+from bitwright.records import OLDEST_RUNTIME, Array, Layer, Site
 
 
 @dataclass(frozen=True, eq=False)

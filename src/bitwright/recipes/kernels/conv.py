@@ -12,8 +12,7 @@ from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, pres
 from bitwright.recipes.kernels.matmul import mapping
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import IntegerEncoding
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.tensor.params import QuantizationParams
 
 # These have integer kernels too. Left in float, each would cost two conversions.

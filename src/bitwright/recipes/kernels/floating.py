@@ -8,7 +8,7 @@ from bitwright.graph.editor import Editor, is_op, other_operand, sole_user
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, in_layout
-from bitwright.records.layer import Layer
+from bitwright.records import Layer
 
 
 class Floating(Kernel):

@@ -11,8 +11,7 @@ from bitwright.graph.prepare import Prepared
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import IntegerEncoding
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.tensor.rounding import to_codes
 from bitwright.weights.int8 import PAIR_LIMIT
 

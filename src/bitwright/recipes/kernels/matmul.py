@@ -12,8 +12,7 @@ from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, IntegerEncoding
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.tensor.params import QuantizationParams
 from bitwright.tensor.qtensor import NdArrayQTensor
 

@@ -6,7 +6,7 @@ from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.kernels.matmul import MatMulKernel, Product
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import InBlocks
-from bitwright.records.batch import Array
+from bitwright.records import Array
 from bitwright.runtime.versions import NBITS_INT8_COMPUTE, NBITS_SINCE
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.blocks import BLOCK

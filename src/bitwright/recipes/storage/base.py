@@ -8,8 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from bitwright.graph.editor import Editor, Value, ints
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid
 

@@ -7,8 +7,7 @@ import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, ints
 from bitwright.recipes.storage.base import Encoding, Form, Matrix, Storage
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.tensor.packing import pack_bits
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.blocks import BLOCK, round_blocks

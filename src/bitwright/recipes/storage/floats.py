@@ -6,8 +6,7 @@ import numpy as np
 
 from bitwright.graph.editor import Editor, Value
 from bitwright.recipes.storage.base import Encoding, Matrix, Storage
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 
 
 @dataclass(frozen=True, eq=False)

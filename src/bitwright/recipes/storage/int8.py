@@ -6,8 +6,7 @@ import numpy as np
 
 from bitwright.graph.editor import Editor, Value
 from bitwright.recipes.storage.base import Encoding, Form, IntegerEncoding, Matrix, Storage, scaled_rows
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.int8 import Grid, round_int8
 

@@ -15,8 +15,7 @@ import onnx_ir as ir
 from bitwright.graph.editor import Editor, Value, ints
 from bitwright.recipes.storage.base import Encoding, Form, IntegerEncoding, Matrix, Storage
 from bitwright.recipes.storage.int8 import ByColumn
-from bitwright.records.batch import Array
-from bitwright.records.layer import Layer
+from bitwright.records import Array, Layer
 from bitwright.tensor.packing import pack_bits
 from bitwright.tensor.rounding import to_codes
 from bitwright.weights.codebook import BLOCK, MULTIPLIERS, Coded, levels, round_coded

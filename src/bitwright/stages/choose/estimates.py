@@ -8,7 +8,7 @@ import numpy as np
 from bitwright.events import fall_back
 from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Builder, Costs, LayerCosts, Trial, Verdict
-from bitwright.records.config import AnalysisConfig
+from bitwright.records import AnalysisConfig
 from bitwright.stages.choose.guard_rails import judge
 from bitwright.stages.choose.prefer import Preference
 from bitwright.stages.choose.program import Point, Program

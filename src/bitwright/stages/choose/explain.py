@@ -6,7 +6,7 @@ import numpy as np
 
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.recipes.costs import Cost, Explanation, FrontPoint
-from bitwright.records.layer import Layer
+from bitwright.records import Layer
 from bitwright.stages.choose.estimates import Estimates
 
 _FRONT = (0.03, 0.1, 0.3, 0.6, 1, 2, 5)  # in budgets

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bitwright.recipes.catalog import IN_FLOAT, Recipe
 from bitwright.recipes.costs import LayerCosts, Verdict
-from bitwright.records.config import AnalysisConfig
+from bitwright.records import AnalysisConfig
 
 _RUINOUS = 0.05  # the default float threshold
 

@@ -8,8 +8,7 @@ import numpy as np
 from bitwright.errors import BudgetError
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Builder, Costs, Trial
-from bitwright.records.config import AnalysisConfig
-from bitwright.records.settings import Settings
+from bitwright.records import AnalysisConfig, Settings
 from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bitwright.records.config import AnalysisConfig
+from bitwright.records import AnalysisConfig
 from bitwright.stages.choose.program import UNLIMITED, Point, Program, Totals
 
 _NEAR_FASTEST = 1.1

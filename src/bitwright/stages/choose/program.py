@@ -12,7 +12,7 @@ from scipy import sparse
 
 from bitwright.recipes.catalog import FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Costs
-from bitwright.records.batch import Array
+from bitwright.records import Array
 
 _GAP, _NODES = 1e-3, 200  # the costs are estimates, so proving a plan the very best would buy nothing
 _LEAST_SAVING = 0.1

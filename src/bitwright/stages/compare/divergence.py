@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.graph import protos
-from bitwright.records.batch import Array, Batch, Tensors
-from bitwright.records.reading import StatePairs
+from bitwright.records import Array, Batch, StatePairs, Tensors
 from bitwright.runtime.driver import Run, run_in_order
 from bitwright.runtime.probes import Prober, Shape, steps
 from bitwright.stages.compare.likeness import EXACT_DB, Sketch, fitted_snr, match, snr

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitwright.records.batch import Array
+from bitwright.records import Array
 
 EXACT_DB = 100.0
 """The highest ratio that is reported. Float32 rounding alone comes near it."""

@@ -16,9 +16,7 @@ from bitwright.graph.load import Loaded
 from bitwright.graph.pairs import adapted, common_signature, retyped, with_one_noise
 from bitwright.metrics import Metric
 from bitwright.metrics.task import Task
-from bitwright.records.batch import Batch, Tensors
-from bitwright.records.score import Score
-from bitwright.records.signature import Signature
+from bitwright.records import Batch, Score, Signature, Tensors
 from bitwright.runtime.driver import Run, run_all, run_in_order
 from bitwright.runtime.probes import Prober
 from bitwright.runtime.session import RunError, Session

@@ -17,9 +17,7 @@ from bitwright.recipes.catalog import Choices, Recipe, unchanged
 from bitwright.recipes.costs import Cost, Costs, LayerCosts, Link
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
-from bitwright.records.batch import Batch
-from bitwright.records.layer import Layer
-from bitwright.records.settings import Settings
+from bitwright.records import Batch, Layer, Settings
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import RunError, Session

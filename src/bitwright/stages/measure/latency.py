@@ -19,7 +19,7 @@ from bitwright.recipes.catalog import FLOAT, Recipe
 from bitwright.recipes.costs import Link
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
-from bitwright.records.layer import Layer
+from bitwright.records import Layer
 from bitwright.runtime.timing import LEAST_SECONDS, profile, seconds_per_byte
 
 # Set by hand: an integer kernel within _LEVEL of float's time, and the clock's jitter, counts as _CREDITED.

@@ -11,8 +11,7 @@ from bitwright.metrics import Metric, Reference
 from bitwright.recipes.catalog import FLOAT, IN_FLOAT, Recipe
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
-from bitwright.records.batch import Batch, Tensors
-from bitwright.records.layer import Layer
+from bitwright.records import Batch, Layer, Tensors
 from bitwright.runtime.session import RunError, Session
 from bitwright.runtime.slices import Slice, cut
 from bitwright.threads import in_parallel

@@ -1,4 +1,4 @@
-"""What a running job tells its caller: its progress, and the fallbacks that changed its result."""
+"""What a running job tells its caller: its progress, what it assumed, and the fallbacks that changed its result."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -11,13 +11,13 @@ T = TypeVar("T")
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the steps done and the steps in all."""
 
-_listener: ContextVar[tuple[Progress | None, set[str]]] = ContextVar("listener")
+_listener: ContextVar[tuple[Progress | None, set[str], dict[str, str]]] = ContextVar("listener")
 
 
 @contextmanager
 def listening(progress: Progress | None) -> Iterator[None]:
     """Hear this job alone, whatever other threads run."""
-    token = _listener.set((progress, set()))
+    token = _listener.set((progress, set(), {}))
     try:
         yield
     finally:
@@ -26,7 +26,7 @@ def listening(progress: Progress | None) -> Iterator[None]:
 
 def fall_back(module: str, message: str) -> None:
     """Log a fallback that changes the result. For one that does not, call the module's logger."""
-    if message not in (listed := _listener.get((None, set[str]()))[1]):
+    if message not in (listed := _listener.get((None, set[str](), {}))[1]):
         logging.getLogger(module).info("%s", message)
         listed.add(message)
 
@@ -36,8 +36,17 @@ def fallbacks() -> list[str]:
     return sorted(_listener.get()[1])
 
 
+def assume(what: str, value: str) -> None:
+    """Say how the data is read, where the user did not: `assume("pooling", "mean, from the folder")`."""
+    _listener.get((None, (), dict[str, str]()))[2][what] = value
+
+
+def assumptions() -> dict[str, str]:
+    return dict(_listener.get()[2])
+
+
 def report(stage: str, done: int, total: int) -> None:
-    if progress := _listener.get((None, ()))[0]:
+    if progress := _listener.get((None, (), {}))[0]:
         progress(stage, done, total)
 
 

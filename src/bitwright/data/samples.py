@@ -1,5 +1,6 @@
 """What every kind of data offers to the split."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -31,3 +32,9 @@ class SampleSet:
     sample_bytes: int = 0  # roughly, where samples may be large
     not_finite: Sequence[int] = ()
     state: StatePairs = ()
+    keys: NDArray[np.uint64] | None = None  # [units]: the `content_key` of each one's content
+    groups: NDArray[np.uint64] | None = None  # [units]: that of its query, where samples have one
+
+
+def content_key(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

@@ -125,6 +125,7 @@ def fill_reading(reading: Reading, folder: Path) -> Reading:
             tokenizer=str(folder) if any((folder / name).is_file() for name in TOKENIZER_FILES) else None,
             length_limit=length_limit(folder),
             pooling=_pooling(folder),
+            model_config=config or None,
             class_names=_class_names(config),
             blank=config.get("pad_token_id") if "ForCTC" in str(config.get("architectures")) else None,
             **colour,

@@ -21,6 +21,8 @@ class Batch:
     label: Array | None = None
     mask: NDArray[np.bool_] | None = None
     """Samples by positions, False where a sequence is padding."""
+    group: NDArray[np.uint64] | None = None
+    """[samples]: equal for those that belong together, such as one query's pairs. None if all are apart."""
 
     @property
     def size(self) -> int:

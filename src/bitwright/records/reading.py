@@ -54,6 +54,7 @@ class Reading:
     samples_per_run: int | None = None
     blank: int | None = None
     box_format: str | None = None
+    model_config: Mapping[str, Any] | None = None  # its config.json, as evidence of its task
     encoding: str | None = None  # of text files and tables
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from bitwright._version import __version__
 from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split
-from bitwright.events import fallbacks
+from bitwright.events import assumptions, fallbacks
 from bitwright.graph import protos
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
@@ -46,6 +46,7 @@ def scored_on(task: Task, split: Split) -> Data:
     return {
         "metric": {"name": metric.name, "why": metric.why, "description": metric.description},
         "data": {"samples": split.total, "skipped": split.skipped},
+        "assumed": assumptions(),
         "warnings": split.notes,
     }
 

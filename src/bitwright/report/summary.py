@@ -73,6 +73,10 @@ def summarize(report: Data) -> str:
     )
     rows = [
         _metric(report),
+        *(
+            ("Assumed" * (i == 0), f"{what}: {value}")
+            for i, (what, value) in enumerate(report.get("assumed", {}).items())
+        ),
         (
             "Drop",
             f"{percent(accuracy['drop'])} ({bound}) on {accuracy['samples']:,} held-out samples; {budget}",

@@ -1,4 +1,4 @@
-"""What a running job tells its caller: its progress, what it assumed, and the fallbacks that changed its result."""
+"""What a job tells its caller: its progress, what it assumed, and the fallbacks that changed its result."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator

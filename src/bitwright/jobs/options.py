@@ -29,6 +29,7 @@ class Request:
     """With its budget; None if the caller named neither."""
     plan: Plan | None
     calibrations: tuple[PathLike, ...]
+    plan_file: PathLike | None = None
 
     def config_for(self, metric: Metric) -> AnalysisConfig:
         return self.config or AnalysisConfig(max_accuracy_drop_percent=metric.default_budget)
@@ -51,6 +52,7 @@ def request_of(
     check_metric(metric)
     config = _config(config, max_drop)
     files = _paths(calibration)
+    plan_file = plan if isinstance(plan, str | os.PathLike) else None
     plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(*_paths(plan))
     given: dict[str, Any] = {"seed": seen[0].seed} if (seen := origins(files)) else {}
     given |= plan.settings if plan else {}
@@ -64,7 +66,7 @@ def request_of(
             chosen[name] = parse(chosen[name])
     keep_float = tuple(map(str, _listed(chosen.pop("keep_float", None))))
     settings = Settings(**chosen, keep_float=keep_float)
-    return Request(settings, Reading(**given), target_of(settings), metric, config, plan, files)
+    return Request(settings, Reading(**given), target_of(settings), metric, config, plan, files, plan_file)
 
 
 def _listed(value: Any) -> tuple[Any, ...]:

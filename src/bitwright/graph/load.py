@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from bitwright.errors import InputError
 from bitwright.graph import protos
+from bitwright.graph.external import data_files
 from bitwright.graph.tensors import INLINE_BYTES
 from bitwright.records import Signature, TensorSpec
 from bitwright.scratch import TENSOR_FILE, Scratch
@@ -98,30 +98,6 @@ def _check_structure(model: onnx.ModelProto, path: Path) -> None:
 
     if count(list(model.graph.node), 0) > MAX_NODES:
         raise InputError(f"{path} is over the limit of {MAX_NODES:,} nodes.")
-
-
-def data_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
-    """Where each external data file is. A hub cache links the model and its data into one other folder."""
-    folder, files = path.parent.resolve(), {}
-    for tensor in filter(protos.is_external, protos.all_tensors(model)):
-        location = protos.placement(tensor).get("location", "")
-        if location in files:
-            continue
-        if not isinstance(location, str) or not location or "\0" in location:
-            raise InputError(f"{path} is corrupt: tensor {tensor.name!r} names no external data file.")
-        named = Path(os.path.normpath(folder / location))
-        real = Path(os.path.realpath(named))
-        if not named.is_relative_to(folder) or not (
-            real.is_relative_to(folder) or real.parent == path.resolve().parent
-        ):
-            raise InputError(
-                f"{path} keeps external data in {location!r}, outside its own folder. "
-                "Move the data beside the model."
-            )
-        if not os.path.isfile(real):  # noqa: PTH113 (unlike Path.is_file, it takes any name)
-            raise InputError(f"The external data file {location!r} of {path} is missing. Put it beside it.")
-        files[location] = real
-    return files
 
 
 def tensor_bytes(tensor: onnx.TensorProto) -> int:

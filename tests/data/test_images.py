@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from data.samples import in_order, read, spec, takes
+from data.samples import in_order, read, sample_set, spec, takes
 from PIL import Image
 
 from bitwright import BitwrightWarning, InputError
@@ -60,6 +60,18 @@ def test_sub_folders_are_classes_and_broken_files_are_counted(tmp_path):
     with pytest.warns(BitwrightWarning, match=r"Skipped 1 of the images.*half.jpg"):
         batches = read(tmp_path, BYTES, class_names=["Sea lion", "fox", "dog, hound", "cat"])
     assert in_order(batches) == [3] * 4 + [2] * 4 + [0] * 4
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "bmp"])
+def test_a_copy_under_another_name_has_the_same_key(suffix, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
+    images = [Image.fromarray(pixels.copy()) for _ in range(3)]
+    images[1].paste((0, 0, 0), (50, 30, 58, 31))
+    for number, image in enumerate(images):
+        image.save(tmp_path / f"{number}.{suffix}")
+    for source in (tmp_path, images):
+        keys = sample_set(source, BYTES).keys
+        assert keys[0] == keys[2] != keys[1]
 
 
 def test_unknown_preprocessing_is_said_and_a_wrong_size_refused():

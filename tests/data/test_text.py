@@ -5,7 +5,18 @@ import warnings
 
 import numpy as np
 import pytest
-from data.samples import ENCODER, VOCABULARY, bert_folder, ids_of, in_order, read, sentences, spec, takes
+from data.samples import (
+    ENCODER,
+    VOCABULARY,
+    bert_folder,
+    ids_of,
+    in_order,
+    read,
+    sample_set,
+    sentences,
+    spec,
+    takes,
+)
 
 from bitwright import BitwrightWarning, InputError
 
@@ -118,6 +129,18 @@ def test_a_decoder_reads_windows_of_the_running_text(bert, tmp_path):
     assert batches[0].inputs[cache.name].shape == (8, 2, 0, 4)
     with pytest.raises(InputError, match="too short"):
         read(TEXTS[:10], decoder, tokenizer=bert)
+
+
+def test_equal_texts_share_a_key_and_a_querys_pairs_a_group(bert):
+    texts = sample_set(["w1", "w2", "w1"], ENCODER, tokenizer=bert)
+    assert (texts.keys[0] == texts.keys[2] != texts.keys[1], texts.groups) == (True, None)
+    pairs = sample_set([("w1", "w2"), ("w1", "w3"), ("w2", "w1"), ("w1", "w2")], ENCODER, tokenizer=bert)
+    assert (pairs.keys == pairs.keys[0]).tolist() == [True, False, False, True]
+    assert (pairs.groups == pairs.groups[0]).tolist() == [True, True, False, True]
+    decoder = takes(*ENCODER.inputs[:2], gives=[spec("logits", "N", "T", 99)])
+    decoder = takes(*decoder.inputs, spec("past.0", "N", 2, "P", 4), gives=decoder.outputs)
+    windows = sample_set(["w1 w2 w3 w4 w5 w6"] * 3, decoder, tokenizer=bert, max_length=4)
+    assert (windows.keys == windows.keys[0]).tolist() == [True, False] * 3
 
 
 def test_refusals(bert, tmp_path):

@@ -1,6 +1,7 @@
 """A folder or list of images as samples."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,11 +11,15 @@ from PIL import Image
 from bitwright.data.labels import encode_labels
 from bitwright.data.preprocessing import Preprocessor, image_input, load_image
 from bitwright.data.roles import fixed
-from bitwright.data.samples import SampleSet, Unit
+from bitwright.data.samples import SampleSet, Unit, content_key
 from bitwright.errors import InputError
 from bitwright.records import Array, Reading, Signature, Tensors
 
 Images = Sequence[Path | Image.Image]
+# A file's key reads only some pages of it, so that a large collection is not read whole. By hand: in a
+# compressed file any change alters the length or what follows it, while a raw one can differ in a few rows.
+_PAGE, _COMPRESSED_PAGES, _RAW_PAGES = 4096, 2, 256
+_COMPRESSED = (".jpg", ".jpeg", ".jfif", ".png", ".gif", ".webp")
 
 
 def folder_labels(root: Path, files: Sequence[Path], signature: Signature, reading: Reading) -> Array | None:
@@ -37,6 +42,25 @@ def _fingerprint(images: Images, reading: Reading) -> str:
         elif image.is_file():  # reading every file of a large collection would take longer than the job
             digest.update(ascii((image.name, image.stat().st_size)).encode())
     return digest.hexdigest()
+
+
+def _key(image: Path | Image.Image) -> int:
+    """The same for a file and its copy under another name."""
+    if isinstance(image, Image.Image):
+        return content_key(repr((image.mode, image.size)).encode() + image.tobytes())
+    try:
+        if not image.is_file():  # opening a pipe would wait for ever
+            raise FileNotFoundError
+        with image.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            pages = _COMPRESSED_PAGES if image.suffix.lower() in _COMPRESSED else _RAW_PAGES
+            parts = [str(size).encode()]
+            for end in range(size, 0, -max(-(-size // pages), _PAGE)):
+                start = file.seek(max(end - _PAGE, 0))
+                parts.append(file.read(end - start))
+        return content_key(b"".join(parts))
+    except OSError:  # it is skipped, and counted, if it is ever read
+        return content_key(os.fsencode(image))
 
 
 def image_samples(
@@ -79,4 +103,5 @@ def image_samples(
 
     tried = [unit.inputs[spec.name].nbytes for _, unit in fetch(range(min(len(images), 4)), quiet=True)]
     sizes, each = np.ones(len(images), np.int64), max(tried, default=0)
-    return SampleSet(sizes, _fingerprint(images, reading), fetch, collate, notes, fixed(spec, 0), each)
+    fingerprint, keys = _fingerprint(images, reading), np.fromiter(map(_key, images), np.uint64)
+    return SampleSet(sizes, fingerprint, fetch, collate, notes, fixed(spec, 0), each, keys=keys)

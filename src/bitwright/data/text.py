@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from array import array as packed
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -11,7 +12,7 @@ from bitwright.data.casts import cast
 from bitwright.data.documents import Corpus
 from bitwright.data.labels import encode_labels
 from bitwright.data.roles import fixed, is_cache, is_derived, is_segments, token_input, vocabulary
-from bitwright.data.samples import SampleSet, Unit
+from bitwright.data.samples import SampleSet, Unit, content_key
 from bitwright.data.tokenizer import Text, Tokenizer
 from bitwright.errors import InputError
 from bitwright.records import Array, Reading, Signature, Tensors
@@ -60,13 +61,16 @@ class _TokenInputs:
         return batch
 
 
-def _survey(texts: Iterable[Text], length: int) -> tuple[int, int, str]:
-    """The number of texts and of characters, and the fingerprint."""
-    count, characters, digest = 0, 0, hashlib.sha256(repr((length,)).encode())
+def _survey(texts: Iterable[Text], length: int) -> tuple[Array, Array | None, int, str]:
+    """Each text's key, its query's if there are pairs, the number of characters, and the fingerprint."""
+    keys, queries, characters, digest = packed("Q"), packed("Q"), 0, hashlib.sha256(repr((length,)).encode())
     for text in texts:
-        count, characters = count + 1, characters + len(text)
-        digest.update(ascii(text).encode())
-    return count, characters, digest.hexdigest()
+        characters += len(text)
+        digest.update(content := ascii(text).encode())
+        keys.append(content_key(content))
+        queries.append(keys[-1] if isinstance(text, str) else content_key(ascii(text[0]).encode()))
+    groups = None if queries == keys else np.array(queries, np.uint64)
+    return np.array(keys, np.uint64), groups, characters, digest.hexdigest()
 
 
 def _blocks(texts: Iterable[str]) -> Iterator[str]:
@@ -82,7 +86,7 @@ def _blocks(texts: Iterable[str]) -> Iterator[str]:
 
 
 def _windows(name: str, corpus: Corpus, inputs: _TokenInputs, length: int) -> SampleSet:
-    _, characters, fingerprint = _survey(corpus.running_text(), length)
+    *_, characters, fingerprint = _survey(corpus.running_text(), length)
     stride, tokenizer = characters // max(_MOST_CHARACTERS, 1024 * length) + 1, inputs.tokenizer
     logging.getLogger(__name__).info("%s: windows of %d tokens, from 1 block in %d", name, length, stride)
     blocks = islice(_blocks(corpus.running_text()), 0, None, stride)
@@ -99,8 +103,10 @@ def _windows(name: str, corpus: Corpus, inputs: _TokenInputs, length: int) -> Sa
         for number in numbers:
             yield number, inputs.unit(np.append(opening, ids[number * step :][:step]), None, None)
 
-    sizes = np.ones(len(ids) // step, np.int64)
-    return SampleSet(sizes, fingerprint, fetch, inputs.collate, list(corpus.notes), inputs.fixed_batch)
+    windows = ids[: len(ids) // step * step].astype("<i4").reshape(-1, step)
+    keys = np.array([content_key(window.tobytes()) for window in windows], np.uint64)
+    sizes, notes = np.ones(len(keys), np.int64), list(corpus.notes)
+    return SampleSet(sizes, fingerprint, fetch, inputs.collate, notes, inputs.fixed_batch, keys=keys)
 
 
 def _is_decoder(signature: Signature, tokenizer: Tokenizer, reading: Reading) -> bool:
@@ -121,7 +127,7 @@ def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Readi
         return _windows(name, corpus, inputs, length)
     most = reading.max_length or limit or tokenizer.usual_length or _USUAL_LIMIT
     logging.getLogger(__name__).info("%s: at most %d tokens, pad id %d", name, most, tokenizer.pad)
-    count, _, fingerprint = _survey((text for text, _ in corpus.documents()), most)
+    keys, groups, _, fingerprint = _survey((text for text, _ in corpus.documents()), most)
 
     def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
         wanted, longest, cut = set(numbers), 0, slice(most * _CHARACTERS_A_TOKEN)
@@ -143,4 +149,5 @@ def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Readi
                 "texts is not measured. If you will use some, add some; --max-length says that you will not."
             )
 
-    return SampleSet(np.ones(count, np.int64), fingerprint, fetch, inputs.collate, notes, inputs.fixed_batch)
+    sizes, batch = np.ones(len(keys), np.int64), inputs.fixed_batch
+    return SampleSet(sizes, fingerprint, fetch, inputs.collate, notes, batch, keys=keys, groups=groups)

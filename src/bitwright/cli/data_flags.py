@@ -27,7 +27,9 @@ def data_flags(
     label_column: Annotated[str | None, option("The column of labels.", "NAME")] = None,
     encoding: Encoding = None,
     max_length: Annotated[int | None, option("Tokens in a text, or in a window of text.", "N")] = None,
-    pooling: Annotated[str | None, option("How token vectors become one.", "mean|cls|last")] = None,
+    pooling: Annotated[
+        str | None, option("Of token vectors: mean, cls, last, max or weighted.", "HOW")
+    ] = None,
     resize: Annotated[str | None, option("The images' shorter side, or both sides.", "N|HxW")] = None,
     crop: Annotated[str | None, option("Keep this much of each image's centre.", "N|HxW")] = None,
     letterbox: Annotated[bool, Option("--letterbox", help="Fit each whole image, and pad it.")] = False,

@@ -18,7 +18,7 @@ _RANGES = {
     "blank": (-(1 << 31), 1 << 31),
 }
 _CHOICES = {
-    "pooling": ("mean", "cls", "last"),
+    "pooling": ("mean", "cls", "last", "max", "weighted"),
     "channel_order": ("rgb", "bgr"),
     "resample": ("nearest", "bilinear", "bicubic", "lanczos"),
     "box_format": ("xyxy", "cxcywh"),

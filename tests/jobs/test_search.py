@@ -6,6 +6,7 @@ from graphs import Net, error, kernels, mlp, relative, resnet, run
 
 import bitwright
 from bitwright import AnalysisConfig, BudgetError, InputError, NormalizationFactors
+from bitwright.data import array_keys, arrays
 from bitwright.data.split import open_data
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
@@ -163,7 +164,9 @@ def test_no_held_out_sample_is_run_before_the_ladder_is_fixed(job, monkeypatch):
     assert job is bitwright.analyze or fed[True] >= held_out
 
 
-def test_held_out_samples_shape_nothing_and_decide_the_verdict():
+def test_held_out_samples_shape_nothing_and_decide_the_verdict(monkeypatch):
+    keys = array_keys.sample_keys  # by sign alone, so that a louder sample stays on its side
+    monkeypatch.setattr(arrays, "sample_keys", lambda given: keys({"x": np.sign(given["x"])}))
     net = mlp()
     judged = held_out_ids(data := net.data(64))
     plan = bitwright.Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))

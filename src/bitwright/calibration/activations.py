@@ -129,6 +129,8 @@ class Origin:
     data: str
     seed: int
     samples: tuple[int, ...]
+    keys: tuple[int, ...] | None = None
+    """Of their content, which finds them in edited data. Version 1 files have none."""
 
 
 @dataclass(frozen=True, eq=False)

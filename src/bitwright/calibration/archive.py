@@ -3,9 +3,9 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from bitwright.npz import StoredArray, open_arrays
 from bitwright.records import Array
 from bitwright.scratch import Scratch
 
-VERSION = 1
+VERSION = 2
 _HEADER = "header.json"
 _MAX_HEADER_BYTES = 64 << 20
 # The members that hold each field of a Sample and of Moments.
@@ -32,7 +32,18 @@ _DAMAGE = (
     ValueError,
     LookupError,
     TypeError,
+    OverflowError,
 )
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """What one file tells of the samples that it saw."""
+
+    name: str
+    origins: Sequence[Origin]
+    inputs: Mapping[str, Sample]
+    """The rows that it kept of the model's inputs, where an origin has no keys to go by."""
 
 
 def save(path: PathLike, calibrated: Calibrated, model: str) -> None:
@@ -60,17 +71,23 @@ def _reading(path: PathLike) -> Iterator[None]:
         ) from error
 
 
+def _origin(entry: Mapping[str, Any]) -> Origin:
+    samples = tuple(map(int, np.array(entry["samples"], np.int64)))
+    keys = None if entry.get("keys") is None else tuple(map(int, np.array(entry["keys"], np.uint64)))
+    return Origin(str(entry["data"]), int(entry["seed"]), samples, keys)
+
+
 def _header(path: PathLike, model: str | None) -> tuple[dict[str, Any], list[Origin]]:
     with _reading(path), zipfile.ZipFile(Path(path)) as archive, archive.open(_HEADER) as member:
         header = dict(json.loads(member.read(_MAX_HEADER_BYTES)))
         if header["format"] != "bitwright-calibration":
             raise ValueError("it has another format")
-        version, listed = header["version"], header["origins"] if header["version"] == VERSION else ()
-        found = [Origin(str(o["data"]), int(o["seed"]), tuple(map(int, o["samples"]))) for o in listed]
-    if version != VERSION:
+        known = (version := header["version"]) in (1, VERSION)
+        found = [_origin(entry) for entry in header["origins"]] if known else []
+    if not known:
         raise InputError(
-            f"{path} is a calibration of version {version!r}, and this bitwright reads version {VERSION}. "
-            "Upgrade bitwright."
+            f"{path} is a calibration of version {version!r}, and this bitwright reads up to version "
+            f"{VERSION}. Upgrade bitwright."
         )
     if model is not None and header.get("model") != model:
         raise InputError(f"{path} was measured on another model. Run `bitwright calibrate` on this one.")
@@ -90,6 +107,17 @@ def _entry(kind: str, members: Sequence[StoredArray]) -> list[Array]:
     if sides != {arrays[-1].shape[1]} or count.shape or count < 1:
         raise ValueError(f"the arrays of its {kind} do not fit each other")
     return found
+
+
+def observed(path: PathLike, model: str, inputs: Collection[str]) -> Observed:
+    (header, found), kept = _header(path, model), {}
+    if any(origin.keys is None for origin in found):
+        with _reading(path), open_arrays(Path(path)) as arrays:
+            for index, name in enumerate(header["tensors"]):
+                if name in inputs:
+                    members = [arrays[f"tensors/{index}/{field}"] for field in _FIELDS["tensors"]]
+                    kept[name] = Sample(*_entry("tensors", members))
+    return Observed(str(path), found, kept)
 
 
 def load(paths: Sequence[PathLike], model: str | None, scratch: Scratch) -> Calibrated:

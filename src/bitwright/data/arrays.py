@@ -4,24 +4,28 @@ import hashlib
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bitwright.data.array_keys import first_segments, group_name, named_groups, sample_keys
 from bitwright.data.casts import cast, finite
 from bitwright.data.layout import ArrayLayout, NoAxis, batch_axis, by_input, find_layout, missing_input
 from bitwright.data.named_arrays import NamedArrays, Rows, whole
-from bitwright.data.roles import zeros
-from bitwright.data.samples import SampleSet, Unit
+from bitwright.data.roles import token_input, zeros
+from bitwright.data.samples import Keys, SampleSet, Unit
 from bitwright.data.state import recorded_state, resolve_state
 from bitwright.errors import InputError
+from bitwright.events import assume
 from bitwright.npz import MAX_READ_BYTES, StoredArray
 from bitwright.records import Array, Reading, Signature, StatePairs, Tensors
 
 MAX_SAMPLES = 100_000_000
 _WINDOW_BYTES = 4 << 20  # checked at once. By hand: memory against the cost of each read
+_NO_KEYS = np.zeros(0, np.uint64)
 
 
 class ArrayReader:
@@ -30,6 +34,7 @@ class ArrayReader:
         self._specs = {spec.name: spec for spec in signature.inputs}
         self._state: StatePairs | None = None
         self._axes: dict[str, int | NoAxis] = {}
+        self._grouped_by = self._unused_ids = ""
 
     def _layout(self, named: NamedArrays) -> tuple[ArrayLayout, Rows | None]:
         arrays, label = by_input(named.arrays, self._signature)
@@ -58,21 +63,45 @@ class ArrayReader:
     def count(self, named: NamedArrays) -> int:
         return self._layout(named)[0].count
 
-    def _check(self, layout: ArrayLayout, where: str, digests: Mapping[str, Any]) -> NDArray[np.bool_]:
-        """[units]: which are finite. Adds each input's values to its digest."""
-        good = np.ones(layout.units, bool)
+    def _check(
+        self, layout: ArrayLayout, where: str, digests: Mapping[str, Any]
+    ) -> Iterator[tuple[NDArray[np.bool_], dict[str, Array]]]:
+        """For each window: which [units] are finite, and the [samples, ...]. Adds these to the digests."""
         window = max(_WINDOW_BYTES // max(layout.unit_bytes, 1), 1)
-        for name, axis in layout.axes.items():
-            once = axis in (NoAxis.SHARED, NoAxis.SINGLE)
-            for first in range(0, min(layout.units, 1) if once else layout.units, window):
-                last = layout.units if once else min(first + window, layout.units)
+        parts, sound = {}, np.ones(layout.units, bool)
+        for first in range(0, layout.units, window):
+            last = min(first + window, layout.units)
+            for name, axis in layout.axes.items():
+                if (once := axis in (NoAxis.SHARED, NoAxis.SINGLE)) and first:
+                    continue
                 raw = layout.read(name, first, last)
-                array = cast(raw, self._specs[name], where)
+                parts[name] = array = cast(raw, self._specs[name], where)
                 digests[name].update(array.tobytes())
                 if (flags := finite(raw, array, name)) is not None:
                     flags = np.moveaxis(flags, axis, 0) if isinstance(axis, int) else flags
-                    good[first:last] &= flags.reshape(1 if once else last - first, -1).all(axis=1)
-        return good
+                    each = flags.reshape(1 if once else last - first, -1).all(axis=1)
+                    sound[first : None if once else last] &= each
+            yield sound[first:last], layout.by_sample(parts, (last - first) * layout.step)
+
+    def _survey(
+        self, named: NamedArrays, layout: ArrayLayout, digests: Mapping[str, Any]
+    ) -> tuple[NDArray[np.bool_], Keys, Keys]:
+        """Which [units] are finite, and the keys and groups of the [samples]."""
+        good, keyed, paired = [np.ones(0, bool)], [_NO_KEYS], [_NO_KEYS]
+        tokens = token_input(self._signature)
+        for sound, arrays in self._check(layout, named.where, digests):
+            good.append(sound)
+            keyed.append(sample_keys(arrays))
+            paired.append(first_segments(arrays, tokens.name if tokens else "", keyed[-1]))
+        keys, groups = np.concatenate(keyed), np.concatenate(paired)
+        if (keys != groups).any():
+            self._grouped_by = "the first text of each pair"
+        if (name := group_name(named, self._specs)) and len(keys):
+            if (given := named_groups(named, name, layout.count, keys)) is None:
+                self._unused_ids = f"{name!r} in {named.where}"
+            else:
+                groups, self._grouped_by = given, f"{name!r} in the data"
+        return np.concatenate(good), keys, groups
 
     def _unit(self, layout: ArrayLayout, label: Rows | None, number: int, where: str) -> Unit:
         inputs = {name: cast(layout.unit(name, number), self._specs[name], where) for name in layout.arrays}
@@ -97,7 +126,7 @@ class ArrayReader:
     def samples(self, name: str, read: Callable[[], Iterable[NamedArrays]]) -> SampleSet:
         """Each call of `read` starts from the top."""
         digests: Mapping[str, Any] = defaultdict(hashlib.sha256)
-        good, steps, notes, strays, left_over, samples, size = [], [], [], {}, 0, 0, 0
+        surveys, steps, notes, strays, left_over, samples, size = [], [], [], {}, 0, 0, 0
         for place, named in enumerate(read()):
             if named.is_batch and not by_input(named.arrays, self._signature)[0]:
                 strays[place] = missing_input(self._signature, named, ())
@@ -105,16 +134,22 @@ class ArrayReader:
             layout, _ = self._layout(named)
             if (samples := samples + layout.count) > MAX_SAMPLES:
                 raise InputError(f"{name} has over {MAX_SAMPLES:,} samples. Give a part of them.")
-            good.append(self._check(layout, named.where, digests))
+            surveys.append(self._survey(named, layout, digests))
             steps.append(layout.step)
             size += layout.unit_bytes * layout.units
             left_over += layout.count - layout.units * layout.step
+        good = [survey[0] for survey in surveys]
         if error := next(iter(strays.values()), None):
             if not good:
                 raise error
             notes.append(f"Passed over {len(strays):,} of the files or batches. {error}")
         if left_over:
             notes.append(f"Left out {left_over:,} samples that do not fill the model's fixed batch.")
+        if self._unused_ids:
+            notes.append(
+                f"{self._unused_ids} is not a number or a string for each sample, so it does not group the "
+                "samples into queries."
+            )
         if not self._state and (pairs := recorded_state(self._signature)):
             flags = " ".join(f"--state {output}={state}" for output, state in pairs)
             notes.append(
@@ -136,4 +171,12 @@ class ArrayReader:
         summary = repr([len(sizes), *((key, digest.hexdigest()) for key, digest in sorted(digests.items()))])
         fingerprint = hashlib.sha256(summary.encode()).hexdigest()
         state, each = self._state or (), size // max(samples, 1)
-        return SampleSet(sizes, fingerprint, fetch, self._collate, notes, None, each, not_finite, state)
+        keys = np.concatenate([_NO_KEYS, *(survey[1] for survey in surveys)])
+        groups = np.concatenate([_NO_KEYS, *(survey[2] for survey in surveys)])
+        found = SampleSet(
+            sizes, fingerprint, fetch, self._collate, notes, None, each, not_finite, state, keys
+        )
+        if not self._grouped_by or len(np.unique(groups)) == len(groups):
+            return found
+        assume("queries", f"samples are grouped by {self._grouped_by}")
+        return replace(found, groups=groups)

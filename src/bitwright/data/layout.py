@@ -82,6 +82,7 @@ class ArrayLayout:
     count: int
     step: int  # samples in a unit
     joinable: bool
+    sample_axes: Mapping[str, int | NoAxis]  # as `axes`, but within a ready batch too
 
     @property
     def units(self) -> int:
@@ -103,6 +104,17 @@ class ArrayLayout:
     def unit(self, name: str, number: int) -> Array:
         array = self.read(name, number, number + 1)
         return array[0, ...] if self.axes[name] is NoAxis.STACKED else array
+
+    def by_sample(self, parts: Mapping[str, Array], count: int) -> dict[str, Array]:
+        """What `read` gave for `count` samples, as [samples, ...], without what they all share."""
+        found = {}
+        for name, array in parts.items():
+            if isinstance(axis := self.sample_axes[name], int):
+                found[name] = np.moveaxis(array, axis, 0)
+            elif axis is not NoAxis.SHARED:
+                found[name] = np.repeat(array, self.step, 0) if self.step > 1 else array
+        found = {name: array for name, array in found.items() if array.shape[:1] == (count,)}
+        return found or {name: np.broadcast_to(x, (count, *x.shape)) for name, x in parts.items()}
 
     def shape(self, name: str) -> tuple[int, ...]:
         shape, axis = self.arrays[name].shape, self.axes[name]
@@ -162,12 +174,12 @@ def find_layout(
         recorded = any(name in arrays for name in carried)
         if recorded or not (free and leading):
             as_given = dict.fromkeys(arrays, NoAxis.SHARED)
-            return ArrayLayout(arrays, as_given, count, max(count, 1), joinable=False)
+            return ArrayLayout(arrays, as_given, count, max(count, 1), False, axes)
     # A shared array with a free axis (a first state, say) may fit only one sample at a time.
     shared = [spec for spec in specs if axes[spec.name] is NoAxis.SHARED]
     alone = any(fixed(spec, axis) is None for spec in shared for axis in range(len(spec.shape or ())))
     alone = alone or bool(carried) or NoAxis.STACKED in axes.values()
-    layout = ArrayLayout(arrays, axes, count, step, joinable=free and not alone and (leading or not ready))
+    layout = ArrayLayout(arrays, axes, count, step, free and not alone and (leading or not ready), axes)
     for spec in specs:
         found = layout.shape(spec.name)
         if not fits(found, spec):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from bitwright.npz import UNNAMED, StoredArray, open_arrays
 from bitwright.records import Array
 
 Rows = Array | StoredArray
+GROUP_NAMES = ("query_id", "qid", "group")
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,4 +81,7 @@ def from_value(value: Any, names: Collection[str], batch: int | None = None) -> 
     used = {*names, "label", "labels", *(f"arr_{place}" for place in range(len(names) + 1))}
     # Other entries (file names, say) may be anything. Their keys are kept for error messages.
     arrays = {key: _array(item, key, where) if key in used else np.empty(0) for key, item in named.items()}
+    for key in named.keys() & GROUP_NAMES:
+        with suppress(InputError):  # the reader warns of ids that it cannot use
+            arrays[key] = _array(named[key], key, where)
     return NamedArrays(where, arrays, batch is not None)

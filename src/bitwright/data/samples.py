@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from bitwright.records import Array, StatePairs, Tensors
 
+Keys = NDArray[np.uint64]
+
 
 @dataclass(frozen=True, eq=False)
 class Unit:
@@ -32,9 +34,16 @@ class SampleSet:
     sample_bytes: int = 0  # roughly, where samples may be large
     not_finite: Sequence[int] = ()
     state: StatePairs = ()
-    keys: NDArray[np.uint64] | None = None  # [units]: the `content_key` of each one's content
-    groups: NDArray[np.uint64] | None = None  # [units]: that of its query, where samples have one
+    keys: Keys | None = None  # [samples]: the `content_key` of each one's content
+    groups: Keys | None = None  # [samples]: that of its query, where samples have one
 
 
 def content_key(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def scramble(keys: Keys) -> Keys:
+    """A one-to-one map whose results look random: the output function of SplitMix64."""
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""Splits the user's data, by a seed, into a part to calibrate on and a part held out."""
+"""Splits the user's data, by its content and a seed, into a part to calibrate on and a part held out."""
 
 import math
 import warnings
@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from bitwright.calibration.archive import Observed
 from bitwright.data.roles import complete, find_mask, fixed, token_input, vocabulary
-from bitwright.data.samples import SampleSet, Unit
+from bitwright.data.samples import Keys, SampleSet, Unit, scramble
+from bitwright.data.seen import Seen
+from bitwright.data.sides import Content, Flags, Numbers, capped, divide, repeats
 from bitwright.data.sources import data_name, open_samples
 from bitwright.errors import BitwrightWarning, InputError
 from bitwright.records import Batch, Reading, Signature, StatePairs
@@ -32,6 +34,8 @@ class Split:
     fingerprint: str  # a digest of the data, whatever the seed
     notes: tuple[str, ...]
     reading: Reading  # with the state resolved: what the metric should be chosen by
+    keys: Callable[[Numbers], tuple[int, ...] | None]  # by which the samples with these ids are known again
+    seen: frozenset[int]  # the ids of those that saved calibrations saw, which lead the calibration part
 
     @property
     def state(self) -> StatePairs:
@@ -80,11 +84,11 @@ def _grouped(part: list[int], buckets: dict[int, tuple[Hashable, int]], exact: i
     return [group for group in groups if exact in (None, len(group))]
 
 
-def _choose(name: str, samples: SampleSet, seed: int, caps: tuple[int, int]) -> list[list[int]]:
-    """The units to calibrate on and to hold out. Which side a unit is on does not depend on `caps`."""
-    sizes, room = samples.sizes, max(_PART_BYTES // max(samples.sample_bytes, 1), _FEW_SAMPLES)
-    order: NDArray[np.int64] = np.delete(np.arange(len(sizes)), np.array(samples.not_finite, np.int64))
-    total, usable = int(sizes.sum()), int(sizes[order].sum())
+def _usable(name: str, samples: SampleSet) -> Flags:
+    """[units]"""
+    sizes, finite = samples.sizes, np.ones(len(samples.sizes), bool)
+    finite[list(samples.not_finite)] = False
+    total, usable = int(sizes.sum()), int(sizes[finite].sum())
     if not total:
         raise InputError(f"{name} is empty: it has no samples. Give a few hundred typical inputs.")
     if 2 * usable <= total:
@@ -92,16 +96,74 @@ def _choose(name: str, samples: SampleSet, seed: int, caps: tuple[int, int]) -> 
             f"{total - usable:,} of the {total:,} samples in {name} have values that are not "
             "finite (NaN, infinite, or too large for the model's type). Check how the data was made."
         )
-    if usable < _LEAST_SAMPLES or len(order) < 2:
+    if usable < _LEAST_SAMPLES or finite.sum() < 2:
         raise InputError(
-            f"{name} has too few samples ({usable} in {len(order)} separate runs): some must be held "
+            f"{name} has too few samples ({usable} in {finite.sum()} separate runs): some must be held "
             f"out to verify the result. Give at least {_LEAST_SAMPLES}, and better a few hundred."
         )
-    if not samples.state:
-        order = np.random.default_rng(seed).permutation(order)
-    border = int(np.searchsorted(np.cumsum(sizes[order]), 0.75 * usable, side="right"))
-    parts = zip(np.split(order, [min(max(border, 1), len(order) - 1)]), caps, strict=True)
-    return [part[: np.searchsorted(sizes[part].cumsum(), min(cap, room)) + 1].tolist() for part, cap in parts]
+    return finite
+
+
+def _numbered(count: int) -> Keys:
+    return scramble(np.arange(count, dtype=np.uint64))
+
+
+def _content(samples: SampleSet) -> Content:
+    keys = _numbered(int(samples.sizes.sum())) if samples.keys is None else samples.keys
+    apart = samples.groups is None or samples.state or repeats(samples.groups).max() == 1
+    return Content(samples.sizes, keys, None if apart else samples.groups)
+
+
+def _sides(content: Content, seed: int, seen: Flags, suspect: Flags, stream: bool) -> tuple[Numbers, Numbers]:
+    if stream:
+        border = int(np.searchsorted(content.sizes.cumsum(), 0.75 * len(content.keys), side="right"))
+        first, last = np.split(np.arange(len(seen)), [min(max(border, 1), len(seen) - 1)])
+        return first, last[~seen[last]]
+    first, last = divide(content, seed, seen, suspect)
+    if not len(last) and not seen.all():  # one sample, over and over
+        first, last = divide(replace(content, keys=_numbered(len(content.keys))), seed, seen, suspect)
+    return first[np.argsort(~seen[first], kind="stable")], last
+
+
+def _choose(
+    samples: SampleSet, content: Content, usable: Flags, seen: Seen, seed: int, caps: tuple[int, int]
+) -> list[list[int]]:
+    """The units to calibrate on and to hold out. Which side a unit is on does not depend on `caps`."""
+    room = max(_PART_BYTES // max(samples.sample_bytes, 1), _FEW_SAMPLES)
+    numbers, content, most = np.flatnonzero(usable), content.of(usable), [min(cap, room) for cap in caps]
+    while True:
+        known = seen.known[usable]
+        first, last = _sides(content, seed, known, seen.suspect[usable], bool(samples.state))
+        if not samples.state and content.sizes[first[known[first]]].sum() > 0.75 * most[0]:
+            # Plans are tried on the others, so those that were seen must not fill the cap.
+            first = np.append(capped(content, first[known[first]], most[0] // 2), first[~known[first]])
+        parts = [numbers[capped(content, *each)].tolist() for each in zip((first, last), most, strict=True)]
+        if not seen.recognise(parts[0] + parts[1]):
+            return parts
+
+
+def _flaws(content: Content, parts: list[list[int]], seen: Seen, total: int, stream: bool) -> Iterator[str]:
+    """What the user should know about how well the held-out part stands for new data."""
+    first, last = (content.of(np.isin(np.arange(len(content.sizes)), part)) for part in parts)
+    for name in seen.unsure:
+        yield (
+            f"{name} knows its samples only by their places in other data. If this is that data, edited, "
+            "it may have seen held-out samples, and the drop may read too low. Run `bitwright calibrate` "
+            "again to be sure."
+        )
+    if 8 * (rest := int(content.sizes[~seen.known].sum())) < total and seen.known.any():
+        yield f"The calibration saw all but {rest:,} of the samples, so few are held out. Add new ones."
+    if stream:
+        return
+    if np.isin(last.keys, first.keys).any():
+        yield "The samples are all alike, so the held-out ones show nothing about others. Give varied data."
+    elif 2 * (distinct := len(np.unique(last.keys))) <= len(last.keys) and last.sizes.max() == 1:
+        yield (
+            f"The {len(last.keys):,} held-out samples are copies of only {distinct:,}, so the drop is less "
+            "certain than it looks. Give more varied data."
+        )
+    if first.groups is not None and last.groups is not None and np.isin(last.groups, first.groups).any():
+        yield "Not every query could be kept on one side of the split. Give more queries."
 
 
 @contextmanager
@@ -110,11 +172,13 @@ def open_data(
     signature: Signature,
     reading: Reading,
     seed: int,
+    saved: Sequence[Observed] = (),
+    /,
     *,
     max_calibration: int = 512,
     max_held_out: int = 1024,
 ) -> Iterator[Split]:
-    """Hold out a quarter. Both parts are shuffled, unless they are the steps of a stream."""
+    """Hold out a quarter, with nothing that `saved` calibrations saw. Only a stream keeps its order."""
     if seed < 0:
         raise InputError(f"The seed is {seed}. It must not be negative.")
     if not signature.inputs:
@@ -123,7 +187,15 @@ def open_data(
     with open_scratch() as scratch:
         with open_scratch() as copies:
             samples = open_samples(source, signature, reading, enough, copies)
-            parts = _choose(name, samples, seed, (max_calibration, max_held_out))
+            usable, given = _usable(name, samples), _content(samples)
+            content = given.untangled()
+            seen = Seen(saved, samples, content, signature)
+            parts = _choose(samples, content, usable, seen, seed, (max_calibration, max_held_out))
+            if not parts[1]:
+                raise InputError(
+                    f"{name} has nothing to hold out that the calibration has not seen. Add new samples, or "
+                    "run `bitwright calibrate` on this data."
+                )
             wanted, units, buckets = sorted(parts[0] + parts[1]), scratch.cache(), {}
             for number, unit in samples.fetch(wanted):
                 size = samples.fixed_batch or _batch_size(unit, signature, reading)
@@ -142,7 +214,13 @@ def open_data(
             ids = np.concatenate([np.arange(ends[at] - samples.sizes[at], ends[at]) for at in group])
             labels = [unit.label for unit in members if unit.label is not None]
             label = np.concatenate(labels) if len(labels) == len(group) else None
-            return Batch(inputs, ids, label, find_mask(inputs))
+            queries = None if content.groups is None else content.groups[ids]
+            return Batch(inputs, ids, label, find_mask(inputs), queries)
+
+        def keys(ids: Numbers) -> tuple[int, ...] | None:
+            """Those of the samples and of their units, since edited data may be known by either."""
+            own, whole = given.keys[ids], given.unit_keys()[ids]
+            return None if samples.keys is None else (*own.tolist(), *np.setdiff1d(whole, own).tolist())
 
         skipped = not_finite + len(wanted) - len(buckets)
         if not_finite:
@@ -151,8 +229,12 @@ def open_data(
         if (total := int(ends[-1]) - skipped) < _FEW_SAMPLES:
             advice = "A few hundred are better."
             notes.append(f"There are only {total} samples, so the drop is uncertain. {advice}")
+        notes += _flaws(content, parts, seen, total, bool(samples.state))
         for note in notes:
             warnings.warn(note, BitwrightWarning, stacklevel=3)
         calibration, held_out = (_LazyBatches(part, load) for part in groups)
         resolved = replace(reading, state=samples.state)
-        yield Split(calibration, held_out, total, skipped, samples.fingerprint, tuple(notes), resolved)
+        known = frozenset(np.flatnonzero(np.repeat(seen.known, samples.sizes)).tolist())
+        yield Split(
+            calibration, held_out, total, skipped, samples.fingerprint, tuple(notes), resolved, keys, known
+        )

@@ -1,19 +1,20 @@
 """A table of numbers as the inputs of a tabular model."""
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from bitwright.data.arrays import ArrayReader
 from bitwright.data.labels import encode_labels, label_column
-from bitwright.data.named_arrays import NamedArrays
+from bitwright.data.named_arrays import GROUP_NAMES, NamedArrays
 from bitwright.data.roles import fixed, quoted
 from bitwright.data.samples import SampleSet
 from bitwright.data.state import resolve_state
 from bitwright.errors import InputError
+from bitwright.events import assume
 from bitwright.records import Array, Reading, Signature, TensorSpec
 from bitwright.tables.formats import open_table
 from bitwright.tables.table import Chunk, Table
@@ -33,13 +34,15 @@ def _holds_classes(table: Table, column: int) -> bool:
     return few and encode_labels(cells, ()).dtype.kind != "f"
 
 
-def _features(table: Table, spec: TensorSpec, reading: Reading) -> tuple[list[int], int | None]:
-    """The columns that make up a model's one input, and the label's."""
+def _features(
+    table: Table, spec: TensorSpec, reading: Reading, group: int | None
+) -> tuple[list[int], int | None]:
+    """The columns that make up a model's one input, and the label's. Neither is the column `group`."""
     label, shape = label_column(table, reading), _sample_shape(spec)
     width = None if -1 in shape else math.prod(shape)
     if width == len(table.names) and reading.label_column is None:
         return list(range(width)), None
-    columns = [column for column in range(len(table.names)) if column != label]
+    columns = [column for column in range(len(table.names)) if column not in (label, group)]
     numbered = table.has_header and label != 0 and table.names[0].casefold() in _ROW_NUMBERS
     if numbered and len(columns) != width:
         columns = columns[1:]
@@ -54,8 +57,22 @@ def _features(table: Table, spec: TensorSpec, reading: Reading) -> tuple[list[in
             f"{table.path} has {len(columns)} columns of numbers, and the model's input {spec.name!r} has "
             f"the shape {list(spec.shape or ())}. Name the label with --label-column, and drop other extras."
         )
-    logging.getLogger(__name__).info("%s: features in columns %s, label in %s", table.path, columns, label)
     return columns, label
+
+
+def _group_column(table: Table, reading: Reading) -> int | None:
+    found = (table.find(name) for name in GROUP_NAMES if table.has_header)
+    return next((at for at in found if at is not None and at != label_column(table, reading)), None)
+
+
+def _one_input(table: Table, spec: TensorSpec, reading: Reading) -> tuple[list[int], int | None]:
+    """Query ids are a feature only if the input needs them. A column called `group` may well be one."""
+    group = _group_column(table, reading)
+    first, second = (None, group) if group is not None and group == table.find("group") else (group, None)
+    with suppress(InputError):
+        columns, label = _features(table, spec, reading, first)
+        return columns, None if label == group else label
+    return _features(table, spec, reading, second)
 
 
 def _columns(table: Table, signature: Signature, reading: Reading) -> tuple[Columns, int | None]:
@@ -64,7 +81,7 @@ def _columns(table: Table, signature: Signature, reading: Reading) -> tuple[Colu
     state = resolve_state(signature, reading.state_pairs, named or [signature.inputs[0].name])
     specs = [spec for spec in signature.inputs if spec.name not in {name for _, name in state}]
     if len(specs) == 1:
-        columns, label = _features(table, specs[0], reading)
+        columns, label = _one_input(table, specs[0], reading)
         return {specs[0]: columns}, label
     if missing := [spec.name for spec in specs if spec.name not in named]:
         raise InputError(
@@ -83,17 +100,36 @@ def _input(chunk: Chunk, spec: TensorSpec, columns: list[int]) -> Array:
     return values.reshape(len(values), *shape)
 
 
+def _describe(table: Table, inputs: Columns, label: int | None) -> str:
+    def listed(columns: Sequence[int]) -> str:
+        names = [repr(table.names[at][:40]) if table.has_header else str(at) for at in columns]
+        if len(names) <= 4:
+            return ", ".join(names)
+        return f"{names[0]}, {names[1]}, ..., {names[-1]} ({len(names):,} columns)"
+
+    taken = sorted(column for columns in inputs.values() for column in columns)
+    rest = sorted(set(range(len(table.names))) - {*taken, label})
+    parts = [f"features {listed(taken)}", "no label" if label is None else f"label {listed([label])}"]
+    return "; ".join(parts + [f"not fed to the model: {listed(rest)}"] * bool(rest))
+
+
 def table_samples(name: str, paths: Sequence[Path], signature: Signature, reading: Reading) -> SampleSet:
     expect = [str(reading.label_column)] if reading.label_column else []
     tables = [open_table(path, None, expect, reading.encoding) for path in paths]
     roles = [_columns(table, signature, reading) for table in tables]
+    assume("columns", _describe(tables[0], *roles[0]))
 
     def read() -> Iterator[NamedArrays]:
         for table, (inputs, label) in zip(tables, roles, strict=True):
+            group = _group_column(table, reading)
+            fed = any(group in columns for columns in inputs.values())
             for chunk in table.chunks():
                 arrays = {spec.name: _input(chunk, spec, columns) for spec, columns in inputs.items()}
                 if label is not None and "label" not in arrays:
                     arrays["label"] = encode_labels(chunk.text(label), reading.class_names)
+                if group is not None and not fed:
+                    name = next(name for name in GROUP_NAMES if table.find(name) == group)
+                    arrays[name] = np.array(chunk.text(group))
                 yield NamedArrays(str(table.path), arrays, is_batch=False)
 
     samples = ArrayReader(signature, reading).samples(name, read)

@@ -1,5 +1,6 @@
 """Saves a model's statistics for later runs."""
 
+from dataclasses import replace
 from typing import Any
 
 from bitwright.calibration import archive
@@ -47,7 +48,8 @@ def calibrate(
         with workspace(progress) as scratch, resolve_model(model, None, request.reading) as source:
             preflight(source, loaded := load(source.onnx, scratch))
             return save(archive.load(files, loaded.fingerprint, scratch), loaded)
-    with open_inputs(model, data, request, progress, preflight) as (source, prepared, split):
+    alone = replace(request, calibrations=())  # the files are merged in, and do not steer the split
+    with open_inputs(model, data, alone, progress, preflight) as (source, prepared, split):
         task = survey(prepared, split, request.metric, settings.batch_size)
         made = stage.calibrate(prepared, split, task, settings)
         if files:

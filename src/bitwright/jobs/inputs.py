@@ -8,6 +8,7 @@ from typing import Any
 import scipy.linalg  # noqa: F401 (loaded now, so that the limit on threads reaches its BLAS)
 from threadpoolctl import threadpool_limits
 
+from bitwright.calibration.archive import observed
 from bitwright.cluster import world
 from bitwright.data.split import Split, open_data
 from bitwright.errors import InputError
@@ -58,5 +59,7 @@ def open_inputs(
                 f"The plan names the layer {min(unknown)!r}, which the model does not have. "
                 "Is it a plan for another model? `bitwright inspect` lists the layers."
             )
-        with open_data(source.data, loaded.signature, source.reading, settings.seed) as split:
+        names = [spec.name for spec in loaded.signature.inputs]
+        saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
+        with open_data(source.data, loaded.signature, source.reading, settings.seed, saved) as split:
             yield source, prepared, split

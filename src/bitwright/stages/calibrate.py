@@ -42,7 +42,8 @@ def calibrate(
     share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
     seen = task.affordable(share, settings.work.calibration)
     feeds = record_feeds(partial(Session.of, prepared.reference, prepared.scratch), seen, task.state)
-    origin = Origin(split.fingerprint, settings.seed, tuple(int(i) for batch in seen for i in batch.ids))
+    ids = np.concatenate([batch.ids for batch in seen])
+    origin = Origin(split.fingerprint, settings.seed, tuple(ids.tolist()), split.keys(ids))
     if len(seen) == len(batches):
         fall_back(__name__, "There is one batch to calibrate on, so plans are tried on that one too.")
     return Calibrated(_collect(prepared, feeds, settings.seed), (origin,), batches[len(seen) :] or batches)
@@ -61,8 +62,9 @@ def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: in
     fits = [sources[layer.source].mean.shape[1] == layer.rows for layer in layers if layer.source in sources]
     if layers and not (fits and all(fits)):
         raise InputError("The calibration does not fit the model's layers. Run `bitwright calibrate` again.")
-    used = {place for origin in ours for place in origin.samples}
-    start = next((i for i, batch in enumerate(split.calibration) if used.isdisjoint(batch.ids.tolist())), 0)
+    fresh = (at for at, batch in enumerate(split.calibration) if split.seen.isdisjoint(batch.ids.tolist()))
+    if (start := next(fresh, None)) is None:
+        fall_back(__name__, "The calibration saw some of every batch that plans are tried on.")
     return replace(found, unseen=split.calibration[start:])
 
 

@@ -89,7 +89,8 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         if isinstance(kernel, MatMulKernel) and kernel.batch_invariant:
             seen = kernel.rounded(inputs["x"].reshape(-1, 150), smoothed.input_of(layers[0]))
             assert relative(found, twin(smoothed, encodings, {"x": seen.reshape(inputs["x"].shape)})) < 5e-4
-        assert made.ByteSize() == pytest.approx(sum(map(recipe.nbytes, layers)), rel=0.02, abs=5000)
+        shared = made.ByteSize() - sum(map(recipe.nbytes, layers))  # codebooks, biases and the graph
+        assert -500 < shared < 5000 + 6000 * recipe.storage.unpacks
         assert oldest_runtime(made) == kernel.since(recipe.storage)
         assert {node.domain for node in made.graph.node} == {"", kernel.domain} or not kernel.domain
         assert not (target.portable and any(node.domain for node in made.graph.node))

@@ -78,6 +78,7 @@ class Editor:
         """The graph that takes new nodes."""
         self._taken = {*self.values, *(node.name for node in self.nodes())}
         self._numbers = itertools.count()
+        self.chains: list[tuple[int, list[Value]]] = []
         self._made: dict[Hashable, Any] = {}
 
     @property
@@ -122,6 +123,17 @@ class Editor:
         if data.nbytes >= INLINE_BYTES:
             return self.stored(data) if self._frugal else self.initializer(ir.Tensor(data))
         return self.once((data.dtype, data.shape, data.tobytes()), lambda: self.initializer(ir.Tensor(data)))
+
+    def deferred(self, size: int) -> Callable[[Array], Value]:
+        """Stores the constants that unfold to `size` weights, which `folding.spread` may hold back."""
+        held: list[Value] = []
+        self.chains.append((size, held))
+
+        def store(array: Array) -> Value:
+            held.append(self.stored(array) if self._frugal else self.initializer(ir.Tensor(array)))
+            return held[-1]
+
+        return store
 
     def node(self, kind: str, inputs: Sequence[Operand], outputs: int, domain: str, **attrs: Any) -> ir.Node:
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from bitwright.graph.prepare import Prepared
 from bitwright.recipes.kernels import conv, floating, lstm, matmul, nbits
@@ -35,7 +36,7 @@ class Recipe:
     kernel: Kernel
 
     @property
-    def bits(self) -> int:
+    def bits(self) -> Any:
         return self.storage.bits
 
     @property

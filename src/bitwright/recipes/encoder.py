@@ -79,7 +79,7 @@ class Encoder:
         if (factors := self.smoothed.factors.get(layer.source)) is not None:
             values, gptq = values * factors[:, None], gptq.rescaled(factors)
         grid = Grid.around(values, self.target.saturates and not layer.depthwise, least)
-        return Matrix(layer, values, gptq, grid, self.target.portable)
+        return Matrix(layer, values, gptq, grid)
 
     def _encode(self, layer: Layer, recipe: Recipe) -> Encoded:
         gptq, mean = self._gptq(layer) if recipe.storage.quantized else (Gptq.none(np.empty(0)), None)

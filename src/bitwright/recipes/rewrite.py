@@ -5,6 +5,7 @@ from dataclasses import replace
 import onnx
 
 from bitwright.graph.editor import Editor
+from bitwright.graph.folding import spread
 from bitwright.recipes.catalog import FLOAT, Choices
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Encoded, Kernel
@@ -38,4 +39,6 @@ def rewrite(
             kernel.write(editor, [encoded], smoothed, alone)
     for kernel, together in joint.items():
         kernel.write(editor, together, smoothed, alone)
+    if encoder.target.folds_in_stages:
+        spread(editor)
     return editor.finish()

@@ -7,6 +7,7 @@ import onnx
 from bitwright.errors import InputError
 from bitwright.graph import protos
 from bitwright.graph.editor import MICROSOFT
+from bitwright.graph.folding import GATED_SINCE
 from bitwright.recipes.catalog import RECIPES, Recipe
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Layer, Settings
@@ -22,6 +23,10 @@ class Target:
     """The oldest ONNX Runtime that must load it."""
     saturates: bool = True
     """Whether its processors may add two int8 products in 16 bits, as x86 does without VNNI."""
+
+    @property
+    def folds_in_stages(self) -> bool:
+        return not self.portable and (self.runtime or GATED_SINCE) >= GATED_SINCE
 
     def admits(self, recipe: Recipe) -> bool:
         in_time = not self.runtime or recipe.kernel.since(recipe.storage) <= self.runtime

@@ -1,192 +1,207 @@
-"""Rounds weights to 2 to 6 bits.
+"""Rounds weights to 2 to 6 bits, in a form that one lookup turns into int8.
 
-A weight is `levels[code] * (MULTIPLIERS[pick] * gain) * unit`: a code for each weight, a searched pick for
-each block of 32 columns in a row, a gain for each row and a unit for each column. Blocks lie along a row, so
-each one's scale is searched after GPTQ has moved its values, whatever order the rows go in.
+Two neighbouring weights of a row share a code: a point of a spiral that fills the plane as a normal
+distribution does, which is a little better than rounding each alone. Each block of 32 weights in a
+row picks one of 16 sizes of the spiral, around the row's own. A weight is then
+`codebook[gain + OFFSETS[pick], code, side] * scale[column]`. Blocks lie along a row, so each one's size is
+searched after GPTQ has moved its values, whatever order the rows go in.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.spatial import KDTree
 
 from bitwright.records import Array
-from bitwright.tensor.kernels.jit import kernel, kernel_with, round_code
+from bitwright.tensor.kernels.jit import inline, kernel_with
+from bitwright.tensor.rounding import to_codes
 from bitwright.weights.gptq import Gptq
-from bitwright.weights.int8 import Grid, room
+from bitwright.weights.int8 import PAIR_LIMIT, Grid, room
 
 BLOCK = 32
-# Set by hand. Signs alternate and the levels are lopsided, so neighbours fit a block in unrelated ways.
-MULTIPLIERS = np.array(
-    [0.4, -0.58, 0.7, -0.78, 0.85, -0.91, 0.97, -1.03, 1.1, -1.18, 1.28, -1.42, 1.65, -2.1, 3, -5], np.float32
-)
-# How far the levels reach below and above zero, in deviations: fitted to weights with moderate tails.
-_REACH = {2: (1.9, 3.0), 3: (2.3, 3.4), 4: (2.4, 3.4), 5: (2.6, 3.6), 6: (2.6, 3.4)}
-_CELLS, _SPAN = 2048, 4.0  # a lookup of the nearest level, far finer than the levels lie
-_USUAL_STEP, _COARSEST_STEP = 0.03, 0.16  # int8 steps in deviations: a peak of 4 or of 20, over 127
-_LEAST_HALF = 2.0**-14
+_PAIRS = BLOCK // 2
+# The spiral's deviation in int8 steps: eight sizes to the octave, from 1/2 to 90. Signs alternate, so that
+# neighbouring sizes fit a block in unrelated ways.
+SIZES = (2.0 ** (np.arange(61) / 8 - 1) * (-1.0) ** np.arange(61)).astype(np.float32)
+OFFSETS = np.array([-11, -7, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 9, 14, 20], np.int32)  # set by hand
+_COVERED = 0.97  # of the distribution that places the points: the best for weights from Student's t to normal
+_SPAN = 4.5  # in deviations: the reach of the lookup of the nearest point
 
 
 @cache
-def levels(bits: int) -> Array:
-    """Spaced as is best for a normal distribution: evenly in the quantiles of one √3 times as wide."""
-    low, high = ndtr(np.array(_REACH[bits]) * (-1, 1) / 3**0.5)
-    shares = low + (high - low) * (np.arange(2**bits) + 0.5) / 2**bits
-    return np.asarray(np.round(3**0.5 * ndtri(shares) * 1024) / 1024, np.float32)
+def spiral_parts(bits: int) -> tuple[Array, ...]:
+    """Small arrays from which a runtime computes `spiral` to the last bit, without a sine.
+
+    Point `a * 2 ** bits + b` is turn `a` times turn `b`, as complex numbers, and its squared radius lies
+    between those of two knots.
+    """
+    steps = np.arange(2**bits)
+    outer, inner = (np.exp(1j * np.pi * (3 - 5**0.5) * steps * pace) for pace in (2**bits, 1))
+    middles, rise = (
+        -4 * np.log1p(-_COVERED * (steps + 0.5) / 2**bits),
+        4 * _COVERED / (2**bits - _COVERED * (steps + 0.5)),
+    )
+    along, across = (np.stack([turn.real, turn.imag], axis=1) for turn in (inner, 1j * inner))
+    real, imaginary, middles, rise = (x[:, None, None] for x in (outer.real, outer.imag, middles, rise))
+    parts = real, along, imaginary, across, middles, rise, (steps[:, None] + 0.5) / 2**bits - 0.5
+    return tuple(part.astype(np.float32) for part in parts)
+
+
+@cache
+def spiral(bits: int) -> Array:
+    """[4 ** bits, 2]: points a golden angle apart, as dense as the root of a normal distribution."""
+    real, along, imaginary, across, middles, rise, place = spiral_parts(bits)
+    return np.asarray((real * along + imaginary * across) * np.sqrt(middles + rise * place)).reshape(-1, 2)
+
+
+@cache
+def codebook(bits: int) -> Array:
+    """int8 [sizes, 4 ** bits, 2]."""
+    return to_codes(spiral(bits) * SIZES[:, None, None], 1, -127, 127).astype(np.int8)
 
 
 @cache
 def _nearest(bits: int) -> Array:
-    """The nearest code for each cell of a fine grid."""
-    centres = ((np.arange(_CELLS) + 0.5) / _CELLS * 2 - 1) * _SPAN
-    return np.asarray(np.searchsorted((levels(bits)[1:] + levels(bits)[:-1]) / 2, centres), np.uint8)
+    """[cells, cells]: the nearest point to each cell of a grid that is far finer than they lie."""
+    cells = min(16 << bits, 512)
+    axis = ((np.arange(cells) + 0.5) / cells * 2 - 1) * _SPAN
+    return np.asarray(
+        KDTree(spiral(bits)).query(np.stack(np.meshgrid(axis, axis, indexing="ij"), -1))[1], np.uint16
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Coded:
-    """Columns are padded to whole blocks."""
-
     bits: int
     codes: Array
-    """[rows, blocks * BLOCK]."""
+    """[rows, blocks, 16]. A row's columns are dealt out to its blocks in runs: see `by_block`."""
     picks: Array
     """[rows, blocks]."""
     gain: Array
-    """float16, for each row."""
-    unit: Array
-    """For each column, in the columns' own order."""
-    step: Array | None = None
-    """For each block of columns: the int8 grid in units, if the weights are rounded on to one."""
-    place: Array | None = None
-    """Where each column went, if they were sorted so that those in a block need about the same step."""
+    """[rows]."""
+    run: int
 
-    def scales(self) -> Array:
-        return np.asarray(MULTIPLIERS[self.picks] * self.gain.astype(np.float32)[:, None])
+    def integers(self, columns: int) -> Array:
+        """int8 [rows, columns]."""
+        sizes = (self.gain[:, None].astype(np.int32) + OFFSETS[self.picks]) << 2 * self.bits
+        pairs = codebook(self.bits).view(np.int16).ravel().take(sizes[..., None] + self.codes)
+        return in_order(pairs.view(np.int8), self.run).reshape(len(pairs), -1)[:, :columns]
 
-    def blocks(self) -> Array:
-        """The levels, by row, block and place in it."""
-        return np.asarray(levels(self.bits)[self.codes].reshape(*self.picks.shape, BLOCK))
+
+def by_block(matrix: Array, run: int) -> Array:
+    """From [rows, columns] to [rows, blocks, BLOCK], giving each block in turn a run of columns."""
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % BLOCK))) if matrix.shape[1] % BLOCK else matrix
+    return padded.reshape(len(matrix), BLOCK // run, -1, run).swapaxes(1, 2).reshape(len(matrix), -1, BLOCK)
+
+
+def in_order(blocks: Array, run: int) -> Array:
+    """Undo `by_block`, from [rows, blocks, any] to [rows, turns, blocks, run]."""
+    return np.ascontiguousarray(blocks.reshape(*blocks.shape[:2], -1, run).swapaxes(1, 2))
+
+
+@inline
+def _code(x: np.float32, y: np.float32, stretch: np.float32, nearest: Array) -> int:
+    middle, last = np.float32(len(nearest) / 2), np.float32(len(nearest) - 1)
+    across = np.uint32(min(max(x * stretch + middle, np.float32(0)), last))
+    return nearest[across, np.uint32(min(max(y * stretch + middle, np.float32(0)), last))]  # type: ignore[no-any-return]
+
+
+@inline
+def _nearest_that_fits(x: np.float32, y: np.float32, points: Array, first: int, second: int) -> int:
+    (left, right), (bottom, top) = room(first), room(second)
+    best, least = 0, np.float32(1e30)
+    for code in range(len(points)):
+        error = (x - points[code, 0]) ** 2 + (y - points[code, 1]) ** 2
+        if error < least and left <= points[code, 0] <= right and bottom <= points[code, 1] <= top:
+            best, least = code, error
+    return best
 
 
 @kernel_with(fastmath=True)
-def _search(values: Array, gain: np.float32, nearest_level: Array, multipliers: Array, picks: Array) -> None:
-    cells = np.empty(BLOCK, np.uint32)
+def _round_row(
+    values: Array, book: Array, nearest: Array, partner: Array, picks: Array, codes: Array, whole: Array
+) -> int:
+    """Fill in [blocks] picks, [blocks * 16] codes and the int8 that they stand for. Returns the gain."""
+    power, peak = np.float32(0), np.float32(0)
+    for value in values:
+        power, peak = power + value * value, max(peak, abs(value))
+    size = max(np.sqrt(power / len(values)), peak / 18, np.float32(0.5))  # the widest pick reaches so far
+    gain = min(max(round(8 * np.log2(size) + 8), 4), len(SIZES) - 1)
     for block in range(len(picks)):
-        x = values[block * BLOCK : (block + 1) * BLOCK]
+        x, start = values[block * BLOCK : (block + 1) * BLOCK], block * BLOCK
         power, peak = np.float32(0), np.float32(0)
         for i in range(BLOCK):
-            power += x[i] * x[i]
-            peak = max(peak, abs(x[i]))
-        typical = np.sqrt(power / BLOCK) / gain
-        widest = max(1.6 * typical, 0.7 * peak / gain, abs(multipliers[1]))
-        best, picks[block] = np.float32(1e30), len(multipliers) - 1
-        for pick in range(len(multipliers)):
-            if not 0.7 * typical <= abs(multipliers[pick]) <= 1.01 * widest:
+            power, peak = power + x[i] * x[i], max(peak, abs(x[i]))
+        typical, least, chosen = np.sqrt(power / BLOCK), np.float32(1e30), -1
+        widest = max(1.4 * typical, 0.55 * peak)
+        for pick in range(len(OFFSETS)):
+            place = gain + OFFSETS[pick]
+            last = pick == len(OFFSETS) - 1 or gain + OFFSETS[pick + 1] >= len(SIZES)
+            if place < 0 or (abs(SIZES[place]) < 0.68 * typical and not last):
                 continue
-            scale = np.float32(multipliers[pick] * gain)
-            stretch = np.float32(_CELLS / 2 / _SPAN) / scale
-            for i in range(BLOCK):
-                cell = min(
-                    max(x[i] * stretch + np.float32(_CELLS / 2), np.float32(0)), np.float32(_CELLS - 1)
-                )
-                cells[i] = np.int32(cell)
-            error = np.float32(0)
-            for i in range(BLOCK):
-                error += (x[i] - nearest_level[cells[i]] * scale) ** 2
-            if error < best:
-                best, picks[block] = error, pick
+            if chosen >= 0 and abs(SIZES[place]) > widest:
+                break
+            stretch, error = np.float32(len(nearest) / 2 / _SPAN) / SIZES[place], np.float32(0)
+            for i in range(_PAIRS):
+                code = _code(x[2 * i], x[2 * i + 1], stretch, nearest)
+                error += (x[2 * i] - book[place, code, 0]) ** 2 + (x[2 * i + 1] - book[place, code, 1]) ** 2
+            if error < least or chosen < 0:
+                least, chosen = error, pick
+            if last:
+                break
+        picks[block], place = chosen, gain + OFFSETS[chosen]
+        points, stretch = book[place], np.float32(len(nearest) / 2 / _SPAN) / SIZES[place]
+        for i in range(0, BLOCK, 2):
+            code, first, second = (
+                _code(x[i], x[i + 1], stretch, nearest),
+                partner[start + i],
+                partner[start + i + 1],
+            )
+            if (
+                max(abs(np.int32(points[code, 0]) + first), abs(np.int32(points[code, 1]) + second))
+                > PAIR_LIMIT
+            ):
+                code = _nearest_that_fits(x[i], x[i + 1], points, first, second)
+            codes[(start + i) // 2], whole[start + i], whole[start + i + 1] = (
+                code,
+                points[code, 0],
+                points[code, 1],
+            )
+    return gain
 
 
-@kernel
-def _gain(values: Array, columns: int, reach: float) -> np.float32:
-    """A row's size, as a number that float16 holds."""
-    power, peak = 0.0, 0.0
-    for value in values:
-        power, peak = power + np.float64(value) ** 2, max(peak, abs(value))
-    fraction, exponent = math.frexp(min(max((power / columns) ** 0.5, peak / reach, _LEAST_HALF), 1e4))
-    return np.float32(math.ldexp(np.rint(fraction * 2048), exponent - 11))
+def column_scales(weights: Array, bits: int, grid: Grid) -> Array:
+    """[columns]: int8 scales that make the columns alike in size, so that one size suits a whole block.
 
-
-@kernel
-def _round_row(
-    values: Array,
-    columns: int,
-    table: Array,
-    nearest: Array,
-    nearest_level: Array,
-    picks: Array,
-    codes: Array,
-) -> tuple[np.float32, Array, Array]:
-    """Fill in the picks and codes. Returns the gain, the blocks' scales and what the codes stand for."""
-    gain = _gain(values, columns, abs(MULTIPLIERS[-1]) * -table[0])
-    _search(values, gain, nearest_level, MULTIPLIERS, picks)
-    scales, restored = np.empty(len(picks), np.float32), np.empty_like(values)
-    for block in range(len(picks)):
-        scales[block] = scale = MULTIPLIERS[picks[block]] * gain
-        for n in range(block * BLOCK, (block + 1) * BLOCK):
-            cell = min(max((values[n] / scale / _SPAN + 1) * (_CELLS / 2), 0.0), _CELLS - 1.0)
-            codes[n] = nearest[int(cell)]
-            restored[n] = table[codes[n]] * scale
-    return gain, scales, restored
-
-
-@kernel
-def _round_to_grid(
-    scales: Array, table: Array, step: Array, partner: Array, codes: Array, whole: Array
-) -> Array:
-    """Round on to int8 as the runtime will, moving a code to the next level until its pair fits."""
-    restored = np.empty(len(codes), np.float32)
-    for n in range(len(codes)):
-        low, high = room(partner[n])
-        divisor = step[n // BLOCK] / scales[n // BLOCK]
-        code = round_code(table[codes[n]], divisor, -128, 127)
-        if not low <= code <= high:
-            above = code > high
-            move = -1 if above == (divisor > 0) else 1
-            while (code > high if above else code < low) and 0 <= codes[n] + move < len(table):
-                codes[n] += move
-                code = round_code(table[codes[n]], divisor, -128, 127)
-        whole[n] = np.int8(code)
-        restored[n] = code * step[n // BLOCK]
-    return restored
-
-
-def _units(weights: Array) -> Array:
-    """Each column's typical size once rows are evened out, so that one multiplier suits a whole block."""
-    squares = np.square(weights / np.float32(max(weights.max(), -weights.min(), 1e-30)))
+    A spiky column needs a coarser scale than its size asks for. All others follow it only as far as pays.
+    """
+    squares = np.square(weights / np.float32(peak := max(weights.max(), -weights.min(), 1e-30)))
     by_row = squares.mean(axis=1)
     by_column = (1 / np.maximum(by_row, 1e-4 * by_row.mean() + 1e-30)) @ squares
-    unit = np.sqrt(by_column * by_row.mean() / len(weights)) * max(weights.max(), -weights.min())
-    return np.asarray(np.maximum(unit, 1e-30), np.float32)
+    size = np.maximum(np.sqrt(by_column * by_row.mean() / len(weights), dtype=np.float64) * peak, 1e-30)
+    live = np.abs(weights).max(axis=0) >= 32 * grid.scale  # the others have a floor for their bias's sake
+    needed = (grid.scale / size)[live] if live.any() else np.ones(1)
+    steps = np.quantile(needed, np.linspace(0, 1, 21))[:, None]
+    tried = np.maximum(needed, steps) ** 2
+    errors = tried.mean(axis=1) * (1.5 * 4.0**-bits * (1 / tried).mean(axis=1) + 1 / 12)
+    return np.asarray(np.maximum(grid.scale, size * steps[errors.argmin()]), np.float32)
 
 
-def round_coded(weights: Array, bits: int, gptq: Gptq, grid: Grid | None = None) -> Coded:
-    """`weights` is [rows, columns]. With a `grid`, GPTQ also makes up for the rounding on to int8."""
-    rows, columns = weights.shape
-    padding = (0, -columns % BLOCK)
-    unit = _units(weights)
-    step = place = None
-    if grid:
-        # A block shares its coarsest step, so one dead or spiky column must not set that for the others.
-        faint = np.abs(weights).max(axis=0) < 32 * grid.scale
-        unit = np.maximum(unit, grid.scale / np.where(faint, _USUAL_STEP, _COARSEST_STEP)).astype(np.float32)
-        order = np.argsort(grid.scale / unit, kind="stable")
-        needed = np.pad((grid.scale / unit)[order], padding, mode="edge")
-        step, place = needed[BLOCK - 1 :: BLOCK] * np.float32(1.02), np.argsort(order)
-    normalised = np.pad((weights / unit).take(order, 1) if grid else weights / unit, ((0, 0), padding))
-    table, nearest = levels(bits), _nearest(bits)
-    tables = table, nearest, table[nearest]
-    codes, whole = np.zeros(normalised.shape, np.uint8), np.zeros(normalised.shape, np.int8)
-    picks, gains = np.zeros((rows, normalised.shape[1] // BLOCK), np.uint8), np.zeros(rows, np.float16)
+def round_coded(weights: Array, bits: int, run: int, gptq: Gptq, grid: Grid) -> Coded:
+    """`weights` is [rows, columns]. GPTQ makes up for the rounding of the points to int8 too."""
+    values = by_block(weights / grid.scale, run).reshape(len(weights), -1)
+    real = by_block(np.ones((1, weights.shape[1]), np.float32), run).ravel()
+    whole, codes = np.zeros(values.shape, np.int8), np.zeros((len(values), values.shape[1] // 2), np.uint16)
+    picks, gains = (
+        np.zeros((len(values), values.shape[1] // BLOCK), np.uint8),
+        np.zeros(len(values), np.uint8),
+    )
+    tables = codebook(bits), _nearest(bits)
 
-    def rounder(row: int, values: Array) -> Array:
-        gains[row], scales, restored = _round_row(values, columns, *tables, picks[row], codes[row])
-        if grid and step is not None:
-            restored = _round_to_grid(scales, table, step, grid.partner(whole, row), codes[row], whole[row])
-        restored[columns:] = 0
-        return restored
+    def rounder(row: int, wanted: Array) -> Array:
+        gains[row] = _round_row(wanted, *tables, grid.partner(whole, row), picks[row], codes[row], whole[row])
+        return np.asarray(whole[row] * real)
 
-    gptq.round(normalised, rounder)
-    return Coded(bits, codes, picks, gains, unit, step, place)
+    gptq.round(values, rounder)
+    return Coded(bits, codes.reshape(*picks.shape, _PAIRS), picks, gains, run)

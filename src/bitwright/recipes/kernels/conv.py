@@ -75,12 +75,13 @@ def _weights(editor: Editor, node: ir.Node, encoded: Encoded, input_scale: float
     layer, weights = encoded.layer, encoded.weights
     assert isinstance(weights, IntegerEncoding)
     codes, zeros = weights.integers_in_layout(editor, layer), np.zeros(layer.columns, np.int8)
-    node.replace_input_with(1, editor.op("DequantizeLinear", codes, weights.scale, zeros, axis=0))
+    node.replace_input_with(1, editor.op("DequantizeLinear", codes, weights.scales(editor), zeros, axis=0))
     if (bias := corrected_bias(editor, layer.sites[0], encoded)) is not None:
         scale = np.float32(input_scale) * weights.scale
         whole = np.clip(np.rint(bias.astype(np.float64) / scale), -(2**30), 2**30).astype(np.int32)
         node.resize_inputs(3)
-        node.replace_input_with(2, editor.op("DequantizeLinear", whole, scale, axis=0))
+        scales = editor.op("Mul", weights.scales(editor), np.float32(input_scale))
+        node.replace_input_with(2, editor.op("DequantizeLinear", whole, scales, axis=0))
 
 
 class StaticConv(Kernel):

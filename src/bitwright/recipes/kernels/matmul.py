@@ -80,16 +80,21 @@ class Static(MatMulKernel):
         even = x if factors is None else editor.once((x, source), lambda: editor.op("Mul", x, 1 / factors))
         quantized = editor.once((even, source, self), lambda: self.quantize(editor, even, seen))
         assert isinstance(weights, IntegerEncoding)
-        return self.multiply(editor, quantized, weights.integers(editor), weights.scale, bias)
+        return self.multiply(editor, quantized, weights, bias)
 
-    def multiply(
-        self, editor: Editor, x: Quantized, weights: Value, scales: Array, bias: Array | None
-    ) -> Product:
+    def multiply(self, editor: Editor, x: Quantized, weights: IntegerEncoding, bias: Array | None) -> Product:
         """The fused operator is written out, since whether the runtime fuses it depends on the neighbours."""
         codes, scale, zero, by_row = x
         inside = (None, bias) if bias is not None and by_row is None else ()
         result = editor.op(
-            "MatMulIntegerToFloat", codes, weights, scale, scales, zero, *inside, domain=MICROSOFT
+            "MatMulIntegerToFloat",
+            codes,
+            weights.integers(editor),
+            scale,
+            weights.scales(editor),
+            zero,
+            *inside,
+            domain=MICROSOFT,
         )
         return (result, None) if by_row is None else (editor.op("Mul", result, by_row), bias)
 
@@ -99,10 +104,11 @@ class StandardStatic(Static):
 
     domain = ""
 
-    def multiply(
-        self, editor: Editor, x: Quantized, weights: Value, scales: Array, bias: Array | None
-    ) -> Product:
-        restored = editor.op("DequantizeLinear", weights, scales, np.zeros(len(scales), np.int8), axis=1)
+    def multiply(self, editor: Editor, x: Quantized, weights: IntegerEncoding, bias: Array | None) -> Product:
+        zeros = np.zeros(len(weights.scale), np.int8)
+        restored = editor.op(
+            "DequantizeLinear", weights.integers(editor), weights.scales(editor), zeros, axis=1
+        )
         return editor.op("MatMul", editor.op("DequantizeLinear", *x[:3]), restored), bias
 
 

@@ -17,7 +17,7 @@ class NBits(MatMulKernel):
     reason = "MatMulNBits suits it better than the int8 kernel"
 
     def since(self, storage: Storage) -> tuple[int, int]:
-        return NBITS_SINCE[storage.bits]
+        return NBITS_SINCE[int(storage.bits)]
 
     def rounded(self, x: Array, seen: Activation) -> Array:
         return NdArrayQTensor.quantize(x, f"q8s,block=1x{BLOCK}").dequantize()

@@ -31,8 +31,6 @@ class Matrix:
     gptq: Gptq
     grid: Grid | None = None
     """The int8 grid that the values must land on, if the kernel reads integers."""
-    portable: bool = False
-    """Runtimes other than ONNX Runtime must be able to fold the nodes."""
 
 
 class Encoding(ABC):
@@ -70,18 +68,21 @@ class IntegerEncoding(Encoding):
     def integers(self, editor: Editor) -> Value:
         """[rows, columns]."""
 
+    def scales(self, editor: Editor) -> Value:
+        return editor.constant(self.scale)
+
     def integers_in_layout(self, editor: Editor, layer: Layer) -> Value:
         return in_layout(editor, layer, self.integers(editor))
 
     def floats(self, editor: Editor) -> Value:
         # Not DequantizeLinear: runtimes keep that for fusing, and would run it on every call.
-        return editor.op("Mul", editor.cast(self.integers(editor)), self.scale)
+        return editor.op("Mul", editor.cast(self.integers(editor)), self.scales(editor))
 
     def columns(self, editor: Editor, indices: Value) -> Value:
         table = editor.once(
             (id(self), "table"), lambda: editor.op("Transpose", self.integers(editor), perm=[1, 0])
         )
-        return scaled_rows(editor, table, editor.constant(self.scale), indices)
+        return scaled_rows(editor, table, self.scales(editor), indices)
 
 
 def scaled_rows(editor: Editor, codes: Value, scale: Value, indices: Value) -> Value:
@@ -100,7 +101,8 @@ def in_layout(editor: Editor, layer: Layer, matrix: Value) -> Value:
 
 @dataclass(frozen=True)
 class Storage(ABC):
-    bits: int
+    bits: float
+    """Whole, unless rows differ."""
     gives: ClassVar[tuple[Form, ...]] = (Form.FLOATS,)
     quantized: ClassVar[bool] = True
     """Whether it holds codes, which are fitted to the calibration set."""
@@ -120,7 +122,7 @@ class Storage(ABC):
     def encode(self, matrix: Matrix) -> Encoding: ...
 
     def recipe_name(self, kernel: str) -> str:
-        return f"{self.bits}bit-{kernel}"
+        return f"{self.bits:g}bit-{kernel}"
 
     def error(self, matrix: Matrix) -> float:
         """The squared error in the layer's output: the pivots say what GPTQ would leave of each row's."""

@@ -60,7 +60,7 @@ class Blocks(Storage):
         return self.bits / 8 + 4 / BLOCK
 
     def nbytes(self, layer: Layer) -> int:
-        return -(-layer.rows // BLOCK) * layer.columns * (BLOCK * self.bits // 8 + 2) + 350
+        return -(-layer.rows // BLOCK) * layer.columns * (BLOCK * int(self.bits) // 8 + 2) + 350
 
     def encode(self, matrix: Matrix) -> Encoding:
-        return InBlocks(*round_blocks(matrix.values, self.bits, matrix.gptq), self.bits)
+        return InBlocks(*round_blocks(matrix.values, int(self.bits), matrix.gptq), int(self.bits))

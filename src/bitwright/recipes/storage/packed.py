@@ -1,12 +1,13 @@
-"""Weights of 2 to 6 bits, with the standard operators that unpack them.
+"""Weights of 2 to 6 bits, with the standard operators that unpack them straight to int8.
 
-Two neighbouring codes make one symbol, stored in planes of 8, 4 and 2 bits, and one Gather turns a symbol
-into both levels. The runtime keeps every step's result until it has folded them all, so planes are stored in
-shapes that need no Reshape, and the chain is as short as it can be.
+One or two codes make a symbol, stored as a byte and the bits left over, and one Gather turns it and its
+block's size into two or four weights. The runtime keeps every step's result until its pass of folding ends,
+and pays for each index and each short broadcast. So the chain is short and narrow, and blocks are dealt
+across a row.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,20 +18,53 @@ from bitwright.recipes.storage.base import Encoding, Form, IntegerEncoding, Matr
 from bitwright.recipes.storage.int8 import ByColumn
 from bitwright.records import Array, Layer
 from bitwright.tensor.packing import pack_bits
-from bitwright.tensor.rounding import to_codes
-from bitwright.weights.codebook import BLOCK, MULTIPLIERS, Coded, levels, round_coded
-from bitwright.weights.int8 import by_column
+from bitwright.weights.codebook import (
+    BLOCK,
+    OFFSETS,
+    SIZES,
+    Coded,
+    column_scales,
+    in_order,
+    round_coded,
+    spiral_parts,
+)
+from bitwright.weights.int8 import Grid, by_column
 
-_PLANES = {4: (4,), 6: (4, 2), 8: (8,), 10: (8, 2), 12: (8, 4)}
+# By width: the weights in a symbol, and its bits beyond a byte.
+_SYMBOLS = {2: (4, 0), 3: (4, 4), 4: (2, 0), 5: (2, 2), 6: (2, 4)}
 # At the lowest widths GPTQ moves weights by much of their size, and layers' errors more than add up.
 # Set by hand, from whole models' losses.
 _OVERLOAD = {2: 2.0, 3: 1.4}
+_POWERS = (2.0 ** (np.arange(-255, 1) / 8)).astype(np.float32)
+_INT32 = ir.DataType.INT32
 Select = Callable[[Array], Value]
 """Stores an array with one entry for each row, and gives the entries that are wanted."""
 
 
+@dataclass(frozen=True, eq=False)
+class _Factors:
+    """Positive numbers, each a byte: rounded up to eight to the octave."""
+
+    codes: Array
+    largest: np.float32
+
+    @classmethod
+    def above(cls, values: Array) -> "_Factors":
+        largest = np.float32(max(values.max(), 1e-27))
+        return cls(np.searchsorted(_POWERS[:-1] * largest, values).astype(np.uint8), largest)
+
+    @property
+    def values(self) -> Array:
+        return np.asarray(_POWERS[self.codes] * self.largest)
+
+    def nodes(self, editor: Editor, select: Select) -> Value:
+        return editor.op(
+            "Mul", editor.op("Gather", _POWERS, editor.cast(select(self.codes), _INT32)), self.largest
+        )
+
+
 def _digits(editor: Editor, bits: int, count: int) -> Value:
-    """A table of every number's `count` digits of `bits` bits, the lowest first: computed, not stored."""
+    """[numbers, count]: every number's digits of `bits` bits, the lowest first. Computed, not stored."""
 
     def make() -> Value:
         numbers = editor.op("Range", np.int32(0), np.int32(2 ** (bits * count)), np.int32(1))
@@ -42,143 +76,154 @@ def _digits(editor: Editor, bits: int, count: int) -> Value:
     return editor.once(("digits", bits, count), make)
 
 
-def _plane(editor: Editor, select: Select, symbols: Array, bits: int, shift: int) -> Value:
-    """Some bits of each symbol, as int32 in their place. The last axes of `symbols` have length 2."""
-    inner = (2,) * {8: 0, 4: 1, 2: 2}[bits]
-    outer = symbols.shape[: symbols.ndim - len(inner)]
-    packed = pack_bits(((symbols >> shift) & (2**bits - 1)).astype(np.uint8).reshape(-1), bits)
-    indices = editor.cast(select(packed.reshape(outer)), ir.DataType.INT32)
-    if not inner:
-        return indices
-
-    def table() -> Value:
-        return editor.reshape(
-            editor.op("Mul", _digits(editor, bits, 8 // bits), np.int32(2**shift)), -1, *inner
+def _codebook(editor: Editor, bits: int) -> Value:
+    """int8 [sizes * symbols, weights in a symbol]."""
+    real, along, imaginary, across, middles, rise, place = spiral_parts(bits)
+    turns = editor.op("Add", editor.op("Mul", real, along), editor.op("Mul", imaginary, across))
+    points = editor.op(
+        "Mul", turns, editor.op("Sqrt", editor.op("Add", middles, editor.op("Mul", rise, place)))
+    )
+    points = editor.op("Round", editor.op("Mul", editor.reshape(points, -1), SIZES[:, None]))
+    book = editor.cast(editor.op("Clip", points, np.float32(-127), np.float32(127)), ir.DataType.INT8)
+    if _SYMBOLS[bits][0] == 4:
+        book = editor.op(
+            "Gather", editor.reshape(book, len(SIZES), -1, 2), _digits(editor, 2 * bits, 2), axis=1
         )
-
-    return editor.op("Gather", editor.once(("plane", bits, shift), table), indices)
-
-
-def _first(editor: Editor, value: Value, columns: int, present: int) -> Value:
-    return value if columns == present else editor.op("Slice", value, ints(0), ints(columns), ints(1))
+    return editor.reshape(book, -1, _SYMBOLS[bits][0])
 
 
-def _levels(editor: Editor, coded: Coded, select: Select, *leading: int) -> Value:
-    """Each weight's level. The axes after `leading` cover one block."""
-    bits = coded.bits
-    pairs = coded.codes[:, ::2] | coded.codes[:, 1::2].astype(np.uint16) << bits
-    symbols, shift = None, 0
-    for width in _PLANES[2 * bits]:
-        plane = _plane(editor, select, pairs.reshape(*leading, BLOCK // 8, 2, 2), width, shift)
-        symbols, shift = plane if symbols is None else editor.op("Add", symbols, plane), shift + width
-    table = editor.once(("levels", bits), lambda: editor.op("Gather", levels(bits), _digits(editor, bits, 2)))
-    return editor.op("Gather", table, symbols)
+def _upper_places(editor: Editor, upper: int) -> Value:
+    """[sizes * 256, symbols in a byte]: from a size and a byte of upper bits to places in the codebook."""
+    sizes = np.arange(len(SIZES), dtype=np.int32)[:, None, None] << upper
+    places = editor.op("Mul", editor.op("Add", _digits(editor, upper, 8 // upper), sizes), np.int32(256))
+    return editor.reshape(places, -1, 8 // upper)
 
 
-def _scales(editor: Editor, coded: Coded, select: Select) -> Value:
-    """The nodes for `coded.scales()`."""
-    rows, blocks = coded.picks.shape
-    padded = np.pad(coded.picks, ((0, 0), (0, blocks % 2)))
-    picks = editor.reshape(_plane(editor, select, padded.reshape(rows, -1, 2), 4, 0), -1, padded.shape[1])
-    multipliers = editor.op("Gather", MULTIPLIERS, _first(editor, picks, blocks, padded.shape[1]))
-    return editor.op("Mul", multipliers, editor.cast(select(coded.gain[:, None])))
+def _columns(editor: Editor, value: Value, wanted: int, present: int) -> Value:
+    value = editor.reshape(value, -1, present)
+    return value if wanted == present else editor.op("Slice", value, ints(0), ints(wanted), ints(1))
+
+
+def _sizes(editor: Editor, coded: Coded, select: Select) -> Value:
+    """[rows, 1, blocks]: each block's size, times 256."""
+    blocks = coded.picks.shape[1]
+    offsets = editor.once("offsets", lambda: editor.op("Gather", 256 * OFFSETS, _digits(editor, 4, 2)))
+    picks = editor.op("Gather", offsets, editor.cast(select(pack_bits(coded.picks, 4)[:, None]), _INT32))
+    if blocks % 2:
+        picks = _columns(editor, picks, blocks, blocks + 1)
+    gain = editor.cast(select(256 * coded.gain.astype(np.uint16)[:, None, None]), _INT32)
+    return editor.op("Add", editor.reshape(picks, -1, 1, blocks), gain)
+
+
+def _unpack(editor: Editor, coded: Coded, columns: int, select: Select, planes: Select) -> Value:
+    """int8 [rows, columns]. `planes` stores the large arrays, and `select` the others."""
+    bits, (width, upper) = coded.bits, _SYMBOLS[coded.bits]
+    symbols = coded.codes if width == 2 else coded.codes[..., ::2] | coded.codes[..., 1::2] << 2 * bits
+    symbols = in_order(symbols, coded.run // width)
+    lead = pack_bits((symbols >> 8).astype(np.uint8).ravel(), upper) if upper else symbols.astype(np.uint8)
+    places = editor.op(
+        "Add", editor.cast(planes(lead.reshape(symbols.shape[:3])), _INT32), _sizes(editor, coded, select)
+    )
+    if upper:
+        places = editor.op(
+            "Gather", editor.once(("upper", upper), lambda: _upper_places(editor, upper)), places
+        )
+        places = editor.op("Add", places, editor.cast(planes(symbols.astype(np.uint8)), _INT32))
+    weights = editor.op("Gather", editor.once(("codebook", bits), lambda: _codebook(editor, bits)), places)
+    return _columns(editor, weights, columns, coded.picks.shape[1] * BLOCK)
+
+
+@dataclass(frozen=True, eq=False)
+class _Integers(IntegerEncoding):
+    coded: Coded
+    by_column: _Factors
+
+    @property
+    def scale(self) -> Array:
+        return self.by_column.values
+
+    def scales(self, editor: Editor) -> Value:
+        return editor.once((id(self), "scales"), lambda: self.by_column.nodes(editor, editor.constant))
+
+    def unpacked(self) -> ByColumn:
+        return ByColumn(by_column(self.coded.integers(len(self.scale)), self.scale))
+
+    def restore(self) -> Array:
+        return np.asarray(self.coded.integers(len(self.scale)) * self.scale)
+
+    def integers(self, editor: Editor) -> Value:
+        def make() -> Value:
+            planes = editor.deferred(self.coded.codes.size * 2)
+            return _unpack(editor, self.coded, len(self.scale), editor.constant, planes)
+
+        return editor.once((id(self), "codes"), make)
 
 
 @dataclass(frozen=True, eq=False)
 class _Floats(Encoding):
-    coded: Coded
+    """With a factor for each row too, so that int8 holds rows of any size."""
+
+    inner: _Integers
+    by_row: _Factors
     offset: Array | None = None
-    """Added to every row: embedding tables have a large common part."""
+    """[columns], added to every row: embedding tables have a large common part."""
 
     def restore(self) -> Array:
-        coded = self.coded
-        values = (coded.blocks() * coded.scales()[..., None]).reshape(coded.codes.shape)
-        values = values[:, : len(coded.unit)] * coded.unit
+        values = self.inner.restore() * self.by_row.values
         return np.asarray(values if self.offset is None else values + self.offset)
 
-    def _decode(self, editor: Editor, select: Select) -> Value:
-        coded, (rows, blocks) = self.coded, self.coded.picks.shape
-        scales = editor.reshape(_scales(editor, coded, select), -1, blocks, 1, 1, 1, 1)
-        values = editor.op("Mul", _levels(editor, coded, select, rows, blocks), scales)
-        values = _first(editor, editor.reshape(values, -1, blocks * BLOCK), len(coded.unit), blocks * BLOCK)
-        values = editor.op("Mul", values, coded.unit)
+    def _finish(self, editor: Editor, values: Value, select: Select) -> Value:
+        values = editor.op("Mul", values, self.by_row.nodes(editor, select))
         return values if self.offset is None else editor.op("Add", values, self.offset)
 
     def floats(self, editor: Editor) -> Value:
-        return self._decode(editor, editor.constant)
+        return self._finish(editor, self.inner.floats(editor), editor.constant)
 
     def rows(self, editor: Editor, indices: Value) -> Value:
         """Only the rows asked for are unpacked, on each call, so the table stays small in memory too."""
-        flat, turns = editor.reshape(indices, -1), iter(range(8))
+        flat, turns, columns = editor.reshape(indices, -1), iter(range(8)), len(self.inner.scale)
 
         def select(array: Array) -> Value:
             return editor.op(
                 "Gather", editor.once((id(self), next(turns)), lambda: editor.constant(array)), flat
             )
 
-        shape = editor.op("Concat", editor.op("Shape", indices), ints(len(self.coded.unit)), axis=0)
+        values = editor.cast(_unpack(editor, self.inner.coded, columns, select, select))
+        values = self._finish(editor, editor.op("Mul", values, self.inner.scales(editor)), select)
         # Reshape reads a 0 as "copy this axis", unless it is told otherwise, which opset 13 cannot do.
         zero: dict[str, Any] = {"allowzero": 1} if editor.opset >= 14 else {}
-        return editor.op("Reshape", self._decode(editor, select), shape, **zero)
-
-
-@dataclass(frozen=True, eq=False)
-class _Integers(IntegerEncoding):
-    coded: Coded
-    step: Array
-    place: Array
-    portable: bool
-    """Spell out the rounding, since other runtimes do not fold QuantizeLinear or take a negative scale."""
-
-    @property
-    def scale(self) -> Array:
-        return np.asarray(self.step[self.place // BLOCK] * self.coded.unit)
-
-    def unpacked(self) -> ByColumn:
-        codes = to_codes(self.coded.blocks(), (self.step / self.coded.scales())[..., None], -128, 127)
-        whole = codes.astype(np.int8).reshape(self.coded.codes.shape).take(self.place, 1)
-        return ByColumn(by_column(whole, self.scale))
-
-    def restore(self) -> Array:
-        return self.unpacked().restore()
-
-    def _unpack(self, editor: Editor) -> Value:
-        coded = self.coded
-        divisors = editor.op("Div", self.step, _scales(editor, coded, editor.constant))
-        values = _levels(editor, coded, editor.constant, coded.picks.size)
-        if self.portable:
-            values = editor.op("Div", values, editor.reshape(divisors, -1, 1, 1, 1, 1))
-            codes = editor.cast(
-                editor.op("Clip", editor.op("Round", values), np.float32(-128), np.float32(127)),
-                ir.DataType.INT8,
-            )
-        else:
-            zeros = editor.op("Expand", np.int8(0), ints(coded.picks.size))
-            codes = editor.op("QuantizeLinear", values, editor.reshape(divisors, -1), zeros, axis=0)
-        place = editor.cast(self.place.astype(np.min_scalar_type(len(self.place))), ir.DataType.INT32)
-        return editor.op("Gather", editor.reshape(codes, *coded.codes.shape), place, axis=1)
-
-    def integers(self, editor: Editor) -> Value:
-        return editor.once((id(self), "codes"), lambda: self._unpack(editor))
+        return editor.op(
+            "Reshape", values, editor.op("Concat", editor.op("Shape", indices), ints(columns), axis=0), **zero
+        )
 
 
 class Packed(Storage):
     gives, unpacks = (Form.FLOATS, Form.INTEGERS), True
 
     def nbytes(self, layer: Layer) -> int:
-        blocks, nodes = -(-layer.columns // BLOCK), 700 + 300 * len(_PLANES[2 * self.bits])
-        return (
-            layer.rows * (blocks * BLOCK * self.bits // 8 + -(-blocks // 2) + 2) + 6 * layer.columns + nodes
+        blocks, nodes = -(-layer.columns // BLOCK), 700 if _SYMBOLS[int(self.bits)][1] else 550
+        by_row = blocks * BLOCK * int(self.bits) // 8 + -(-blocks // 2) + 2 + (not layer.sites)
+        return layer.rows * by_row + layer.columns * (5 if layer.kind == "table" else 1) + nodes
+
+    def _on_grid(self, matrix: Matrix, grid: Grid) -> _Integers:
+        bits, (width, upper) = int(self.bits), _SYMBOLS[int(self.bits)]
+        scales = _Factors.above(column_scales(matrix.values, bits, grid))
+        run = width * (8 // upper if upper else 1)  # the weights that one leading byte serves
+        return _Integers(
+            round_coded(matrix.values, bits, run, matrix.gptq, replace(grid, scale=scales.values)), scales
         )
 
     def encode(self, matrix: Matrix) -> Encoding:
-        if matrix.layer.kind == "table":
-            offset = matrix.values.mean(axis=0)
-            return _Floats(round_coded(matrix.values - offset, self.bits, matrix.gptq), offset)
-        coded = round_coded(matrix.values, self.bits, matrix.gptq, matrix.grid)
-        if coded.step is None or coded.place is None:
-            return _Floats(coded)
-        return _Integers(coded, coded.step, coded.place, matrix.portable)
+        if matrix.grid:
+            return self._on_grid(matrix, matrix.grid)
+        offset = matrix.values.mean(axis=0) if matrix.layer.kind == "table" else None
+        values = matrix.values if offset is None else matrix.values - offset
+        peaks = np.maximum(np.abs(values).max(axis=0), np.float32(1e-30))
+        by_row = _Factors.above(np.sqrt(np.square(values / peaks).mean(axis=1, keepdims=True)))
+        even = replace(
+            matrix, values=values / by_row.values, gptq=matrix.gptq.rescaled(1 / by_row.values[:, 0])
+        )
+        return _Floats(self._on_grid(even, Grid.around(even.values, paired=False)), by_row, offset)
 
     def error(self, matrix: Matrix) -> float:
-        return super().error(matrix) * (_OVERLOAD.get(self.bits, 1) if matrix.layer.sites else 1)
+        return super().error(matrix) * (_OVERLOAD.get(int(self.bits), 1) if matrix.layer.sites else 1)

@@ -1,10 +1,14 @@
-"""Atomic writes: a reader sees the old file or the whole new one, never a part."""
+"""Atomic writes: a reader sees the old file or the whole new one, never a part.
+
+A symbolic link is written through, a file keeps its mode and owner, and a pipe or a device is refused.
+"""
 
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,21 +27,53 @@ def _sibling(path: Path) -> Path:
     return path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.partial")
 
 
+def _status(path: PathLike | int) -> os.stat_result | None:
+    try:
+        return os.stat(path)  # noqa: PTH116 - it may be a descriptor
+    except (OSError, ValueError):
+        return None
+
+
+def _destination(path: Path) -> Path:
+    """The file that a write to `path` replaces, or makes."""
+    try:
+        found = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return Path(os.path.realpath(path))
+    except OSError as error:
+        raise _failure(path, error) from error
+    if stat.S_ISDIR(found.st_mode):
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    streams = filter(None, map(_status, (1, 2) if path.is_symlink() else ()))  # as /dev/stdout is
+    if not stat.S_ISREG(found.st_mode) or any(os.path.samestat(found, stream) for stream in streams):
+        raise InputError(f"{path} is a pipe or a device, which cannot be written atomically. Name a file.")
+    return path.resolve()
+
+
+def check_apart(outputs: Iterable[PathLike], inputs: Iterable[PathLike] = ()) -> None:
+    """Fail if two outputs are one file, or one is an input, under any name."""
+    places: dict[str, PathLike] = {}
+    for path in outputs:
+        if (place := os.path.realpath(path)) in places:
+            raise InputError(f"Two outputs are both {place}. Give each a file of its own.")
+        places[place] = path
+    there = {(found.st_dev, found.st_ino): path for path in places.values() if (found := _status(path))}
+    for source in inputs if there else ():
+        if (found := _status(source)) and (path := there.get((found.st_dev, found.st_ino), "")):
+            raise InputError(f"The output {path} is the input {source}. Choose another output name.")
+
+
 def check_writable(path: PathLike, inputs: Iterable[PathLike] = (), needs_bytes: int = 0) -> None:
     """Fail now, before any long work, if `path` cannot be written or is one of `inputs`."""
-    path = Path(path)
+    path, target = Path(path), _destination(Path(path))
+    check_apart([path], inputs)
     try:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file to write.")
-        for source in map(Path, inputs):
-            if path.exists() and source.exists() and path.samefile(source):
-                raise InputError(f"The output {path} is the input {source}. Choose another output name.")
-        if not path.parent.is_dir():
-            raise OutputError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
-        probe = _sibling(path)
+        if not target.parent.is_dir():
+            raise OutputError(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
+        probe = _sibling(target)
         probe.touch(exist_ok=False)
         probe.unlink()
-        free = shutil.disk_usage(path.parent).free
+        free = shutil.disk_usage(target.parent).free
     except OutputError:
         raise
     except OSError as error:
@@ -49,22 +85,38 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike] = (), needs_bytes:
         )
 
 
+def keep_access(path: Path, before: os.stat_result) -> None:
+    """Give `path` the owner and mode that it had, as far as the user and the file system allow."""
+    for owner in (before.st_uid, -1) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(path, owner, before.st_gid)
+            break
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(before.st_mode))
+
+
 @contextmanager
 def atomic_paths(*paths: PathLike) -> Iterator[tuple[Path, ...]]:
     """Yield a temporary sibling for each path, and move them into place, in order, once all are whole."""
-    targets = [Path(path) for path in paths]
+    targets = [_destination(Path(path)) for path in paths]
+    earlier = [_status(target) for target in targets]
     temporary = tuple(_sibling(target) for target in targets)
     try:
+        for written, before in zip(temporary, earlier, strict=True):
+            if before:  # it may be private
+                written.touch(0o600, exist_ok=False)
         yield temporary
-        for written in temporary:
+        for written, before in zip(temporary, earlier, strict=True):
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
+            if before:
+                keep_access(written, before)
         for written, target in zip(temporary, targets, strict=True):
             written.replace(target)
     except OutputError:
         raise
     except OSError as error:
-        raise _failure(targets[-1], error) from error
+        raise _failure(Path(paths[-1]), error) from error
     finally:
         for written in temporary:
             if os.path.lexists(written):

@@ -88,7 +88,7 @@ def test_a_full_disk_loses_nothing(job, tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_leaves_nothing_behind(job, tmp_path, how):
     before = contents(tmp_path)
     # A test run in the background inherits an ignored SIGINT, unlike a user's terminal.
@@ -103,6 +103,15 @@ def test_an_interrupt_leaves_nothing_behind(job, tmp_path, how):
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
     assert contents(tmp_path) == before
+
+
+def test_nohup_is_respected(job):
+    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)}
+    with subprocess.Popen([*COMMAND, "calibrate", *job[1:4], *job[6:]], **options) as process:
+        assert process.stderr.readline().startswith(b"prepare")
+        process.send_signal(signal.SIGHUP)
+        process.stderr.close()
+    assert process.returncode == 0
 
 
 DIES_WHILE_SAVING = """

@@ -12,8 +12,8 @@ from graphs import Net, error, mlp, write
 import bitwright
 from bitwright import InputError, Plan
 from bitwright.calibration import archive
+from bitwright.graph import save
 from bitwright.scratch import Scratch
-from bitwright.stages import verify
 
 FIXTURES = Path(__file__).with_name("fixtures")
 EIGHT = Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))
@@ -128,7 +128,7 @@ def test_external_data_may_not_leave_the_folder(tmp_path, location):
 
 
 def test_a_hub_cache_works_and_large_models_keep_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(verify, "MAX_FILE_BYTES", 100_000)
+    monkeypatch.setattr(save, "MAX_FILE_BYTES", 100_000)
     external(tmp_path / "blobs")
     snapshot = tmp_path / "snapshots" / "main"
     snapshot.mkdir(parents=True)
@@ -136,8 +136,7 @@ def test_a_hub_cache_works_and_large_models_keep_external_data(tmp_path, monkeyp
         (snapshot / name).symlink_to(Path("..", "..", "blobs", name))
     result = bitwright.quantize(snapshot / "model.onnx", mlp().data(), metric="error", plan=EIGHT)
     out = result.save(tmp_path / "out.onnx")
-    (data,) = tmp_path.glob("out.onnx.*.data")
-    assert out.stat().st_size < data.stat().st_size / 5
+    assert out.stat().st_size < (tmp_path / "out.onnx_data").stat().st_size / 5
     assert error(mlp().model(), out, mlp().data()) < 0.05
 
 

@@ -24,7 +24,7 @@ from bitwright.boost.training import Execution, Training, Watcher, train
 from bitwright.boost.trees import Label, Schema
 from bitwright.cluster import Cluster, world
 from bitwright.errors import BitwrightWarning, InputError
-from bitwright.files import atomic_write, check_writable
+from bitwright.files import atomic_write, check_apart, check_writable
 from bitwright.tables.formats import open_table
 from bitwright.tables.table import Table
 
@@ -74,10 +74,10 @@ def _check(job: TrainingJob, cluster: Cluster) -> None:
         raise InputError(f"The model {job.output} would be LightGBM text. Name it .txt, and add --onnx FILE.")
     if cluster.is_root:
         inputs = [path for path in (job.data, job.validation) if path]
-        for output in filter(None, (job.output, job.checkpoint, job.onnx)):
-            check_writable(output, inputs)
-        if job.onnx and job.onnx.resolve() in (job.output.resolve(), job.checkpoint.resolve()):
-            raise InputError(f"Two outputs are both {job.onnx}. Give the ONNX file a name of its own.")
+        outputs = [path for path in (job.output, job.checkpoint, job.onnx) if path]
+        for output in outputs:
+            check_writable(output)
+        check_apart(outputs, inputs)
 
 
 def _open(path: Path, header: bool | None, expect: Sequence[str], encoding: str | None) -> Table:

@@ -13,6 +13,7 @@ import typer
 
 from bitwright._version import __version__
 from bitwright.cli import boost, checkpoints, examine, quantize
+from bitwright.cli.streams import forgiving
 from bitwright.cli.terminal import complain
 from bitwright.errors import BitwrightError, BitwrightWarning, BudgetError
 
@@ -38,21 +39,40 @@ def _root(
     """Trade numeric precision for size and speed, and measure what the trade cost."""
 
 
-def _interrupt(*_: object) -> NoReturn:
+def _interrupt(number: int, _: object) -> NoReturn:
+    if number != signal.SIGTERM:  # both the terminal and its shell send a hang-up
+        signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt
 
 
-def main() -> None:
-    """Exit with 0 on success, 1 if the budget cannot be kept, and 2 on bad input."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the runtime would leave a session file behind
-    signal.signal(signal.SIGTERM, _interrupt)  # unwind, so that temporary files are removed
-    warnings.simplefilter("always", BitwrightWarning)
-    warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+def _run() -> int | str | None:
     try:
         app(prog_name="bitwright")
+    except SystemExit as end:
+        return end.code
+    except KeyboardInterrupt:
+        return 130
     except BitwrightError as error:
         complain("error", error)
-        sys.exit(1 if isinstance(error, BudgetError) else 2)
+        return 1 if isinstance(error, BudgetError) else 2
     except MemoryError:
         complain("error", "There is not enough memory for this job. Free some, or give smaller samples.")
-        sys.exit(2)
+        return 2
+    return 0
+
+
+def main() -> None:
+    """Exit with 0 on success, 1 if the budget cannot be kept, and 2 on bad input or a failed write."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the runtime would leave a session file behind
+    signal.signal(signal.SIGTERM, _interrupt)  # unwind, so that temporary files are removed
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
+    warnings.simplefilter("always", BitwrightWarning)
+    warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+    with forgiving("stdout") as stdout, forgiving("stderr"):
+        code = _run()
+        sys.stdout.flush()
+        if stdout.error and not isinstance(stdout.error, BrokenPipeError):  # a reader may stop when it likes
+            complain("error", f"Cannot write to stdout: {stdout.error.strerror}. Send it somewhere else.")
+            code = code or 2
+    sys.exit(code)

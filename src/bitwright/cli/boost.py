@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from bitwright.cli.data_flags import Encoding
 from bitwright.cli.flags import with_flags
+from bitwright.cli.streams import stdout_is_lost
 from bitwright.cli.terminal import console, progress_bars
 from bitwright.errors import InputError
 from bitwright.events import listening, report
@@ -162,6 +163,8 @@ def predict(
             text = as_csv(rows)
             text = printable(text, keep_lines=True) if sys.stdout.isatty() else text
             typer.echo(text.encode(errors="replace"), nl=False)
+            if stdout_is_lost():
+                return
 
 
 def register(app: typer.Typer) -> None:

@@ -68,6 +68,11 @@ def having(files: Sequence[Path], *suffixes: str) -> list[Path]:
     return [file for file in files if file.suffix.lower() in suffixes]
 
 
+def sample_files(folder: Path) -> list[Path]:
+    """The files below a folder that some model would read as data."""
+    return having(list_files(folder), ".npz", ".npy", *IMAGE_SUFFIXES, *TABLES, *_TEXTS)
+
+
 def _takes_text(signature: Signature, reading: Reading) -> bool:
     tokens = token_input(signature)
     asked = reading.tokenizer is not None or bool(reading.text_column)

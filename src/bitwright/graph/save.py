@@ -1,13 +1,19 @@
 """Turns a model that leans on the store into one that stands alone, and writes it."""
 
-import hashlib
+import glob
+import secrets
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import EncodeError
 
+from bitwright.errors import InputError
 from bitwright.files import atomic_paths
 from bitwright.graph import protos
+from bitwright.graph.load import MAX_FILE_BYTES
 from bitwright.graph.tensors import INLINE_BYTES
 from bitwright.scratch import PAGE, Scratch
 
@@ -25,31 +31,68 @@ def standalone_bytes(model: onnx.ModelProto) -> int:
     return int(model.ByteSize()) + sum(int(where["length"]) for where in outside)
 
 
+def data_file(path: Path) -> Path:
+    """The name that Optimum and transformers.js ask for."""
+    return path.with_name(f"{path.name}_data")
+
+
+def _in_one_file(model: onnx.ModelProto) -> bytes | None:
+    if sum(len(tensor.raw_data) for tensor in protos.all_tensors(model)) > MAX_FILE_BYTES:
+        return None
+    with suppress(EncodeError, ValueError):  # protobuf's ways of saying that it is too large
+        raw: bytes = model.SerializeToString(deterministic=True)
+        return raw if len(raw) <= MAX_FILE_BYTES else None
+    return None
+
+
 def save(model: onnx.ModelProto, path: Path, external: bool, beside: Mapping[Path, bytes]) -> None:
-    """Write the model and the files `beside` it, all or none. The model is moved into place last."""
-    if not external:
-        contents = {**beside, path: model.SerializeToString(deterministic=True)}
-        with atomic_paths(*contents) as temporary:
-            for target, raw in zip(temporary, contents.values(), strict=True):
-                target.write_bytes(raw)
+    """Write the model and the files `beside` it, all or none. The model is moved into place last.
+
+    Its weights go to a data file only if it is too large for one file, whatever `external` says.
+    """
+    if (raw := _in_one_file(model)) is not None:
+        _write({**beside, path: raw})
         return
-    # Named after its content, a new data file never overwrites the one that an earlier model still needs.
-    digest = hashlib.sha256()
-    for tensor in model.graph.initializer:
-        digest.update(tensor.raw_data)
-    data = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
-    with atomic_paths(data, *beside, path) as (weights, *others, graph):
-        graph.write_bytes(_write_weights(model, weights, data.name).SerializeToString(deterministic=True))
-        for target, raw in zip(others, beside.values(), strict=True):
-            target.write_bytes(raw)
+    data = data_file(path)
+    if link := next(filter(Path.is_symlink, (path, data)), None):
+        raise InputError(f"{link} is a link, and this model needs a data file beside it. Name a plain file.")
+    with atomic_paths(data, path) as (weights, graph):
+        light = _write_weights(model, weights)
+        graph.write_bytes(pointing_at(light, data))
+        if data.exists() and path.exists():
+            # Two files cannot be replaced at once. While they are, `path` is the new model on a third.
+            spare = data.with_name(f"{data.name}.{secrets.token_hex(4)}.spare")
+            _write({spare: weights, **beside, path: pointing_at(light, spare)})
+        else:
+            _write(beside)
+    for spare in path.parent.glob(f"{glob.escape(data.name)}.????????.spare"):
+        spare.unlink()
 
 
-def _write_weights(model: onnx.ModelProto, path: Path, location: str) -> onnx.ModelProto:
+def _write(contents: Mapping[Path, bytes | Path]) -> None:
+    with atomic_paths(*contents) as temporary:
+        for target, raw in zip(temporary, contents.values(), strict=True):
+            if isinstance(raw, Path):
+                shutil.copy(raw, target)  # onnx refuses a data file that is a hard link
+            else:
+                target.write_bytes(raw)
+
+
+def _write_weights(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     light = protos.copy_of(model)
     with path.open("wb") as file:
-        for tensor in light.graph.initializer:
+        for tensor in (tensor for graph in protos.all_graphs(light) for tensor in graph.initializer):
             if len(raw := tensor.raw_data) >= INLINE_BYTES:
                 file.write(bytes(-file.tell() % PAGE))
-                protos.place(tensor, location, file.tell(), len(raw))
+                protos.place(tensor, path.name, file.tell(), len(raw))
                 file.write(raw)
     return light
+
+
+def pointing_at(light: onnx.ModelProto, data: Path) -> bytes:
+    """The file of a model whose external data is all in `data`, beside it."""
+    for tensor in filter(protos.is_external, protos.all_tensors(light)):
+        where = protos.placement(tensor)
+        protos.place(tensor, data.name, int(where["offset"]), int(where["length"]))
+    raw: bytes = light.SerializeToString(deterministic=True)
+    return raw

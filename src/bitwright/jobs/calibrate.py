@@ -9,9 +9,10 @@ from bitwright.cluster import world
 from bitwright.errors import InputError
 from bitwright.events import Progress
 from bitwright.files import PathLike, check_writable
-from bitwright.graph.load import Loaded, load
-from bitwright.jobs.inputs import input_files, open_inputs, workspace
+from bitwright.graph.load import Loaded
+from bitwright.jobs.inputs import load_model, open_inputs, workspace
 from bitwright.jobs.options import Paths, request_of
+from bitwright.jobs.protected import each_file, input_files
 from bitwright.models.sources import Source, resolve_model
 from bitwright.stages import calibrate as stage
 from bitwright.stages.prepare import survey
@@ -36,7 +37,7 @@ def calibrate(
         raise InputError("There is nothing to calibrate on. Give data, or calibration files to merge.")
 
     def preflight(source: Source, loaded: Loaded) -> None:
-        check_writable(out, input_files(data, request, loaded))
+        check_writable(out, each_file(input_files(data, request, loaded)))
         archive.origins(files, loaded.fingerprint)
 
     def save(made: Calibrated, loaded: Loaded) -> dict[str, int]:
@@ -46,7 +47,7 @@ def calibrate(
 
     if data is None:
         with workspace(progress) as scratch, resolve_model(model, None, request.reading) as source:
-            preflight(source, loaded := load(source.onnx, scratch))
+            preflight(source, loaded := load_model(model, source, scratch))
             return save(archive.load(files, loaded.fingerprint, scratch), loaded)
     alone = replace(request, calibrations=())  # the files are merged in, and do not steer the split
     with open_inputs(model, data, alone, progress, preflight) as (source, prepared, split):

@@ -1,8 +1,8 @@
 """Opens what a job works on, and cleans up however it ends."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import scipy.linalg  # noqa: F401 (loaded now, so that the limit on threads reaches its BLAS)
@@ -13,10 +13,11 @@ from bitwright.cluster import world
 from bitwright.data.split import Split, open_data
 from bitwright.errors import InputError
 from bitwright.events import Progress, listening, step
-from bitwright.files import PathLike
 from bitwright.graph.load import Loaded, load
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.options import Request
+from bitwright.jobs.protected import beside_model
+from bitwright.jobs.protected import input_files as input_files
 from bitwright.models.sources import Source, resolve_model
 from bitwright.scratch import Scratch, open_scratch
 from bitwright.stages.prepare import prepare
@@ -33,10 +34,10 @@ def workspace(progress: Progress | None) -> Iterator[Scratch]:
         yield scratch
 
 
-def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, ...]:
-    """What no output may replace."""
-    named = (x for x in (data, request.reading.tokenizer) if isinstance(x, str | os.PathLike))
-    return (*request.calibrations, *named, *loaded.files)
+def load_model(model: Any, source: Source, scratch: Scratch) -> Loaded:
+    """With every file that came with the model among its `files`, after the graph."""
+    loaded = load(source.onnx, scratch)
+    return replace(loaded, files=(*loaded.files, *beside_model(model, source)))
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def open_inputs(
         resolve_model(model, data, request.reading) as source,
     ):
         with step("prepare"):
-            loaded = load(source.onnx, scratch)
+            loaded = load_model(model, source, scratch)
             if preflight and world().is_root:
                 preflight(source, loaded)
             prepared = prepare(loaded, scratch, request.target, settings.keep_float)

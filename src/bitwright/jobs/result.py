@@ -1,15 +1,20 @@
 """What `quantize` returns."""
 
 import json
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from bitwright.files import PathLike, check_writable
-from bitwright.graph.save import save
-from bitwright.models.output_folder import check_folder, write_folder
+from bitwright.errors import InputError
+from bitwright.files import PathLike, atomic_write, check_apart, check_writable, keep_access
+from bitwright.graph.save import data_file, pointing_at, save
+from bitwright.jobs.protected import each_file
+from bitwright.models.output_folder import MODEL, check_folder, write_folder
 from bitwright.models.sources import Source
 from bitwright.recipes.plan import Plan
 from bitwright.records import Reading
@@ -17,19 +22,39 @@ from bitwright.report.html import render_html
 from bitwright.report.summary import summarize
 
 SUFFIXES = (".report.json", ".report.html", ".plan.json")
+_BROWSER_NAME = "model_quantized.onnx"
 
 
 def wants_folder(source: Source, out: PathLike) -> bool:
     return source.folder is not None and Path(out).suffix.lower() != ".onnx"
 
 
+def _is_plan(path: Path) -> bool:
+    with suppress(InputError):
+        return path.is_file() and Plan.load(path) is not None
+    return False
+
+
+def _check_inputs(outputs: Iterable[Path], model: Path, inputs: Iterable[PathLike]) -> None:
+    """The one input that may be rewritten is the plan of the result that is being replaced."""
+    own = Path(f"{model}.plan.json")
+    check_apart((path for path in outputs if path != own or not _is_plan(own)), each_file(inputs))
+
+
 def check_output(source: Source, out: PathLike, inputs: tuple[PathLike, ...], needs_bytes: int) -> None:
     if wants_folder(source, out):
         check_folder(source, out)
+        files = [path for path in Path(out).rglob("*") if path.is_symlink() or not path.is_dir()]
+        if odd := next((path for path in files if path.is_symlink() or not path.is_file()), None):
+            raise InputError(f"{odd} is a link, a pipe or a device. Remove it, or choose another folder.")
+        _check_inputs(files, Path(out, MODEL), inputs)
         return
-    check_writable(out, inputs, needs_bytes)
-    for suffix in SUFFIXES:
-        check_writable(f"{out}{suffix}", inputs)
+    check_writable(out, needs_bytes=needs_bytes)
+    beside = [Path(f"{Path(out)}{suffix}") for suffix in SUFFIXES]
+    for path in beside:
+        check_writable(path)
+    check_apart([out, *beside])
+    _check_inputs([Path(out), *beside, data_file(Path(out))], Path(out), inputs)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +67,7 @@ class Result:
     report: dict[str, Any]
     _source: Source = field(kw_only=True)
     _inputs: tuple[PathLike, ...] = field(kw_only=True)
-    _external: bool = field(kw_only=True)
+    _external: bool = field(kw_only=True, default=False)
 
     def save(self, path: PathLike) -> Path:
         """Write the model, with PATH.report.json, PATH.report.html and PATH.plan.json, and return its path.
@@ -52,8 +77,24 @@ class Result:
         """
         check_output(self._source, path, self._inputs, self.report["size"]["bytes"])
         if wants_folder(self._source, path):
-            return write_folder(self._source, path, self._write)
+            return self._write_folder(Path(path))
         return self._write(Path(path))
+
+    def _write_folder(self, out: Path) -> Path:
+        """A loader asks for the data file that is named after the model, so each name gets its own."""
+
+        def write(path: Path) -> None:
+            if data_file(self._write(path)).exists():
+                shutil.copyfile(data_file(path), data_file(path.with_name(_BROWSER_NAME)))
+
+        earlier = {path: path.stat() for path in (*out.rglob("*"), out) if path.exists()}
+        model = write_folder(self._source, out, write)
+        if (data := data_file(twin := model.with_name(_BROWSER_NAME))).exists():
+            with atomic_write(twin) as file:
+                file.write(pointing_at(onnx.load(model, load_external_data=False), data))
+        for path, status in earlier.items():
+            keep_access(path, status)
+        return model
 
     def _write(self, path: Path) -> Path:
         texts = (

@@ -1,0 +1,51 @@
+"""The files that a job reads, which none of its outputs may replace."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from bitwright.data.sources import sample_files
+from bitwright.files import PathLike
+from bitwright.graph.load import Loaded
+from bitwright.jobs.options import Request
+from bitwright.models.folder import companions
+from bitwright.models.sources import Source
+
+
+def _model_files(folder: Path) -> list[Path]:
+    """The configs, tokenizer and checkpoint in a folder, and the files of sentence-transformers' modules."""
+    files = {path.name: path for path in folder.glob("*")}
+    names = [*companions(list(files)), *(name for name in files if ".safetensors" in name)]
+    return [
+        *(files[name] for name in names),
+        *folder.glob("[0-9]*_*/*.json"),
+        *folder.glob("[0-9]*_*/model.*"),
+    ]
+
+
+def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
+    """What was read with the graph, or to make it."""
+    named = getattr(model, "name_or_path", None) or model
+    given = [Path(x) for x in (named, source.reading.tokenizer) if isinstance(x, str | os.PathLike)]
+    homes = [path if os.path.isdir(path) else path.parent for path in given if os.path.exists(path)]  # noqa: PTH110, PTH112 - a hub id may be too long for a path
+    homes += [home.absolute().parent for home in homes if home.absolute().name == "onnx"]
+    files = (file for home in {*homes, source.folder} if home for file in _model_files(home))
+    return tuple(filter(os.path.isfile, (*given, *files)))
+
+
+def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, ...]:
+    """As whole paths, which still hold after a change of directory. The data may be a folder."""
+    code = request.metric.rpartition(":")[0] if isinstance(request.metric, str) else None
+    listed = [data]
+    if isinstance(data, list | tuple):  # of images, perhaps
+        listed = [x for x in data if isinstance(x, str | os.PathLike) and os.path.isfile(x)]  # noqa: PTH113
+    named = (*request.calibrations, request.plan_file, code, *listed, *loaded.files)
+    paths = (x for x in named if isinstance(x, str | os.PathLike) and os.path.exists(x))  # noqa: PTH110 - a text may be too long for a path
+    return tuple(str(Path(path).absolute()) for path in paths)
+
+
+def each_file(inputs: Iterable[PathLike]) -> Iterator[Path]:
+    """With a folder of data opened out, which is put off until an output is in the way."""
+    for path in map(Path, inputs):
+        yield from sample_files(path) if path.is_dir() else [path]

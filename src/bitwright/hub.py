@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from bitwright.errors import InputError
+from bitwright.events import assume
 
 MAX_CONFIG_BYTES = 256 << 20  # by hand: several times the largest tokenizers
 _ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".onnx", ".json", ".ort", ".pt", ".pth", ".bin", ".safetensors", ".txt")
+
+Choose = Callable[[Sequence[str], Path | None], Sequence[str]]
 
 
 def is_hub_id(name: str) -> bool:
@@ -19,8 +22,11 @@ def is_hub_id(name: str) -> bool:
     return _ID.fullmatch(name) is not None and not name.lower().endswith(_FILE_SUFFIXES)
 
 
-def download(name: str, choose: Callable[[Sequence[str]], Sequence[str]]) -> Path:
-    """Bring the files that `choose` picks from the repository's list to the cache, and give their folder."""
+def download(name: str, *rounds: Choose) -> Path:
+    """Bring the files that each round picks to the cache, and give their folder.
+
+    A round gets the repository's list, and the folder with what the rounds before it have brought.
+    """
     from huggingface_hub import list_repo_files, snapshot_download
 
     repo, _, revision = name.partition("@")
@@ -28,17 +34,30 @@ def download(name: str, choose: Callable[[Sequence[str]], Sequence[str]]) -> Pat
         files = list_repo_files(repo, revision=revision or None)
     except Exception as error:  # which errors the client raises depends on its HTTP library
         logging.getLogger(__name__).info("The hub did not list %s, so the cache is tried: %s", name, error)
-        try:
-            return Path(snapshot_download(repo, revision=revision or None, local_files_only=True))
+        try:  # without patterns, the client wants every file of the repository to be in the cache
+            only: dict[str, Any] = {"local_files_only": True, "allow_patterns": []}
+            cached = Path(snapshot_download(repo, revision=revision or None, **only))
         except Exception:
             raise _unreachable(name, error) from error
-    wanted = [re.sub(r"[*?[]", r"[\g<0>]", file) for file in choose(files)]
-    if not wanted:
+        assume("files", f"those of {name} that are in the cache, since the hub did not list them")
+        return cached
+    folder = None
+    for choose in rounds:
+        if wanted := [re.sub(r"[*?[]", r"[\g<0>]", file) for file in choose(files, folder)]:
+            try:  # the folder is named after its commit, so all rounds are of the same one
+                commit = folder.name if folder else revision or None
+                folder = Path(snapshot_download(repo, revision=commit, allow_patterns=wanted))
+            except Exception as error:
+                raise _unreachable(name, error) from error
+    if folder is None:
         raise InputError(f"{name} has none of the files that are needed. Check the name.")
-    try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=wanted))
-    except Exception as error:
-        raise _unreachable(name, error) from error
+    return folder
+
+
+def repository_of(folder: Path) -> str | None:
+    """OWNER/NAME, if this is a snapshot in the hub's cache."""
+    kind, *parts = folder.parent.parent.name.split("--")
+    return "/".join(parts) if (kind, folder.parent.name, len(parts)) == ("models", "snapshots", 2) else None
 
 
 def _unreachable(name: str, error: Exception) -> InputError:
@@ -74,15 +93,3 @@ def read_config(path: Path) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise InputError(f"{path} is not a JSON object. Fetch or save it again.")
     return value or {}
-
-
-def length_limit(folder: Path) -> int | None:
-    """The most tokens that the model takes, by the strictest of its files."""
-    config = read_config(folder / "config.json")
-    limits = (
-        read_config(folder / "sentence_bert_config.json").get("max_seq_length"),
-        read_config(folder / "tokenizer_config.json").get("model_max_length"),
-        config.get("max_position_embeddings"),
-        config.get("n_positions"),
-    )
-    return min((limit for limit in limits if isinstance(limit, int) and 2 <= limit < 1 << 30), default=None)

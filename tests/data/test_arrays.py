@@ -303,7 +303,7 @@ def test_timing_inputs_and_a_step_of_decoding():
 @pytest.mark.parametrize(
     "options",
     [
-        {"pooling": "max"},
+        {"pooling": "median"},
         {"max_length": 0},
         {"resize": 10**6},
         {"std": 0},

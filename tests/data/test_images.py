@@ -74,6 +74,14 @@ def test_a_copy_under_another_name_has_the_same_key(suffix, tmp_path):
         assert keys[0] == keys[2] != keys[1]
 
 
+def test_folders_are_not_numbered_in_order_once_one_names_a_class(tmp_path):
+    for shade, name in enumerate(("cat", "dgo", "fox")):
+        (tmp_path / name).mkdir()
+        for number in range(4):
+            Image.new("RGB", (9, 9), (shade, number, 0)).save(tmp_path / name / f"{number}.png")
+    assert in_order(read(tmp_path, BYTES, class_names=["fox", "dog", "cat"]))[::4] == ["cat", "dgo", "fox"]
+
+
 def test_unknown_preprocessing_is_said_and_a_wrong_size_refused():
     with pytest.warns(BitwrightWarning, match="--mean"):
         first(Image.fromarray(PIXELS), SQUARE)

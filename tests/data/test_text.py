@@ -19,6 +19,7 @@ from data.samples import (
 )
 
 from bitwright import BitwrightWarning, InputError
+from bitwright.data.labels import encode_labels
 
 TEXTS = sentences(40)
 LABELS = [number % 2 for number in range(40)]
@@ -141,6 +142,11 @@ def test_equal_texts_share_a_key_and_a_querys_pairs_a_group(bert):
     decoder = takes(*decoder.inputs, spec("past.0", "N", 2, "P", 4), gives=decoder.outputs)
     windows = sample_set(["w1 w2 w3 w4 w5 w6"] * 3, decoder, tokenizer=bert, max_length=4)
     assert (windows.keys == windows.keys[0]).tolist() == [True, False] * 3
+
+
+def test_a_label_of_minus_one_is_not_mistaken_for_a_missing_one():
+    np.testing.assert_array_equal(encode_labels(["-1", "", "1"], ()), [-1, np.nan, 1])
+    np.testing.assert_array_equal(encode_labels(["0", "", "1"], ()), [0, -1, 1])
 
 
 def test_refusals(bert, tmp_path):

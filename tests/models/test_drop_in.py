@@ -15,8 +15,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from models.tiny import outputs
 
+import bitwright
 from bitwright.data.tokenizer import Tokenizer
+from bitwright.hub import download
+from bitwright.models.folder import companions
 
 pytestmark = pytest.mark.heavy
 
@@ -105,6 +109,24 @@ def test_sentence_transformers(folder, ours):
     pytest.importorskip("optimum.onnxruntime")
     model = pytest.importorskip("sentence_transformers").SentenceTransformer(str(folder), backend="onnx")
     assert cosines(model.encode(ASKED), ours).min() > 0.9999
+
+
+def test_sentence_transformers_runs_dense_modules_as_they_were_measured(tmp_path):
+    pytest.importorskip("optimum.onnxruntime")
+    library = pytest.importorskip("sentence_transformers")
+    home, wanted = tmp_path / "dense", lambda files, _: [*companions(files), "onnx/model.onnx"]
+    first = library.models.Transformer(str(download("Xenova/all-MiniLM-L6-v2", wanted)), backend="onnx")
+    modules = [
+        first,
+        library.models.Pooling(384, "max"),
+        library.models.Dense(384, 64),
+        library.models.Normalize(),
+    ]
+    library.SentenceTransformer(modules=modules).save_pretrained(str(home), create_model_card=False)
+    bitwright.quantize(home, SENTENCES, effort="quick", keep_float="sentence_head/*").save(tmp_path / "out")
+    found = [row["sentence_embedding"] for row in outputs(tmp_path / "out", ASKED * 2, samples_per_run=1)[0]]
+    model = library.SentenceTransformer(str(tmp_path / "out"), backend="onnx")
+    np.testing.assert_allclose(model.encode(ASKED * 2, batch_size=1), found, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "q8"])  # its defaults under Node and in a browser

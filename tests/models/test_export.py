@@ -8,25 +8,16 @@ import warnings
 import numpy as np
 import onnxruntime
 import pytest
-from data.samples import in_order, read, spec, takes
-from PIL import Image
+from data.samples import bert_folder, ids_of, in_order, read, sentences, spec, takes
+from models.tiny import TEXT, edit, outputs
 
 from bitwright import BitwrightWarning, InputError
-from bitwright.models.folder import fill_reading
 from bitwright.models.sources import resolve_model
 from bitwright.records.reading import Reading
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:There are only", "ignore:The longest")]
 
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def transformers(torch):
-    return pytest.importorskip("transformers")
+TEXTS = sentences(12)
 
 
 @pytest.mark.parametrize("form", ["loader", "generator"])
@@ -87,15 +78,71 @@ def test_a_folders_own_code_is_never_run(transformers, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.filterwarnings("ignore:There are only")
-@pytest.mark.parametrize("kind", ["ConvNext", "ViT", "CLIP"])
-def test_pixels_match_those_of_transformers(kind, transformers, tmp_path):
-    name = f"{kind}ImageProcessor"
-    options = {"size": {"shortest_edge": 224}} if kind == "ConvNext" else {}
-    processor = (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name))(**options)
-    processor.save_pretrained(tmp_path)
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 457, 3), np.uint8))
-    batch = read([image] * 4, takes(spec("x", "N", 3, 224, 224)), **vars(fill_reading(Reading(), tmp_path)))[
-        0
-    ]
-    np.testing.assert_allclose(batch.inputs["x"][0], processor(image)["pixel_values"][0], atol=1e-5)
+def assert_rows(found, name, wanted):
+    for row, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(row[name][: len(theirs)], theirs.detach(), atol=1e-3)
+
+
+def alone(torch, model, name):
+    """Each text's output, with no padding."""
+    return [model.eval()(torch.tensor([[2, *ids_of(text), 3]]))[name][0] for text in TEXTS]
+
+
+def test_weights_that_would_be_random_are_refused(transformers, tmp_path):
+    transformers.BertModel(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path)
+    for changes, named in (
+        ({"architectures": ["BertForSequenceClassification"]}, "classifier.weight"),
+        ({"architectures": ["BertModel"], "num_hidden_layers": 2}, "encoder.layer.1"),
+        ({"num_hidden_layers": 1, "intermediate_size": 8}, "intermediate.dense"),
+        ({"architectures": ["BertForMyTask"]}, "BertForMyTask"),
+    ):
+        edit(tmp_path / "config.json", **changes)
+        with pytest.raises(InputError, match=named), resolve_model(tmp_path, None, Reading()):
+            pass
+
+
+def test_a_head_is_not_dropped_for_want_of_its_name(transformers, tmp_path):
+    transformers.BertForTokenClassification(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path)
+    edit(tmp_path / "config.json", architectures=None)
+    with pytest.raises(InputError, match=r"classifier\.weight"), resolve_model(tmp_path, None, Reading()):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "names"),
+    [
+        ("CLIPTextModelWithProjection", {"eos_token_id": 3, "pad_token_id": 0}, ["text_embeds"]),
+        ("BertForPreTraining", {}, ["prediction_logits", "seq_relationship_logits"]),
+        ("DPRQuestionEncoder", {}, ["pooler_output"]),
+        ("GPT2ForSequenceClassification", {"pad_token_id": 4}, ["logits"]),
+        ("GPT2ForSequenceClassification", {}, ["logits"]),
+    ],
+)
+def test_the_named_class_gives_its_own_outputs(kind, config, names, torch, transformers, tmp_path):
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(**TEXT, **config))
+    model.save_pretrained(bert_folder(tmp_path, tokenizer_class="BertTokenizer"), max_shard_size="5KB")
+    found, _ = outputs(tmp_path, TEXTS)
+    assert list(found[0]) == names
+    for name in names:
+        assert_rows(found, name, alone(torch, model, name))
+
+
+def test_a_text_tower_that_reads_its_padding(torch, transformers, tmp_path):
+    model = transformers.SiglipTextModel(transformers.SiglipTextConfig(**TEXT, max_position_embeddings=20))
+    model.save_pretrained(bert_folder(tmp_path, tokenizer_class="BertTokenizer"))
+    tokenizer = transformers.BertTokenizerFast.from_pretrained(tmp_path)
+    ids = tokenizer(TEXTS, padding="max_length", max_length=20, return_tensors="pt")["input_ids"]
+    assert_rows(outputs(tmp_path, TEXTS)[0], "pooler_output", model.eval()(ids).pooler_output)
+
+
+def test_a_subclass_gives_what_its_forward_returns(torch, transformers, tmp_path):
+    class Reranker(transformers.GPT2LMHeadModel):
+        def forward(self, input_ids, attention_mask=None):
+            logits = super().forward(input_ids, attention_mask=attention_mask, use_cache=False).logits
+            return {"score": logits[:, 1, 7:8] - logits[:, 1, 8:9]}
+
+    model = Reranker(transformers.GPT2Config(**TEXT))
+    found, reading = outputs(model, TEXTS, tokenizer=bert_folder(tmp_path))
+    assert_rows(found, "score", alone(torch, model, "score"))
+    assert reading.model_config["architectures"] == ["GPT2LMHeadModel"]

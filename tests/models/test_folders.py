@@ -4,12 +4,15 @@ import errno
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from data.samples import VOCABULARY, bert_folder
+from huggingface_hub import ModelCard
+from models.tiny import edit, put
 from onnx import TensorProto, helper
 
 from bitwright import InputError, OutputError
@@ -26,11 +29,6 @@ MODEL = helper.make_model(
         *([helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", 4])] for name in "xy"),
     )
 )
-
-
-def put(path, value):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(value))
 
 
 def contents(folder):
@@ -169,6 +167,40 @@ def test_a_failed_write_leaves_everything_as_it_was(fault, raised, source, tmp_p
     with pytest.raises(raised):
         write_folder(source, tmp_path / "out", fail)
     assert (contents(tmp_path), sorted(tmp_path.iterdir())) == before
+
+
+def test_hints_to_transformers_js_name_only_files_that_are_written(folder, source, tmp_path):
+    kept = {"free_dimension_overrides": {"batch_size": 1}}
+    stale = {"dtype": "q4f16", "use_external_data_format": {"model.onnx": 2}}
+    edit(folder / "config.json", **{"transformers.js_config": kept | stale})
+    for suffix, more in (("", {}), ("_data", {"dtype": "fp32", "use_external_data_format": True})):
+        write_folder(
+            source, tmp_path / "out", lambda path, end=suffix: (path.touch(), Path(f"{path}{end}").touch())
+        )
+        config = json.loads((tmp_path / "out/config.json").read_text())
+        assert (config["transformers.js_config"], config["max_position_embeddings"]) == (kept | more, 512)
+
+
+def test_the_card_gives_the_result_and_claims_none_of_the_float_models(folder, source, tmp_path):
+    (folder / "README.md").write_text("---\nlicense: mit\nmodel-index:\n- name: tiny\n---\nIt scores 91.3.\n")
+    report = json.loads((Path(__file__).parents[1] / "report/fixtures/report_v1.json").read_text())
+    report["assumed"] = {"prompt": "<img src=x> | [a](b)\n# c", "columns": "text 'private'"}
+    cached = shutil.copytree(folder, tmp_path / "models--owner--tiny/snapshots/abc")
+    named = replace(source, folder=cached)
+    write_folder(
+        named, tmp_path / "out", lambda path: (path.touch(), put(Path(f"{path}.report.json"), report))
+    )
+    card = ModelCard.load(tmp_path / "out/README.md")
+    assert card.data.to_dict() == {
+        "license": "mit",
+        "tags": ["onnx", "quantized"],
+        "base_model": "owner/tiny",
+        "base_model_relation": "quantized",
+    }
+    ours, theirs = card.text.split("## The card of the float model")
+    assert f"| {report['accuracy']['drop']:.2f}% on " in ours
+    assert "| Prompt | &lt;img src=x&gt; \\| \\[a\\](b) # c |" in ours
+    assert ("91.3" in ours, "private" in ours, "It scores 91.3." in theirs) == (False, False, True)
 
 
 def test_a_users_own_files_are_never_replaced(folder, source, tmp_path):

@@ -30,6 +30,7 @@ def data_flags(
     pooling: Annotated[
         str | None, option("Of token vectors: mean, cls, last, max or weighted.", "HOW")
     ] = None,
+    prompt: Annotated[str | None, option("Put before each text; or a prompt's name.", "TEXT")] = None,
     resize: Annotated[str | None, option("The images' shorter side, or both sides.", "N|HxW")] = None,
     crop: Annotated[str | None, option("Keep this much of each image's centre.", "N|HxW")] = None,
     letterbox: Annotated[bool, Option("--letterbox", help="Fit each whole image, and pad it.")] = False,

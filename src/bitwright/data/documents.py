@@ -1,6 +1,5 @@
 """Texts and their labels, from plain files and tables."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from bitwright.data.labels import label_column
 from bitwright.data.roles import quoted
 from bitwright.data.tokenizer import Text
 from bitwright.errors import InputError
+from bitwright.events import assume
 from bitwright.records import Reading
 from bitwright.tables.formats import SUFFIXES, open_table
 from bitwright.tables.table import Table
@@ -57,7 +57,9 @@ class _TableRows:
         if self.label is None and len(others) == 1:
             cells = table.text(others[0], _SAMPLE_ROWS)
             self.label = others[0] if 2 <= len(set(cells)) <= len(cells) / 2 else None
-        logging.getLogger(__name__).info("%s: text in column %s, label in %s", path, self.columns, self.label)
+        names = [repr(name) if table.has_header else str(at) for at, name in enumerate(table.names)]
+        label = "no label" if self.label is None else f"label {names[self.label]}"
+        assume("columns", f"text {' with '.join(names[column] for column in self.columns)}; {label}")
 
     def __iter__(self) -> Iterator[Document]:
         for chunk in self.table.chunks():

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bitwright.data.labels import encode_labels
+from bitwright.data.labels import class_numbers, encode_labels
+from bitwright.data.own_processor import own_processor
 from bitwright.data.preprocessing import Preprocessor, image_input, load_image
 from bitwright.data.roles import fixed
 from bitwright.data.samples import SampleSet, Unit, content_key
 from bitwright.errors import InputError
+from bitwright.events import assume
 from bitwright.records import Array, Reading, Signature, Tensors
 
 Images = Sequence[Path | Image.Image]
@@ -28,8 +30,12 @@ def folder_labels(root: Path, files: Sequence[Path], signature: Signature, readi
     if any(file.parent == root for file in files) or len(set(names)) < 2:
         return None
     labels = encode_labels(names, reading.class_names)
-    if labels.dtype.kind == "U" and any(fixed(spec, -1) == len(set(names)) for spec in signature.outputs):
+    one_each = any(fixed(spec, -1) == len(set(names)) for spec in signature.outputs)
+    # Once a folder bears a class's name, the order of the others says nothing.
+    if labels.dtype.kind == "U" and one_each and class_numbers(set(names), reading.class_names) == {}:
+        assume("labels", "the sub-folders, as classes in sorted order")
         return np.unique(names, return_inverse=True)[1]
+    assume("labels", "the names of the sub-folders")
     return labels
 
 
@@ -75,11 +81,23 @@ def image_samples(
     if other := next((mask.name for mask in masks if mask.name != "pixel_mask"), None):
         raise InputError(f"Images cannot fill the model's input {other!r}. Give all its inputs in a .npz.")
     preprocessor, notes = Preprocessor(spec, reading), []
-    if spec.dtype.kind == "f" and (reading.mean, reading.std, reading.pixel_scale) == (None, None, None):
+    # A model that takes bytes scales them itself, which a library's processor would have done already.
+    own = own_processor(reading.image_processor) if spec.dtype.kind == "f" else None
+    assume("preprocessing", own.name if own else preprocessor.describe())
+    if spec.dtype.kind == "f" and not own and (reading.mean, reading.std, reading.pixel_scale) == (None,) * 3:
         notes.append(
             "Nothing says how the model wants its pixels, so they are RGB from 0 to 1. "
             "If it was trained otherwise, give --mean and --std; --mean 0 says that this is right."
         )
+
+    def prepared(image: Image.Image) -> dict[str, Array]:
+        if own is None:
+            return {spec.name: preprocessor.fit(image)}
+        made = own(image)
+        pixels = made.pop("pixel_values").transpose(1, 2, 0)
+        preprocessor.check_size(pixels.shape[:2])
+        fitting = [x for x in masks if x.name in made and fixed(x, 1) in (None, len(pixels))]
+        return {spec.name: pixels} | {mask.name: made[mask.name].astype(mask.dtype) for mask in fitting}
 
     def fetch(numbers: Sequence[int], quiet: bool = False) -> Iterator[tuple[int, Unit]]:
         faults = []
@@ -89,16 +107,18 @@ def image_samples(
             except InputError as error:
                 faults.append(str(error))
                 continue
-            pixels, label = preprocessor.fit(image), None if labels is None else labels[number : number + 1]
-            yield number, Unit({spec.name: pixels}, label, pixels.shape)
+            inputs, label = prepared(image), None if labels is None else labels[number : number + 1]
+            yield number, Unit(inputs, label, inputs[spec.name].shape)
         if faults and not quiet:
             notes.append(f"Skipped {len(faults):,} of the images. {faults[0]}")
 
     def collate(units: Sequence[Tensors]) -> Tensors:
-        pixels = np.stack([unit[spec.name] for unit in units])
-        inputs = {spec.name: preprocessor.normalize(pixels)}
+        inputs = {key: np.stack([unit[key] for unit in units]) for key in units[0]}
+        pixels = inputs[spec.name]
+        inputs[spec.name] = preprocessor.arrange(pixels) if own else preprocessor.normalize(pixels)
         for mask in masks:
-            inputs[mask.name] = np.ones([fixed(mask, at) or pixels.shape[at] for at in range(3)], mask.dtype)
+            shape = [fixed(mask, at) or pixels.shape[at] for at in range(3)]
+            inputs.setdefault(mask.name, np.ones(shape, mask.dtype))
         return inputs
 
     tried = [unit.inputs[spec.name].nbytes for _, unit in fetch(range(min(len(images), 4)), quiet=True)]

@@ -1,11 +1,13 @@
 """One image file as the pixels that a model takes."""
 
+import math
 import warnings
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from bitwright.data.processor_config import is_timm
 from bitwright.data.roles import fixed
 from bitwright.errors import InputError
 from bitwright.records import MAX_SIDE, Array, Reading, Signature, TensorSpec
@@ -64,6 +66,41 @@ class Preprocessor:
             raise InputError(f"An image would be resized to {size[1]} by {size[0]}, which is over the limit.")
         return image.resize(size, Image.Resampling[(self.reading.resample or "bilinear").upper()])
 
+    def _by_shorter_side(self, image: Image.Image, side: float) -> tuple[int, int]:
+        """Rounded as transformers and torchvision do."""
+        short, long = sorted(image.size)
+        side = min(side, (self.reading.longest_side or np.inf) * short / long)
+        sides = round(side), long if round(side) == short else int(side * long / short)
+        return sides if image.height <= image.width else sides[::-1]
+
+    def check_size(self, found: tuple[int, ...]) -> None:
+        if any(side not in (None, size) for side, size in zip(self.sides, found, strict=True)):
+            height, width = (side or "any" for side in self.sides)
+            raise InputError(
+                f"The images come out {found[0]} by {found[1]}, and the model takes {height} by {width}. "
+                "Change --resize or --crop."
+            )
+
+    def describe(self) -> str:
+        reading = self.reading
+        sizes = {"letterbox" if reading.letterbox else "resize": reading.resize, "crop": reading.crop}
+        steps = [f"{k} {'x'.join(map(str, np.ravel(size)))}" for k, size in sizes.items() if size]
+        steps = steps or ["letterbox" if reading.letterbox else "resize to what the model fixes"]
+        steps += [
+            reading.resample or "bilinear",
+            "grey" if self.mode == "L" else reading.channel_order or "rgb",
+        ]
+        if self.spec.dtype.kind == "f":
+            numbers = {
+                "scale": reading.pixel_scale or 1 / 255,
+                "mean": reading.mean or 0,
+                "std": reading.std or 1,
+            }
+            steps += [
+                f"{k} {' '.join(f'{x:.3g}' for x in np.ravel(values))}" for k, values in numbers.items()
+            ]
+        return ", ".join(steps)
+
     def fit(self, image: Image.Image) -> Array:
         """[height, width, channels], as bytes."""
         (height, width), resize, crop = self.sides, self.reading.resize, self.reading.crop
@@ -77,8 +114,7 @@ class Preprocessor:
             image = Image.new(self.mode, (wide, tall), (_LETTERBOX_GREY,) * len(self.mode))
             image.paste(inner, ((wide - inner.width) // 2, (tall - inner.height) // 2))
         elif isinstance(resize, int):
-            scale = min(resize / min(image.size), (self.reading.longest_side or np.inf) / max(image.size))
-            image, crop = self._scaled(image, image.height * scale, image.width * scale), crop or frame
+            image, crop = self._scaled(image, *self._by_shorter_side(image, resize)), crop or frame
         elif target := resize or (None if crop else frame):
             image = self._scaled(image, *both_sides(target))
         elif not crop and (height or width):
@@ -86,13 +122,10 @@ class Preprocessor:
             image = self._scaled(image, image.height * scale, image.width * scale)
         if crop:
             tall, wide = both_sides(crop)
-            left, top = (image.width - wide) // 2, (image.height - tall) // 2
+            half = round if is_timm(self.reading.image_processor) else math.floor  # torchvision rounds
+            left, top = half((image.width - wide) / 2), half((image.height - tall) / 2)
             image = image.crop((left, top, left + wide, top + tall))
-        if height not in (None, image.height) or width not in (None, image.width):
-            raise InputError(
-                f"The images come out {image.height} by {image.width}, and the model takes {height or 'any'} "
-                f"by {width or 'any'}. Change --resize or --crop."
-            )
+        self.check_size((image.height, image.width))
         return np.asarray(image).reshape(image.height, image.width, -1)
 
     def normalize(self, pixels: Array) -> Array:
@@ -103,5 +136,9 @@ class Preprocessor:
             given = (reading.mean or 0, reading.std or 1)
             mean, std = (np.array(values, np.float32, ndmin=1)[: pixels.shape[-1]] for values in given)
             pixels = (pixels * np.float32(reading.pixel_scale or 1 / 255) - mean) / std
+        return self.arrange(pixels)
+
+    def arrange(self, pixels: Array) -> Array:
+        """From [images, height, width, channels] to the model's axes and type."""
         pixels = pixels.transpose(0, 3, 1, 2) if self.channels_first else pixels
         return np.ascontiguousarray(pixels, self.spec.dtype)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from bitwright.errors import InputError
 from bitwright.records import Array, Signature, Tensors, TensorSpec
 
+PAIR_SCORE = "pair_score"  # the output that a language model gains when it is a reranker
 _CACHE = re.compile(r"(past_key_values?|past_(key|value)s?|past|present\w*?)[._]\d+")
 _SEGMENTS = ("token_type_ids", "segment_ids", "token_type")
 _LEAST_VOCABULARY = 32  # by hand: a narrower output for each token is taken for tags

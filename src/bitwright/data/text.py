@@ -1,20 +1,22 @@
 """Text as a model's inputs: one sample a text for encoders, windows of the running text for decoders."""
 
 import hashlib
-import logging
 from array import array as packed
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from bitwright.data.casts import cast
 from bitwright.data.documents import Corpus
 from bitwright.data.labels import encode_labels
-from bitwright.data.roles import fixed, is_cache, is_derived, is_segments, token_input, vocabulary
+from bitwright.data.roles import PAIR_SCORE, fixed, is_cache, is_derived, is_segments, token_input, vocabulary
 from bitwright.data.samples import SampleSet, Unit, content_key
 from bitwright.data.tokenizer import Text, Tokenizer
+from bitwright.data.tokenizer_files import position_limit
 from bitwright.errors import InputError
+from bitwright.events import assume
 from bitwright.records import Array, Reading, Signature, Tensors
 
 _WINDOW = 128  # tokens. By hand: context against the size of a decoder's logits
@@ -40,7 +42,26 @@ class _TokenInputs:
         if reading.tokenizer is None:
             way_out = "Name the model's tokenizer with --tokenizer (a file, folder or hub id)."
             raise InputError(f"{name} is text. {way_out}")
-        self.tokenizer = Tokenizer(reading.tokenizer)
+        self.tokenizer = tokenizer = Tokenizer(reading.tokenizer)
+        config = reading.model_config or tokenizer.model_config
+        limits = (
+            reading.length_limit or tokenizer.limit,
+            None if reading.length_limit else position_limit(config),
+        )
+        self.limit = self.fixed_length or min(filter(None, limits), default=None)
+        # A decoder's classifier finds its last token by the config's pad id, or else takes the last place.
+        own, kind = config.get("pad_token_id"), str(config.get("model_type"))
+        self.pad = own if isinstance(own, int) and 0 <= own < tokenizer.size else tokenizer.pad
+        blind = own is None and "ForSequenceClassification" in str(config.get("architectures"))
+        self.pads_left = tokenizer.pads_left or kind == "xlnet"
+        # Only padding on the right, that the model can tell, leaves each text's result as it is alone.
+        self.pads = self.mask is not None and self.pad is not None and not blind and not self.pads_left
+        self.reads_padding = kind.startswith("siglip")  # trained on texts padded to its limit, with no mask
+        if self.reads_padding:
+            self.fixed_length, self.pad = self.limit, tokenizer.pad
+        if self.fixed_length:
+            side = "left" if self.pads_left else "right"
+            assume("padding", f"to {self.fixed_length} tokens, on the {side}, with id {self.pad or 0}")
 
     def unit(self, ids: list[int] | Array, segments: list[int] | None, label: Array | None) -> Unit:
         inputs = {self.tokens.name: cast(np.array([ids], np.int64), self.tokens, "the text")}
@@ -48,16 +69,18 @@ class _TokenInputs:
             inputs[self.mask.name] = np.ones((1, len(ids)), self.mask.dtype)
         if self.segments and segments is not None:
             inputs[self.segments.name] = np.array([segments], self.segments.dtype)
-        # Without a mask, padding would change the result, so only equal lengths share a batch.
-        return Unit(inputs, label, "padded" if self.mask or self.fixed_length else len(ids))
+        return Unit(inputs, label, "padded" if self.pads or self.fixed_length else len(ids))
 
     def collate(self, units: Sequence[Tensors]) -> Tensors:
         shape = len(units), self.fixed_length or max(unit[self.tokens.name].shape[1] for unit in units)
         batch = {name: np.zeros(shape, array.dtype) for name, array in units[0].items()}
-        batch[self.tokens.name].fill(self.tokenizer.pad)
+        batch[self.tokens.name].fill(self.pad or 0)
+        if self.mask and self.reads_padding:
+            batch[self.mask.name].fill(1)
         for row, unit in enumerate(units):
             for name, array in unit.items():
-                batch[name][row, : array.shape[1]] = array[0]
+                start = shape[1] - array.shape[1] if self.pads_left else 0
+                batch[name][row, start : start + array.shape[1]] = array[0]
         return batch
 
 
@@ -88,7 +111,7 @@ def _blocks(texts: Iterable[str]) -> Iterator[str]:
 def _windows(name: str, corpus: Corpus, inputs: _TokenInputs, length: int) -> SampleSet:
     *_, characters, fingerprint = _survey(corpus.running_text(), length)
     stride, tokenizer = characters // max(_MOST_CHARACTERS, 1024 * length) + 1, inputs.tokenizer
-    logging.getLogger(__name__).info("%s: windows of %d tokens, from 1 block in %d", name, length, stride)
+    assume("tokens", f"running text in windows of {length:,}" + f", 1 part in {stride}" * (stride > 1))
     blocks = islice(_blocks(corpus.running_text()), 0, None, stride)
     ids = np.concatenate([np.array(tokenizer.encode(block, special=False)[0], np.int32) for block in blocks])
     opening = np.array(tokenizer.opening()[:1], np.int32)
@@ -113,33 +136,46 @@ def _is_decoder(signature: Signature, tokenizer: Tokenizer, reading: Reading) ->
     # A model's vocabulary may be a little smaller than its tokenizer's, which can have added tokens.
     predicts = (vocabulary(signature) or 0) / max(tokenizer.size, 1) >= 0.9 and not tokenizer.has_mask_token
     names = " ".join(spec.name for spec in signature.outputs)
-    embeds = reading.pooling or "hidden" in names or "embed" in names
+    embeds = reading.pooling or any(word in names for word in ("hidden", "embed", PAIR_SCORE))
     return not embeds and (predicts or any(is_cache(spec.name) for spec in signature.inputs))
 
 
 def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Reading) -> SampleSet:
     inputs, notes = _TokenInputs(name, signature, reading), list(corpus.notes)
-    tokenizer, limit = inputs.tokenizer, inputs.fixed_length or reading.length_limit or inputs.tokenizer.limit
+    tokenizer, limit = inputs.tokenizer, inputs.limit
     if inputs.fixed_length and (reading.max_length or 0) > inputs.fixed_length:
         raise InputError(f"--max-length is {reading.max_length}, and the model takes exactly {limit} tokens.")
     if _is_decoder(signature, tokenizer, reading):
+        if reading.prompt:
+            raise InputError("A language model reads running text, which takes no --prompt. Leave it out.")
         length = reading.max_length or inputs.fixed_length or min(_WINDOW, limit or _WINDOW)
         return _windows(name, corpus, inputs, length)
     most = reading.max_length or limit or tokenizer.usual_length or _USUAL_LIMIT
-    logging.getLogger(__name__).info("%s: at most %d tokens, pad id %d", name, most, tokenizer.pad)
+    if not reading.max_length:
+        why = "the model's limit" if limit else "since nothing gives the model's limit"
+        assume("tokens", f"the {'last' if tokenizer.cuts_left else 'first'} {most:,} of each text, {why}")
+
+    def kept(whole: Any, size: int) -> Any:
+        return whole[-size:] if tokenizer.cuts_left else whole[:size]
+
+    def shortened(text: Text) -> Text:
+        first, *second = [text] if isinstance(text, str) else text
+        parts = [kept(part, most * _CHARACTERS_A_TOKEN) for part in ((reading.prompt or "") + first, *second)]
+        return (parts[0], parts[1]) if second else parts[0]
+
     keys, groups, _, fingerprint = _survey((text for text, _ in corpus.documents()), most)
 
     def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
-        wanted, longest, cut = set(numbers), 0, slice(most * _CHARACTERS_A_TOKEN)
+        wanted, longest = set(numbers), 0
         chosen = [
-            (number, text[cut] if isinstance(text, str) else (text[0][cut], text[1][cut]), label)
+            (number, shortened(text), label)
             for number, (text, label) in enumerate(corpus.documents())
             if number in wanted
         ]
         cells = [label for _, _, label in chosen if label is not None]
         labels = encode_labels(cells, reading.class_names) if len(cells) == len(chosen) else None
         for at, (number, text, _) in enumerate(chosen):
-            ids, segments = (side[:most] for side in tokenizer.encode(text, most))
+            ids, segments = (kept(side, most) for side in tokenizer.encode(text, most))
             longest = max(longest, len(ids))
             if ids:
                 yield number, inputs.unit(ids, segments, None if labels is None else labels[at : at + 1])

@@ -3,122 +3,123 @@
 import json
 import os
 import unicodedata
+import warnings
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from bitwright.errors import InputError
-from bitwright.hub import download, is_hub_id, length_limit, read_config, read_text
+from bitwright.data import tokenizer_files as files
+from bitwright.data.libraries import INSTALL, installed
+from bitwright.errors import BitwrightWarning, InputError
+from bitwright.events import assume
+from bitwright.hub import download, is_hub_id, read_config
 
-_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model")
-FILES = ("tokenizer.json", "vocab.txt", "vocab.json", *_SENTENCEPIECE)  # any of these makes a tokenizer
-_COMPANIONS = ("merges.txt", "tokenizer_config.json", "config.json", "sentence_bert_config.json")
 _PADS = ("[PAD]", "<pad>", "<|pad|>")
 _MASKS = ("[MASK]", "<mask>")
-_WAY_OUT = "Point --tokenizer at one."
+_LIVE_SETTINGS = ("pad_token", "padding_side", "truncation_side", "model_max_length")
 
 Text = str | tuple[str, str]
 
 
-def _word_pieces(folder: Path) -> str:
-    """BERT's tokenizer, which older repositories give only as a list of words.
-
-    It is described by hand, since it is shipped, and `tokenizers` 1.0 writes a format of its own.
-    """
-    config = read_config(folder / "tokenizer_config.json")
-    words = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
-    vocabulary = {word: place for place, word in enumerate(words)}
-    if not {"[CLS]", "[SEP]", "[UNK]"} <= set(vocabulary):
-        raise InputError(f"{folder / 'vocab.txt'} is not a BERT vocabulary. Give a tokenizer.json.")
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    special = [word for word in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if word in vocabulary]
-    ends = {"sep": ["[SEP]", vocabulary["[SEP]"]], "cls": ["[CLS]", vocabulary["[CLS]"]]}
-    pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-    described = {
-        "version": "1.0",
-        "added_tokens": [{"id": vocabulary[x], "content": x, "special": True, **flags} for x in special],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-            "strip_accents": config.get("strip_accents"),
-            "lowercase": config.get("do_lower_case", True),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {"type": "BertProcessing", **ends},
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {"type": "WordPiece", **pieces, "vocab": vocabulary},
-    }
-    return json.dumps(described)
-
-
-def folder_tokenizer(folder: Path) -> str:
-    """The text of the folder's tokenizer.json, made from the older files if it has none."""
-    if (folder / "tokenizer.json").is_file():
-        return read_text(folder / "tokenizer.json")
-    if (folder / "vocab.txt").is_file():
-        return _word_pieces(folder)
-    if not any((folder / name).is_file() for name in FILES):
-        raise InputError(f"{folder} has no tokenizer.json. {_WAY_OUT}")
-    try:
-        from transformers import AutoTokenizer
-
-        return str(AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str())
-    except Exception as error:
-        raise InputError(
-            f"{folder} has no tokenizer.json, and its older files were not converted ({error}). "
-            "Point --tokenizer at one, or install the converter: pip install 'bitwright[torch]'."
-        ) from error
-
-
-def _locate(source: Any) -> tuple[str, int | None]:
-    if not isinstance(source, str | os.PathLike):
-        live = getattr(source, "backend_tokenizer", source)
-        if not hasattr(live, "to_str"):
-            raise InputError(f"The tokenizer is a {type(source).__name__}. Give a path, or a fast tokenizer.")
-        limit = getattr(source, "model_max_length", None)
-        return live.to_str(), limit if limit and limit < 1 << 30 else None
-    path = Path(source)
+def _path(source: str | os.PathLike[str]) -> Path:
+    path, wanted = Path(source), files.FILES + files.COMPANIONS
     if not path.exists() and is_hub_id(str(source)):
-        path = download(str(source), lambda files: [name for name in files if name in FILES + _COMPANIONS])
-    if path.is_dir():
-        return folder_tokenizer(path), length_limit(path)
+        return download(str(source), lambda names, _: [name for name in names if name in wanted])
     if not path.exists():
         raise InputError(f"There is no tokenizer {path}. Name a tokenizer.json, its folder, or a hub id.")
-    text = _word_pieces(path.parent) if path.name == "vocab.txt" else read_text(path)
-    return text, length_limit(path.parent)
+    return path
 
 
 class Tokenizer:
     """Encodes without padding. Hides the difference between `tokenizers` before and after 1.0."""
 
     def __init__(self, source: Any) -> None:
-        text, self.limit = _locate(source)
+        self._lower = False
+        self.model_config: dict[str, Any] = {}  # of the model that it lies beside
+        if isinstance(source, str | os.PathLike):
+            self._from_files(_path(source))
+            return
+        live = getattr(source, "backend_tokenizer", source)
+        if not hasattr(live, "to_str"):
+            raise InputError(f"The tokenizer is a {type(source).__name__}. Give a path, or a fast tokenizer.")
+        settings = {key: getattr(source, key, None) for key in _LIVE_SETTINGS}
+        limit = settings["model_max_length"]
+        self.limit: int | None = limit if limit and limit < 1 << 30 else None
+        self._load(json.loads(live.to_str()), settings, "The tokenizer")
+
+    def _from_files(self, path: Path) -> None:
+        folder = path if path.is_dir() else path.parent
+        settings, module = files.settings(folder), read_config(folder / "sentence_bert_config.json")
+        if "message" in str(module.get("modality_config")):
+            raise InputError(
+                f"sentence-transformers puts the texts of {folder} through a chat template, which is code "
+                "and is never run. Give the token ids that its `preprocess` makes, in a .npz."
+            )
+        if unknown := [
+            x for x in ("processing_kwargs", "processor_kwargs", "tokenizer_args") if module.get(x)
+        ]:
+            message = f"Texts are tokenized without the {unknown[0]} in {folder}/sentence_bert_config.json."
+            warnings.warn(f"{message} If they matter, give token ids.", BitwrightWarning, stacklevel=2)
+        self.limit, self.model_config = files.length_limit(folder), read_config(folder / "config.json")
+        self._load(files.describe(path), settings, str(path))
+        if key := self._contradicted(settings):
+            why = f"a tokenizer.json that contradicts the {key} of its config"
+            if installed("transformers"):
+                self._load(files.converted(folder, why), settings, str(path))
+            else:
+                message = f"{folder} has {why}. The first is followed. To follow transformers: {INSTALL}."
+                warnings.warn(message, BitwrightWarning, stacklevel=2)
+        self._lower = bool(module.get("do_lower_case"))
+
+    def _load(self, described: dict[str, Any], settings: dict[str, Any], name: str) -> None:
         try:
-            described = json.loads(text)
-            padding = described.get("padding") or {}
-            self.usual_length: int | None = (described.get("truncation") or {}).get("max_length")
-            described.update(padding=None, truncation=None)
-            self._loaded = tokenizers.Tokenizer.from_str(json.dumps(described))
+            padding, truncation = described.get("padding") or {}, described.get("truncation") or {}
+            self.usual_length: int | None = truncation.get("max_length")
+            self.cuts_left, self.pads_left = (
+                str(settings.get(f"{step}_side") or stored.get("direction")).lower() == "left"
+                for step, stored in (("truncation", truncation), ("padding", padding))
+            )
+            plain = json.dumps(described | {"padding": None, "truncation": None})
+            self._loaded = tokenizers.Tokenizer.from_str(plain)
             self._compiled = self._loaded.compile() if hasattr(self._loaded, "compile") else self._loaded
-            pads = [padding.get("pad_id"), *map(self._compiled.token_to_id, _PADS)]
+            pads = [self._id(settings.get("pad_token")), padding.get("pad_id"), *map(self._id, _PADS)]
         except Exception as error:  # the library raises a bare Exception
-            raise InputError(f"{source} is not a tokenizer.json ({error}). {_WAY_OUT}") from error
-        self.pad: int = next((pad for pad in pads if pad is not None), 0)
+            raise InputError(f"{name} is not a tokenizer.json ({error}). {files.WAY_OUT}") from error
+        self.pad: int | None = next((pad for pad in pads if pad is not None), None)
         self.size: int = self._compiled.get_vocab_size()
-        self.has_mask_token = any(self._compiled.token_to_id(word) is not None for word in _MASKS)
+        self.has_mask_token = any(self._id(word) is not None for word in _MASKS)
+
+    def _id(self, word: Any) -> int | None:
+        return self._compiled.token_to_id(word) if isinstance(word, str) else None
+
+    def _contradicted(self, settings: dict[str, Any]) -> str | None:
+        """A setting that the loaded tokenizer does not follow. Which wins depends on transformers' class."""
+        for end, side in (("bos", slice(1)), ("eos", slice(-1, None))):
+            asked, mark = settings.get(key := f"add_{end}_token"), self._id(settings.get(f"{end}_token"))
+            if asked is not None and mark is not None and asked != (self.encode("a")[0][side] == [mark]):
+                return key
+        listed = settings.get("added_tokens_decoder")
+        added = listed.values() if isinstance(listed, dict) else ()
+        lost = any(isinstance(token, dict) and self._id(token.get("content")) is None for token in added)
+        return "added_tokens_decoder" if lost else None
 
     def encode(self, text: Text, most: int = 0, special: bool = True) -> tuple[list[int], list[int]]:
         """Token ids and segment ids, cut to `most` unless that is 0."""
+        given = [
+            part.lower() if self._lower else part for part in ([text] if isinstance(text, str) else text)
+        ]
         # Some systems save accents as separate marks, which few vocabularies know.
-        parts = [unicodedata.normalize("NFC", part) for part in ([text] if isinstance(text, str) else text)]
+        if (parts := [unicodedata.normalize("NFC", part) for part in given]) != given:
+            assume("accents", "joined to their letters (NFC) before tokenizing")
+        side = "left" if self.cuts_left else "right"
         try:
             if self._compiled is not self._loaded:
-                given, cut = parts if parts[1:] else parts[0], tokenizers.Truncation(most) if most else None
-                found = self._compiled.encode(given, add_special_tokens=special, truncation=cut)
+                cut = tokenizers.Truncation(most, direction=side) if most else None
+                whole = parts if parts[1:] else parts[0]
+                found = self._compiled.encode(whole, add_special_tokens=special, truncation=cut)
             else:
-                self._loaded.enable_truncation(most) if most else self._loaded.no_truncation()
+                self._loaded.enable_truncation(most, direction=side) if most else self._loaded.no_truncation()
                 found = self._loaded.encode(*parts, add_special_tokens=special)
         except Exception as error:
             raise InputError(f"The tokenizer fails on {str(text)[:60]!r}: {error}.") from error

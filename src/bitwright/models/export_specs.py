@@ -1,7 +1,9 @@
 """What to feed a PyTorch model as it is exported, and which of its results to keep."""
 
 import inspect
+import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -9,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from bitwright.data.named_arrays import from_value, is_whole, whole
+from bitwright.data.own_processor import own_processor
 from bitwright.data.preprocessing import IMAGE_SUFFIXES, both_sides
 from bitwright.data.sources import having, list_files
 from bitwright.errors import InputError
@@ -19,8 +23,12 @@ from bitwright.records import Array, Reading
 
 _BATCH, _PAST = "batch_size", "past_sequence_length"
 _SEQUENCES = {0: _BATCH, 1: "sequence_length"}
-_RESULTS = ("logits", "start_logits", "end_logits", "pred_boxes", "predicted_depth", "reconstruction")
-_VECTORS = ("last_hidden_state", "text_embeds", "image_embeds")
+# What transformers' models return of their workings. Any other tensor is taken for a head's.
+_WORKINGS = re.compile(
+    r".*hidden_state.*|pooler_output|extract_features|(.*_)?(loss|attentions?)|mems|mask|ids_restore"
+    r"|(enc|encoder|decoder|intermediate|init|initial|auxiliary|denoising|router|past)_.*"
+)
+_PROBES = ((480, 640), (600, 400))  # images of two aspects, to see whether a processor's size follows them
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +39,55 @@ class ExportSpec:
     trials: Sequence[dict[str, Array]]  # inputs of other shapes, to check the export on
 
 
-def _main_results(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    cacheless = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    results = model(**inputs, **cacheless, return_dict=True)
-    names = [name for name in _RESULTS if name in results] or [name for name in _VECTORS if name in results]
-    return {name: results[name] for name in (names if names and names[0] in _RESULTS else names[:1])}
+def _run(model: Any, inputs: dict[str, Any], cache: bool = False) -> Any:
+    parameters = inspect.signature(model.forward).parameters
+    open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    options = (
+        {"return_dict": True} if "return_dict" in parameters or (open_ended and _is_stock(model)) else {}
+    )
+    return model(**inputs, **options, **({"use_cache": cache} if "use_cache" in parameters else {}))
+
+
+def _is_stock(model: Any) -> bool:
+    """Whether `forward` is transformers' own, and not a subclass's."""
+    return bool(type(model).forward.__module__.startswith("transformers."))
+
+
+def _wanted(model: Any, results: Any) -> list[str]:
+    """The outputs of the model's heads; if it has none, its vectors."""
+    tensors = _flatten(results, "output")
+    if not hasattr(results, "to_tuple"):  # a subclass's own tensor, tuple or dict
+        return [name for name in tensors if name != "loss"]
+    tensors = {name: tensor for name, tensor in tensors.items() if name in results}
+    heads = [name for name in tensors if not _WORKINGS.fullmatch(name)]
+    if heads and not all(name.endswith("_embeds") for name in heads):
+        return heads
+    hidden, pooled = tensors.get("last_hidden_state"), tensors.get("pooler_output")
+    if heads or hidden is None:
+        return heads or [name for name in tensors if name == "pooler_output"] or list(tensors)
+    # A `pooler` is an average or a leftover of pretraining, and a row of the vectors is no news.
+    news = pooled is not None and not hasattr(model, "pooler") and hidden.shape[::2] == pooled.shape
+    news = news and not (hidden == pooled.unsqueeze(1)).all(-1).any()  # type: ignore[union-attr]
+    return ["last_hidden_state", *["pooler_output"] * news]
+
+
+def tensors_for(model: Any, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    import torch
+
+    device = next((weight.device for weight in model.parameters()), "cpu")
+    return {name: torch.from_numpy(np.array(array)).to(device) for name, array in arrays.items()}
+
+
+def _heads_spec(
+    model: Any, example: dict[str, Array], axes: dict[int, str], trial: dict[str, Array]
+) -> ExportSpec:
+    names = _wanted(model, _run(model, tensors_for(model, example)))
+
+    def call(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        results = _flatten(_run(model, inputs), "output")
+        return {name: results[name] for name in names}
+
+    return ExportSpec(example, dict.fromkeys(example, axes), call, [trial])
 
 
 def _tokens(model: Any, samples: int, length: int, past: int = 0) -> dict[str, Array]:
@@ -93,16 +145,32 @@ def _decoder_spec(model: Any) -> ExportSpec:
     return ExportSpec(inputs(2, 5, 3), axes, call, [inputs(3, 7, 0), inputs(1, 1, 9)])
 
 
+def _generates(model: Any) -> bool:
+    """Whether all that it gives is each next token's logits, and a cache."""
+    if not model.can_generate() or any("MaskedLM" in kind.__name__ for kind in type(model).__mro__):
+        return False
+    results = _run(model, tensors_for(model, _tokens(model, 1, 2)), cache=True)
+    return _wanted(model, results) == ["logits"] and getattr(results, "past_key_values", None) is not None
+
+
 def _encoder_spec(model: Any) -> ExportSpec:
-    segmented = "token_type_ids" in inspect.signature(model.forward).parameters
-    segmented = segmented and getattr(model.config, "type_vocab_size", 0) > 1
+    parameters, config = inspect.signature(model.forward).parameters, model.config
+    segmented = "token_type_ids" in parameters and getattr(config, "type_vocab_size", 0) > 1
+    masked = "attention_mask" in parameters or (not _is_stock(model) and "kwargs" in parameters)
 
     def inputs(samples: int, length: int) -> dict[str, Array]:
         made = _tokens(model, samples, length)
+        if not masked:
+            del made["attention_mask"]
         return made | ({"token_type_ids": made["input_ids"] % 2} if segmented else {})
 
-    example = inputs(2, 7)
-    return ExportSpec(example, dict.fromkeys(example, _SEQUENCES), _main_results, [inputs(1, 11)])
+    try:
+        return _heads_spec(model, inputs(2, 7), _SEQUENCES, inputs(1, 11))
+    except ValueError:
+        if getattr(config, "pad_token_id", None) is not None:
+            raise
+    # Without a pad id, a decoder's classifier takes one text at a time.
+    return _heads_spec(model, inputs(1, 7), {1: _SEQUENCES[1]}, inputs(1, 11))
 
 
 def _frame(reading: Reading) -> tuple[int, int] | None:
@@ -115,6 +183,19 @@ def _noise(*shape: int) -> Array:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
+def _image_sizes(reading: Reading, config: Any) -> list[tuple[int, ...]]:
+    """Two sizes that the images may come in. They are equal if all images have one size."""
+    try:
+        if own := own_processor(reading.image_processor):
+            return [own(Image.new("RGB", size))["pixel_values"].shape[1:] for size in _PROBES]
+    except InputError as error:  # raised again if the data turns out to be images
+        logging.getLogger(__name__).info("The image processor does not show the size: %s", error)
+    side = getattr(config, "image_size", None)
+    usual = both_sides(side) if isinstance(side, int) else tuple(side or (224, 224))
+    frame = _frame(reading) or (None if reading.resize else usual)
+    return [frame, frame] if frame else [(256, 320), (352, 288)]
+
+
 def transformers_spec(model: Any, reading: Reading) -> ExportSpec | None:
     """None for a model that is not from transformers, or whose inputs only the data can show."""
     config, lead = getattr(model, "config", None), getattr(model, "main_input_name", None)
@@ -123,19 +204,20 @@ def transformers_spec(model: Any, reading: Reading) -> ExportSpec | None:
             f"{type(model).__name__} is an encoder and a decoder, which run as separate ONNX files. "
             "Export them (optimum-cli export onnx), and quantize each by its own path."
         )
-    if lead == "input_ids":
-        causal = model.can_generate() and "MaskedLM" not in type(model).__name__
-        return _decoder_spec(model) if causal else _encoder_spec(model)
+    parameters = inspect.signature(model.forward).parameters.values()
+    required = {x.name for x in parameters if x.default is x.empty and x.kind == x.POSITIONAL_OR_KEYWORD}
+    if not required <= {lead, "attention_mask", "token_type_ids"}:
+        return None
+    if lead == "input_ids" and not hasattr(config, "vision_config"):
+        return _decoder_spec(model) if _generates(model) else _encoder_spec(model)
     if lead == "pixel_values":
-        side, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
-        usual = (side, side) if isinstance(side, int) else (224, 224)
-        frame = _frame(reading) or (None if reading.resize else usual)
-        axes = {0: _BATCH} if frame else {0: _BATCH, 2: "height", 3: "width"}
-        example, trial = _noise(2, channels, *frame or (256, 320)), _noise(1, channels, *frame or (352, 288))
-        return ExportSpec({lead: example}, {lead: axes}, _main_results, [{lead: trial}])
+        (first, second), channels = _image_sizes(reading, config), getattr(config, "num_channels", 3)
+        axes = {0: _BATCH} if first == second else {0: _BATCH, 2: "height", 3: "width"}
+        return _heads_spec(
+            model, {lead: _noise(2, channels, *first)}, axes, {lead: _noise(1, channels, *second)}
+        )
     if lead == "input_values":
-        example, trial = _noise(2, 8000), _noise(1, 9999)
-        return ExportSpec({lead: example}, {lead: _SEQUENCES}, _main_results, [{lead: trial}])
+        return _heads_spec(model, {lead: _noise(2, 8000)}, _SEQUENCES, {lead: _noise(1, 9999)})
     return None
 
 

@@ -1,25 +1,32 @@
 """What a model's folder holds, and what its configs say about the data."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from bitwright.data import processor_config, tokenizer_files
 from bitwright.data.roles import quoted
-from bitwright.data.tokenizer import FILES as TOKENIZER_FILES
-from bitwright.errors import InputError
-from bitwright.hub import length_limit, read_config, read_json
+from bitwright.errors import BitwrightWarning, InputError
+from bitwright.events import assume
+from bitwright.hub import read_config
+from bitwright.models import sentence_modules
 from bitwright.records import Reading
 
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _USUAL_GRAPHS = ("onnx/model.onnx", "model.onnx")
-_REDUCED = re.compile(r"quant|[_.-](q?u?int\d|q\d|fp16|bnb4|O\d)", re.IGNORECASE)
+_QUANTIZED = re.compile(r"quant(?!ile)|(^|[/_.-])(q?u?int\d|q\d|bnb4|[iu]8\b)", re.IGNORECASE)
+_ALTERED = re.compile(r"(^|[/_.-])(b?fp?16|O\d\b)", re.IGNORECASE)
 _COMPANION = re.compile(
-    r"\w*config\w*\.json|(tokenizer|vocab|modules|special_tokens_map|added_tokens|normalizer|chat_template)\.json"
-    r"|(vocab|merges)\.txt|[\w.]+\.(model|jinja)|(README|LICEN[CS]E|NOTICE)[\w.]*"
-    r"|\d+_\w+/(config\.json|model\.safetensors)"
+    r"(?!quantize_|ort_)\w*config[\w-]*\.json|(vocab|merges)\.txt|[\w.]+\.(model|jinja)|bpe\.codes"
+    r"|(tokenizer|vocab|modules|special_tokens_map|added_tokens|normalizer|chat_template)\.json"
+    r"|(README|LICEN[CS]E|NOTICE)[\w.]*"
 )
-_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-POOLING_KEYS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
+_RESIZING = ("resize", "crop", "letterbox")
+_COLOUR = ("mean", "std", "pixel_scale", "channel_order", "resample", "longest_side")
+_MISREAD = (KeyError, IndexError, TypeError, AttributeError, ArithmeticError, ValueError)
 
 
 def folder_files(folder: Path) -> list[str]:
@@ -35,8 +42,11 @@ def companions(files: Sequence[str]) -> list[str]:
 
 def find_graph(name: str, files: Sequence[str]) -> str | None:
     """The float ONNX file, or None if the model must be exported."""
-    graphs = [file for file in files if file.lower().endswith(".onnx")]
-    floats = [file for file in graphs if not _REDUCED.search(PurePosixPath(file).name)] or graphs
+    graphs = [file for file in files if file.lower().endswith(".onnx") and file.count("/") <= 1]
+    floats = [file for file in graphs if not _QUANTIZED.search(file)]
+    floats = [file for file in floats if not _ALTERED.search(file)] or floats
+    exportable = "config.json" in files and (WEIGHTS in files or INDEX in files)
+    floats = floats or ([] if exportable else graphs)  # only its content can prove that a graph is quantized
     if usual := [file for file in _USUAL_GRAPHS if file in files] or (floats if len(floats) == 1 else []):
         return usual[0]
     merged = [file for file in floats if file.endswith("decoder_model_merged.onnx")]
@@ -44,7 +54,7 @@ def find_graph(name: str, files: Sequence[str]) -> str | None:
         return merged[0]
     if floats:
         raise InputError(f"{name} has several ONNX files ({quoted(floats)}). Quantize each by its own path.")
-    if weights(files) and "config.json" in files:
+    if exportable:
         return None
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) for file in files):
         raise InputError(
@@ -54,85 +64,71 @@ def find_graph(name: str, files: Sequence[str]) -> str | None:
     raise InputError(f"{name} has neither an ONNX file nor safetensors weights with a config.json.")
 
 
-def weights(files: Sequence[str]) -> list[str]:
-    return [file for file in files if re.fullmatch(r"model[\w-]*\.safetensors(\.index\.json)?", file)]
+def weights(folder: Path, files: Sequence[str]) -> list[str]:
+    """Those that transformers loads: the one file, or else the shards that the index names."""
+    if WEIGHTS in files:
+        return [WEIGHTS]
+    places = read_config(folder / INDEX).get("weight_map")
+    shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not shards:
+        raise InputError(f"{folder / INDEX} names no weights. Fetch or save the model again.")
+    if absent := [shard for shard in shards if shard not in files or not shard.endswith(".safetensors")]:
+        raise InputError(f"{folder} lacks the shard {absent[0]!r}. Fetch or save the model again.")
+    return shards
 
 
-def _sides(size: Any) -> int | tuple[int, int] | None:
-    if isinstance(size, dict):
-        return (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
-    return tuple(size) if isinstance(size, list) else size
-
-
-def _resizing(config: dict[str, Any]) -> dict[str, Any]:
-    """The resizing that a transformers image processor would do."""
-    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type")).lower()
-    given = config.get("size")
-    size = _sides(given) if config.get("do_resize", True) else None
-    crop = _sides(config.get("crop_size")) if config.get("do_center_crop", "crop_size" in config) else None
-    longest = given.get("longest_edge") if isinstance(given, dict) else config.get("max_size")
-    if isinstance(size, int) and config.get("crop_pct"):
-        # ConvNeXt's processor, which ResNets use too, crops only below this size.
-        whole = size >= 384 and "convnext" in kind
-        size, crop = ((size, size), None) if whole else (int(size / config["crop_pct"]), crop or size)
-    elif isinstance(given, int) and isinstance(size, int) and not crop and not longest:
-        size = (size, size)
-    return {"resize": size, "crop": crop, "longest_side": longest}
-
-
-def _image_options(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The resizing, and the colours."""
-    if timm := config.get("pretrained_cfg"):
-        side = timm["input_size"][-1]
-        colour = {"mean": timm.get("mean"), "std": timm.get("std"), "resample": timm.get("interpolation")}
-        return {"resize": int(side / timm.get("crop_pct", 1)), "crop": side}, colour
-    found = read_config(folder / "preprocessor_config.json")
-    if not {"size", "image_mean"} & set(found):
-        return {}, {}
-    normalized = found.get("do_normalize", True)
-    return _resizing(found), {
-        "mean": found.get("image_mean") if normalized else 0,
-        "std": found.get("image_std") if normalized else 1,
-        "pixel_scale": found.get("rescale_factor") if found.get("do_rescale", True) else 1,
-        "resample": _FILTERS.get(found.get("resample", 2)),
-        "channel_order": "bgr" if found.get("do_flip_channel_order") else None,
-    }
-
-
-def _pooling(folder: Path) -> str | None:
-    for module in read_json(folder / "modules.json") or ():
-        if module["type"].endswith("Pooling") and re.fullmatch(r"\w+", module["path"]):
-            config = read_config(folder / module["path"] / "config.json")
-            named = {"mean": "mean", "cls": "cls", "lasttoken": "last"}.get(str(config.get("pooling_mode")))
-            return next(
-                (how for key, how in POOLING_KEYS.items() if config.get(f"pooling_mode_{key}")), named
-            )
-    return None
-
-
-def _class_names(config: dict[str, Any]) -> list[str] | None:
+def _class_names(config: Mapping[str, Any]) -> list[str] | None:
     names = {int(key): str(name) for key, name in (config.get("id2label") or {}).items()}
-    return [names.get(place, "") for place in range(len(names))] or None
+    return [names.get(place, "") for place in range(len(names))] or config.get("label_names") or None
 
 
-def fill_reading(reading: Reading, folder: Path) -> Reading:
-    """The user's options, and the folder's wherever they gave none."""
-    config = read_config(folder / "config.json")
+def _with_images(reading: Reading, config: Mapping[str, Any] | None) -> Reading:
+    """The model's own processor; or if the user gave any option for images, its values for the others."""
+    if config is None or reading.image_processor is not None:
+        return reading
+    resized, beyond = any(getattr(reading, key) for key in _RESIZING), processor_config.beyond_options(config)
+    overruled = resized or any(getattr(reading, key) is not None for key in _COLOUR)
+    if overruled and beyond and not (resized and reading.mean):
+        message = (
+            f"The options for images replace {beyond}, which they may not reproduce. Leave all out to use it."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=2)
     try:
-        resizing, colour = _image_options(folder, config)
-        resized = reading.resize or reading.crop or reading.letterbox
+        resizing, colour = processor_config.options(config)
+        reading = reading.filled(**colour, **({} if resized else resizing))
+    except _MISREAD:
+        if not beyond:
+            raise
+    return reading if overruled else reading.filled(image_processor=config)
+
+
+def _with_texts(reading: Reading, folder: Path) -> Reading:
+    has_tokenizer = any((folder / name).is_file() for name in tokenizer_files.FILES)
+    if (pooling := sentence_modules.pooling(folder)) and not reading.pooling:
+        assume("pooling", f"{pooling}, from the model's modules.json")
+    limit = tokenizer_files.length_limit(folder)
+    return reading.filled(
+        tokenizer=str(folder) if has_tokenizer else None, length_limit=limit, pooling=pooling
+    )
+
+
+def fill_reading(reading: Reading, folder: Path | None, live: Mapping[str, Any] | None = None) -> Reading:
+    """The user's options, and the model's wherever they gave none. `live` is the config of a loaded model."""
+    config = live or (read_config(folder / "config.json") if folder else {})
+    try:
+        reading = _with_images(reading, processor_config.find_config(folder, config))
+        reading = _with_texts(reading, folder) if folder else reading
+        if (
+            folder and live is None
+        ):  # prompts are sentence-transformers' doing, which a loaded model is not in
+            reading = replace(reading, prompt=sentence_modules.prompt(folder, reading.prompt))
         return reading.filled(
-            tokenizer=str(folder) if any((folder / name).is_file() for name in TOKENIZER_FILES) else None,
-            length_limit=length_limit(folder),
-            pooling=_pooling(folder),
             model_config=config or None,
             class_names=_class_names(config),
             blank=config.get("pad_token_id") if "ForCTC" in str(config.get("architectures")) else None,
-            **colour,
-            **({} if resized else resizing),
         )
-    except (KeyError, IndexError, TypeError, AttributeError, ArithmeticError, ValueError) as error:
+    except _MISREAD as error:
         raise InputError(
-            f"The configs in {folder} are not as expected ({error}). Fetch them again, "
+            f"The configs in {folder or 'the model'} are not as expected ({error}). Fetch them again, "
             "or name the ONNX file itself from a folder without them."
         ) from error

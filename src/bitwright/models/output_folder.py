@@ -6,19 +6,23 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from bitwright.data.tokenizer import folder_tokenizer
+from bitwright.data.tokenizer_files import FILES as TOKENIZER_FILES
+from bitwright.data.tokenizer_files import describe
 from bitwright.errors import InputError, OutputError
 from bitwright.files import PathLike, check_writable
-from bitwright.hub import read_config
-from bitwright.models.folder import POOLING_KEYS, companions, folder_files
+from bitwright.hub import read_config, repository_of
+from bitwright.models import sentence_modules
+from bitwright.models.card import model_card
+from bitwright.models.folder import companions, folder_files
+from bitwright.models.sentence_modules import MODE_KEYS, MODES
 from bitwright.models.sources import Source
 
 MODEL = Path("onnx", "model.onnx")  # what sentence-transformers, Optimum and transformers.js under Node load
 _BROWSER_MODEL = Path("onnx", "model_quantized.onnx")  # what transformers.js loads in a browser
 _MANIFEST, _VERSION = ".bitwright.json", 1
+_HINTS = "transformers.js_config"
 
 
 def _contents(folder: Path) -> list[str]:
@@ -54,22 +58,59 @@ def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
 
 
-def _copy_companions(source: Source, folder: Path, draft: Path) -> None:
-    for name in companions(folder_files(folder)):
-        (draft / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(folder / name, draft / name)
-    if not (draft / "tokenizer.json").exists():
-        with suppress(InputError):  # a model of images has none
-            (draft / "tokenizer.json").write_text(folder_tokenizer(folder), "utf-8")
-    width = read_config(folder / "config.json").get("hidden_size")
-    if source.reading.pooling and width and not (draft / "modules.json").exists():
+def _write_pooling(how: str, draft: Path) -> None:
+    """So that sentence-transformers pools as the model was measured."""
+    module, width = (
+        sentence_modules.pooling_module(draft),
+        read_config(draft / "config.json").get("hidden_size"),
+    )
+    modes = {key: mode == MODES[how] for mode, key in MODE_KEYS.items()}
+    if module and module.path and how != sentence_modules.pooling(draft):
+        chosen = {"pooling_mode": MODES[how]} if "pooling_mode" in module.config else modes
+        _write_json(draft / module.path / "config.json", {**module.config, **chosen})
+    elif width and not (draft / "modules.json").exists():
         modules = [
             {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for at, (path, kind) in enumerate((("", "Transformer"), ("1_Pooling", "Pooling")))
         ]
-        modes = {f"pooling_mode_{key}": how == source.reading.pooling for key, how in POOLING_KEYS.items()}
         _write_json(draft / "modules.json", modules)
         _write_json(draft / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **modes})
+
+
+def _copy_companions(source: Source, folder: Path, draft: Path) -> None:
+    files = folder_files(folder)
+    for name in [*companions(files), *filter(files.__contains__, sentence_modules.module_files(folder))]:
+        (draft / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(folder / name, draft / name)
+    if "tokenizer.json" not in files and not set(TOKENIZER_FILES).isdisjoint(files):
+        try:
+            (draft / "tokenizer.json").write_text(json.dumps(describe(folder)), "utf-8")
+        except InputError as error:
+            logging.getLogger(__name__).info("The folder gets no tokenizer.json: %s", error)
+    if source.reading.pooling:
+        _write_pooling(source.reading.pooling, draft)
+
+
+def _write_loading_hints(draft: Path) -> None:
+    """transformers.js's, which name the files of the original and their types."""
+    config = read_config(draft / "config.json")
+    old = config.get(_HINTS)
+    hints = (
+        {key: old[key] for key in old if key == "free_dimension_overrides"} if isinstance(old, dict) else {}
+    )
+    if (draft / f"{MODEL}_data").exists():  # `fp32` means model.onnx, the only name that its data file fits
+        hints |= {"dtype": "fp32", "use_external_data_format": True}
+    if config and (hints or _HINTS in config):
+        others = {key: value for key, value in config.items() if key != _HINTS}
+        _write_json(draft / "config.json", others | ({_HINTS: hints} if hints else {}))
+
+
+def _write_card(source: Source, draft: Path) -> None:
+    card, report = draft / "README.md", read_config(draft / f"{MODEL}.report.json")
+    original = card.read_text("utf-8-sig", errors="replace") if card.exists() else ""
+    if original or report:
+        repository = repository_of(source.folder) if source.folder else None
+        card.write_text(model_card(source.name, repository, original, report), "utf-8", errors="replace")
 
 
 def _swap(draft: Path, out: Path) -> None:
@@ -94,6 +135,8 @@ def write_folder(source: Source, out: PathLike, write_model: Callable[[Path], ob
         if source.folder:
             _copy_companions(source, source.folder, draft)
         write_model(draft / MODEL)
+        _write_loading_hints(draft)
+        _write_card(source, draft)
         try:
             (draft / _BROWSER_MODEL).hardlink_to(draft / MODEL)
         except OSError as error:

@@ -1,19 +1,25 @@
 """From whatever names a model to an ONNX file, and what the model's own files say about its data."""
 
 import os
+import posixpath
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir
 
+from bitwright.data.libraries import quietly
 from bitwright.errors import InputError
-from bitwright.hub import download, is_hub_id
-from bitwright.models import export
-from bitwright.models.folder import companions, fill_reading, find_graph, folder_files, weights
+from bitwright.events import fall_back
+from bitwright.graph.external import data_files, locations
+from bitwright.graph.load import parse
+from bitwright.hub import download, is_hub_id, read_config
+from bitwright.models import export, head, sentence_modules
+from bitwright.models.folder import INDEX, companions, fill_reading, find_graph, folder_files, weights
+from bitwright.models.pretrained import load_pretrained
 from bitwright.records import Reading
 from bitwright.scratch import open_scratch
 
@@ -25,22 +31,41 @@ class Source:
     folder: Path | None  # if the model was named by a folder or a hub id; the result is then a folder too
     name: str
     data: Any  # to read in place of the caller's, since an export may have drawn from a one-shot iterable
+    originals: tuple[Path, ...] = ()  # the user's graph and its data, where `onnx` is an extended copy
 
 
-def _needed(name: str, files: Sequence[str]) -> list[str]:
-    graph = find_graph(name, files)
-    if graph is None:
-        export.require_torch(name)  # before the weights are fetched
-        return companions(files) + weights(files)
-    stem = graph.removesuffix(".onnx")
-    return companions(files) + [file for file in files if file.startswith(graph) or file == f"{stem}.data"]
+def _fetch(name: str) -> Path:
+    """In three rounds, since the configs name the weights, and a graph names its data files."""
+
+    def configs(files: Sequence[str], _: Path | None) -> list[str]:
+        if (graph := find_graph(name, files)) is None:
+            export.require_torch(name)  # before the weights are fetched
+        return [*companions(files), *([graph] if graph else {INDEX}.intersection(files))]
+
+    def modules(files: Sequence[str], folder: Path | None) -> list[str]:
+        return [file for file in sentence_modules.module_files(folder) if file in files] if folder else []
+
+    def tensors(files: Sequence[str], folder: Path | None) -> list[str]:
+        assert folder is not None
+        if (graph := find_graph(name, files)) is None:
+            return weights(folder, files)
+        named = locations(parse(folder / graph), folder / graph)
+        return sorted(
+            {posixpath.normpath(posixpath.join(posixpath.dirname(graph), x)) for x in named} & {*files}
+        )
+
+    return download(name, configs, modules, tensors)
 
 
 def _home(graph: Path) -> Path | None:
     """The folder with the configs that belong to an ONNX file, if it lies where the hub would put it."""
     folder = graph.parent.parent if graph.parent.name == "onnx" else graph.parent
-    marks = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
-    return folder if any((folder / mark).is_file() for mark in marks) else None
+    marks = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+    if any((folder / mark).is_file() for mark in marks):
+        return folder
+    with suppress(InputError):  # a config.json may be anybody's
+        return folder if {"model_type", "pretrained_cfg"} & set(read_config(folder / "config.json")) else None
+    return None
 
 
 def _save(model: onnx.ModelProto, path: Path) -> None:
@@ -63,10 +88,7 @@ def resolve_model(model: Any, data: Any, reading: Reading) -> Iterator[Source]:
         elif isinstance(model, str | os.PathLike):
             yield _named(os.fspath(model), data, reading, made)
         elif any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
-            home = Path(getattr(model, "name_or_path", None) or made)
-            reading = fill_reading(reading, home) if home.is_dir() else reading
-            data = export.export_module(model, data, reading, made)
-            yield Source(made, reading, None, type(model).__name__, data)
+            yield _loaded(model, data, reading, made)
         else:
             raise InputError(
                 f"The model is a {type(model).__name__}. Give an ONNX file or ModelProto, a model folder, "
@@ -74,19 +96,70 @@ def resolve_model(model: Any, data: Any, reading: Reading) -> Iterator[Source]:
             )
 
 
+def _loaded(model: Any, data: Any, reading: Reading, made: Path) -> Source:
+    name = type(model).__name__
+    if type(model).__module__.startswith("sentence_transformers.") and hasattr(model, "save_pretrained"):
+        with quietly(f"Cannot save the {name}", "Give the folder that it came from."):
+            model.save_pretrained(os.fspath(home := made.with_name("saved")), create_model_card=False)
+        return replace(_in_folder(name, home, data, reading, made), folder=None, name=name)
+    config = model.config.to_dict() if hasattr(getattr(model, "config", None), "to_dict") else {}
+    if config:  # a config keeps the class of the checkpoint that the model started from
+        stock = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
+        config["architectures"] = [next(stock, type(model)).__name__]
+    elif isinstance(getattr(model, "pretrained_cfg", None), dict):
+        config = {"pretrained_cfg": model.pretrained_cfg}
+    home = Path(getattr(model, "name_or_path", None) or made)
+    reading = fill_reading(reading, home if home.is_dir() else None, config)
+    return Source(made, reading, None, name, export.export_module(model, data, reading, made))
+
+
+def _as_run(graph: Path, folder: Path, reading: Reading, made: Path) -> Path:
+    """The graph, with what sentence-transformers would do to its outputs."""
+    modules = head.head_modules(folder, reading)
+    return head.with_head(graph, modules, folder, made.with_name("whole.onnx")) if modules else graph
+
+
+def _file(path: Path, data: Any, reading: Reading, made: Path) -> Source:
+    graph = path
+    if home := _home(path.absolute()):
+        reading = fill_reading(reading, home)
+        if unknown := head.unknown_module(home):
+            fall_back(__name__, f"The graph is measured alone, without sentence-transformers' {unknown}.")
+        else:
+            graph = _as_run(path, home, reading, made)
+    return Source(graph, reading, None, path.stem, data, _originals(path, graph))
+
+
+def _originals(graph: Path, used: Path) -> tuple[Path, ...]:
+    return () if used == graph else (graph, *data_files(parse(graph), graph).values())
+
+
+def _in_folder(name: str, folder: Path, data: Any, reading: Reading, made: Path) -> Source:
+    if unknown := head.unknown_module(folder):
+        raise InputError(
+            f"{name} runs through sentence-transformers' {unknown}, which bitwright cannot reproduce. "
+            "Export the whole model to ONNX, and name that file."
+        )
+    files, reading = folder_files(folder), fill_reading(reading, folder)
+    if graph := find_graph(name, files):
+        whole = _as_run(folder / graph, folder, reading, made)
+        return Source(whole, reading, folder, name, data, _originals(folder / graph, whole))
+    export.require_torch(name)
+    weights(folder, files)  # refuses an index that names anything but the folder's own shards
+    pooled = bool(reading.pooling or sentence_modules.pooling_module(folder))
+    model, lacking = load_pretrained(folder, name, pooled)
+    data = export.export_module(model, data, reading, made, lacking)
+    return Source(_as_run(made, folder, reading, made), reading, folder, name, data)
+
+
 def _named(name: str, data: Any, reading: Reading, made: Path) -> Source:
     path = Path(name)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
-        home = _home(path.absolute())
-        return Source(path, fill_reading(reading, home) if home else reading, None, path.stem, data)
+        return _file(path, data, reading, made)
     if os.path.isdir(path):  # noqa: PTH112
         short = path.resolve().name
     elif is_hub_id(name):
-        path, short = download(name, lambda files: _needed(name, files)), name.partition("@")[0].split("/")[1]
+        path, short = _fetch(name), name.partition("@")[0].split("/")[1]
     else:
         raise InputError(f"There is no file or folder {name}. Name an ONNX file, a folder or a hub id.")
-    graph, reading = find_graph(name, folder_files(path)), fill_reading(reading, path)
-    if graph is None:
-        export.require_torch(name)
-        data = export.export_module(export.load_pretrained(path, name), data, reading, made)
-    return Source(path / graph if graph else made, reading, path, short, data)
+    return replace(_in_folder(name, path, data, reading, made), name=short)

@@ -56,6 +56,8 @@ class Reading:
     box_format: str | None = None
     model_config: Mapping[str, Any] | None = None  # its config.json, as evidence of its task
     encoding: str | None = None  # of text files and tables
+    prompt: str | None = None  # put before each text; or the name of one of the model's own prompts
+    image_processor: Any = None  # the config of the model's own, or a loaded one from transformers
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -63,6 +65,10 @@ class Reading:
                 object.__setattr__(self, name, check(name, value))
         if isinstance(self.tokenizer, os.PathLike):
             object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
+        if not isinstance(self.prompt, str | None):
+            raise InputError(f"prompt is {self.prompt!r}. Give a text, or the name of one of the model's.")
+        if not (isinstance(self.image_processor, Mapping | None) or hasattr(self.image_processor, "to_dict")):
+            raise InputError(f"image_processor is {self.image_processor!r}. Give one of transformers'.")
         if len(self.text_column) > 2:
             raise InputError("Name one text column, or two for pairs.")
         if self.std is not None and min(_listed(self.std)) <= 0:

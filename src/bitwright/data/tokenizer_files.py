@@ -1,0 +1,140 @@
+"""From a folder's tokenizer files to the tokenizer.json that transformers would run, and its limit."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bitwright.data.libraries import INSTALL, installed, quietly
+from bitwright.errors import InputError
+from bitwright.hub import read_config, read_text
+
+_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model", "spm.model")
+FILES = ("tokenizer.json", "vocab.txt", "vocab.json", *_SENTENCEPIECE)  # any of these makes a tokenizer
+COMPANIONS = (
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("config.json", "sentence_bert_config.json"),
+)
+WAY_OUT = "Point --tokenizer at one."
+_PLAIN_BERT = re.compile(r"(|bert|distilbert|electra|mobilebert|squeezebert|convbert)(tokenizer(fast)?)?")
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+_NORMALIZER_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+# These number their positions from after the pad id, so the first rows of their table are never used.
+_AFTER_PAD = re.compile(
+    r".*roberta.*|camembert|mpnet|longformer|luke|ibert|data2vec-text|xmod|markuplm|lilt|layoutlmv3|esm"
+    r"|(clap|altclip|bridgetower)_text_model"
+)
+
+
+def settings(folder: Path) -> dict[str, Any]:
+    """The tokenizer's config, with special tokens as plain text."""
+    found = read_config(folder / "special_tokens_map.json") | read_config(folder / "tokenizer_config.json")
+    return {key: x.get("content", x) if isinstance(x, dict) else x for key, x in found.items()}
+
+
+def _least(*limits: Any) -> int | None:
+    return min((x for x in limits if isinstance(x, int) and 2 <= x < 1 << 30), default=None)
+
+
+def position_limit(config: Mapping[str, Any]) -> int | None:
+    """The most tokens that a model's table of positions allows."""
+    rows, pad = _least(config.get("max_position_embeddings"), config.get("n_positions")), 1
+    if not rows or not _AFTER_PAD.fullmatch(str(config.get("model_type"))):
+        return rows
+    if config["model_type"] != "mpnet" and isinstance(config.get("pad_token_id"), int):
+        pad = config["pad_token_id"]
+    return _least(rows - pad - 1)
+
+
+def length_limit(folder: Path) -> int | None:
+    """sentence-transformers' limit replaces the tokenizer's, and neither goes past the positions."""
+    own = _least(read_config(folder / "sentence_bert_config.json").get("max_seq_length"))
+    positions = position_limit(read_config(folder / "config.json"))
+    return _least(own or settings(folder).get("model_max_length"), positions)
+
+
+def _beyond_bert(folder: Path) -> str | None:
+    """What makes a vocab.txt other than BERT's plain tokenizer."""
+    config = settings(folder)
+    model = read_config(folder / "config.json")
+    kind = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type") or ""
+    if not _PLAIN_BERT.fullmatch(str(kind).lower()):
+        return f"the tokenizer of {kind}"
+    listed = config.get("added_tokens_decoder")
+    added = (
+        [x.get("content") for x in listed.values() if isinstance(x, dict)] if isinstance(listed, dict) else []
+    )
+    if any(x not in _BERT_TOKENS.values() for x in (*added, *read_config(folder / "added_tokens.json"))):
+        return "added tokens"
+    usual = _BERT_TOKENS | {"do_basic_tokenize": True}
+    unused = ("never_split", "additional_special_tokens", "extra_special_tokens", "bos_token", "eos_token")
+    odd = [key for key in usual if config.get(key, usual[key]) != usual[key]] + list(
+        filter(config.get, unused)
+    )
+    return f"its own {odd[0]}" if odd else None
+
+
+def _word_pieces(path: Path) -> dict[str, Any]:
+    """BERT's tokenizer. It is described by hand, since `tokenizers` 1.0 writes a format of its own."""
+    words = read_text(path).removesuffix("\n").split("\n")
+    vocabulary = {word: place for place, word in enumerate(words)}
+    if not {"[CLS]", "[SEP]", "[UNK]"} <= set(vocabulary):
+        raise InputError(f"{path} is not a BERT vocabulary. Give a tokenizer.json.")
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    special = [word for word in _BERT_TOKENS.values() if word in vocabulary]
+    ends = {"sep": ["[SEP]", vocabulary["[SEP]"]], "cls": ["[CLS]", vocabulary["[CLS]"]]}
+    pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": vocabulary[x], "content": x, "special": True, **flags} for x in special],
+        "normalizer": {"type": "BertNormalizer", **cleaning},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", **ends},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {"type": "WordPiece", **pieces, "vocab": vocabulary},
+    }
+
+
+def _configured(described: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """transformers lets the config overrule these parts of a tokenizer.json."""
+    config, normalizer, splitter = settings(folder), *map(described.get, ("normalizer", "pre_tokenizer"))
+    if isinstance(normalizer, dict) and normalizer.get("type") == "BertNormalizer":
+        normalizer |= {ours: config[key] for key, ours in _NORMALIZER_KEYS.items() if key in config}
+    if isinstance(splitter, dict) and splitter.get("type") == "ByteLevel" and "add_prefix_space" in config:
+        splitter["add_prefix_space"] = bool(config["add_prefix_space"])
+    return described
+
+
+def converted(folder: Path, why: str) -> dict[str, Any]:
+    """By transformers itself."""
+    failure = f"{folder} has {why}, which only transformers can turn into a tokenizer.json"
+    if not installed("transformers"):
+        raise InputError(f"{failure}. {WAY_OUT[:-1]}, or install it: {INSTALL}.")
+    from transformers import AutoTokenizer
+
+    with quietly(f"{failure}, and it did not", f"{WAY_OUT[:-1]}, or give token ids in a .npz."):
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if len(loaded) <= len(loaded.get_added_vocab()):
+            raise ValueError(f"a {type(loaded).__name__} finds no words in these files")
+        return dict(json.loads(loaded.backend_tokenizer.to_str()))
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """The content of a tokenizer.json, for such a file, a vocab.txt, or a folder with any tokenizer."""
+    if path.is_dir():
+        folder, path = path, next((path / name for name in FILES if (path / name).is_file()), path)
+        if path is folder:
+            raise InputError(f"{folder} has no tokenizer.json. {WAY_OUT}")
+        if path.name not in ("tokenizer.json", "vocab.txt"):
+            return converted(folder, f"only a {path.name}")
+    if path.name != "vocab.txt":
+        return _configured(read_config(path), path.parent)
+    if why := _beyond_bert(path.parent):
+        return converted(path.parent, f"a vocab.txt with {why}")
+    return _configured(_word_pieces(path), path.parent)

@@ -1,0 +1,83 @@
+"""The release that a model is said to need is the first that runs it."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from graphs import Net, mlp, relative, replay, run
+
+from bitwright.runtime.versions import oldest_runtime
+
+RUN = """
+import sys, numpy as np, onnxruntime as ort
+session = ort.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+np.save(sys.argv[3], session.run(None, dict(np.load(sys.argv[2])))[0])
+"""
+FIRST = {18: 15, 19: 16, 20: 17, 21: 18, 22: 21, 23: 24, 25: 24, 26: 25}
+
+
+def at_opset(model, opset):
+    next(entry for entry in model.opset_import if not entry.domain).version = opset
+    model.ir_version = onnx.helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("opset", "kind", "domain", "minor"),
+    [
+        *((opset, "Relu", "", minor) for opset, minor in FIRST.items()),
+        (20, "QLinearMatMul", "", 17),
+        (21, "QLinearMatMul", "", 20),
+        (19, "DeformConv", "", 25),
+        (17, "SparseAttention", "com.microsoft", 19),
+        (17, "SparseAttention", "my.own", 15),
+    ],
+)
+def test_what_a_model_needs(opset, kind, domain, minor):
+    net = Net()
+    model = at_opset(net.output(net.op(kind, net.input("x", 1), domain=domain), 1).model(), opset)
+    assert oldest_runtime(model) == min((1, minor), oldest_runtime(at_opset(model, 1000)))
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The Python of an environment with the first build of that release."""
+    home = tmp_path_factory.mktemp("releases")
+
+    def install(minor):
+        if not (python := home / str(minor) / "bin" / "python").exists():
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", python.parents[1]], check=True)
+            wanted = [f"onnxruntime==1.{minor}.{int(minor == 24)}", "numpy<2" if minor < 19 else "numpy"]
+            pip = [
+                sys.executable,
+                "-m",
+                "pip",
+                "--python",
+                python,
+                "install",
+                "-q",
+                "--no-deps",
+                "--no-compile",
+            ]
+            subprocess.run([*pip, *wanted], check=True)
+        return python
+
+    return install
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("opset", FIRST)
+def test_the_named_release_runs_a_result_and_the_one_before_does_not(opset, release, tmp_path):
+    net = mlp()
+    model, inputs = at_opset(replay(net, "4bit-static").model, opset), net.data(4)
+    files = [tmp_path / name for name in ("model.onnx", "inputs.npz", "found.npy")]
+    onnx.save(model, files[0])
+    np.savez(files[1], **inputs)
+    _, minor = oldest_runtime(model)
+    subprocess.run([release(minor), "-c", RUN, *files], check=True)
+    assert relative(np.load(files[2]), run(model, inputs)) < 0.015
+    if minor > 15:
+        before = subprocess.run([release(minor - 1), "-c", RUN, *files], capture_output=True, text=True)
+        assert "[ONNXRuntimeError]" in before.stderr

@@ -102,7 +102,8 @@ def test_version_1_warns_where_it_cannot_know(kind, tmp_path):
 def saved_from(data, signature, batches):
     with open_data(data, signature, Reading(), 0) as split:
         ids = np.concatenate([batch.ids for batch in split.calibration[:batches]])
-        return ids, [Observed("saved", [Origin(split.fingerprint, 0, tuple(ids), split.keys(ids))], {})]
+        origin = Origin(split.fingerprint, 0, tuple(ids), split.keys(split.calibration[:batches]))
+        return ids, [Observed("saved", [origin], {})]
 
 
 def test_samples_are_found_when_fixed_batches_have_shifted():
@@ -120,3 +121,13 @@ def test_a_shortened_stream_keeps_its_order_and_loses_what_was_seen():
     stream = takes(*PLAIN.inputs, spec("h", "N", 3), gives=[spec("y", "N", 4), spec("h_out", "N", 3)])
     with open_data(data[:120], stream, Reading(), 0, saved_from(data, stream, 100)[1]) as split:
         assert [batch.ids[0] for batch in split.held_out] == list(range(100, 120))
+
+
+def test_windows_of_text_are_found_after_an_edit_has_shifted_them():
+    signature = takes(spec("input_ids", "N", "T", dtype=np.int64))
+    text = np.random.default_rng(0).integers(0, 500, 200 * 128)
+    seen, saved = saved_from(text.reshape(-1, 128), signature, 8)
+    with open_data(text[64:-64].reshape(-1, 128), signature, Reading(), 0, saved) as split:
+        found = np.concatenate([batch.ids for batch in split.held_out])
+    assert len(found) == 50
+    assert not set(seen) & {*found, *(found + 1)}

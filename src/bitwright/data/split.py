@@ -12,7 +12,7 @@ import numpy as np
 from bitwright.calibration.archive import Observed
 from bitwright.data.roles import complete, find_mask, fixed, token_input, vocabulary
 from bitwright.data.samples import Keys, SampleSet, Unit, scramble
-from bitwright.data.seen import Seen
+from bitwright.data.seen import Seen, keys_of
 from bitwright.data.sides import Content, Flags, Numbers, capped, divide, repeats
 from bitwright.data.sources import data_name, open_samples
 from bitwright.errors import BitwrightWarning, InputError
@@ -34,7 +34,7 @@ class Split:
     fingerprint: str  # a digest of the data, whatever the seed
     notes: tuple[str, ...]
     reading: Reading  # with the state resolved: what the metric should be chosen by
-    keys: Callable[[Numbers], tuple[int, ...] | None]  # by which the samples with these ids are known again
+    keys: Callable[[Sequence[Batch]], tuple[int, ...] | None]  # by which these samples are known again
     seen: frozenset[int]  # the ids of those that saved calibrations saw, which lead the calibration part
 
     @property
@@ -217,10 +217,8 @@ def open_data(
             queries = None if content.groups is None else content.groups[ids]
             return Batch(inputs, ids, label, find_mask(inputs), queries)
 
-        def keys(ids: Numbers) -> tuple[int, ...] | None:
-            """Those of the samples and of their units, since edited data may be known by either."""
-            own, whole = given.keys[ids], given.unit_keys()[ids]
-            return None if samples.keys is None else (*own.tolist(), *np.setdiff1d(whole, own).tolist())
+        def keys(batches: Sequence[Batch]) -> tuple[int, ...] | None:
+            return None if samples.keys is None else keys_of(batches, given, signature)
 
         skipped = not_finite + len(wanted) - len(buckets)
         if not_finite:

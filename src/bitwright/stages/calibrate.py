@@ -42,8 +42,8 @@ def calibrate(
     share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
     seen = task.affordable(share, settings.work.calibration)
     feeds = record_feeds(partial(Session.of, prepared.reference, prepared.scratch), seen, task.state)
-    ids = np.concatenate([batch.ids for batch in seen])
-    origin = Origin(split.fingerprint, settings.seed, tuple(ids.tolist()), split.keys(ids))
+    ids = tuple(int(i) for batch in seen for i in batch.ids)
+    origin = Origin(split.fingerprint, settings.seed, ids, split.keys(seen))
     if len(seen) == len(batches):
         fall_back(__name__, "There is one batch to calibrate on, so plans are tried on that one too.")
     return Calibrated(_collect(prepared, feeds, settings.seed), (origin,), batches[len(seen) :] or batches)

@@ -38,8 +38,11 @@ def project(tmp_path, monkeypatch):
     for name in ("model", "model/onnx", "model/1_Pooling", "data", "elsewhere"):
         Path(name).mkdir()
     onnx.save(mlp().model(), "model/onnx/model.onnx", save_as_external_data=True, location="out.onnx_data")
-    for name in ("model/config.json", "model/1_Pooling/config.json", "model/model.safetensors"):
+    for name in ("model/config.json", "model/model.safetensors"):
         Path(name).write_text("{}")
+    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    Path("model/modules.json").write_text(json.dumps(modules))
+    Path("model/1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
     bert_folder(Path("model"))
     bert_folder(Path("words"))
     np.savez("data/a.npz", x=DATA["x"][:20])

@@ -2,26 +2,27 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bitwright.data.sources import sample_files
+from bitwright.errors import InputError
 from bitwright.files import PathLike
 from bitwright.graph.load import Loaded
 from bitwright.jobs.options import Request
 from bitwright.models.folder import companions
+from bitwright.models.sentence_modules import module_files
 from bitwright.models.sources import Source
 
 
 def _model_files(folder: Path) -> list[Path]:
     """The configs, tokenizer and checkpoint in a folder, and the files of sentence-transformers' modules."""
-    files = {path.name: path for path in folder.glob("*")}
-    names = [*companions(list(files)), *(name for name in files if ".safetensors" in name)]
-    return [
-        *(files[name] for name in names),
-        *folder.glob("[0-9]*_*/*.json"),
-        *folder.glob("[0-9]*_*/model.*"),
-    ]
+    files = [path.name for path in folder.glob("*")]
+    names = [*companions(files), *(name for name in files if ".safetensors" in name)]
+    with suppress(InputError):  # beside a lone graph, a modules.json may be anybody's
+        names += module_files(folder)
+    return [folder / name for name in names]
 
 
 def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
@@ -31,7 +32,7 @@ def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
     homes = [path if os.path.isdir(path) else path.parent for path in given if os.path.exists(path)]  # noqa: PTH110, PTH112 - a hub id may be too long for a path
     homes += [home.absolute().parent for home in homes if home.absolute().name == "onnx"]
     files = (file for home in {*homes, source.folder} if home for file in _model_files(home))
-    return tuple(filter(os.path.isfile, (*given, *files)))
+    return tuple(filter(os.path.isfile, (*given, *source.originals, *files)))
 
 
 def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, ...]:

@@ -4,45 +4,73 @@ import pickle
 
 import numpy as np
 
-from bitwright.metrics import choose_metric
+from bitwright.metrics import Evidence, Goal, choose_metric
 from bitwright.records.batch import Batch
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
 
 
-def _specs(arrays):
-    return tuple(TensorSpec(name, x.dtype, ("N", *x.shape[1:])) for name, x in arrays.items())
+def _specs(arrays, last_ops=None):
+    return tuple(
+        TensorSpec(name, x.dtype, ("N", *x.shape[1:]), (last_ops or {}).get(name, ""))
+        for name, x in arrays.items()
+    )
 
 
 def _parts(arrays, size):
+    if isinstance(arrays, list):
+        return arrays
     count = len(next(iter(arrays.values())))
     return [{name: x[at : at + size] for name, x in arrays.items()} for at in range(0, count, size)]
 
 
 class Case:
-    def __init__(self, name, wanted, inputs=None, label=None, mask=None, size=8, **options):
-        self.size, count = size, len(next(iter(wanted.values())))
+    """`name` is a metric or a Goal. Outputs are a dict of whole arrays, or a list of each batch's."""
+
+    def __init__(
+        self,
+        name,
+        wanted,
+        inputs=None,
+        label=None,
+        mask=None,
+        size=8,
+        group=None,
+        last_ops=None,
+        operators=(),
+        run=None,
+        **options,
+    ):
+        self.size, count = size, len(next(iter((inputs or wanted).values())))
         inputs = inputs or {"x": np.zeros((count, 2), np.float32)}
         self.batches = [
             Batch(
-                part,
-                np.arange(count)[rows],
-                None if label is None else label[rows],
-                None if mask is None else mask[rows],
+                part, np.arange(count)[rows], *(None if x is None else x[rows] for x in (label, mask, group))
             )
             for at, part in enumerate(_parts(inputs, size))
             for rows in [slice(at * size, (at + 1) * size)]
         ]
         outputs = _parts(wanted, size)
-        signature = Signature(_specs(inputs), _specs(wanted))
-        self.metric = choose_metric(name, signature, self.batches, outputs[:4], Reading(**options))
+        signature = Signature(_specs(inputs), _specs(outputs[0], last_ops), (), frozenset(operators))
+        evidence = Evidence(signature, self.batches[:4], outputs[:4], Reading(**options), self.batches, run)
+        self.metric = choose_metric(name if isinstance(name, Goal) else Goal(name), evidence)
         self.references = pickle.loads(pickle.dumps(list(map(self.metric.reference, self.batches, outputs))))
 
-    def score(self, found):
-        tally = self.metric.tally()
+    @property
+    def judges(self):
+        return [(x.metric.name, *x.metric.subjects, x.budget) for x in self.metric.judges]
+
+    def score(self, found, run=None):
+        tally = self.metric.tally(run)
         for triple in zip(self.batches, self.references, _parts(found, self.size), strict=True):
             tally.add(*triple)
         return tally.result()
+
+    def study(self, others):
+        """The float model's outputs on samples that are not scored."""
+        count = len(next(iter(others.values())))
+        self.metric.study(Batch({}, 10**6 + np.arange(count)), others)
+        return self
 
     def loss(self, found):
         return np.mean(list(map(self.metric.loss, self.batches, self.references, _parts(found, self.size))))

@@ -1,5 +1,7 @@
 """The errors that bitwright raises on purpose."""
 
+from typing import Any
+
 
 class BitwrightError(Exception):
     """Base of every error that bitwright raises on purpose. The message is written for the user."""
@@ -24,10 +26,14 @@ class BudgetError(BitwrightError):
 
     __module__ = "bitwright"
 
-    def __init__(self, message: str, closest: float | None = None) -> None:
+    def __init__(
+        self, message: str, closest: float | None = None, report: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(message)
         self.closest = closest
         """The best figure reached: a drop in percent, or bytes if the size limit was missed."""
+        self.report = report
+        """What was asked and what was measured, as `--json` prints it."""
 
 
 class BitwrightWarning(UserWarning):

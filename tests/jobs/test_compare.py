@@ -49,7 +49,7 @@ def test_the_ratios_and_the_drop_agree_with_numpy(rows, opset):
     a, b = mlp_tensors(mlp_weights(), rows["x"]), mlp_tensors(damaged(2), rows["x"])
     for name in ("m2", "r2", "y"):
         assert by_name(found)[name]["raw_snr_db"] == pytest.approx(decibels(a[name], b[name]), abs=0.3)
-    by_channel = np.linalg.norm(a["y"] - b["y"], axis=0) / np.linalg.norm(a["y"], axis=0)
+    by_channel = np.sqrt(((a["y"] - b["y"]) ** 2).mean(0)) / a["y"].std(0)
     assert found["accuracy"]["drop"] == pytest.approx(100 * np.sqrt((by_channel**2).mean()), rel=0.05)
     assert found["accuracy"]["upper_bound"] > found["accuracy"]["drop"]
 
@@ -106,7 +106,8 @@ def test_half_precision_inputs_and_outputs(rows, half_first):
     assert len(by_name(found)) == 11
 
 
-def test_our_own_result_has_the_drop_of_its_report(mlp_file, rows, tmp_path):
+def test_our_own_result_has_the_drop_of_its_report(mlp_file, tmp_path):
+    rows = {"x": np.random.default_rng(1).standard_normal((600, 32), np.float32)}
     plan = bitwright.Plan({"m1_node": "4bit-static", "m2_node": "8bit-static"})
     result = bitwright.quantize(mlp_file, rows, 50, metric="error", plan=plan)
     found = compare(mlp_file, result.save(tmp_path / "q.onnx"), rows)

@@ -84,6 +84,7 @@ def test_no_output_replaces_the_data_or_a_file_of_the_model(project, job, flags)
         "-o plan.json --plan plan.json",
         "-o old.onnx --plan old.onnx.report.json",
         "-o metric.py --metric metric.py:drop",
+        "-o metric.py --evaluate metric.py:drop",
         "-o model/onnx/out.onnx",
     ],
 )

@@ -34,14 +34,14 @@ def bits(result):
 @pytest.mark.parametrize("make", [mlp, resnet])
 def test_speed_means_integer_kernels_within_the_budget(make):
     net = make()
-    result = quantize(net, 5, prefer="speed")
+    result = quantize(net, 8, prefer="speed")
     found = kernels(result.model)
     assert found["MatMulIntegerToFloat"] + found["QLinearConv"] == len(result.plan.layers)
     inputs = net.data()
     made, wanted = (np.moveaxis(run(model, inputs), 1, 0) for model in (result.model, net.model()))
-    by_channel = np.array(list(map(relative, made, wanted)))
+    by_channel = np.array([relative(x - y.mean(), y - y.mean()) for x, y in zip(made, wanted, strict=True)])
     assert result.report["accuracy"]["drop"] == pytest.approx(100 * np.sqrt(np.mean(by_channel**2)), rel=0.25)
-    assert result.report["accuracy"]["drop"] <= result.report["accuracy"]["upper_bound"] <= 5
+    assert result.report["accuracy"]["drop"] <= result.report["accuracy"]["upper_bound"] <= 8
 
 
 def test_where_memory_is_the_limit_time_follows_the_bytes_read(monkeypatch):
@@ -107,7 +107,7 @@ def test_default_budgets():
     assert quantize(mlp()).report["budget"] == 5
     net = mlp()
     assert bitwright.quantize(net.model(), net.data(), metric="embedding").report["budget"] == 1
-    assert quantize(mlp(), config="conservative").report["budget"] == 2
+    assert quantize(lopsided(), config="conservative").report["budget"] == 2
 
 
 def test_max_size_gives_the_most_accurate_model_that_fits():

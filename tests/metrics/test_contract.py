@@ -1,15 +1,19 @@
 """What the search and the verification rely on, for every metric."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from scipy.special import softmax
-from scoring import Case, pictures, scenes, score, tones, transcripts, yolo
+import scoring
+from scoring import scenes, score, tones, transcripts, yolo
 
 from bitwright import InputError
 
 RNG = np.random.default_rng(0)
 OUTPUTS = {
     "class": RNG.normal(0, 2, (32, 12, 5)),
+    "multilabel": RNG.normal(0, 2, (32, 12, 5)),
+    "entities": RNG.normal(0, 2, (32, 12, 5)),
     "embedding": RNG.normal(size=(32, 12, 16)),
     "perplexity": RNG.normal(0, 2, (32, 12, 400)).astype(np.float32),
     "error": RNG.normal(size=(32, 12, 5)),
@@ -18,6 +22,7 @@ OUTPUTS = {
     "audio": tones(RNG),
     "detection": yolo(*scenes(RNG)),
 }
+Case = partial(scoring.Case, class_names=("O", "B-A", "I-A", "B-B", "I-B"))
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
@@ -48,7 +53,9 @@ def test_broken_outputs_fail_without_raising(name, fault):
     assert case.score({"y": found}).failure
 
 
-@pytest.mark.parametrize("name", ["class", "embedding", "perplexity", "error", "ctc"])
+@pytest.mark.parametrize(
+    "name", ["class", "multilabel", "entities", "embedding", "perplexity", "error", "ctc"]
+)
 def test_padding_is_left_out(name):
     mask = np.arange(12) < np.random.default_rng(0).integers(2, 13, (32, 1))
     case, found = (
@@ -59,33 +66,16 @@ def test_padding_is_left_out(name):
     assert case.loss({"y": found}) == pytest.approx(0, abs=1e-12)
 
 
-TOKENS = {"input_ids": RNG.integers(0, 9000, (8, 6))}
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_three_samples_give_no_bound(name):
+    wanted = OUTPUTS[name][:3]
+    result = Case(name, {"y": wanted}).score(
+        {"y": wanted * np.random.default_rng(1).normal(1, 0.01, wanted.shape)}
+    )
+    assert result.drop < result.upper == np.inf
+
+
 VECTORS = RNG.normal(size=(8, 32))
-
-
-@pytest.mark.parametrize(
-    ("wanted", "outputs", "inputs"),
-    [
-        ("class", {"logits": RNG.normal(size=(8, 2))}, TOKENS),
-        ("class", {"logits": RNG.normal(size=(8, 6, 9))}, TOKENS),
-        ("class", {"start_logits": RNG.normal(size=(8, 6)), "end_logits": RNG.normal(size=(8, 6))}, TOKENS),
-        ("class", {"out": RNG.normal(size=(8, 1000))}, pictures(8)),
-        ("class", {"out": softmax(RNG.normal(size=(8, 5, 4, 4)), 1)}, pictures(8)),
-        ("class", {"label": np.arange(8), "out": softmax(VECTORS, 1)}, None),
-        ("embedding", {"last_hidden_state": RNG.normal(size=(8, 6, 32)), "pooler_output": VECTORS}, TOKENS),
-        ("embedding", {"out": VECTORS / np.linalg.norm(VECTORS, axis=1, keepdims=True)}, None),
-        ("perplexity", {"out": RNG.normal(size=(8, 6, 9000)), "present.0.key": VECTORS}, TOKENS),
-        ("error", {"out": VECTORS}, None),
-        ("error", {"out": RNG.normal(5, 3, (8, 1))}, None),
-        ("error", {"out": RNG.normal(size=(8, 4096))}, None),
-        ("error", {"logits": VECTORS, "value": RNG.normal(size=(8, 1))}, None),
-        ("error", {"out": RNG.uniform(size=(8, 3, 16, 16))}, pictures(8)),
-    ],
-)
-def test_auto(wanted, outputs, inputs):
-    case = Case("auto", outputs, inputs)
-    assert case.metric.name == wanted
-    assert case.score(outputs).drop == pytest.approx(0, abs=1e-9)
 
 
 def test_a_metric_that_cannot_apply_is_refused():

@@ -4,8 +4,7 @@ from scipy.special import expit, log_softmax, softmax
 from scipy.stats import spearmanr
 from scoring import Case, score
 
-from bitwright import BitwrightWarning
-from bitwright.metrics import choose_metric
+from bitwright.metrics import Evidence, Goal, choose_metric
 from bitwright.records.batch import Batch
 from bitwright.records.reading import Reading
 from bitwright.records.score import Score
@@ -43,7 +42,7 @@ NOISES = {
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize("draw", [two_classes, many_classes])
 def test_the_class_estimate_is_true_steadier_than_counting_and_bounded(draw, noise, monkeypatch):
-    monkeypatch.setattr("bitwright.metrics.classes._DRAWS", 20_000)
+    monkeypatch.setattr("bitwright.metrics.close_calls._DRAWS", 20_000)
     rng = np.random.default_rng(0)
     population = draw(rng, 100_000)
     noisy = NOISES[noise](rng, population)
@@ -58,6 +57,52 @@ def test_the_class_estimate_is_true_steadier_than_counting_and_bounded(draw, noi
     assert np.mean([each.upper >= truth for each in scores]) >= 0.88
 
 
+@pytest.mark.parametrize(("noise", "most"), [("even", 0.9), ("heavy tails", 0.95), ("shifted", 1.05)])
+def test_margins_from_other_samples_tighten_the_bound(noise, most, monkeypatch):
+    """A pure shift gains only a steadier estimate, since the bound allows for noise that is normal."""
+    monkeypatch.setattr("bitwright.metrics.close_calls._DRAWS", 5_000)
+    rng = np.random.default_rng(0)
+    population = two_classes(rng, 100_000)
+    truth = counted(population, noisy := NOISES[noise](rng, population))
+    alone, informed = [], []
+    for at in range(0, 128 * 100, 128):
+        case, found = Case("class", {"y": population[at : at + 32]}, size=32), {"y": noisy[at : at + 32]}
+        alone.append(case.score(found))
+        informed.append(case.study({"y": population[at + 32 : at + 128]}).score(found))
+    assert np.mean([x.drop for x in informed]) == pytest.approx(truth, rel=0.2)
+    assert np.std([x.drop for x in informed]) < 0.9 * np.std([x.drop for x in alone])
+    assert np.mean([x.upper for x in informed]) < most * np.mean([x.upper for x in alone])
+    assert np.mean([x.upper >= truth for x in informed]) >= 0.85
+
+
+@pytest.mark.parametrize(
+    ("relabel", "words"),
+    [
+        (lambda y: y, None),
+        (lambda y: 2 * y - 1, None),
+        (lambda y: 2.0 * y - 1, None),
+        (lambda y: np.eye(2)[y], None),
+        (lambda y: y + 1, "The label 2 is none of the model's 2 classes"),
+        (lambda y: y + 0.5, "The label 1.5 is none"),
+        (lambda y: y - 1, "The label -1 may be a class"),
+        (lambda y: np.array(["no", "yes"])[y], "do not name one of the model's classes"),
+    ],
+)
+def test_labels_are_scored_rightly_or_warned_of(relabel, words):
+    rng = np.random.default_rng(0)
+    wanted = two_classes(rng, 64)
+    label = np.where(rng.random(64) < 0.8, wanted.argmax(-1), 1 - wanted.argmax(-1))
+    result = score("class", wanted, wanted, label=relabel(label))
+    assert [words in note for note in result.notes] == [True] * bool(words)
+    assert result.details.get("accuracy") == (None if words else (wanted.argmax(-1) == label).mean())
+
+
+def test_a_missing_label_is_left_out():
+    wanted = two_classes(np.random.default_rng(0), 64)
+    result = score("class", wanted, wanted, label=np.where(np.arange(64) % 3, wanted.argmax(-1), -1))
+    assert (result.details["accuracy"], result.notes) == (1, ())
+
+
 def test_logits_probabilities_and_a_lone_probability_agree():
     rng = np.random.default_rng(0)
     wanted = two_classes(rng, 200)
@@ -67,13 +112,15 @@ def test_logits_probabilities_and_a_lone_probability_agree():
     assert plain.details["accuracy"] == plain.details["agreement"] == (found.argmax(-1) == label).mean() < 1
     assert plain.details["counted_drop"] == pytest.approx(counted(wanted, found))
     for form in (lambda z: softmax(z, -1), lambda z: expit(z[:, 1] - z[:, 0]), lambda z: expit(np.diff(z))):
-        assert score("auto", form(wanted), form(found)).drop == pytest.approx(plain.drop, rel=1e-3)
+        assert score("auto", form(wanted), form(found), last_ops={"logits": "Sigmoid"}).drop == pytest.approx(
+            plain.drop, rel=1e-3
+        )
 
 
 def test_no_changed_class_is_not_certainty():
     wanted = np.tile([[4.0, -4.0]], (32, 1))
-    with pytest.warns(BitwrightWarning, match="the same class"):
-        result = score("class", wanted, wanted + np.random.default_rng(0).normal(0, 1, wanted.shape))
+    result = score("class", wanted, wanted + np.random.default_rng(0).normal(0, 1, wanted.shape))
+    assert "the same class" in result.notes[0]
     assert result.details["agreement"] == 1
     assert result.upper > 0.1
 
@@ -109,13 +156,28 @@ def test_rotated_vectors_keep_their_similarities_but_not_the_old_index():
     assert score("embedding", wanted, 3 * wanted).details["recall_at_10"] == 1
 
 
-@pytest.mark.parametrize(("pooling", "used"), [("cls", [0]), ("last", [2]), ("mean", [0, 1, 2])])
+@pytest.mark.parametrize(
+    ("pooling", "used"), [("cls", [0]), ("last", [2]), *((x, [0, 1, 2]) for x in ("mean", "max", "weighted"))]
+)
 def test_pooling_uses_its_own_tokens(pooling, used):
     rng = np.random.default_rng(0)
     wanted, mask = rng.normal(size=(32, 5, 16)), np.tile(np.arange(5) < 3, (32, 1))
     for place in range(5):
         found = wanted + (np.arange(5) == place)[:, None] * rng.normal(size=wanted.shape)
         assert (score("embedding", wanted, found, mask=mask, pooling=pooling).drop > 0) == (place in used)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pool"),
+    [("max", lambda x: x.max(0)), ("weighted", lambda x: np.average(x, 0, np.arange(1, len(x) + 1)))],
+)
+def test_max_and_weighted_pooling(pooling, pool):
+    rng = np.random.default_rng(0)
+    wanted, lengths = rng.normal(size=(32, 7, 16)), rng.integers(2, 8, 32)
+    found, mask = wanted + rng.normal(0, 0.3, wanted.shape), np.arange(7) < lengths[:, None]
+    pooled = (np.array([pool(x[:n]) for x, n in zip(side, lengths, strict=True)]) for side in (wanted, found))
+    result = score("embedding", wanted, found, mask=mask, pooling=pooling)
+    assert result.details["cosine"] == pytest.approx(score("embedding", *pooled).details["cosine"])
 
 
 def test_long_inputs_that_suffer_are_shown():
@@ -146,7 +208,7 @@ def test_perplexity_matches_the_full_computation(words):
     assert result.details["perplexity"] == pytest.approx(
         np.exp(-np.take_along_axis(q[:, :-1], ids[:, 1:, None], -1).mean()), rel=1e-4
     )
-    assert case.references[0].digest.tokens.shape[1] <= 128
+    assert case.references[0].digest[0].digest.tokens.shape[1] <= 128
 
 
 def test_error_is_the_rms_over_channels_of_the_worst_output():
@@ -156,10 +218,28 @@ def test_error_is_the_rms_over_channels_of_the_worst_output():
         "b": rng.normal(size=(64, 5)),
     }
     found = {"a": wanted["a"] + rng.normal(0, 0.2, wanted["a"].shape), "b": wanted["b"] * 1.01}
-    norms = [np.sqrt((x**2).sum((0, 2, 3))) for x in (found["a"] - wanted["a"], wanted["a"])]
+    norms = np.sqrt(((found["a"] - wanted["a"]) ** 2).mean((0, 2, 3))), wanted["a"].std((0, 2, 3))
     result = Case("error", wanted).score(found)
     assert result.drop == pytest.approx(100 * np.sqrt(np.mean((norms[0] / norms[1]) ** 2)))
-    assert result.details["error:b"] == pytest.approx(1)
+    assert result.details["error:b"] == pytest.approx(1, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("shape", "offset", "scale"),
+    [
+        ((64,), 1013, 3),
+        ((64, 1), 1e5, 1),
+        ((64, 3), [1013, 15, 0], 1),
+        ((64, 24, 3), [1013, 15, 0], 1),
+        ((64, 3, 24), [[1013], [15], [0]], 1),
+        ((64, 5), [5e4, 5e4, 5e4, 0.005, 0], [1e3, 1e3, 1e3, 1e-3, 1]),
+    ],
+)
+def test_no_offset_and_no_louder_channel_hides_an_error(shape, offset, scale):
+    rng = np.random.default_rng(0)
+    change, noise = rng.normal(size=shape), rng.normal(0, 0.3, shape)
+    wanted, found = (np.float32(offset + scale * x) for x in (change, change + noise))
+    assert score("error", wanted, found).drop == pytest.approx(30, rel=0.2)
 
 
 @pytest.mark.parametrize("axis", [1, 2])
@@ -168,7 +248,7 @@ def test_a_probability_beside_pixels_counts_and_a_dead_channel_does_not(axis):
     wanted = rng.uniform(0.01, 1, (32, 9, 6)) * [640, 640, 640, 640, 1, 0]
     halved, stirred = wanted * [1, 1, 1, 1, 0.5, 1], wanted + np.eye(6)[5] * 0.1
     assert score("error", *(np.moveaxis(x, 2, axis) for x in (wanted, halved))).drop == pytest.approx(
-        50 / 6**0.5
+        50 * np.sqrt((wanted[..., 4] ** 2).mean() / wanted[..., 4].var() / 6)
     )
     assert score("error", *(np.moveaxis(x, 2, axis) for x in (wanted, stirred))).drop < 0.1
 
@@ -185,12 +265,12 @@ def test_labels_count_by_the_share_changed_and_masked_logits_are_no_fault():
 def test_channels_are_found_where_the_exporter_left_their_number_unstated():
     signature = Signature((), (TensorSpec("y", np.dtype(float), ("N", "dim_1")),))
     batch, wanted = Batch({}, np.arange(8)), np.tile([600, 600, 600, 0.5], (8, 1))
-    metric = choose_metric("error", signature, [batch], [{"y": wanted}], Reading())
-    tally = metric.tally()
+    metric = choose_metric(Goal("error"), Evidence(signature, [batch], [{"y": wanted}], Reading()))
+    tally = metric.tally(None)
     tally.add(batch, metric.reference(batch, {"y": wanted}), {"y": wanted * [1, 1, 1, 0.5]})
     assert tally.result().drop == pytest.approx(25)
     tally.add(batch, metric.reference(batch, {"y": wanted[:, :3]}), {"y": wanted[:, :3] * 2})
-    assert 25 < tally.result().drop < 100
+    assert 25 < tally.result().drop < np.inf
 
 
 def test_samples_needed():

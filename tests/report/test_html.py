@@ -120,9 +120,27 @@ def test_doubts_are_spelled_out(report, show):
     report["loading"]["unpacks"], report["warnings"] = True, ["Skipped 3 samples."]
     report["ladder"].append({"drop": None, "upper_bound": None, "bytes": 5000, "passed": False})
     page = show(report)
-    for words in ("not proven", "1,234 held-out samples", "Skipped 3 samples.", "unpack at load", "failed"):
+    for words in (
+        "not confirmed",
+        "1,234 held-out samples",
+        "Skipped 3 samples.",
+        "unpack at load",
+        "failed",
+    ):
         assert words in page.inner_text("#verdict")
     assert page.locator("#ladder .chosen td").first.inner_text() == "2"
+
+
+def test_what_was_assumed_and_each_judge_are_shown(report, show):
+    judges = [("class", ["logits"], 0.5, 0.75, 1), ("error", ["age", "height"], 4, None, 5)]
+    keys = "metric", "outputs", "drop", "upper_bound", "budget"
+    report["accuracy"]["judges"] = [dict(zip(keys, each, strict=True)) for each in judges]
+    page = show(report | {"assumed": {"pooling": "mean, from the folder"}})
+    assert page.inner_text("#assumed") == "pooling: mean, from the folder"
+    assert page.locator("#judges td").all_inner_texts() == [
+        *("class", "logits", "0.50%", "0.75%", "1%"),
+        *("error", "age, height", "4.00%", "none", "5%"),
+    ]
 
 
 def test_marks_lie_where_their_figures_say(report, show):
@@ -170,6 +188,8 @@ def test_hostile_names_stay_text_and_fit_the_window(report, show, width):
     report["model"]["name"] = report["metric"]["why"] = report["speed"]["processor"]["name"] = every
     report["size"]["left_in_float"][0]["layers"] = report["settings"]["keep_float"] = HOSTILE
     report["speed"]["input_shapes"], report["accuracy"]["details"] = {every: [1]}, {every: 1.0}
+    judge = {"metric": every, "outputs": HOSTILE, "drop": 1, "upper_bound": None, "budget": None}
+    report["assumed"], report["accuracy"]["judges"] = {every: every}, [judge, judge]
     report["warnings"] = [*HOSTILE, "a\u202eb\x00\udc80"]
     page = show(report, width)
     assert names(page) == HOSTILE
@@ -209,7 +229,7 @@ def test_figures_that_are_missing_or_zero(report, show):
     report["layers"][2]["activations"] |= dict.fromkeys(("range", "extremes", "clip"), (0, 0))
     report["layers"][2]["sensitivity"] = 0
     page = show(report)
-    for words in ("No accuracy budget", "not measured", "unbounded"):
+    for words in ("No accuracy budget", "not measured", "too few samples for a bound"):
         assert words in page.inner_text("#verdict")
     assert "None" not in page.content()
     page.click("#table button:text-is('Sensitivity')")

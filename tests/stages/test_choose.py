@@ -57,12 +57,21 @@ class Model:
     def run(self, choices):
         self.runs.append(choices)
         drop = self.drop(choices)
-        return Trial(choices, Score(drop, drop, 64, self.spread * drop), drop / 100, self.weigh(choices))
+        return Trial(
+            choices,
+            Score(drop, (1 + 2 * self.spread) * drop, 64, self.spread * drop),
+            drop / 100,
+            self.weigh(choices),
+        )
 
-    def ladder(self, budget=1, config=LOOSE, **settings):
+    def ladder(self, budget=1, config=LOOSE, held_out=None, **settings):
         config = replace(config, max_accuracy_drop_percent=budget)
         return choose(
-            self.costs, Builder(self.run, self.weigh), config, Settings(**{"prefer": "size"} | settings)
+            self.costs,
+            Builder(self.run, self.weigh),
+            config,
+            Settings(**{"prefer": "size"} | settings),
+            held_out,
         )
 
 
@@ -79,11 +88,12 @@ def test_the_loop_lands_just_under_the_budget(drop, seed):
     assert all(one != other for one, other in itertools.combinations(model.runs, 2))
 
 
-@pytest.mark.parametrize(("effort", "count"), [("normal", 3), ("quick", 2)])
+@pytest.mark.parametrize(("effort", "count"), [("normal", 4), ("quick", 3)])
 def test_the_ladder_goes_from_safe_to_bold(effort, count):
     model = Model(table())
     rungs = model.ladder(effort=effort).rungs
     assert len(rungs) == count
+    assert {recipe.bits for recipe in rungs[0].values()} == {8, 32}
     for safer, bolder in itertools.pairwise(rungs):
         assert model.drop(safer) < model.drop(bolder)
         assert model.weigh(safer) > model.weigh(bolder)
@@ -92,6 +102,12 @@ def test_the_ladder_goes_from_safe_to_bold(effort, count):
 def test_a_noisy_score_makes_the_loop_keep_its_distance():
     model = Model(table(), spread=0.4)
     assert 0.45 < model.drop(model.ladder().rungs[-1]) <= 0.9 / 1.4
+
+
+@pytest.mark.parametrize(("held_out", "margin"), [(64, 1.0), (16, 2.0), (1024, 0.25)])
+def test_a_strict_search_aims_the_bound_that_the_held_out_samples_will_give(held_out, margin):
+    model = Model(table(), spread=0.5)
+    assert 0.7 < (1 + margin) * model.drop(model.ladder(strict=True, held_out=held_out).rungs[-1]) <= 0.9
 
 
 def test_a_cliff_is_backed_away_from():

@@ -6,16 +6,19 @@ import typer
 
 from bitwright.cli import flags
 from bitwright.cli.data_flags import data_flags
-from bitwright.cli.flags import option, with_flags
+from bitwright.cli.flags import judging_flags, option, with_flags
 from bitwright.cli.terminal import running, show
+from bitwright.errors import BudgetError
 
 
-@with_flags(data_flags)
+@with_flags(judging_flags, data_flags)
 def compare(
     a: Annotated[str, typer.Argument(help="The reference, most often the float model.", metavar="A")],
     b: Annotated[str, typer.Argument(help="The model to judge, made by any tool.", metavar="B")],
     data: flags.Data,
+    max_drop: Annotated[float | None, option("Exit with 1 if B loses more, in percent.", "PCT")] = None,
     metric: flags.Metric = "auto",
+    strict: flags.Strict = None,
     as_json: flags.AsJson = False,
     verbose: flags.Verbose = False,
     batch_size: flags.BatchSize = None,
@@ -32,8 +35,10 @@ def compare(
 
     options |= {"batch_size": batch_size, "threads": threads, "effort": effort, "seed": seed}
     with running() as progress:
-        found = compare(a, b, data, metric=metric, progress=progress, **options)
+        found = compare(a, b, data, max_drop, metric=metric, strict=strict, progress=progress, **options)
     show(found, summarize_comparison(found), as_json)
+    if found["failure"]:
+        raise BudgetError(found["failure"], found["accuracy"]["drop"], found)
 
 
 def inspect(model: flags.Model, as_json: flags.AsJson = False, verbose: flags.Verbose = False) -> None:

@@ -23,12 +23,24 @@ Data = Annotated[Path, option(DATA_HELP, "DATA", "--data")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, alone on stdout.")]
 Verbose = Annotated[bool, Option("--verbose", callback=show_fallbacks, help="Log each fallback on stderr.")]
 MaxDrop = Annotated[float | None, option("The accuracy budget, in percent. [default: 1; error: 5]", "PCT")]
+MaxError = Annotated[
+    float | None, option("The budget for outputs that the metric does not read. [default: 5]", "PCT")
+]
+Strict = Annotated[
+    bool | None,
+    Option(
+        "--strict/--no-strict", help="The drop's upper bound must keep the budget too.", show_default=False
+    ),
+]
 Metric = Annotated[
     str,
     option(
-        "auto, class, embedding, perplexity, error, detection, ctc, audio, rank, or FILE.py:FUNCTION.", "NAME"
+        "auto, class, multilabel, entities, embedding, perplexity, error, detection, ctc, audio, rank, "
+        "several with commas, or FILE.py:FUNCTION.",
+        "NAME",
     ),
 ]
+Evaluate = Annotated[str | None, option("Your own score of a model on samples.", "FILE.py:FUNCTION")]
 Preset = Annotated[str | None, option("Guard rails and a budget of 2% or 10%.", "conservative|aggressive")]
 Calibrations = Annotated[list[Path] | None, option("Reuse what `calibrate` wrote; repeat to merge.", "FILE")]
 Effort = Annotated[
@@ -37,6 +49,10 @@ Effort = Annotated[
 Seed = Annotated[int | None, option("Decides the split of the data. [default: 0]", "N")]
 BatchSize = Annotated[int | None, option("The batch size that latency is measured at. [default: 1]", "N")]
 Threads = Annotated[int | None, option("The threads that latency is measured on. [default: 1]", "N")]
+
+
+def judging_flags(evaluate: Evaluate = None, max_error: MaxError = None) -> dict[str, Any]:
+    return dict(locals())
 
 
 def search_flags(

@@ -7,14 +7,15 @@ import typer
 
 from bitwright.cli import flags
 from bitwright.cli.data_flags import data_flags
-from bitwright.cli.flags import option, search_flags, with_flags
+from bitwright.cli.flags import judging_flags, option, search_flags, with_flags
 from bitwright.cli.terminal import running, show
+from bitwright.errors import BudgetError
 
 if TYPE_CHECKING:
     from bitwright.models.sources import Source
 
 
-@with_flags(search_flags, data_flags)
+@with_flags(judging_flags, search_flags, data_flags)
 def quantize(
     model: flags.Model,
     data: flags.Data,
@@ -23,6 +24,7 @@ def quantize(
     ] = None,
     max_drop: flags.MaxDrop = None,
     metric: flags.Metric = "auto",
+    strict: flags.Strict = None,
     prefer: Annotated[str | None, option("What to spend the budget on.", "balanced|size|speed")] = None,
     as_json: flags.AsJson = False,
     verbose: flags.Verbose = False,
@@ -34,7 +36,7 @@ def quantize(
     calibration: flags.Calibrations = None,
     **options: Any,
 ) -> None:
-    """Write the smallest fast model that keeps an accuracy budget.
+    """Write a small, fast model that keeps an accuracy budget.
 
     Exits with 0 if the budget held on held-out data, 1 if no quantized plan keeps it, and 2 on bad input.
     """
@@ -49,10 +51,15 @@ def quantize(
         chosen.append(out or Path(usual))
         return chosen[0]
 
-    options |= {"prefer": prefer, "max_size": max_size}
-    with running() as progress:
-        request = request_of(options, metric, preset, max_drop, calibration, plan)
-        result = run(model, data, request, progress, destination)
+    options |= {"prefer": prefer, "max_size": max_size, "strict": strict}
+    try:
+        with running() as progress:
+            request = request_of(options, metric, preset, max_drop, calibration, plan)
+            result = run(model, data, request, progress, destination)
+    except BudgetError as error:
+        if as_json:
+            show(error.report, "", as_json)
+        raise
     if world().is_root:
         from bitwright.report.summary import labelled
 
@@ -61,7 +68,7 @@ def quantize(
         show(result.report, f"{result}\n{wrote}", as_json)
 
 
-@with_flags(search_flags, data_flags)
+@with_flags(judging_flags, search_flags, data_flags)
 def analyze(
     model: flags.Model,
     data: flags.Data,

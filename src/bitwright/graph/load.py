@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from bitwright.errors import InputError
 from bitwright.graph import protos
+from bitwright.graph.endings import Types, last_operators, take_map_types
 from bitwright.graph.external import data_files
 from bitwright.graph.tensors import INLINE_BYTES
 from bitwright.records import Signature, TensorSpec
@@ -33,6 +34,8 @@ class Loaded:
     nbytes: int
     files: tuple[Path, ...]
     fingerprint: str
+    map_types: Types = field(default_factory=dict)
+    """Of the outputs that hold maps. `proto` leaves them out, and a saved result gets them back."""
 
 
 def load(path: Path, scratch: Scratch) -> Loaded:
@@ -45,7 +48,8 @@ def load(path: Path, scratch: Scratch) -> Loaded:
     digest.update(repr([(node.op_type, *node.input, *node.output) for node in model.graph.node]).encode())
     everything = (path, *dict.fromkeys(files.values()))
     nbytes = sum(file.stat().st_size for file in everything)
-    return Loaded(model, _signature(model.graph, path), nbytes, everything, digest.hexdigest())
+    signature = _signature(model, path)
+    return Loaded(model, signature, nbytes, everything, digest.hexdigest(), take_map_types(model))
 
 
 def parse(path: Path) -> onnx.ModelProto:
@@ -147,8 +151,9 @@ def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], scratch:
     return raw
 
 
-def _signature(graph: onnx.GraphProto, path: Path) -> Signature:
-    weights = {tensor.name for tensor in graph.initializer}
+def _signature(model: onnx.ModelProto, path: Path) -> Signature:
+    graph = model.graph
+    weights, last_ops = {tensor.name for tensor in graph.initializer}, last_operators(graph)
 
     def spec(value: onnx.ValueInfoProto) -> TensorSpec:
         kind = value.type.tensor_type
@@ -160,13 +165,16 @@ def _signature(graph: onnx.GraphProto, path: Path) -> Signature:
                 "Export the model with tensor inputs."
             ) from error
         axes = tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim)
-        return TensorSpec(value.name, dtype, axes if kind.HasField("shape") else None)
+        shape = axes if kind.HasField("shape") else None
+        return TensorSpec(value.name, dtype, shape, last_ops.get(value.name, ""))
 
     known = set(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEFINED}
     inputs = tuple(spec(value) for value in graph.input if value.name not in weights)
     outputs = tuple(spec(value) for value in graph.output if value.type.tensor_type.elem_type in known)
-    if not inputs or not outputs:
+    lists = (value.name for value in graph.output if value.type.HasField("sequence_type"))
+    sequences = tuple(TensorSpec(name, np.dtype(object), None, last_ops[name]) for name in lists)
+    if not inputs or not (outputs or sequences):
         raise InputError(
             f"{path} has no tensor {'outputs' if inputs else 'inputs'}, so nothing can be measured."
         )
-    return Signature(inputs, outputs)
+    return Signature(inputs, outputs, sequences, frozenset(x.op_type for x in protos.all_nodes(model)))

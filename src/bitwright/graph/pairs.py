@@ -47,7 +47,8 @@ def common_signature(a: Signature, b: Signature) -> Signature:
             raise InputError(f"The models' {role}s differ: A has {names} and B has {list(known)}. {_ADVICE}")
         return tuple(_common(role, spec, known[spec.name]) for spec in ours)
 
-    return Signature(merged("input", a.inputs, b.inputs), merged("output", a.outputs, b.outputs))
+    inputs, outputs = merged("input", a.inputs, b.inputs), merged("output", a.outputs, b.outputs)
+    return Signature(inputs, outputs, merged("output", a.sequences, b.sequences), a.operators)
 
 
 def retyped(tensors: Tensors, specs: Sequence[TensorSpec]) -> dict[str, Array]:

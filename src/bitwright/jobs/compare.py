@@ -10,10 +10,12 @@ from bitwright.events import Progress
 from bitwright.graph.load import load
 from bitwright.jobs.inputs import workspace
 from bitwright.jobs.options import request_of
+from bitwright.jobs.result import Result
+from bitwright.metrics import MetricChoice
 from bitwright.models.sources import resolve_model
 from bitwright.report import contents
 from bitwright.stages.compare import pair
-from bitwright.stages.prepare import MetricChoice, try_out
+from bitwright.stages.prepare import try_out
 
 _MOST_SAMPLES = {"max_calibration": 1536, "max_held_out": 512}
 _SEARCH_ONLY = ("prefer", "cpu", "target", "runtime", "max_size", "keep_float")
@@ -23,21 +25,26 @@ def compare(
     a: Any,
     b: Any,
     data: Any,
+    max_drop: float | None = None,
     *,
     metric: MetricChoice = "auto",
+    evaluate: MetricChoice | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """What `b` loses against `a` on `data`, how their sizes and speeds compare, and where they diverge.
 
-    Each model is named as for `quantize`, and any tool may have made `b`. `options` are `batch_size` and
-    `threads` for the timing, `effort`, `seed`, and those that say how to read the data.
+    Each model is named as for `quantize`, or is a `Result`; any tool may have made `b`. With `max_drop`,
+    `passed` says whether `b` keeps that budget. `options` are `batch_size` and `threads` for the timing,
+    `strict`, `max_error`, `effort`, `seed`, and those that say how to read the data.
     """
     if unused := set(options).intersection(_SEARCH_ONLY):
         raise InputError(
             f"The option {min(unused)!r} steers a search, and `compare` does none. Leave it out."
         )
-    request = request_of(options, metric)
+    request = request_of(options | {"evaluate": evaluate}, metric, None, max_drop)
+    gate = max_drop is not None or request.settings.strict or request.metric.max_error is not None
+    a, b = (each.model if isinstance(each, Result) else each for each in (a, b))
     with (
         workspace(progress) as scratch,
         resolve_model(a, data, request.reading) as first,
@@ -51,19 +58,20 @@ def compare(
             second.data, models[0].common, second.reading, settings.seed, **_MOST_SAMPLES
         ) as split:
             runs = [model.open() for model in models]
-            task = try_out(runs[0], models[0].common, split, metric, settings.batch_size)
+            task = try_out(runs[0], models[0].common, split, request.metric, settings.batch_size, scratch)
             diverged, notes, work = pair.diverge(models, runs, split, task)
             score = pair.score(runs, task.metric, split, settings.work.verification / work)
             del runs
+            setup = contents.heading("comparison") | contents.scored_on(task, split)
             before, after = pair.time(models, task.timed, settings.threads)
     sizes = [model.loaded.nbytes for model in models]
     times = {"a_seconds": before, "b_seconds": after, "runtime": ort.__version__}
     found = {
         "models": {"a": first.name, "b": second.name},
         "size": {"a_bytes": sizes[0], "b_bytes": sizes[1], "smaller": sizes[0] / sizes[1]},
-        "accuracy": contents.accuracy(score) | {"failure": score.failure},
+        "accuracy": contents.accuracy(task.metric, score, gate) | {"failure": score.failure},
         "speed": times | contents.speed(task, settings.threads, before, after),
         "divergence": diverged,
-        "warnings": [*split.notes, *notes],
-    }
-    return dict(contents.jsonable(contents.heading("comparison") | contents.scored_on(task, split) | found))
+        "warnings": [*split.notes, *score.notes, *notes],
+    } | contents.verdict(task.metric, score, settings.strict, gate)
+    return dict(contents.jsonable(setup | found))

@@ -9,13 +9,14 @@ from typing import Any
 from bitwright.calibration.archive import origins
 from bitwright.errors import InputError
 from bitwright.files import PathLike
-from bitwright.metrics import Metric, check_metric
+from bitwright.metrics import Goal, MetricChoice, Panel
+from bitwright.metrics.choice import is_built_in
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.targets import Target, target_of
 from bitwright.records import AnalysisConfig, Reading, Settings, check_number, parse_runtime, parse_size
-from bitwright.stages.prepare import MetricChoice
 
 Paths = PathLike | Iterable[PathLike] | None
+_FUNCTION = "function "  # a plan only names the user's function, since a file that is read must not run code
 PRESETS = {"conservative": AnalysisConfig.conservative, "aggressive": AnalysisConfig.aggressive}
 
 
@@ -24,20 +25,27 @@ class Request:
     settings: Settings
     reading: Reading
     target: Target
-    metric: MetricChoice
+    metric: Goal
     config: AnalysisConfig | None
     """With its budget; None if the caller named neither."""
     plan: Plan | None
     calibrations: tuple[PathLike, ...]
     plan_file: PathLike | None = None
 
-    def config_for(self, metric: Metric) -> AnalysisConfig:
-        return self.config or AnalysisConfig(max_accuracy_drop_percent=metric.default_budget)
+    def config_for(self, metric: Panel) -> AnalysisConfig:
+        budget = metric.budget if math.isfinite(metric.budget) else metric.default_budget
+        return replace(self.config or AnalysisConfig(), max_accuracy_drop_percent=budget)
 
-    def budget_for(self, metric: Metric) -> float:
-        """A size alone is a request for the most accurate model that fits."""
-        by_size = self.settings.max_size and not self.config
-        return math.inf if by_size else self.config_for(metric).max_accuracy_drop_percent
+    def judged(self, metric: Panel) -> dict[str, Any]:
+        """What a plan keeps, so that a replay is judged alike. Open readings each have their own default."""
+        budget = self.metric.budget if len(metric.readings) > 1 else metric.budget
+        return {
+            "metric": ",".join(metric.readings) or f"{_FUNCTION}{metric.name}",
+            "max_drop": None if budget == math.inf else budget,
+            "max_error": self.metric.max_error,
+            "max_size": self.settings.max_size,
+            "strict": self.settings.strict or None,
+        } | {name: getattr(self.reading, name) for name in ("pooling", "blank", "box_format")}
 
 
 def request_of(
@@ -49,14 +57,16 @@ def request_of(
     plan: Plan | PathLike | None = None,
 ) -> Request:
     """Options that are None were not given. Those that are not settings are about reading the data."""
-    check_metric(metric)
-    config = _config(config, max_drop)
+    goal, config = Goal(metric, options.get("evaluate")), _config(config, max_drop)
     files = _paths(calibration)
     plan_file = plan if isinstance(plan, str | os.PathLike) else None
     plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(*_paths(plan))
     given: dict[str, Any] = {"seed": seen[0].seed} if (seen := origins(files)) else {}
     given |= plan.settings if plan else {}
-    given |= {name: value for name, value in options.items() if value is not None}
+    goal, planned = _as_planned(goal, given.pop("metric", None), given.pop("max_drop", None))
+    config = config or _config(None, planned)
+    given |= {name: value for name, value in options.items() if value is not None and name != "evaluate"}
+    max_error = given.pop("max_error", None)
     names = [field.name for field in fields(Settings)]
     if unknown := set(given).difference(names, (field.name for field in fields(Reading))):
         raise InputError(f"There is no option {min(unknown)!r}. See the API page for those that exist.")
@@ -66,7 +76,30 @@ def request_of(
             chosen[name] = parse(chosen[name])
     keep_float = tuple(map(str, _listed(chosen.pop("keep_float", None))))
     settings = Settings(**chosen, keep_float=keep_float)
-    return Request(settings, Reading(**given), target_of(settings), metric, config, plan, files, plan_file)
+    # A size alone is a request for the most accurate model that fits.
+    budget = config.max_accuracy_drop_percent if config else math.inf if settings.max_size else None
+    goal = replace(goal, budget=budget, max_error=max_error)
+    return Request(settings, Reading(**given), target_of(settings), goal, config, plan, files, plan_file)
+
+
+def _as_planned(goal: Goal, metric: Any, budget: Any) -> tuple[Goal, Any]:
+    """The goal, with the plan's metric unless it names one; and the plan's budget, if the metrics agree."""
+    function = isinstance(metric, str) and metric.startswith(_FUNCTION)
+    if metric in (None, "auto"):
+        return goal, budget
+    if not (function or is_built_in(metric)):
+        raise InputError(
+            f"The plan's metric is {metric!r}, which is not built in. Name a function by a flag."
+        )
+    if goal.metric != "auto" or goal.evaluate is not None:
+        same = not is_built_in(goal.metric) if function else goal.metric in (metric, *metric.split(","))
+        return goal, budget if same else None
+    if function:
+        raise InputError(
+            f"The plan was judged by your {metric}, and a plan never runs code. Give the function again, "
+            "with --metric or --evaluate, or name another metric."
+        )
+    return replace(goal, metric=metric, why="The plan names it."), budget
 
 
 def _listed(value: Any) -> tuple[Any, ...]:

@@ -37,7 +37,8 @@ def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
 
 def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, ...]:
     """As whole paths, which still hold after a change of directory. The data may be a folder."""
-    code = request.metric.rpartition(":")[0] if isinstance(request.metric, str) else None
+    function = request.metric.evaluate or request.metric.metric
+    code = function.rpartition(":")[0] if isinstance(function, str) else None
     listed = [data]
     if isinstance(data, list | tuple):  # of images, perhaps
         listed = [x for x in data if isinstance(x, str | os.PathLike) and os.path.isfile(x)]  # noqa: PTH113

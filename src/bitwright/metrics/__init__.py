@@ -1,6 +1,23 @@
-"""What a quantized model loses, in the terms of its task."""
+"""What a quantized model loses, in the terms of its task.
+
+Three rules shape this package. Every output, and every part of a joined one, has a judge (`choice`). Where
+the evidence leaves several readings of the task open, the budget is kept under each (`guess`). And the error
+metric goes by each channel's spread, so that an offset hides nothing (`spread`).
+"""
 
 from bitwright.metrics.base import Metric, Reference, Tally
-from bitwright.metrics.choice import NAMES, check_metric, choose_metric
+from bitwright.metrics.choice import NAMES, Goal, MetricChoice, choose_metric
+from bitwright.metrics.evidence import Evidence
+from bitwright.metrics.panel import Panel
 
-__all__ = ["NAMES", "Metric", "Reference", "Tally", "check_metric", "choose_metric"]
+__all__ = [
+    "NAMES",
+    "Evidence",
+    "Goal",
+    "Metric",
+    "MetricChoice",
+    "Panel",
+    "Reference",
+    "Tally",
+    "choose_metric",
+]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from bitwright.errors import InputError
-from bitwright.records import Array, Batch, Score, Tensors
+from bitwright.records import LEAST_FOR_BOUND, Array, Batch, Score, Tensors
+from bitwright.runtime.driver import Run
 
 Floats = NDArray[np.float64]
 _GROUPS = 16  # of samples, for the jackknife. By hand: a steady error against the time to score each
+_LEAST_GROUPS = 4  # by hand: the error of fewer is itself too unsure
 UNSEEN = 2.3  # -ln(0.1): with no event seen, this many may still be expected, at 90%
 
 
@@ -32,11 +34,31 @@ class Metric(ABC):
 
     name: str
     description: str  # what the drop means
-    outputs: tuple[str, ...]  # those that are scored
-    why = "It was asked for."
+    outputs: tuple[str, ...]  # those that it needs
     default_budget: float = 1.0
     power: int = 2  # the drop grows roughly as the amplitude of the noise to this power
-    same_shapes = True
+    gain: float = 1.0  # and is about `gain * loss ** (power / 2)`; this only weighs judges against each other
+    smooth = True  # its loss is not a mere count
+    studies = False  # it gains from the float model's outputs on samples that it does not score
+    any_shape: Collection[str] = ()  # outputs that may have another shape than the float model's
+    unread: Mapping[str, Array | None] = {}  # of joined outputs: the columns that it does not read, or all
+
+    @property
+    def judged(self) -> tuple[str, ...]:
+        """The outputs that need no other judge, but for what is `unread`."""
+        return self.outputs
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        """What it judges, for people to read."""
+        return self.judged
+
+    def study(self, batch: Batch, outputs: Tensors) -> None:  # noqa: B027 (few metrics do)
+        """See the float model's outputs for one more batch."""
+
+    def running(self, run: Run) -> "Metric":
+        """The metric for this candidate, if it needs to run the model itself."""
+        return self
 
     @abstractmethod
     def digest(self, batch: Batch, outputs: Tensors) -> Any:
@@ -65,7 +87,7 @@ class Metric(ABC):
         for name, shape in reference.shapes.items():
             if name not in outputs:
                 return f"The output {name!r} is missing."
-            if self.same_shapes and (found := np.shape(outputs[name])) != shape:
+            if name not in self.any_shape and (found := np.shape(outputs[name])) != shape:
                 return f"The output {name!r} has the shape {list(found)}, not {list(shape)}."
         return None
 
@@ -78,8 +100,8 @@ class Metric(ABC):
                 return max(value, 0.0) if math.isfinite(value) else math.inf
         return math.inf
 
-    def tally(self) -> "Tally":
-        return Tally(self)
+    def tally(self, run: Run) -> "Tally":
+        return Tally(self.running(run))
 
 
 class Tally:
@@ -106,8 +128,11 @@ class Tally:
             score = self._metric.score(self._observed, self._samples)
             if math.isfinite(score.drop):
                 return score
-        failure = self._failure or "The outputs cannot be scored."
-        return Score(math.inf, math.inf, self._samples, math.inf, failure=failure)
+        return failed(self._samples, self._failure)
+
+
+def failed(samples: int, why: str | None = None) -> Score:
+    return Score(math.inf, math.inf, samples, math.inf, failure=why or "The drop is not a finite number.")
 
 
 def checked(array: Array) -> Array:
@@ -127,16 +152,24 @@ def by_sample(array: Array, batch: Batch) -> Array:
 
 
 def bounded(
-    drop: float, error: float, groups: int, samples: int, details: Mapping[str, float], slack: float = 0.0
+    drop: float,
+    error: float,
+    groups: int,
+    samples: int,
+    details: Mapping[str, float],
+    slack: float = 0.0,
+    notes: Sequence[str] = (),
 ) -> Score:
-    """A score from shares. With one group nothing is known of the spread, so the bound is twice the drop."""
-    drop = max(drop, 0.0)
-    margin = float(stdtrit(groups - 1, 0.9)) * error if groups > 1 else drop
+    """A score from shares. Too few samples or groups say too little of the spread, and give no bound."""
+    drop, enough = max(drop, 0.0), samples >= LEAST_FOR_BOUND and groups >= _LEAST_GROUPS
+    margin = float(stdtrit(groups - 1, 0.9)) * error if enough else math.inf
     # Losses are skewed, and a low estimate comes with a low error, so the interval is taken on a log scale.
     upper = drop * math.exp(min(margin / drop, 1.0)) if drop > 0 else 0.0
     upper = max(upper, drop + margin) + slack
     known = {key: float(value) for key, value in details.items() if math.isfinite(value)}
-    return Score(100 * float(drop), 100 * float(upper), samples, 100 * float(error), known)
+    return Score(
+        100 * float(drop), 100 * float(upper), samples, 100 * float(error), known, notes=tuple(notes)
+    )
 
 
 def jackknife(estimate: Callable[[NDArray[np.bool_]], float], count: int) -> tuple[float, float, int]:

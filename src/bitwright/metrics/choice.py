@@ -1,27 +1,35 @@
-"""From a metric's name, or none, to a metric fitted to the model's outputs."""
+"""From what the user asked for to a panel of judges, such that no output is without one."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from bitwright.errors import InputError
+from bitwright.metrics.attachments import attachments
 from bitwright.metrics.audio import AudioMetric
 from bitwright.metrics.base import Metric
 from bitwright.metrics.classes import ClassMetric
 from bitwright.metrics.ctc import CtcMetric
-from bitwright.metrics.custom import CustomMetric, load_function
+from bitwright.metrics.custom import CustomMetric, Function, load_function
 from bitwright.metrics.detection import DetectionMetric
 from bitwright.metrics.embedding import EmbeddingMetric
-from bitwright.metrics.error import ErrorMetric
+from bitwright.metrics.entities import EntitiesMetric
+from bitwright.metrics.error import ErrorMetric, Output, Part
+from bitwright.metrics.evaluate import EvaluateMetric
 from bitwright.metrics.evidence import Evidence
-from bitwright.metrics.guess import guess
+from bitwright.metrics.guess import guess, guess_output
+from bitwright.metrics.multilabel import MultilabelMetric
+from bitwright.metrics.panel import Judge, Panel
 from bitwright.metrics.perplexity import PerplexityMetric
 from bitwright.metrics.rank import RankMetric
-from bitwright.records import Batch, Reading, Signature, Tensors
+from bitwright.records import check_number
 
 _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "class": ClassMetric,
+    "multilabel": MultilabelMetric,
+    "entities": EntitiesMetric,
     "embedding": EmbeddingMetric,
     "perplexity": PerplexityMetric,
     "error": ErrorMetric,
@@ -31,30 +39,97 @@ _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "rank": RankMetric,
 }
 NAMES = ("auto", *_METRICS)
+MetricChoice = str | Function
 
 
-def check_metric(metric: object) -> None:
-    """Refuse an unknown metric before any model is loaded."""
-    if not (callable(metric) or metric in NAMES or (isinstance(metric, str) and ".py:" in metric)):
-        raise InputError(f"There is no metric {metric!r}. Use {', '.join(NAMES)} or FILE.py:FUNCTION.")
+def is_built_in(metric: object) -> bool:
+    """Whether this is the name of a metric, or several with commas between."""
+    return isinstance(metric, str) and set(metric.split(",")) <= set(_METRICS)
 
 
-def choose_metric(
-    metric: str | Callable[..., Any],
-    signature: Signature,
-    batches: Sequence[Batch],
-    outputs: Sequence[Tensors],
-    reading: Reading,
-) -> Metric:
-    """`outputs` are the float model's for the first few of `batches`."""
-    check_metric(metric)
-    evidence = Evidence(signature, list(batches[: len(outputs)]), list(outputs), reading)
+def _is_function(given: object) -> bool:
+    return callable(given) or (isinstance(given, str) and ".py:" in given)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the user asked to keep. It is checked before any model is loaded."""
+
+    metric: MetricChoice = "auto"
+    evaluate: MetricChoice | None = None
+    budget: float | None = None
+    """For the task's metric, in percent: None for the metric's own, and infinite for none."""
+    max_error: float | None = None
+    """For the error metric, which judges what that metric does not read."""
+    why: str = "It was asked for."
+
+    def __post_init__(self) -> None:
+        if not (_is_function(self.metric) or is_built_in(self.metric) or self.metric == "auto"):
+            raise InputError(
+                f"There is no metric {self.metric!r}. Use {', '.join(NAMES)} or FILE.py:FUNCTION."
+            )
+        if self.evaluate is not None and not _is_function(self.evaluate):
+            raise InputError(f"evaluate is {self.evaluate!r}. Give a function, or FILE.py:FUNCTION.")
+        if self.evaluate is not None and self.metric != "auto":
+            raise InputError("Both a metric and a function to evaluate were given. Leave one out.")
+        if self.max_error is not None:
+            check_number("The largest error", self.max_error)
+
+
+def _fitted(name: str, evidence: Evidence) -> list[Metric]:
+    """The metric, once for each output that reads as its task: a model may have several heads."""
+    if name in ("error", "detection", "perplexity"):
+        return [_METRICS[name](evidence)]
+    guesses = {output: guess_output(evidence, output) for output in evidence.floats}
+    heads = [output for output, found in guesses.items() if found and name in found.readings.split(",")]
+    others = [spec.name for spec in evidence.scored if spec.name not in evidence.floats]
+    first = _METRICS[name](evidence.only(*heads, *others) if heads else evidence)
+    # Only an output that can be nothing else is spared the error metric.
+    more = (x for x in heads if x not in first.outputs and (found := guesses[x]) and found.readings == name)
+    return [first, *(_METRICS[name](evidence.only(output)) for output in more)]
+
+
+def _guide(evidence: Evidence) -> Metric:
+    """For a user's function. A detector's rows may change their number, which `error` cannot follow."""
+    return (DetectionMetric if guess(evidence).readings == "detection" else ErrorMetric)(evidence)
+
+
+def _left_over(metrics: list[Metric], evidence: Evidence) -> list[Part]:
+    """The outputs, and the columns of outputs, that no metric reads. Caches and state are exempt."""
+    judged, parts = {name for metric in metrics for name in metric.judged}, list[Part]()
+    others = [spec.name for spec in evidence.scored if spec.name not in judged]
+    for metric in metrics:
+        parts += [Output(name, evidence, columns) for name, columns in metric.unread.items()]
+        if isinstance(metric, DetectionMetric):
+            parts += attachments(metric, evidence, others)
+    attached = {name for part in parts for name in part.outputs}
+    return parts + [Output(name, evidence) for name in others if name not in attached]
+
+
+def choose_metric(goal: Goal, evidence: Evidence) -> Panel:
     for name in evidence.floats:
         if any(array.size and np.isnan(array.max()) for array in evidence.all_of(name)):
             raise InputError(f"The float model's output {name!r} is NaN on this data. Check its range.")
-    if callable(metric) or metric not in NAMES:
-        return CustomMetric(metric if callable(metric) else load_function(metric), evidence)
-    name, why = guess(evidence) if metric == "auto" else (metric, None)
-    chosen = _METRICS[name](evidence)
-    chosen.why = why or chosen.why
-    return chosen
+    metrics: list[Metric]
+    if _is_function(given := goal.metric if goal.evaluate is None else goal.evaluate):
+        kind = CustomMetric if goal.evaluate is None else EvaluateMetric
+        metrics = [kind(load_function(given) if isinstance(given, str) else given, evidence, _guide)]
+        readings, why = [], goal.why
+    else:
+        names, why = guess(evidence) if given == "auto" else (str(given), goal.why)
+        readings = list(dict.fromkeys(names.split(",")))
+        metrics = [metric for name in readings for metric in _fitted(name, evidence)]
+    judges = [Judge(x, x.default_budget if goal.budget is None else goal.budget) for x in metrics]
+    if goal.max_error is not None and (
+        len(judges) > 1 or goal.budget is None or goal.max_error < goal.budget
+    ):
+        own = (isinstance(judge.metric, ErrorMetric) for judge in judges)
+        judges = [
+            Judge(x.metric, goal.max_error, "--max-error") if hit else x
+            for x, hit in zip(judges, own, strict=True)
+        ]
+    if "error" not in readings and (parts := _left_over(metrics, evidence)):
+        usual = math.inf if goal.budget == math.inf else ErrorMetric.default_budget
+        budget = usual if goal.max_error is None else goal.max_error
+        judges.append(Judge(ErrorMetric(evidence, parts), budget, "--max-error"))
+    return Panel(judges, readings, why)

@@ -1,23 +1,22 @@
 """Classifiers: the float model's probability of the chosen class, lost."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax
 
-from bitwright.errors import BitwrightWarning
-from bitwright.metrics.base import Floats, Metric, bounded, checked, ratio, real_positions
+from bitwright.metrics.base import Floats, Metric, bounded, checked, real_positions
+from bitwright.metrics.close_calls import LEAST_LOGIT, expected_loss
 from bitwright.metrics.evidence import CLASS_WORDS, Evidence, says
+from bitwright.metrics.labels import as_classes, numbered
 from bitwright.records import Array, Batch, Score, Tensors
 
-# By hand, these bound time and memory: classes kept of a decision, decisions of an image, and draws in all.
-_RIVALS, _MOST_PIXELS, _DRAWS = 8, 1024, 400_000
-_LEAST_PROBABILITY, _LEAST_LOGIT = 1e-12, -1e4  # floors that keep logarithms finite
-_WIDEST_JITTER = 1.5  # in logits. By hand: the estimate's noise against its bias, which the tests simulate
-_TEMPERATURE = 2.5  # by hand, in the range usual for distillation
+# By hand, these bound time and memory: classes kept of a decision, and decisions of an image.
+_RIVALS, _MOST_PIXELS = 8, 1024
+_LEAST_PROBABILITY = 1e-12  # a floor that keeps logarithms finite
+TEMPERATURE = 2.5  # of the smooth loss. By hand, in the range usual for distillation
 
 
 def is_probability(array: Array, axis: int = -1) -> bool:
@@ -39,7 +38,7 @@ def log_probabilities(scores: Array, probabilities: bool) -> Floats:
         scores = np.concatenate([1 - scores if probabilities else np.zeros_like(scores), scores], -1)
     if probabilities:
         scores = np.log(np.maximum(scores, _LEAST_PROBABILITY))
-    return np.asarray(log_softmax(np.maximum(scores, _LEAST_LOGIT), axis=-1))
+    return np.asarray(log_softmax(np.maximum(scores, LEAST_LOGIT), axis=-1))
 
 
 def divergence(wanted: Array, found: Array) -> float:
@@ -47,26 +46,74 @@ def divergence(wanted: Array, found: Array) -> float:
     return float((np.exp(wanted) * (wanted - found)).sum() / max(wanted.size // wanted.shape[-1], 1))
 
 
+def joined_classes(evidence: Evidence, name: str) -> slice | None:
+    """The columns that sum to one, where the graph joins them to others."""
+    examples = evidence.all_of(name)
+    if evidence.spec(name).last_op != "Concat" or any(
+        x.shape[1:] != examples[0].shape[1:2] for x in examples
+    ):
+        return None
+    if examples[0].ndim != 2 or is_probability(table := np.concatenate(examples).astype(np.float64)):
+        return None
+    inside = np.flatnonzero(((table >= 0) & (table <= 1)).all(0))
+    for start in inside[:64]:  # few columns come before the classes
+        stops = start + 1 + np.flatnonzero((np.abs(table[:, start:].cumsum(1) - 1) < 1e-3).all(0))
+        if len(stops) and stops[-1] > start + 1 and is_probability(table[:, start : stops[-1]]):
+            return slice(start, stops[-1])
+    return None
+
+
+def _echoes(evidence: Evidence, scores: str) -> list[str]:
+    """The outputs that only name the best class, such as a scikit-learn model's label."""
+    best = np.concatenate(
+        [x.argmax(class_axis(x)).reshape(-1) if x.ndim else [] for x in evidence.all_of(scores)]
+    )
+    found = []
+    for name in (spec.name for spec in evidence.scored if spec.last_op == "ArgMax"):
+        named = np.concatenate([each.reshape(-1) for each in evidence.all_of(name)]).tolist()
+        if len(named) == len(best) and 1 < len(set(named)) == len(set(best)) == len(
+            {*zip(named, best, strict=True)}
+        ):
+            found.append(name)
+    return found
+
+
 class _Decisions(NamedTuple):
     wanted: Floats  # [decisions, rivals]: the float model's log probabilities of its best, and of the choice
     found: Floats  # the candidate's, of the same classes
     owner: Array  # [decisions]: the sample of the batch that each belongs to
-    size: int
-    classes: set[int]  # those that the float model chose
-    correct: Floats  # [3]: labelled decisions, and how many of them each model got right
+    chosen: Array  # [decisions, 2]: the float model's class, and the candidate's
+    label: Floats  # [decisions]
+    ids: Array  # [samples]
+    classes: int
 
 
 class ClassMetric(Metric):
     name = "class"
     description = "the float model's probability of the chosen class, lost: the accuracy drop to expect"
-    _warned = False
+    gain = TEMPERATURE / 2  # for two classes whose margins are spread evenly
 
     def __init__(self, evidence: Evidence) -> None:
         spans = [name for name in evidence.floats if says(name, "start_logit", "end_logit")]
-        self.outputs = tuple(spans or [evidence.pick("class", range(6), *CLASS_WORDS)])
+        self._heads = spans or [evidence.pick("class", range(6), *CLASS_WORDS)]
+        first, self._columns = self._heads[0], joined_classes(evidence, self._heads[0]) or slice(None)
+        self.outputs = (*self._heads, *_echoes(evidence, first))
         self._probabilities = {
-            key: all(is_probability(x, class_axis(x)) for x in evidence.all_of(key)) for key in self.outputs
+            key: all(is_probability(x, class_axis(x)) for x in evidence.all_of(key)) for key in self._heads
         }
+        if self._columns != slice(None):
+            self._probabilities[first] = True
+            self.unread = {first: np.delete(np.arange(evidence.floats[first].shape[1]), self._columns)}
+        elif evidence.spec(first).last_op == "Concat" and not self._probabilities[first]:
+            self.unread = {first: None}  # which of the joined heads holds the classes is not known
+        self.studies = evidence.floats[first].ndim < 3  # tokens and pixels are close calls enough
+        self._best_two: dict[int, Floats] = {}  # by each sample's place in the data
+
+    def study(self, batch: Batch, outputs: Tensors) -> None:
+        heads = self.digest(batch, outputs) if self.studies else []
+        if heads and all(len(rows) == batch.size and np.isfinite(rows).all() for rows in heads):
+            best = np.stack([np.sort(rows, axis=-1)[:, :-3:-1] for rows in heads], axis=1)
+            self._best_two |= zip(batch.ids.tolist(), best, strict=True)
 
     def _places(self, batch: Batch, grid: tuple[int, ...]) -> Array:
         """Which of the decisions, laid out in `grid`, count."""
@@ -81,95 +128,52 @@ class ClassMetric(Metric):
         scores = outputs[name]
         if scores.ndim < 2:
             scores = scores.reshape(batch.size if scores.size % batch.size == 0 else 1, -1)
-        scores = np.moveaxis(scores, class_axis(scores), -1)
-        if len(self.outputs) > 1 and batch.mask is not None and scores.shape == batch.mask.shape:
+        scores = np.moveaxis(scores, class_axis(scores), -1)[..., self._columns]
+        if len(self._heads) > 1 and batch.mask is not None and scores.shape == batch.mask.shape:
             scores = np.where(batch.mask, scores, 0 if self._probabilities[name] else -np.inf)  # answer spans
         places, flat = self._places(batch, scores.shape[:-1]), scores.reshape(-1, scores.shape[-1])
         return log_probabilities(flat[places], self._probabilities[name]), places, len(flat)
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[Floats]:
-        return [self._rows(batch, outputs, name)[0] for name in self.outputs]
+        return [self._rows(batch, outputs, name)[0] for name in self._heads]
 
     def distance(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> float:
         """At a raised temperature, so that all samples and many classes count, and not a few close calls."""
         pairs = zip(digest, self.digest(batch, outputs), strict=True)
-        softened = ([log_softmax(rows / _TEMPERATURE, axis=-1) for rows in pair] for pair in pairs)
+        softened = ([log_softmax(rows / TEMPERATURE, axis=-1) for rows in pair] for pair in pairs)
         return float(np.mean([divergence(*pair) for pair in softened]))
 
     def observe(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> list[_Decisions]:
         observed = []
-        for name, wanted in zip(self.outputs, digest, strict=True):
+        for name, wanted in zip(self._heads, digest, strict=True):
             found, places, decisions = self._rows(batch, outputs, name)
-            chosen, correct = checked(found).argmax(-1), np.zeros(3)
-            label = batch.label
-            if label is not None and label.shape == (decisions, wanted.shape[-1]):
-                label = label.argmax(-1)
-            if label is not None and label.size == decisions and label.dtype.kind in "biuf":
-                truth = label.reshape(-1)[places]
-                known = (truth >= 0) & (truth == np.rint(truth))
-                correct += known.sum(), (wanted.argmax(-1) == truth).sum(), (chosen == truth).sum()
+            chosen, classes = checked(found).argmax(-1), wanted.shape[-1]
             rivals = np.argsort(-wanted, axis=-1, kind="stable")[:, :_RIVALS]
             rivals[:, -1] = np.where((rivals == chosen[:, None]).any(-1), rivals[:, -1], chosen)
             padding = ((0, 0), (0, _RIVALS - rivals.shape[1]))
             pair = (np.take_along_axis(side, rivals, -1) for side in (wanted, found))
-            best, theirs = (np.pad(side, padding, constant_values=_LEAST_LOGIT) for side in pair)
-            owner = places * batch.size // max(decisions, 1)
-            observed.append(_Decisions(best, theirs, owner, batch.size, set(rivals[:, 0].tolist()), correct))
+            best, theirs = (np.pad(side, padding, constant_values=LEAST_LOGIT) for side in pair)
+            owner, choices = places * batch.size // max(decisions, 1), np.stack([rivals[:, 0], chosen], 1)
+            label = numbered(batch.label, decisions, classes)[places]
+            observed.append(_Decisions(best, theirs, owner, choices, label, batch.ids, classes))
         return observed
 
     def score(self, observed: Sequence[list[_Decisions]], samples: int) -> Score:
-        starts = np.cumsum([0, *(parts[0].size for parts in observed)])
+        starts = np.cumsum([0, *(len(parts[0].ids) for parts in observed)])
         owner = np.concatenate([x.owner + starts[at] for at, parts in enumerate(observed) for x in parts])
         parts = [part for each in observed for part in each]
-        wanted, found = np.concatenate([p.wanted for p in parts]), np.concatenate([p.found for p in parts])
-        if not self._warned and samples >= 16 and len(set().union(*(part.classes for part in parts))) == 1:
-            self._warned = True
-            warnings.warn(
+        wanted, found, _, chosen, label, ids = (np.concatenate([x[at] for x in parts]) for at in range(6))
+        scored = set(ids.tolist())
+        others = np.array([best for at, best in self._best_two.items() if at not in scored]).reshape(-1, 2)
+        drop, error, groups, slack = expected_loss(wanted, found, owner, others)
+        kept = np.exp(wanted[np.arange(len(found)), found.argmax(-1)]).sum() / np.exp(wanted[:, 0]).sum()
+        details = {"agreement": (chosen[:, 0] == chosen[:, 1]).mean(), "counted_drop": 100 * (1 - kept)}
+        truth, notes = as_classes(label, max(part.classes for part in parts))
+        if (known := truth >= 0).any():
+            details["float_accuracy"], details["accuracy"] = (chosen[known] == truth[known, None]).mean(0)
+        if samples >= 16 and len(np.unique(chosen[:, 0])) == 1:
+            notes += (
                 f"The float model gives all {samples} samples that were scored the same class, so the drop "
                 "says nothing of the others. Add samples of each class, and check their preprocessing.",
-                BitwrightWarning,
-                stacklevel=2,
             )
-        lost, unseen = expected_loss(wanted, found)
-        confidence, chosen = np.exp(wanted[:, 0]), found.argmax(-1)
-        drop, error, groups = ratio(*(np.bincount(owner, each, samples) for each in (lost, confidence)))
-        kept = np.exp(wanted[np.arange(len(chosen)), chosen]).sum() / confidence.sum()
-        details = {"agreement": (chosen == 0).mean(), "counted_drop": 100 * (1 - kept)}
-        labelled, *right = sum((part.correct for part in parts), np.zeros(3))
-        if labelled:
-            details |= {"float_accuracy": right[0] / labelled, "accuracy": right[1] / labelled}
-        return bounded(drop, error, groups, samples, details, slack=unseen / confidence.sum())
-
-
-def expected_loss(wanted: Floats, found: Floats) -> tuple[Floats, float]:
-    """Each decision's smoothed loss of probability, and what one more close call could have added.
-
-    Both arguments are log probabilities, [decisions, rivals], with the float model's choice first.
-    Few decisions change, so counting them is noisy. Instead each one's measured noise is applied to many
-    jittered copies of its own logits. That is a kernel estimate of how dense close calls are; it keeps
-    a systematic shift, heavy tails, and noise that is larger where the model is unsure.
-    """
-    count, real = len(wanted), wanted > _LEAST_LOGIT / 2
-    gaps = wanted - wanted[:, :1]
-    moved = found - found[:, :1]
-    margins = np.sort(-gaps[:, 1])
-    near = margins[min(round(1.5 * math.sqrt(count)), count // 2)]
-    jitter = min(0.5 * near, _WIDEST_JITTER)
-    # A mere change of temperature moves no decision, so it must not count as noise on jittered logits.
-    usable = real[:, 1] & (moved[:, 1] > _LEAST_LOGIT / 2)
-    power = float((gaps[usable, 1] ** 2).sum())
-    slope = np.clip((gaps[usable, 1] * moved[usable, 1]).sum() / power, 0.5, 2) if power else 1.0
-    noise = np.where(real, moved / slope - gaps, 0)
-    reach = np.maximum(gaps, gaps + noise)[:, 1:].max(-1) > -5 * jitter
-    close, lost = np.flatnonzero(reach), np.zeros(count)
-    draws = int(np.clip(_DRAWS // max(len(close), 1), 16, 4096))
-    width, rng = max(int(real.sum(-1).max()), 2), np.random.default_rng(0)
-    for rows in np.array_split(close, len(close) * draws // 50_000 + 1):
-        shaken = gaps[rows, None, :width] + rng.normal(0, jitter / math.sqrt(2), (len(rows), draws, width))
-        chosen = (shaken + noise[rows, None, :width]).argmax(-1)
-        row, draw = np.nonzero(chosen != shaken.argmax(-1))
-        shares = softmax(shaken[row, draw], axis=-1)
-        losses = shares.max(-1) - shares[np.arange(len(row)), chosen[row, draw]]
-        lost[rows] = np.bincount(row, losses, len(rows)) / draws * np.exp(wanted[rows]).sum(-1)
-    worst = float(np.abs(noise[:, 1]).max())
-    return lost, 0.5 * math.tanh(worst / 4) * min(worst / max(2 * jitter, 1e-12), 1.0)
+        return bounded(drop, error, groups, samples, details, slack, notes)

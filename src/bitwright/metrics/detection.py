@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import logit
 
 from bitwright.errors import InputError
-from bitwright.metrics.base import UNSEEN, Metric, bounded, jackknife
-from bitwright.metrics.boxes import Boxes, find_layout, overlaps
+from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, jackknife
+from bitwright.metrics.box_layouts import find_layout
+from bitwright.metrics.boxes import Boxes, overlaps
 from bitwright.metrics.evidence import Evidence
 from bitwright.records import Array, Batch, Score, Tensors
 
 _SURE, _FAINT = 0.25, 0.05  # the least score of a true box (YOLO's default), and of a candidate's (by hand)
 _SUPPRESS, _THRESHOLDS = 0.5, np.linspace(0.5, 0.95, 10)  # IoU: PASCAL VOC's for one object, and COCO's
 _MOST_BOXES, _FOLLOWED = 1000, 32  # of an image, for the score and for the loss. By hand: they bound time
+_HIGHEST_CUTOFF = 0.5  # by hand: detectors' own thresholds are no higher
+_BAND = 1.5  # in logits over that threshold, where boxes show how scores move. By simulation
 
 
 def suppress(boxes: Boxes, least: float) -> Boxes:
@@ -30,26 +34,53 @@ def suppress(boxes: Boxes, least: float) -> Boxes:
 
 
 class _Matches(NamedTuple):
-    truth: Array
+    truth: Boxes
     found: Boxes
     hits: NDArray[np.bool_]  # [boxes found, thresholds]
+    answers: Floats  # [true boxes]: the score of the box that matched each at the first threshold, or NaN
 
 
 def _match(truth: Boxes, found: Boxes) -> _Matches:
     overlap = overlaps(found.corners, truth.corners) * (found.classes[:, None] == truth.classes)
-    hits = np.zeros((len(overlap), len(_THRESHOLDS)), bool)
+    hits, answers = np.zeros((len(overlap), len(_THRESHOLDS)), bool), np.full(len(truth.scores), np.nan)
     free = np.ones((len(_THRESHOLDS), len(truth.classes)), bool)
     for row in np.flatnonzero(overlap.max(1, initial=0) >= _THRESHOLDS[0]):
         offered = overlap[row] * free
         hits[row] = offered.max(1) >= _THRESHOLDS
         free[hits[row], offered.argmax(1)[hits[row]]] = False
-    return _Matches(truth.classes, found, hits)
+        if hits[row, 0]:
+            answers[offered[0].argmax()] = found.scores[row]
+    return _Matches(truth, found, hits, answers)
+
+
+def _cutoff(scores: Floats) -> float:
+    """The threshold that a detector applied for itself, from the scores that it let through; 0 if none."""
+    lowest = float(scores.min(initial=_HIGHEST_CUTOFF, where=scores > 0))
+    return lowest if lowest > _FAINT else 0.0
+
+
+def _without_close_calls(images: Sequence[_Matches], cutoff: float) -> tuple[list[_Matches], Floats]:
+    """The images without the true boxes that slipped under the threshold, and how many to expect in each.
+
+    Few slip, so counting them is noisy. Each box in a band over the threshold instead adds the chance that
+    its own fall would have taken it under, had it stood anywhere in the band.
+    """
+    heights, falls = [], []
+    for image in images:
+        before, after = (logit(x.clip(1e-6, 1 - 1e-6)) for x in (image.truth.scores, image.answers))
+        heights.append(before - logit(cutoff))
+        falls.append((before - after)[(heights[-1] < _BAND) & ~np.isnan(after)])
+    moves = np.concatenate(falls)
+    reach = min(3 * float(np.sqrt(moves @ moves / max(len(moves), 1))), _BAND / 3)
+    slipped = (np.isnan(image.answers) & (over < reach) for image, over in zip(images, heights, strict=True))
+    kept = [image._replace(truth=image.truth.only(~out)) for image, out in zip(images, slipped, strict=True)]
+    return kept, np.array([(fall / _BAND).clip(0, 1).sum() for fall in falls])
 
 
 def _mean_precision(images: Sequence[_Matches], kept: Array) -> Array:
     """[thresholds]: the area under the kept images' interpolated precision curve, over the classes."""
     images = list(compress(images, kept))
-    kinds, counts = np.unique(np.concatenate([image.truth for image in images]), return_counts=True)
+    kinds, counts = np.unique(np.concatenate([image.truth.classes for image in images]), return_counts=True)
     order = np.argsort(-np.concatenate([image.found.scores for image in images]), kind="stable")
     classes = np.concatenate([image.found.classes for image in images])[order]
     hits = np.concatenate([image.hits for image in images])[order]
@@ -64,41 +95,55 @@ def _mean_precision(images: Sequence[_Matches], kept: Array) -> Array:
 class DetectionMetric(Metric):
     name = "detection"
     description = "mAP at IoU 0.5 lost, with the float model's boxes after suppression as the truth"
-    power = 1
-    same_shapes = False
+    power, gain = 1, 0.5
 
     def __init__(self, evidence: Evidence) -> None:
         if (layout := find_layout(evidence)) is None:
             raise evidence.unfit("detection", "boxes of four coordinates with their scores")
-        self._layout = layout
-        self.outputs = tuple(filter(None, (layout.boxes, layout.scores, layout.classes)))
+        self.layout, self.outputs, self.any_shape = layout, layout.outputs, layout.outputs
+        seen = (self._read(*pair) for pair in zip(evidence.batches, evidence.outputs, strict=True))
+        self._cutoff = _cutoff(np.concatenate([image.scores for images in seen for image in images]))
+
+    def _read(self, batch: Batch, outputs: Tensors, most: int = _MOST_BOXES) -> list[Boxes]:
+        return self.layout.read(outputs, most, batch.size)
+
+    def objects(self, batch: Batch, outputs: Tensors) -> list[Boxes]:
+        """What the float model finds in each image."""
+        return [suppress(image, _SURE) for image in self._read(batch, outputs)]
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[tuple[Boxes, Boxes]]:
-        images = self._layout.read(outputs, _MOST_BOXES)
-        return [(suppress(x, _SURE), x.only(np.arange(len(x.scores))[:_FOLLOWED])) for x in images]
+        return list(zip(self.objects(batch, outputs), self._read(batch, outputs, _FOLLOWED), strict=True))
 
     def distance(self, batch: Batch, digest: list[tuple[Boxes, Boxes]], outputs: Tensors) -> float:
         # Each of the surest boxes is compared with its nearest counterpart, since their order may change.
+        # One that is gone has lost only as much as took it under the detector's own threshold.
         total = 0.0
-        for (_, wanted), found in zip(digest, self._layout.read(outputs, 8 * _FOLLOWED), strict=True):
+        for (_, wanted), found in zip(digest, self._read(batch, outputs, 8 * _FOLLOWED), strict=True):
             scores = wanted.scores[:, None]
             costs = (scores - found.scores) ** 2 + scores * (1 - overlaps(wanted.corners, found.corners)) ** 2
-            total += float(np.hstack([costs, scores + scores**2]).min(1).sum())
+            total += float(np.hstack([costs, np.maximum(scores - self._cutoff, 0) ** 2]).min(1).sum())
         return total / max(len(digest), 1)
 
     def observe(self, batch: Batch, digest: list[tuple[Boxes, Boxes]], outputs: Tensors) -> list[_Matches]:
-        pairs = zip(digest, self._layout.read(outputs, _MOST_BOXES), strict=True)
+        pairs = zip(digest, self._read(batch, outputs), strict=True)
         return [_match(truth, suppress(found, _FAINT)) for (truth, _), found in pairs]
 
     def score(self, observed: Sequence[list[_Matches]], samples: int) -> Score:
         images = [image for batch in observed for image in batch]
-        objects = sum(len(image.truth) for image in images)
-        if not objects:
+        scores, everything = np.concatenate([x.truth.scores for x in images]), np.ones(len(images), bool)
+        if not len(scores):
             raise InputError(
                 f"The float model finds nothing in the data with a score of {_SURE} or more, so there are no "
                 "boxes to keep. Give images of what it detects, and check their preprocessing."
             )
-        drop, error, groups = jackknife(lambda kept: 1 - _mean_precision(images, kept)[0], len(images))
-        precision = _mean_precision(images, np.ones(len(images), bool))
-        details = {"map_50": precision[0], "map_50_to_95": precision.mean(), "objects": objects}
-        return bounded(drop, error, groups, samples, details, 0.0 if drop > 1e-9 else UNSEEN / objects)
+        precision, slips = _mean_precision(images, everything), np.zeros(len(images))
+        details = {"map_50": precision[0], "map_50_to_95": precision.mean(), "objects": len(scores)}
+        counts = np.array([len(image.truth.scores) for image in images])
+        if self._cutoff:
+            images, slips = _without_close_calls(images, min(self._cutoff, scores.min()))
+
+        def lost(kept: NDArray[np.bool_]) -> float:
+            return float(1 - _mean_precision(images, kept)[0] + slips[kept].sum() / counts[kept].sum())
+
+        drop, error, groups = jackknife(lost, len(images))
+        return bounded(drop, error, groups, samples, details, 0.0 if drop > 1e-9 else UNSEEN / len(scores))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.metrics.base import Floats, Metric, bounded, checked, jackknife, real_positions
+from bitwright.metrics.base import Floats, Metric, bounded, checked, jackknife, ratio, real_positions
 from bitwright.metrics.evidence import EMBEDDING_WORDS, Evidence, says
 from bitwright.records import Array, Batch, Score, Tensors
 
@@ -25,6 +25,7 @@ class _Vectors(NamedTuple):
 class EmbeddingMetric(Metric):
     name = "embedding"
     description = "Spearman correlation lost between the two models' pair similarities"
+    gain = 0.2  # about as on all-MiniLM-L6-v2
 
     def __init__(self, evidence: Evidence) -> None:
         pooled = evidence.reading.pooling and any(array.ndim == 3 for array in evidence.floats.values())
@@ -42,6 +43,11 @@ class EmbeddingMetric(Metric):
             mask = np.ones(vectors.shape[:2], bool) if mask is None else mask
             if self.pooling == "mean":
                 vectors = vectors.sum(1, np.float32, where=mask[..., None])
+            elif self.pooling == "weighted":  # by position, as in SGPT
+                weights = np.arange(1, mask.shape[1] + 1, dtype=np.float32)[:, None]
+                vectors = (vectors * weights).sum(1, where=mask[..., None])
+            elif self.pooling == "max":
+                vectors = vectors.max(1, initial=np.finfo(vectors.dtype).min, where=mask[..., None])
             else:
                 place = mask.argmax(1) if self.pooling == "cls" else -1 - mask[:, ::-1].argmax(1)
                 vectors = vectors[np.arange(len(vectors)), place]
@@ -64,7 +70,7 @@ class EmbeddingMetric(Metric):
         details = {"cosine": cosine.mean(), "worst_cosine": cosine.min()}
         before, after = wanted @ wanted.T, found @ found.T
         if count < 4 or np.ptp(before[np.triu_indices(count, 1)]) < 1e-9:
-            return bounded(1 - cosine.mean(), 0.0, 1, samples, details)  # there is no order to keep
+            return bounded(*ratio(1 - cosine, np.ones(count)), samples, details)  # there is no order to keep
         pairs = _Pairs(before, after)
         drop, error, groups = jackknife(lambda kept: pairs.lost(kept[pairs.left] & kept[pairs.right]), count)
         details["random_pairs_drop"] = 100 * pairs.lost(np.ones(len(pairs.left), bool), level=False)

@@ -1,62 +1,87 @@
-"""Any model: the worst output's relative error, with every channel counting alike."""
+"""Any model: the worst output's error relative to its spread, with every channel counting alike."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, jackknife, real_positions
+from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, jackknife, ratio, real_positions
 from bitwright.metrics.evidence import Evidence
-from bitwright.records import Array, Batch, Score, Tensors, TensorSpec
+from bitwright.metrics.spread import Spread, Sums
+from bitwright.records import Array, Batch, Score, Tensors
 
 _MOST_VALUES, _MOST_CHANNELS = 1 << 17, 4096  # of one sample's output. By hand: they bound the tally
-# By hand, so that a dead channel cannot rule: a share of the median channel's RMS, and a probability.
-_FLOOR, _PROBABILITY_FLOOR = 0.25, 0.05
 
 
-class _Sums(NamedTuple):
-    error: Floats  # [parts of batches, channels]
-    power: Floats
-    rows: Floats  # [parts of batches]
+class Pair(NamedTuple):
+    wanted: Array  # [rows, channels]
+    found: Array
+    owner: Array  # [rows]: the sample of the batch that each belongs to
 
 
-class _Output:
-    """One output as a table of positions by channels."""
+class Part(ABC):
+    """An output, or some of its columns, as a table of rows by channels."""
 
-    def __init__(self, spec: TensorSpec, evidence: Evidence) -> None:
-        batches, examples = evidence.batches, evidence.all_of(spec.name)
-        self.name, self.smooth = spec.name, examples[0].dtype.kind == "f"
+    name: str
+    outputs: tuple[str, ...]  # those that it is read from
+    smooth: bool  # it holds measures, and not labels
+    spread: Spread
+    same_shapes = True
+
+    @abstractmethod
+    def digest(self, batch: Batch, outputs: Tensors) -> Any: ...
+
+    @abstractmethod
+    def pair(self, batch: Batch, digest: Any, outputs: Tensors) -> Pair: ...
+
+    def check(self, batch: Batch, outputs: Tensors) -> None:  # noqa: B027 (most parts sample nothing)
+        """Look for faults in the values that `pair` leaves out."""
+
+    @cached_property
+    def weight(self) -> Floats:
+        return 1 / self.spread.floored(self.spread.variance)
+
+    def squares(self, wanted: Array, found: Array) -> Array:
+        if not self.smooth:
+            return np.asarray(wanted != found, np.float64)
+        squares = np.square(np.subtract(found, wanted, dtype=np.float64))
+        if np.isfinite(squares.sum()):
+            return np.asarray(squares)
+        same = (found == wanted) | (np.isnan(wanted) & np.isnan(found))  # such as logits masked by -inf
+        return checked(np.where(same, 0, squares))
+
+
+def spelled(output: str, columns: Array) -> str:
+    """The name of some columns, as `y[4:7]`."""
+    runs = np.split(columns, np.flatnonzero(np.diff(columns) > 1) + 1)
+    return f"{output}[{','.join(f'{run[0]}:{run[-1] + 1}' for run in runs)}]"
+
+
+class Output(Part):
+    """Its rows are compared place by place. `columns` picks some channels, which lie along `axis`."""
+
+    def __init__(self, name: str, evidence: Evidence, columns: Array | None = None, axis: int = -1) -> None:
+        batches, examples = evidence.batches, evidence.all_of(name)
+        self.name, self.outputs = name if columns is None else spelled(name, columns), (name,)
+        self.smooth, self._shape, self._columns = examples[0].dtype.kind == "f", examples[0].shape, columns
         self._axis: int | None = None
-        self._shape = examples[0].shape
-        self._bounded = np.zeros(1, bool)
-        self.weight = np.ones(1)
         if not self.smooth:
             return
-        spreads = {}
         positions = examples[0].ndim > 2 and real_positions(batches[0], examples[0].shape) is not None
-        for self._axis in (axis for axis in _steady_axes(spec, evidence) if axis != 1 or not positions):
-            power = self._power(batches, examples)[0]
-            spreads[self._axis] = np.log(power[power > 0]).std() if power.any() else 0.0
-        # The channels lie along the axis where the scales differ most.
-        self._axis = max(spreads, key=lambda axis: spreads[axis], default=None)
-        power, self._bounded = self._power(batches, examples)
-        self.weight = 1 / self.floored(power)
+        steady = (each for each in _steady_axes(name, evidence) if each != 1 or not positions)
+        axes: list[int | None] = [*steady] if columns is None else [axis % len(self._shape)]
+        spreads = {}
+        for self._axis in axes or [None]:
+            tables = [self._table(*pair)[0] for pair in zip(batches, examples, strict=True)]
+            spreads[self._axis] = Spread.of(np.concatenate(tables))
+        # Channels differ in offset or in scale, so they lie along the axis that leaves the least spread.
+        self._axis = min(spreads, key=lambda at: np.log(spreads[at].floored(spreads[at].variance)).mean())
+        self.spread = spreads[self._axis]
 
-    def _power(self, batches: Sequence[Batch], examples: Sequence[Array]) -> tuple[Floats, NDArray[np.bool_]]:
-        table = np.concatenate([self.table(*pair)[0] for pair in zip(batches, examples, strict=True)])
-        table = np.where(np.isfinite(table), table, 0).astype(np.float64)
-        return (table**2).sum(0) / max(len(table), 1), np.asarray(((table > 0) & (table <= 1)).all(0))
-
-    def floored(self, power: Floats) -> Floats:
-        """Mean squares, raised for tiny channels. Probabilities are not tiny for lying beside pixels."""
-        floor = _FLOOR**2 * np.median(power[power > 0]) if power.any() else 1e-12
-        return np.maximum(power, np.where(self._bounded, min(floor, _PROBABILITY_FLOOR**2), floor))
-
-    def table(self, batch: Batch, array: Array) -> tuple[Array, Array]:
-        """The [rows, channels] that count, and the sample that each row belongs to."""
+    def _table(self, batch: Batch, array: Array) -> tuple[Array, Array]:
         by_sample = array.shape[:1] == (batch.size,)
         axis = self._axis
         # If the length turns out to vary after all, this batch counts as one channel.
@@ -64,6 +89,7 @@ class _Output:
             array = array[..., None]
         else:
             array = np.moveaxis(array, axis, -1)
+            array = array if self._columns is None else array[..., self._columns]
         grid, width = array.shape[:-1], array.shape[-1]
         count, mask = math.prod(grid), real_positions(batch, grid)
         rows = np.arange(count)
@@ -75,26 +101,21 @@ class _Output:
         table = array.reshape(count, width) if len(rows) == count else array[np.unravel_index(rows, grid)]
         return table, rows * (batch.size if by_sample else 1) // max(count, 1)
 
-    def squares(self, wanted: Array, found: Array) -> Array:
-        if not self.smooth:
-            return np.asarray(wanted != found, np.float64)
-        squares = np.square(np.subtract(found, wanted, dtype=np.float64))
-        if np.isfinite(squares.sum()):
-            return np.asarray(squares)
-        same = (found == wanted) | (np.isnan(wanted) & np.isnan(found))  # such as logits masked by -inf
-        return checked(np.where(same, 0, squares))
+    def digest(self, batch: Batch, outputs: Tensors) -> Array:
+        return self._table(batch, outputs[self.outputs[0]])[0].copy()
 
-    def error(self, sums: _Sums, kept: NDArray[np.bool_]) -> float:
-        rows = max(sums.rows[kept].sum(), 1)
-        error = sums.error[kept].sum(0) / rows
-        if not self.smooth:
-            return float(error[0])
-        return float(np.sqrt(np.mean(error / self.floored(sums.power[kept].sum(0) / rows))))
+    def pair(self, batch: Batch, digest: Array, outputs: Tensors) -> Pair:
+        return Pair(digest, *self._table(batch, outputs[self.outputs[0]]))
+
+    def check(self, batch: Batch, outputs: Tensors) -> None:
+        array = outputs[self.outputs[0]]
+        if self.smooth and batch.mask is None and array.size > _MOST_VALUES * batch.size:
+            checked(array.max())
 
 
-def _steady_axes(spec: TensorSpec, evidence: Evidence) -> Iterator[int]:
+def _steady_axes(name: str, evidence: Evidence) -> Iterator[int]:
     """The axes that could be channels. Exporters often leave a constant length unstated."""
-    shape, *others = (array.shape for array in evidence.all_of(spec.name))
+    spec, (shape, *others) = evidence.spec(name), (array.shape for array in evidence.all_of(name))
     free = {size for x in evidence.signature.inputs for size in x.shape or () if isinstance(size, str)}
     for axis in dict.fromkeys((len(shape) - 1, 1)) if len(shape) > 1 else ():
         size, stated = shape[axis], spec.shape[axis] if spec.shape and len(spec.shape) == len(shape) else None
@@ -105,48 +126,54 @@ def _steady_axes(spec: TensorSpec, evidence: Evidence) -> Iterator[int]:
 
 class ErrorMetric(Metric):
     name = "error"
-    description = "the worst output's relative error, as the RMS over its channels"
+    description = "the worst output's error over its spread, as the RMS over its channels"
     default_budget = 5.0
     power = 1
 
-    def __init__(self, evidence: Evidence, specs: Sequence[TensorSpec] = ()) -> None:
-        self._parts = [_Output(spec, evidence) for spec in specs or evidence.tensors]
-        self.outputs = tuple(part.name for part in self._parts)
+    def __init__(self, evidence: Evidence, parts: Sequence[Part] = ()) -> None:
+        self._parts = parts or [Output(spec.name, evidence) for spec in evidence.tensors]
+        self.outputs = tuple(dict.fromkeys(name for part in self._parts for name in part.outputs))
+        self.smooth = any(part.smooth for part in self._parts)
+        self.any_shape = {name for part in self._parts if not part.same_shapes for name in part.outputs}
 
-    def digest(self, batch: Batch, outputs: Tensors) -> list[Array]:
-        return [part.table(batch, outputs[part.name])[0].copy() for part in self._parts]
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        return tuple(part.name for part in self._parts)
 
-    def distance(self, batch: Batch, digest: list[Array], outputs: Tensors) -> float:
-        smooth, total = any(part.smooth for part in self._parts), 0.0
-        for part, wanted in zip(self._parts, digest, strict=True):
-            if wanted.size and part.smooth == smooth:
-                squares = part.squares(wanted, part.table(batch, outputs[part.name])[0])
-                total += float((squares.mean(0) * part.weight).mean())
+    def digest(self, batch: Batch, outputs: Tensors) -> list[Any]:
+        return [part.digest(batch, outputs) for part in self._parts]
+
+    def distance(self, batch: Batch, digest: list[Any], outputs: Tensors) -> float:
+        total = 0.0
+        for part, own in zip(self._parts, digest, strict=True):
+            if part.smooth == self.smooth and (pair := part.pair(batch, own, outputs)).wanted.size:
+                squares = part.squares(pair.wanted, pair.found).mean(0)
+                total += float((squares * part.weight if part.smooth else squares).mean())
         return total
 
-    def observe(self, batch: Batch, digest: list[Array], outputs: Tensors) -> list[_Sums]:
-        observed = []
-        for part, wanted in zip(self._parts, digest, strict=True):
-            array = outputs[part.name]
-            found, owner = part.table(batch, array)
-            if part.smooth and batch.mask is None and found.size < array.size:
-                checked(array.max())  # the values that were not sampled
-            finite = np.where(np.isfinite(wanted), wanted, 0) if part.smooth else np.zeros(found.shape)
-            # Wide outputs are summed over the whole batch, to keep the tally small.
-            owner = owner if wanted.shape[1] <= _MOST_CHANNELS else np.zeros_like(owner)
-            members = (owner == np.unique(owner)[:, None]).astype(np.float64)
-            sides = part.squares(wanted, found), finite.astype(np.float64) ** 2
-            error, power = (members @ side * np.ones_like(part.weight) for side in sides)
-            observed.append(_Sums(error, power, members.sum(1)))
+    def observe(self, batch: Batch, digest: list[Any], outputs: Tensors) -> list[tuple[Array, ...]]:
+        observed: list[tuple[Array, ...]] = []
+        for part, own in zip(self._parts, digest, strict=True):
+            part.check(batch, outputs)
+            wanted, found, owner = part.pair(batch, own, outputs)
+            squares = part.squares(wanted, found)
+            if part.smooth:  # wide outputs are summed over the whole batch, to keep the tally small
+                observed.append(
+                    part.spread.sums(wanted, squares, owner * (wanted.shape[1] <= _MOST_CHANNELS))
+                )
+            else:
+                observed.append((np.bincount(owner, squares.mean(1)), np.bincount(owner)))
         return observed
 
-    def score(self, observed: Sequence[list[_Sums]], samples: int) -> Score:
+    def score(self, observed: Sequence[list[tuple[Array, ...]]], samples: int) -> Score:
         scores, details = [], {}
         for part, batches in zip(self._parts, zip(*observed, strict=True), strict=True):
-            sums = _Sums(*map(np.concatenate, zip(*batches, strict=True)))
-            drop, error, groups = jackknife(partial(part.error, sums), len(sums.rows))
-            slack = 0.0 if part.smooth or drop else UNSEEN / max(sums.rows.sum(), 1)
-            scores.append(bounded(drop, error, groups, samples, {}, slack))
+            sums = [np.concatenate(side) for side in zip(*batches, strict=True)]
+            if part.smooth:
+                found, slack = jackknife(partial(part.spread.error, Sums(*sums)), len(sums[0])), 0.0
+            else:
+                found, slack = ratio(*sums), 0.0 if sums[0].any() else UNSEEN / max(sums[1].sum(), 1)
+            scores.append(bounded(*found, samples, {}, slack))
             details[f"{'error' if part.smooth else 'changed'}:{part.name}"] = scores[-1].drop
         worst = max(scores, key=lambda score: score.drop)
         return Score(worst.drop, max(score.upper for score in scores), samples, worst.standard_error, details)

@@ -32,7 +32,7 @@ class EvaluationSet:
 
     def evaluate(self, run: Run, stage: str) -> tuple[Score, float]:
         """The metric's score, and its smooth loss for the mean sample."""
-        tally, loss, samples = self.task.metric.tally(), 0.0, 0
+        tally, loss, samples = self.task.metric.tally(run), 0.0, 0
         results = track(run_all(run, self.batches, self.task.state), stage, len(self.batches))
         for (batch, outputs), reference in zip(results, self.references.values(), strict=True):
             tally.add(batch, reference, outputs)

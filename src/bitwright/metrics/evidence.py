@@ -1,14 +1,17 @@
 """What a few runs of the float model show of its task."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from bitwright.data.roles import is_cache, token_input
 from bitwright.errors import InputError
 from bitwright.records import Array, Batch, Reading, Signature, Tensors, TensorSpec
+from bitwright.runtime.driver import Run
+from bitwright.scratch import Scratch
 
 EMBEDDING_WORDS = ("sentence_embedding", "embed", "last_hidden", "hidden_state", "pooler")
 CLASS_WORDS = ("logit", "prob", "class", "softmax")
@@ -24,13 +27,22 @@ class Evidence:
     batches: Sequence[Batch]
     outputs: Sequence[Tensors]
     reading: Reading
+    calibration: Sequence[Batch] = ()
+    """All the batches that may be looked at; the outputs are for the first few."""
+    run: Run | None = None
+    """The float model."""
+    scratch: Scratch | None = None
+
+    def only(self, *names: str) -> "Evidence":
+        """As if the model had no other outputs."""
+        return replace(self, outputs=[{name: each[name] for name in names} for each in self.outputs])
 
     @cached_property
     def tensors(self) -> list[TensorSpec]:
         """The outputs that are tensors, and not state."""
         state = {output for output, _ in self.reading.state_pairs}
         arrays = {name for name, value in self.outputs[0].items() if isinstance(value, np.ndarray)} - state
-        found = [spec for spec in self.signature.outputs if spec.name in arrays]
+        found = [spec for spec in (*self.signature.outputs, *self.signature.sequences) if spec.name in arrays]
         if not found:
             raise InputError("The model has no tensor output to score, apart from its state.")
         return found
@@ -48,6 +60,31 @@ class Evidence:
 
     def all_of(self, name: str) -> list[Array]:
         return [each[name] for each in self.outputs]
+
+    def spec(self, name: str) -> TensorSpec:
+        return next(spec for spec in self.tensors if spec.name == name)
+
+    def config(self, key: str) -> Any:
+        return (self.reading.model_config or {}).get(key)
+
+    def is_a(self, *words: str) -> bool:
+        """Whether the config names an architecture with one of these words."""
+        return says(str(self.config("architectures")), *words)
+
+    @cached_property
+    def class_names(self) -> Sequence[str]:
+        named = self.config("id2label")
+        named = {str(key): str(name) for key, name in named.items()} if isinstance(named, Mapping) else {}
+        return self.reading.class_names or [named.get(str(place), "") for place in range(len(named))]
+
+    @cached_property
+    def has_queries(self) -> bool:
+        """Whether most samples share their query with another."""
+        if self.batches[0].group is None:
+            return False
+        keys = np.concatenate([x.group for x in self.calibration or self.batches if x.group is not None])
+        counts = np.unique(keys, return_counts=True)[1]
+        return bool(2 * counts[counts > 1].sum() >= len(keys))
 
     @cached_property
     def tokens(self) -> str | None:

@@ -1,16 +1,28 @@
-"""Tells a model's task from the names, shapes and values of its outputs. Its thresholds are by hand."""
+"""Tells a model's task from its config, its graph and its names, and only then from its outputs' values.
+
+Where these leave several readings open, all are given. The thresholds are by hand.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
 from bitwright.data.roles import is_cache
-from bitwright.metrics.boxes import find_layout
-from bitwright.metrics.classes import class_axis, is_probability
+from bitwright.metrics.box_layouts import find_layout, pooled
+from bitwright.metrics.classes import class_axis, is_probability, joined_classes
+from bitwright.metrics.entities import names_entities
 from bitwright.metrics.evidence import CLASS_WORDS, EMBEDDING_WORDS, Evidence, says
 from bitwright.records import Array
 
-_WIDER_THAN_HIDDEN, _SHORTEST_CLIP, _IMAGENET = 8192, 2048, (1000, 1001)
-Guess = tuple[str, str]  # a metric's name, and the reason
+_WIDER_THAN_HIDDEN, _SHORTEST_CLIP, _IMAGENET, _FEW_POSITIVES = 8192, 2048, (1000, 1001), 4
+_MEASURES = ("box", "coord", "point", "mask", "image", "recon", "depth", "regress", "value", "action")
+_SOUND = ("audio", "wav", "speech", "mel", "spec")
+
+
+class Guess(NamedTuple):
+    readings: str  # the metrics' names, with commas between
+    why: str
 
 
 def _is_distribution(array: Array) -> bool:
@@ -20,6 +32,14 @@ def _is_distribution(array: Array) -> bool:
     return bool(logs) or is_probability(array, class_axis(array))
 
 
+def _values(evidence: Evidence, name: str) -> Array:
+    return np.concatenate([each.reshape(-1) for each in evidence.all_of(name)])
+
+
+def _is_lone(evidence: Evidence, name: str) -> bool:
+    return all(x.size == batch.size for batch, x in zip(evidence.batches, evidence.all_of(name), strict=True))
+
+
 def _language(evidence: Evidence) -> Guess | None:
     cached = any(is_cache(spec.name) for spec in evidence.signature.inputs)
     for name, array in evidence.floats.items():
@@ -27,94 +47,191 @@ def _language(evidence: Evidence) -> Guess | None:
             continue
         ids, width = evidence.batches[0].inputs[evidence.tokens], array.shape[-1]
         covers = array.shape[:2] == ids.shape and width / 2 < ids.max(initial=0) + 1 <= width
-        if cached or width > _WIDER_THAN_HIDDEN or (covers and says(name, "logit")):
-            return "perplexity", f"{name!r} scores a vocabulary of {width:,} for each token."
-    return None
-
-
-def _embedding(evidence: Evidence) -> Guess | None:
-    names, floats = list(evidence.floats), evidence.floats
-    if evidence.reading.pooling and not any(says(name, *CLASS_WORDS) for name in names):
-        return "embedding", f"The model's vectors are pooled by {evidence.reading.pooling!r}."
-    if names and all(says(name, *EMBEDDING_WORDS) and floats[name].ndim in (2, 3) for name in names):
-        return "embedding", f"{names[0]!r} is a vector for each sample or token."
-    if len(names) != 1:
-        return None
-    array = floats[names[0]]
-    if array.ndim == 2 and array.shape[1] >= 8 and not _is_distribution(array):
-        lengths = np.linalg.norm(array.astype(np.float64), axis=1)
-        if np.allclose(lengths, 1, atol=1e-2):
-            return "embedding", f"{names[0]!r} is a vector of length one for each sample."
-    wide = array.ndim in (2, 3) and array.shape[-1] >= 128
-    masked = evidence.tokens == "input_ids" and evidence.batches[0].mask is not None
-    if wide and masked and not says(names[0], *CLASS_WORDS) and not _is_distribution(array):
-        return "embedding", f"{names[0]!r} is a wide vector made from text."
-    return None
-
-
-def _classes(evidence: Evidence) -> Guess | None:
-    names, batch = list(evidence.floats), evidence.batches[0]
-    if len(names) == 2 and all(says(name, "start_logit", "end_logit") for name in names):
-        return "class", "The outputs score where an answer starts and ends."
-    if len(names) != 1:
-        return None
-    name, array = names[0], evidence.floats[names[0]]
-    if array.size == batch.size:
-        lone = "class", f"{name!r} is a lone probability, which counts as two classes."
-        return lone if all(is_probability(each.reshape(-1)) for each in evidence.all_of(name)) else None
-    if all(map(_is_distribution, evidence.all_of(name))):
-        return "class", f"{name!r} holds probabilities that sum to one."
-    width = array.shape[class_axis(array)] if array.ndim > 1 else 0
-    if width < 2 or 0 <= array.min(initial=0) <= array.max(initial=0) <= 1:
-        return None
-    if says(name, *CLASS_WORDS):
-        return "class", f"{name!r} scores {width:,} classes."
-    label = batch.label
-    if array.ndim == 2 and label is not None and label.dtype.kind in "biu" and label.size == len(array):
-        agreed = (array.argmax(-1) == label.reshape(-1)).mean()
-        if label.max() < width and agreed > 1 / width:
-            return "class", f"{name!r} scores {width:,} classes, and the labels name them."
-    if array.ndim == 2 and evidence.takes_images and width in _IMAGENET:
-        return "class", f"{name!r} has a score for each ImageNet class."
+        covers |= evidence.is_a("causallm", "maskedlm", "lmhead")
+        tags = evidence.is_a("tokenclassification") or len(evidence.class_names) == width
+        if not tags and (cached or width > _WIDER_THAN_HIDDEN or (covers and says(name, "logit"))):
+            return Guess("perplexity", f"{name!r} scores a vocabulary of {width:,} for each token.")
     return None
 
 
 def _detector(evidence: Evidence) -> Guess | None:
-    layout = find_layout(evidence) if evidence.takes_images else None
-    grid = layout and evidence.floats[layout.boxes].ndim == 3
-    if layout and (says(layout.boxes, "box") or (grid and layout.pooled(evidence)[0].max(initial=0) > 8)):
-        return "detection", f"{layout.boxes!r} holds boxes in an image."
-    return None
-
-
-def _lone_output(evidence: Evidence) -> Guess | None:
-    if len(evidence.floats) != 1:
+    suppresses = "NonMaxSuppression" in evidence.signature.operators
+    if not (layout := find_layout(evidence) if evidence.takes_images or suppresses else None):
         return None
-    ((name, array),) = evidence.floats.items()
-    size, chances = (
-        evidence.batches[0].size,
-        (is_probability(each.reshape(-1)) for each in evidence.all_of(name)),
-    )
-    if evidence.tokens and array.size == size and not all(chances):
-        return "rank", f"{name!r} is one score for each text, as a reranker gives."
-    if array.ndim and array.shape[-1] >= _SHORTEST_CLIP and array.size <= 2 * size * array.shape[-1]:
-        wave = array.reshape(-1, array.shape[-1]).astype(np.float64)
-        power = (wave**2).sum()
-        # Sound swings about zero, and neighbouring samples are alike, which is not so for scores or vectors.
-        smooth = (wave[:, 1:] * wave[:, :-1]).sum() > 0.5 * power > 5 * wave.mean() ** 2 * wave.size
-        if says(name, "audio", "wav") or (smooth and np.abs(wave).max() <= 2):
-            return "audio", f"{name!r} is a waveform."
-    scores = says(name, *CLASS_WORDS) or _is_distribution(array)
-    if array.ndim == 3 and not evidence.tokens and scores and array.shape[1] >= 8 and array.shape[2] >= 10:
-        chosen = np.concatenate([each.argmax(-1).reshape(-1) for each in evidence.all_of(name)])
-        blanks = (0, -1) if evidence.reading.blank is None else (evidence.reading.blank,)
-        if 0.3 < max((chosen == blank % array.shape[2]).mean() for blank in blanks) < 1:
-            return "ctc", f"{name!r} scores symbols for each frame, and many frames are blank."
+    boxes, scores = pooled(layout, evidence)
+    why = f"{layout.boxes!r} holds boxes in an image."
+    if suppresses or says(layout.boxes, "box") or evidence.is_a("objectdetection"):
+        return Guess("detection", why)
+    rows = evidence.floats[layout.boxes].ndim > 2 or "k" in layout.columns
+    found = "e" not in layout.columns or scores.max(initial=0) > 0.25
+    return Guess("detection", why) if rows and found and boxes.max(initial=0) > 8 else None
+
+
+def _spans(evidence: Evidence) -> Guess | None:
+    if sum(says(name, "start_logit", "end_logit") for name in evidence.floats) == 2:
+        return Guess("class", "The outputs score where an answer starts and ends.")
     return None
+
+
+def _lone(evidence: Evidence, name: str) -> Guess | None:
+    """One number for each sample."""
+    values, problem = _values(evidence, name), evidence.config("problem_type")
+    chance = is_probability(values) and problem != "regression"
+    squashed = evidence.spec(name).last_op in ("Sigmoid", "Softmax") and not says(name, *_MEASURES)
+    if len(evidence.floats) > 1 and not says(name, "score", *CLASS_WORDS):
+        return None
+    if evidence.has_queries:
+        return Guess("rank", f"{name!r} scores several documents for each query.")
+    if chance:
+        if not (values > 0.5).any() or (values > 0.5).all():
+            return Guess("error,class", f"{name!r} lies between 0 and 1, but never crosses a half.")
+        if squashed or says(name, "prob"):
+            return Guess("class", f"{name!r} is a lone probability, which counts as two classes.")
+        return Guess("class,error", f"{name!r} lies between 0 and 1: a probability, or a regression.")
+    if evidence.tokens:
+        return Guess("rank,error", f"{name!r} is one score for each text: a reranker's, or a regression.")
+    if says(name, "logit") and problem != "regression" and 0 < (values > 0).mean() < 1:
+        return Guess("class,error", f"{name!r} is a lone logit, or a regression.")
+    return None
+
+
+def _declared(evidence: Evidence, name: str) -> Guess | None:
+    array, names, problem = evidence.floats[name], evidence.class_names, evidence.config("problem_type")
+    if says(name, *EMBEDDING_WORDS) or (len(evidence.floats) > 1 and not says(name, *CLASS_WORDS)):
+        return None
+    if problem == "regression":
+        return Guess("error", "The model's config says that it is a regression.")
+    if problem == "multi_label_classification":
+        return Guess("multilabel", "The model's config says that a sample may have several labels.")
+    if array.ndim == 3 and array.shape[-1] == len(names) and names_entities(names):
+        return Guess("entities", f"{name!r} scores tags that begin and continue entities.")
+    if array.shape[1:] == (2,) and evidence.has_queries and says(name, *CLASS_WORDS):
+        return Guess("class,rank", f"{name!r} scores two classes, for several documents of each query.")
+    return None
+
+
+def _sound(evidence: Evidence, name: str) -> Guess | None:
+    array, size = evidence.floats[name], evidence.batches[0].size
+    if not array.ndim or array.shape[-1] < _SHORTEST_CLIP or array.size > 2 * size * array.shape[-1]:
+        return None
+    wave = array.reshape(-1, array.shape[-1]).astype(np.float64)
+    power = (wave**2).sum()
+    # Sound swings about zero, and neighbouring samples are alike, which is not so for scores or vectors.
+    smooth = (wave[:, 1:] * wave[:, :-1]).sum() > 0.5 * power > 5 * wave.mean() ** 2 * wave.size
+    smooth = smooth and np.abs(wave).max() <= 2
+    heard = evidence.tokens or any(says(spec.name, *_SOUND) for spec in evidence.signature.inputs)
+    if says(name, "audio", "wav") or (smooth and heard):
+        return Guess("audio", f"{name!r} is a waveform.")
+    return (
+        Guess("audio,error", f"{name!r} looks like a waveform, but may be another signal.")
+        if smooth
+        else None
+    )
+
+
+def _frames(evidence: Evidence, name: str) -> Guess | None:
+    array, blank = evidence.floats[name], evidence.reading.blank
+    if array.ndim != 3 or evidence.tokens or not (says(name, *CLASS_WORDS) or _is_distribution(array)):
+        return None
+    if evidence.is_a("ctc"):
+        return Guess("ctc", "The model's config says that it was trained with CTC.")
+    if array.shape[1] < 8 or array.shape[2] < 10:
+        return None
+    chosen = np.concatenate([each.argmax(-1).reshape(-1) for each in evidence.all_of(name)])
+    if (
+        not 0.3
+        < max((chosen == x % array.shape[2]).mean() for x in ((0, -1) if blank is None else (blank,)))
+        < 1
+    ):
+        return None
+    why = f"{name!r} scores symbols for each frame, and many frames are blank."
+    return Guess("ctc,class" if blank is None else "ctc", why)
+
+
+def _vectors(evidence: Evidence, name: str) -> Guess | None:
+    array, named = evidence.floats[name], says(name, *EMBEDDING_WORDS)
+    if array.ndim not in (2, 3) or says(name, *CLASS_WORDS) or _is_distribution(array):
+        return None
+    alone = len(evidence.floats) == 1
+    if evidence.reading.pooling and (named or alone or array.ndim == 3):
+        return Guess("embedding", f"The model's vectors are pooled by {evidence.reading.pooling!r}.")
+    decoded = evidence.config("is_encoder_decoder") or evidence.is_a("encodermodel", "cliptextmodel'")
+    if array.ndim == 3 and (decoded or says(name, "encoder_")):
+        return Guess("error", f"{name!r} holds hidden states that feed a decoder.")
+    if named and array.ndim == 3 and not evidence.tokens:
+        return Guess(
+            "embedding,error", f"{name!r} holds hidden states: to be pooled, or to feed another model."
+        )
+    if named:
+        return Guess("embedding", f"{name!r} is a vector for each sample or token.")
+    lengths = np.linalg.norm(array.astype(np.float64), axis=-1)
+    if array.ndim == 2 and array.shape[1] >= 8 and np.allclose(lengths, 1, atol=1e-2):
+        return Guess("embedding", f"{name!r} is a vector of length one for each sample.")
+    masked = evidence.tokens == "input_ids" and evidence.batches[0].mask is not None
+    if alone and masked and array.shape[-1] >= 128 and evidence.spec(name).last_op != "Sigmoid":
+        return Guess("embedding", f"{name!r} is a wide vector made from text.")
+    return None
+
+
+def _independent(evidence: Evidence, name: str) -> Guess | None:
+    """Numbers between 0 and 1 that do not sum to one."""
+    array, squashed = evidence.floats[name], evidence.spec(name).last_op == "Sigmoid"
+    if not (squashed or says(name, *CLASS_WORDS)) or (_values(evidence, name) > 0.5).sum() < _FEW_POSITIVES:
+        return None
+    copied = any(array.size == x.size for x in evidence.batches[0].inputs.values())  # as an autoencoder's
+    alone = len(evidence.floats) == 1 and not copied
+    if squashed and array.ndim == 2 and not says(name, *_MEASURES) and (alone or says(name, *CLASS_WORDS)):
+        return Guess("multilabel", f"{name!r} comes from a Sigmoid, so each label is its own yes or no.")
+    return Guess("multilabel,error", f"{name!r} lies between 0 and 1: labels' probabilities, or measures.")
+
+
+def _classes(evidence: Evidence, name: str) -> Guess | None:
+    array, label = evidence.floats[name], evidence.batches[0].label
+    if all(map(_is_distribution, evidence.all_of(name))) and not says(name, "attention"):
+        return Guess("class", f"{name!r} holds probabilities that sum to one.")
+    if joined_classes(evidence, name):
+        return Guess("class", f"Some columns of {name!r} hold probabilities that sum to one.")
+    if is_probability(_values(evidence, name)):
+        return _independent(evidence, name)
+    if (width := array.shape[class_axis(array)] if array.ndim > 1 else 0) < 2:
+        return None
+    if says(name, *CLASS_WORDS) and not says(name, "mask", "box", *EMBEDDING_WORDS):
+        return Guess("class", f"{name!r} scores {width:,} classes.")
+    if len(evidence.floats) > 1 or array.ndim != 2:
+        return None
+    if label is not None and label.dtype.kind in "biu" and label.size == len(array):
+        agreed = (array.argmax(-1) == label.reshape(-1)).mean()
+        if label.max() < width and agreed > 1 / width:
+            return Guess("class", f"{name!r} scores {width:,} classes, and the labels name them.")
+    if evidence.takes_images and width in _IMAGENET:
+        return Guess("class", f"{name!r} has a score for each ImageNet class.")
+    return None
+
+
+def guess_output(evidence: Evidence, name: str) -> Guess | None:
+    if _is_lone(evidence, name):
+        return _lone(evidence, name)
+    return next(
+        filter(None, (rule(evidence, name) for rule in (_declared, _sound, _frames, _vectors, _classes))),
+        None,
+    )
 
 
 def guess(evidence: Evidence) -> Guess:
-    for rule in (_language, _detector, _lone_output, _embedding, _classes):
+    """Of several outputs, the task's own is the one furthest from the model's inner workings."""
+    for rule in (_language, _detector, _spans):
         if found := rule(evidence):
             return found
-    return "error", "The outputs do not show a known task."
+
+    def remoteness(pair: tuple[str, Guess]) -> tuple[bool, ...]:
+        name, (readings, _) = pair
+        inner = says(name, *EMBEDDING_WORDS) or readings.startswith("embedding")
+        return (
+            inner,
+            _is_lone(evidence, name),
+            readings.startswith("multilabel"),
+            "error" not in readings and inner,
+        )
+
+    each = [(name, found) for name in evidence.floats if (found := guess_output(evidence, name))]
+    return min(each, key=remoteness)[1] if each else Guess("error", "The outputs do not show a known task.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from bitwright.metrics.base import Metric
+from bitwright.metrics.panel import Panel
 from bitwright.records import Batch, StatePairs, Tensors
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -11,7 +11,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    metric: Metric
+    metric: Panel
     batch: Batch
     outputs: Tensors
     """The float model's, for that batch."""

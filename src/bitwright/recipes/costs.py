@@ -108,6 +108,10 @@ class Verified:
     path: Path
     """The chosen plan's file, in the scratch store."""
     external: bool
+    seconds: Mapping[int, float] = field(default_factory=dict)
+    """The latencies of the rungs that had to be timed to choose between them, by their places."""
+    reach: Mapping[str, int] = field(default_factory=dict)
+    """The most held-out samples that each effort would score, from the one in use upwards."""
 
 
 @dataclass(frozen=True)

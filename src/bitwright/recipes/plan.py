@@ -11,15 +11,17 @@ from bitwright.files import PathLike, atomic_write
 from bitwright.recipes.catalog import RECIPES, Choices
 from bitwright.records import Settings
 
-VERSION = 1
+VERSION = 2
 MAX_FILE_BYTES = 64 << 20
 REPLAYED = ("seed", "effort", "cpu", "target")
+JUDGED = ("metric", "max_drop", "max_error", "max_size", "strict", "pooling", "blank", "box_format")
+"""What a replay is held to. Version 1 had none of them, which still means that the flags decide."""
 _NAMES = dict.fromkeys(map(str, RECIPES))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Each layer's recipe by name, and the settings that a replay needs to write the same file."""
+    """Each layer's recipe by name, and what a replay needs to write the same file and judge it alike."""
 
     __module__ = "bitwright"
     layers: Mapping[str, str]
@@ -33,8 +35,8 @@ class Plan:
                 raise InputError(
                     f"The plan gives layer {name!r} the recipe {recipe!r}. Use one of: {', '.join(_NAMES)}."
                 )
-        if unknown := set(self.settings) - set(REPLAYED):
-            raise InputError(f"The plan has the setting {unknown.pop()!r}. Use only: {', '.join(REPLAYED)}.")
+        if unknown := set(self.settings) - set(known := REPLAYED + JUDGED):
+            raise InputError(f"The plan has the setting {unknown.pop()!r}. Use only: {', '.join(known)}.")
         object.__setattr__(self, "layers", {name: text.strip().lower() for name, text in self.layers.items()})
         object.__setattr__(self, "settings", dict(self.settings))
 
@@ -68,14 +70,15 @@ class Plan:
             found = found.get("plan")
         if not isinstance(found, dict) or found.get("format") != "bitwright-plan":
             raise InputError(f"{path} is not a bitwright plan. Give an OUT.plan.json or OUT.report.json.")
-        if found.get("version") != VERSION:
+        if found.get("version") not in range(1, VERSION + 1):
             raise InputError(
                 f"{path} is a plan of version {found.get('version')!r}, and this bitwright reads "
-                f"version {VERSION}. Upgrade bitwright."
+                f"up to version {VERSION}. Upgrade bitwright."
             )
         return cls(found.get("layers", ()), found.get("settings", {}))
 
 
-def plan_of(choices: Choices, settings: Settings) -> Plan:
+def plan_of(choices: Choices, settings: Settings, judged: Mapping[str, Any]) -> Plan:
     layers = {name: str(recipe) for name, recipe in choices.items()}
-    return Plan(layers, {name: getattr(settings, name) for name in REPLAYED})
+    given = {name: value for name, value in judged.items() if value is not None}
+    return Plan(layers, {name: getattr(settings, name) for name in REPLAYED} | given)

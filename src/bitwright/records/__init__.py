@@ -4,11 +4,12 @@ from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.config import AnalysisConfig, check_number
 from bitwright.records.layer import Layer, Site, Window
 from bitwright.records.reading import MAX_SIDE, Reading, StatePairs
-from bitwright.records.score import Score
+from bitwright.records.score import LEAST_FOR_BOUND, Score
 from bitwright.records.settings import OLDEST_RUNTIME, Settings, parse_runtime, parse_size
 from bitwright.records.signature import Signature, TensorSpec
 
 __all__ = [
+    "LEAST_FOR_BOUND",
     "MAX_SIDE",
     "OLDEST_RUNTIME",
     "AnalysisConfig",

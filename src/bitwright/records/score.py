@@ -4,10 +4,16 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+LEAST_FOR_BOUND = 8
+"""Samples. By simulation: on 8, the class metric's 90% bound holds 85% of the time, and it worsens below."""
+
 
 @dataclass(frozen=True)
 class Score:
-    """The drop, its one-sided 90% upper bound and its standard error, all in percent."""
+    """The drop, its one-sided 90% upper bound and its standard error, all in percent.
+
+    The bound is infinite where there are too few samples to give one.
+    """
 
     drop: float
     upper: float
@@ -16,9 +22,16 @@ class Score:
     details: Mapping[str, float] = field(default_factory=dict)
     failure: str | None = None
     """Why the drop is infinite, if it is."""
+    notes: tuple[str, ...] = ()
+    """What the user should know before trusting it."""
+    parts: tuple["Score", ...] = ()
+    """Each judge's own, where this stands for a panel of them."""
+
+    def keeps(self, budget: float, strict: bool = False) -> bool:
+        return self.failure is None and (self.upper if strict else self.drop) <= budget
 
     def samples_needed(self, budget: float) -> int | None:
-        """About how many held-out samples would bring the bound under `budget`; None if no number would."""
+        """About how many held-out samples would bring the bound under `budget`; None if that is not known."""
         if self.upper <= budget:
             return self.samples
         if not self.drop < budget or not math.isfinite(self.upper):

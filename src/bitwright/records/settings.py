@@ -70,11 +70,14 @@ class Settings:
     batch_size: int = 1
     threads: int = 1
     seed: int = 0
+    strict: bool = False
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise InputError(f"{name} is {getattr(self, name)!r}. Use one of: {', '.join(allowed)}.")
+        if not isinstance(self.strict, bool):
+            raise InputError(f"strict is {self.strict!r}. Give true or false.")
         check_count("The batch size", self.batch_size, 1, 65536)
         check_count("The thread count", self.threads, 1, 1024)
         check_count("The seed", self.seed, 0, 2**63 - 1)

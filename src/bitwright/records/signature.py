@@ -1,6 +1,6 @@
 """What a model takes and gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
+    last_op: str = field(default="", compare=False)
+    """Of an output: the last operator that computed its values, such as Softmax."""
 
 
 @dataclass(frozen=True)
@@ -21,3 +23,6 @@ class Signature:
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    sequences: tuple[TensorSpec, ...] = ()
+    """The outputs that are lists of tensors or of maps. A session gives each as one array."""
+    operators: frozenset[str] = field(default=frozenset(), compare=False)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,12 +12,14 @@ import onnxruntime as ort
 from bitwright._version import __version__
 from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split
+from bitwright.errors import BudgetError
 from bitwright.events import assumptions, fallbacks
 from bitwright.graph import protos
 from bitwright.graph.prepare import Prepared
+from bitwright.metrics import Panel
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, Recipe, unchanged
-from bitwright.recipes.costs import Benchmark, Explanation, Verified
+from bitwright.recipes.costs import Benchmark, Explanation, Trial, Verified
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import AnalysisConfig, Layer, Score, Settings
 from bitwright.runtime.processor import processor
@@ -44,20 +46,43 @@ def heading(kind: str) -> Data:
 def scored_on(task: Task, split: Split) -> Data:
     metric = task.metric
     return {
-        "metric": {"name": metric.name, "why": metric.why, "description": metric.description},
+        "metric": {
+            "name": metric.name,
+            "why": metric.why,
+            "description": metric.description,
+            "readings": metric.readings,
+        },
         "data": {"samples": split.total, "skipped": split.skipped},
         "assumed": assumptions(),
         "warnings": split.notes,
     }
 
 
-def accuracy(score: Score) -> Data:
-    return {
-        "drop": score.drop,
-        "upper_bound": score.upper,
-        "samples": score.samples,
-        "details": score.details,
-    }
+def accuracy(metric: Panel, score: Score, budgets: bool = True) -> Data:
+    """The leading judge's figures, and then each one's own."""
+    verdicts = metric.verdicts(score)
+    judges = [
+        {
+            "metric": judge.metric.name,
+            "outputs": judge.metric.subjects,
+            "budget": judge.budget if budgets else None,
+            "drop": own.drop,
+            "upper_bound": own.upper,
+            "details": own.details,
+        }
+        for judge, own in verdicts
+    ]
+    lead = {key: judges[0][key] for key in ("drop", "upper_bound", "details")}
+    return lead | {"samples": score.samples, "judges": judges}
+
+
+def verdict(metric: Panel, score: Score, strict: bool, asked: bool) -> Data:
+    """Of a comparison, which has one only if a budget was asked for."""
+    if not asked:
+        return {"budget": None, "passed": None, "failure": None}
+    passed = not metric.objections(score, strict)
+    failure = None if passed else f"Model B {metric.complaint(score, strict)}"
+    return {"budget": metric.budget, "passed": passed, "failure": failure}
 
 
 def setup(
@@ -146,25 +171,71 @@ def _left_in_float(rows: list[Data], bits: int, nbytes: int) -> list[Data]:
     return [*groups.values(), {"reason": small, "bytes": rest, "layers": []}]
 
 
+def _certainty(metric: Panel, score: Score, reach: Mapping[str, int], effort: str) -> Data:
+    """More samples help only as far as an effort would score them."""
+    needed = metric.samples_needed(score)
+    within = not metric.objections(score, strict=True)
+    enough = next((name for name, most in reach.items() if needed and needed <= most), None)
+    return {
+        "bound_within_budget": within,
+        "samples_needed": needed if within or enough == effort else None,
+        "settled_by": {"samples": needed, "effort": enough} if enough and not within else None,
+    }
+
+
+def _rung(trial: Trial, metric: Panel, strict: bool) -> Data:
+    scores = accuracy(metric, trial.score)
+    judges = [{key: judge[key] for key in ("metric", "drop", "upper_bound")} for judge in scores["judges"]]
+    passed = not metric.objections(trial.score, strict)
+    own = {"bytes": trial.nbytes, "passed": passed, "chosen": False, "seconds": None, "judges": judges}
+    return {"drop": scores["drop"], "upper_bound": scores["upper_bound"]} | own
+
+
 def result(
-    rows: list[Data], prepared: Prepared, explained: Explanation, verified: Verified, budget: float
+    rows: list[Data],
+    prepared: Prepared,
+    explained: Explanation,
+    verified: Verified,
+    metric: Panel,
+    settings: Settings,
 ) -> Data:
     """What `quantize` adds to the analysis."""
     chosen, score, float_bytes = verified.chosen, verified.chosen.score, prepared.original.nbytes
-    settled = {"bound_within_budget": score.upper <= budget, "samples_needed": score.samples_needed(budget)}
     sizes = {"float_bytes": float_bytes, "bytes": chosen.nbytes, "smaller": float_bytes / chosen.nbytes}
-    failed = None if verified.rungs[-1] is chosen else verified.rungs[-1]
     return heading("report") | {
-        "budget": budget,
-        "accuracy": accuracy(score) | settled,
+        "passed": True,
+        "budget": metric.budget,
+        "accuracy": accuracy(metric, score) | _certainty(metric, score, verified.reach, settings.effort),
         "size": sizes | {"left_in_float": _left_in_float(rows, unchanged(prepared).bits, chosen.nbytes)},
         "recipes": Counter(map(str, chosen.choices.values())),
         "trials": [{"drop": trial.score.drop, "bytes": trial.nbytes} for trial in explained.trials],
         "ladder": [
-            {"drop": x.score.drop, "upper_bound": x.score.upper, "bytes": x.nbytes, "passed": x is not failed}
-            for x in verified.rungs
+            _rung(rung, metric, settings.strict)
+            | {"chosen": rung is chosen, "seconds": verified.seconds.get(at)}
+            for at, rung in enumerate(verified.rungs)
         ],
     }
+
+
+def refusal(error: BudgetError, rungs: Sequence[Trial], metric: Panel, strict: bool) -> Data:
+    """What `quantize` adds to the setup where it has no result."""
+    return heading("report") | {
+        "passed": False,
+        "failure": str(error),
+        "closest": error.closest,
+        "budget": metric.budget,
+        "accuracy": accuracy(metric, rungs[-1].score) if rungs else None,
+        "ladder": [_rung(rung, metric, strict) for rung in rungs],
+        "fallbacks": fallbacks(),
+    }
+
+
+def slowness(timed: Benchmark) -> list[str]:
+    faster = timed.float_seconds / timed.seconds
+    advice = "It only saves space. Try --prefer speed, or the --batch-size and --threads that you will use."
+    return [f"The result is slower than the float model here: {faster:.2f}x as fast. {advice}"] * (
+        faster < 0.995
+    )
 
 
 def speed(task: Task, threads: int, before: float, after: float) -> Data:

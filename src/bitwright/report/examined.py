@@ -3,21 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bitwright.report.summary import labelled, table
-from bitwright.report.units import duration, percent, size
+from bitwright.report.summary import details_of, drop_rows, heading_rows, labelled, listed, some, table
+from bitwright.report.units import duration, size
 
 Data = dict[str, Any]
-_NAMED = 3
 _PROFILE_ROWS = 12
 _BAR_DB, _BAR_WIDTH = 60, 20
-
-
-def _listed(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
-    return [(label * (number == 0), line) for number, line in enumerate(lines)]
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 def _decibels(value: float | None) -> str:
@@ -42,13 +33,11 @@ def _profile(found: Data) -> str:
 def summarize_comparison(found: Data) -> str:
     accuracy, sizes, speed, apart = (found[key] for key in ("accuracy", "size", "speed", "divergence"))
     tensors = {row["name"]: row for row in apart["tensors"]}
-    bound = f"90% upper bound {percent(accuracy['upper_bound'])}"
     samples = f"{accuracy['samples']:,} of {found['data']['samples']:,} samples"
     setting = (
         f"{'one decoding step, ' * speed['decoding']}{speed['threads']} thread{'s' * (speed['threads'] > 1)}"
     )
     times = f"{duration(speed['a_seconds'])} -> {duration(speed['b_seconds'])}"
-    details = [f"{name} {value:.4g}" for name, value in accuracy["details"].items() if value is not None]
     first = "No shared tensor differs." if tensors else "No tensor of A was found in B."
     if apart["first"] is not None:
         row = tensors[apart["first"]]
@@ -59,15 +48,19 @@ def summarize_comparison(found: Data) -> str:
         for row in map(tensors.__getitem__, apart["largest_jumps"])
     ]
     rows = [
-        ("Metric", f"{found['metric']['name']}: {found['metric']['why']}"),
-        ("Drop", f"{percent(accuracy['drop'])} ({bound}) on {samples}"),
-        ("", accuracy["failure"] or ", ".join(details)),
+        *heading_rows(found),
+        *drop_rows(found, samples, ""),
+        ("", accuracy["failure"] or details_of(accuracy)),
+        (
+            "Verdict",
+            {True: "B keeps the budget.", False: "B does not keep the budget.", None: ""}[found["passed"]],
+        ),
         ("Size", f"{size(sizes['a_bytes'])} -> {size(sizes['b_bytes'])}, {sizes['smaller']:.2f}x smaller"),
         ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting})"),
-        ("Outputs", _some([f"{row['name']} {_decibels(row['snr_db'])}" for row in apart["outputs"]])),
+        ("Outputs", some([f"{row['name']} {_decibels(row['snr_db'])}" for row in apart["outputs"]])),
         ("First", first),
-        *_listed("Jumps", jumps),
-        *_listed("Note", found["warnings"]),
+        *listed("Jumps", jumps),
+        *listed("Note", found["warnings"]),
     ]
     head = labelled([row for row in rows if row[1]])
     return f"{head}\n\n{_profile(apart)}" if apart["first"] is not None else head
@@ -79,7 +72,7 @@ def _shape(axes: Sequence[int | str | None] | None) -> str:
 
 def _specs(label: str, specs: Sequence[Data]) -> list[tuple[str, str]]:
     lines = [f"{spec['name']}: {spec['type']} {_shape(spec['shape'])}" for spec in specs]
-    return _listed(label, lines if len(lines) <= 8 else [*lines[:6], f"and {len(lines) - 6} more"])
+    return listed(label, lines if len(lines) <= 8 else [*lines[:6], f"and {len(lines) - 6} more"])
 
 
 def _kernels(found: Data) -> list[tuple[str, str]]:
@@ -87,7 +80,7 @@ def _kernels(found: Data) -> list[tuple[str, str]]:
     for compute in ("integer", "float", "lookup", "conversion", "other"):
         if named := [f"{k['count']} {k['op']}" for k in found["kernels"] if k["compute"] == compute]:
             lines.append(f"{compute}: {', '.join(named)}")
-    return _listed("Kernels", lines)
+    return listed("Kernels", lines)
 
 
 def summarize_inspection(found: Data) -> str:
@@ -102,7 +95,7 @@ def summarize_inspection(found: Data) -> str:
     files = f" in {model['files']} files" * (model["files"] > 1)
     oldest = f"ONNX Runtime {runtime['oldest']} or later; " if runtime["oldest"] else ""
     if slow := found["quantized_in_float"]:
-        notes.append(f"Quantized but run in float, so smaller and no faster: {_some(slow)}.")
+        notes.append(f"Quantized but run in float, so smaller and no faster: {some(slow)}.")
     if any(kernel["op"] == "ConvInteger" for kernel in found["kernels"]):
         notes.append("ConvInteger is usually slower than a float Conv; QLinearConv is the fast kernel.")
     layers = [
@@ -120,7 +113,7 @@ def summarize_inspection(found: Data) -> str:
             ("Types", ", ".join(f"{size(n)} {name}" for name, n in found["bytes_by_type"].items()) or "none"),
             ("Runtime", f"{oldest}opset {runtime['opset']}, IR {runtime['ir_version']}"),
             *_kernels(found),
-            *_listed("Note", notes),
+            *listed("Note", notes),
         ]
     )
     return (

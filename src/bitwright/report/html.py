@@ -8,7 +8,14 @@ import jinja2
 from bitwright.errors import InputError
 from bitwright.report import charts, units
 from bitwright.report.escape import printable
-from bitwright.report.summary import bound_warning, memory_note, speed_note
+from bitwright.report.summary import (
+    bound_warning,
+    judges,
+    ladder_note,
+    memory_note,
+    readings_note,
+    speed_note,
+)
 
 VERSION = 1
 
@@ -20,6 +27,10 @@ def _as_text(value: Any) -> Any:
 
 def _times(factor: float | None) -> str:
     return "not measured" if factor is None else f"{factor:.2f}\N{MULTIPLICATION SIGN}"
+
+
+def _bound(value: float | None) -> str:
+    return "none" if value is None else units.percent(value)
 
 
 def _share(value: float | None) -> str:
@@ -41,6 +52,7 @@ def _page() -> jinja2.Template:
         "size": units.size,
         "duration": units.duration,
         "percent": units.percent,
+        "bound": _bound,
         "times": _times,
         "share": _share,
         "figure": charts.label,
@@ -59,9 +71,14 @@ def render_html(report: dict[str, Any]) -> str:
             f"The report is of version {report.get('version')!r}, and this bitwright reads version "
             f"{VERSION}. Upgrade bitwright."
         )
-    notes = [bound_warning(report), speed_note(report), *report["warnings"], *report.get("fallbacks", ())]
-    layers = [row | {"number": number} for number, row in enumerate(report["layers"], 1)]
-    return _page().render(
-        report
-        | {"layers": layers, "memory_note": memory_note(report), "notes": [note for note in notes if note]}
-    )
+    notes = [note(report) for note in (bound_warning, readings_note, speed_note, ladder_note)]
+    notes += [*report["warnings"], *report.get("fallbacks", ())]
+    last = max(at for at, rung in enumerate(report["ladder"]) if rung["passed"])  # what older reports chose
+    shown = {
+        "layers": [row | {"number": number} for number, row in enumerate(report["layers"], 1)],
+        "ladder": [{"chosen": at == last, "seconds": None} | x for at, x in enumerate(report["ladder"])],
+        "judges": judges(report),
+        "memory_note": memory_note(report),
+        "notes": [note for note in notes if note],
+    }
+    return _page().render({"assumed": {}} | report | shown)

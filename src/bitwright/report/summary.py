@@ -20,13 +20,76 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def listed(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    return [(label * (number == 0), line) for number, line in enumerate(lines)]
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def judges(report: Data) -> list[Data]:
+    """Older reports had one, and did not list it."""
+    lead = {"metric": report["metric"]["name"], "outputs": [], "budget": report["budget"]}
+    return list(report["accuracy"].get("judges") or [report["accuracy"] | lead])
+
+
 def bound_warning(report: Data) -> str | None:
     accuracy = report["accuracy"]
     if accuracy["bound_within_budget"]:
         return None
-    needed = accuracy["samples_needed"]
-    more = f" About {needed:,} held-out samples would settle it." if needed else ""
-    return f"The estimate keeps the budget, but its upper bound does not.{more}"
+    if any(judge["upper_bound"] is None for judge in judges(report)):
+        return "The estimate keeps the budget, but too few samples were held out and scored to bound it."
+    if needed := accuracy["samples_needed"]:
+        more = f"About {needed:,} held-out samples ({4 * needed:,} in all) would settle it for this plan, and"
+    elif way := accuracy.get("settled_by"):
+        count = f"About {way['samples']:,} held-out samples ({4 * way['samples']:,} in all)"
+        more = f"{count} would settle it for this plan, but only --effort {way['effort']} scores so many;"
+    else:
+        more = "No effort scores enough samples to settle it;"
+    return f"The estimate keeps the budget, but its upper bound does not. {more} --strict aims at the bound."
+
+
+def readings_note(report: Data) -> str | None:
+    if len(names := report["metric"].get("readings", ())) < 2:
+        return None
+    return f"Each reading is judged. Settle it with {' or '.join(f'--metric {name}' for name in names)}."
+
+
+def ladder_note(report: Data) -> str | None:
+    """Why a plan was shipped although a safer one that passed is about as small."""
+    timed = [rung for rung in report["ladder"] if rung.get("seconds")]
+    chosen = next((rung for rung in timed if rung["chosen"]), None)
+    rivals = timed[: timed.index(chosen)] if chosen else []
+    if not chosen or not rivals:
+        return None
+    times = f"{duration(rivals[0]['seconds'])} against {duration(chosen['seconds'])}"
+    return f"A plan of {size(rivals[0]['bytes'])} is safer, but slower: {times}."
+
+
+def heading_rows(report: Data) -> list[tuple[str, str]]:
+    assumed = [f"{what}: {value}" for what, value in report.get("assumed", {}).items()]
+    metric = "Metric", f"{report['metric']['name']}: {report['metric']['why']}"
+    return [metric, ("", readings_note(report) or ""), *listed("Assumed", assumed)]
+
+
+def drop_rows(report: Data, samples: str, unlimited: str) -> list[tuple[str, str]]:
+    """A line for each judge. `unlimited` ends that of one without a budget."""
+    lines, panel = list[str](), judges(report)
+    for judge in panel:
+        upper, budget = judge["upper_bound"], judge["budget"]
+        bound = "no bound" if upper is None else f"90% upper bound {percent(upper)}"
+        who = f" by {judge['metric']} of {some(judge['outputs'])}" * (len(panel) > 1)
+        where = f" on {samples}" * (not lines)
+        limit = unlimited if budget is None else f"; budget {budget:g}%"
+        lines.append(f"{percent(judge['drop'])} ({bound}){who}{where}{limit}")
+    return listed("Drop", lines)
+
+
+def details_of(accuracy: Data) -> str:
+    return ", ".join(
+        f"{name} {value:.4g}" for name, value in accuracy["details"].items() if value is not None
+    )
 
 
 def speed_note(report: Data) -> str | None:
@@ -46,46 +109,31 @@ def memory_note(report: Data) -> str | None:
 
 def _left_in_float(entry: Data) -> str:
     names = entry["layers"]
-    shown = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
-    return f"{size(entry['bytes'])}{f' in {shown}' if names else ''}. {entry['reason']}"
+    return f"{size(entry['bytes'])}{f' in {some(names)}' if names else ''}. {entry['reason']}"
 
 
 def _fallbacks(found: Sequence[str]) -> str:
     return "".join(found[:1]) + f" The report lists {len(found) - 1} more." * (len(found) > 1)
 
 
-def _metric(report: Data) -> tuple[str, str]:
-    return "Metric", f"{report['metric']['name']}: {report['metric']['why']}"
-
-
 def summarize(report: Data) -> str:
     accuracy, sizes, speed, loading = (report[key] for key in ("accuracy", "size", "speed", "loading"))
-    budget = "no budget" if report["budget"] is None else f"budget {report['budget']:g}%"
-    bound = f"90% upper bound {percent(accuracy['upper_bound'])}"
     setting = (
         f"{'one decoding step, ' * speed['decoding']}{speed['threads']} thread{'s' * (speed['threads'] > 1)}"
     )
     times = f"{duration(speed['float_seconds'])} -> {duration(speed['seconds'])}"
     memory = " -> ".join(size(loading[which]["memory_bytes"]) for which in ("float", "quantized"))
     recipes = sorted(report["recipes"].items(), key=lambda item: -item[1])
-    details = ", ".join(
-        f"{name} {value:.4g}" for name, value in accuracy["details"].items() if value is not None
-    )
     rows = [
-        _metric(report),
-        *(
-            ("Assumed" * (i == 0), f"{what}: {value}")
-            for i, (what, value) in enumerate(report.get("assumed", {}).items())
-        ),
-        (
-            "Drop",
-            f"{percent(accuracy['drop'])} ({bound}) on {accuracy['samples']:,} held-out samples; {budget}",
-        ),
+        *heading_rows(report),
+        *drop_rows(report, f"{accuracy['samples']:,} held-out samples", "; no budget"),
         ("", bound_warning(report) or ""),
-        ("", details),
+        ("", details_of(accuracy)),
         ("Size", f"{size(sizes['float_bytes'])} -> {size(sizes['bytes'])}, {sizes['smaller']:.2f}x smaller"),
         ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting})"),
+        ("", "That is slower than the float model." * (speed["faster"] < 0.995)),
         ("", speed_note(report) or ""),
+        ("", ladder_note(report) or ""),
         ("Memory", f"{memory} after loading"),
         ("", memory_note(report) or ""),
         ("Layers", ", ".join(f"{count} {name}" for name, count in recipes)),
@@ -115,7 +163,7 @@ def summarize_analysis(analysis: Data) -> str:
     return "\n\n".join(
         [
             table(("layer", "op", "size", "sensitivity", "class", "advice"), layers),
-            labelled([_metric(analysis)])
+            labelled([row for row in heading_rows(analysis) if row[1]])
             + "\nA layer's sensitivity is the drop when it alone runs at 8 bits.",
             "Plans on the front, all figures estimated:\n" + table(("drop", "smaller", "faster"), front),
         ]

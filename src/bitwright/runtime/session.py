@@ -2,7 +2,9 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 
@@ -36,6 +38,14 @@ def unoptimized(threads: int) -> ort.SessionOptions:
     return chosen
 
 
+def _joined(items: list[Any]) -> Array:
+    """A sequence as one array: maps as its rows, and tensors end to end."""
+    if not items or isinstance(items[0], dict):
+        return np.array([[item[key] for key in sorted(item)] for item in items], np.float32)
+    alike = all(item.ndim and item.shape[1:] == items[0].shape[1:] for item in items)
+    return np.asarray(np.concatenate(items, axis=0 if alike else None))
+
+
 class Session:
     """A loaded model. It is fed the inputs that it has, out of those offered."""
 
@@ -46,9 +56,7 @@ class Session:
                 str(path), chosen, providers=["CPUExecutionProvider"], enable_fallback=0
             )
             self.inputs = [value.name for value in self.inner.get_inputs()]
-            self.outputs = [
-                value.name for value in self.inner.get_outputs() if value.type.startswith("tensor")
-            ]
+            self.outputs = [x.name for x in self.inner.get_outputs() if x.type.startswith(("tensor", "seq"))]
         except Exception as error:  # the runtime's errors share no base class
             raise _refusal("load the model", error) from error
 
@@ -70,6 +78,10 @@ class Session:
     def __call__(self, tensors: Tensors) -> dict[str, Array]:
         feed = {name: tensors[name] for name in self.inputs}
         try:
-            return dict(zip(self.outputs, self.inner.run(self.outputs, feed), strict=True))
+            found = self.inner.run(self.outputs, feed)
         except Exception as error:
             raise _refusal("run the model on this data", error) from error
+        return {
+            name: _joined(x) if isinstance(x, list) else x
+            for name, x in zip(self.outputs, found, strict=True)
+        }

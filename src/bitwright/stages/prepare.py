@@ -10,23 +10,23 @@ import numpy as np
 from bitwright.data.decoding import decode_step, timing_inputs
 from bitwright.data.split import Split
 from bitwright.errors import InputError
-from bitwright.events import fall_back
+from bitwright.events import fall_back, track
 from bitwright.graph import prepare as passes
 from bitwright.graph.editor import Editor
 from bitwright.graph.load import Loaded
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
-from bitwright.metrics import choose_metric
+from bitwright.metrics import Evidence, Goal, choose_metric
 from bitwright.metrics.task import Shapes, Task
 from bitwright.recipes.targets import Target
-from bitwright.records import Batch, Layer, Signature, Tensors
+from bitwright.records import Batch, Layer, Settings, Signature, Tensors
 from bitwright.runtime.agreement import disagreement
-from bitwright.runtime.driver import Run, run_in_order
+from bitwright.runtime.driver import Run, run_all, run_in_order
 from bitwright.runtime.session import RunError, Session
 from bitwright.scratch import Scratch
 
-MetricChoice = str | Callable[..., object]
-_EVIDENCE_SAMPLES = 32  # set by hand: enough to see the ranges of the outputs
+_EVIDENCE_SAMPLES, _LEAST_EVIDENCE = 32, 4  # set by hand: enough to see the outputs' ranges, and any at all
+_STUDY_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
 _LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products
 
 
@@ -64,7 +64,9 @@ def _matching(layers: Sequence[Layer], pattern: str) -> list[Layer]:
     )
 
 
-def try_out(run: Run, signature: Signature, split: Split, choice: MetricChoice, batch_size: int) -> Task:
+def try_out(
+    run: Run, signature: Signature, split: Split, goal: Goal, batch_size: int, scratch: Scratch
+) -> Task:
     """Run any model on enough samples to choose its metric by. The task has no work or shapes yet."""
     batches, outputs = list[Batch](), list[Tensors]()
     for batch, found in run_in_order(run, split.calibration, split.state):
@@ -72,9 +74,11 @@ def try_out(run: Run, signature: Signature, split: Split, choice: MetricChoice, 
         outputs.append(found)
         values = sum(array.size for each in outputs for array in each.values())
         inputs = sum(array.size for each in batches for array in each.inputs.values())
-        if sum(each.size for each in batches) >= _EVIDENCE_SAMPLES or max(values / 10, inputs) > 1e6:
+        enough = _LEAST_EVIDENCE if inputs > 1e6 else _EVIDENCE_SAMPLES
+        if sum(each.size for each in batches) >= enough or values > 1e7:
             break
-    metric = choose_metric(choice, signature, batches, outputs, split.reading)
+    evidence = Evidence(signature, batches, outputs, split.reading, split.calibration, run, scratch)
+    metric = choose_metric(goal, evidence)
     step = decode_step(signature, batches[0])
     try:
         run(timed := step or timing_inputs(signature, batches, batch_size))
@@ -84,10 +88,10 @@ def try_out(run: Run, signature: Signature, split: Split, choice: MetricChoice, 
     return Task(metric, batches[0], outputs[0], 0.0, split.state, timed, {}, step is not None)
 
 
-def survey(prepared: Prepared, split: Split, choice: MetricChoice, batch_size: int) -> Task:
+def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Task:
     """Also checks that the prepared model still computes the same, and counts its work."""
     scratch, signature = prepared.scratch, prepared.original.signature
-    found = try_out(Session.of(prepared.reference, scratch), signature, split, choice, batch_size)
+    found = try_out(Session.of(prepared.reference, scratch), signature, split, goal, batch_size, scratch)
     run = _with_shapes(prepared)
     outputs, shapes = run(found.batch.inputs)
     if change := disagreement(found.outputs, outputs, prepared.half):
@@ -96,6 +100,15 @@ def survey(prepared: Prepared, split: Split, choice: MetricChoice, batch_size: i
             "random (Dropout in training mode?): export it for inference."
         )
     return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1])
+
+
+def study(prepared: Prepared, split: Split, task: Task, settings: Settings) -> None:
+    """Show the float model's answers on the calibration set to a metric whose bound gains from them."""
+    if task.metric.studies:
+        batches = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)
+        results = run_all(Session.of(prepared.reference, prepared.scratch), batches, task.state)
+        for batch, outputs in track(results, "find the close calls", len(batches)):
+            task.metric.study(batch, outputs)
 
 
 def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shapes]]:

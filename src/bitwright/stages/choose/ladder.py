@@ -1,14 +1,16 @@
 """The correction loop: losses add up only roughly, so real plans are run and the limit is moved."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from bitwright.errors import BudgetError
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Builder, Costs, Trial
-from bitwright.records import AnalysisConfig, Settings
+from bitwright.records import AnalysisConfig, Score, Settings
 from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
 
@@ -19,6 +21,10 @@ _CLOSE_ENOUGH = 0.85
 _RUNGS = (0.2, 0.65)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
+_WIDEST_MARGIN = 3.0
+"""In drops. It stands in for the bound where the search has too few samples for one."""
+Doubt = Callable[[Score], float]
+"""What is added to a drop before it is held against the aim, as a share of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +34,25 @@ class Ladder:
     estimates: Estimates
 
 
-def choose(costs: Costs, builder: Builder, config: AnalysisConfig, settings: Settings) -> Ladder:
-    """A few plans, the last of them aimed just under the budget, or at the largest size."""
+def choose(
+    costs: Costs, builder: Builder, config: AnalysisConfig, settings: Settings, held_out: int | None = None
+) -> Ladder:
+    """A few plans, from the safest of all to one aimed just under the budget; or the one for a size.
+
+    A strict search aims the upper bound that so many `held_out` samples will give.
+    """
     floor = _safest(estimates := estimate(costs, builder, config))
     if settings.max_size is not None:
         return _within(estimates, builder, settings.max_size, settings.prefer)
-    estimates, bold = _boldest(estimates, builder, _AIM * config.max_accuracy_drop_percent, floor, settings)
+    doubt = partial(_bound_margin, held_out) if settings.strict else _standard_error
+    aim = _AIM * config.max_accuracy_drop_percent
+    estimates, bold = _boldest(estimates, builder, aim, doubt, floor, settings)
     preference, shares = (
         estimates.preference(settings.prefer),
         _RUNGS[: 1 if settings.effort == "quick" else None],
     )
     safer = [preference.best(bold.loss * share ** (1 / estimates.rate.exponent)) or floor for share in shares]
-    rungs = [point.choices for point in (*safer, bold)]
+    rungs = [point.choices for point in (floor, *safer, bold)]
     return Ladder(tuple(rung for at, rung in enumerate(rungs) if rung not in rungs[at + 1 :]), estimates)
 
 
@@ -57,7 +70,7 @@ def _safest(estimates: Estimates) -> Point:
 
 
 def _boldest(
-    estimates: Estimates, builder: Builder, aim: float, floor: Point, settings: Settings
+    estimates: Estimates, builder: Builder, aim: float, doubt: Doubt, floor: Point, settings: Settings
 ) -> tuple[Estimates, Point]:
     limit, passed, seen = estimates.rate.loss(aim / 100 / 1.2), None, []
     for turn in range(1, settings.work.corrections + _RETREATS):
@@ -66,7 +79,7 @@ def _boldest(
         if passed and point.choices == passed.choices:
             break
         estimates, trial = estimates.after_trying(point.choices, builder)
-        seen.append((point.loss, found := _cautious(trial, estimates)))
+        seen.append((point.loss, found := _cautious(trial, estimates, doubt)))
         if found <= aim:
             passed = point
             slack = point.loss < 0.5 * limit and turn > 1  # something other than the budget stops it
@@ -94,8 +107,17 @@ def _best(
     return estimates, point
 
 
-def _cautious(trial: Trial, estimates: Estimates) -> float:
-    """A trial's drop plus its standard error.
+def _standard_error(score: Score) -> float:
+    return min(score.standard_error / score.drop, 0.5)
+
+
+def _bound_margin(held_out: int | None, score: Score) -> float:
+    margin = score.upper / score.drop - 1
+    return min(margin * math.sqrt(score.samples / (held_out or score.samples)), _WIDEST_MARGIN)
+
+
+def _cautious(trial: Trial, estimates: Estimates, doubt: Doubt) -> float:
+    """A trial's drop, raised for what is unsure about it.
 
     The smooth loss is far steadier than the drop, so their ratio is pooled over trials of about that loss.
     """
@@ -107,8 +129,7 @@ def _cautious(trial: Trial, estimates: Estimates) -> float:
         if trial.loss / 8 < t.loss < 8 * trial.loss and 0 < t.score.drop < math.inf
     ]
     drop = np.mean([t.score.drop * (trial.loss / t.loss) ** estimates.rate.exponent for t in near])
-    spread = float(np.mean([t.score.standard_error / t.score.drop for t in near]))
-    return float(drop) * (1 + min(spread, 0.5))
+    return float(drop * (1 + np.mean([doubt(t.score) for t in near])))
 
 
 def _next_limit(seen: list[tuple[float, float]], aim: float, exponent: float, limit: float) -> float:

@@ -66,7 +66,7 @@ def _batches(split: Split, count: int) -> Iterator[Batch]:
 
 def score(runs: Sequence[Run], metric: Metric, split: Split, most: float) -> Score:
     """On at most so many batches. Both models see each in turn, so memory does not grow with the data."""
-    count, tally = min(max(int(most), 2), len(split.calibration) + len(split.held_out)), metric.tally()
+    count, tally = min(max(int(most), 2), len(split.calibration) + len(split.held_out)), metric.tally(runs[1])
     results = zip(*(run_all(run, _batches(split, count), split.state) for run in runs), strict=True)
     for (batch, expected), (_, found) in track(results, "run both models", count):
         tally.add(batch, metric.reference(batch, expected), found)

@@ -1,0 +1,130 @@
+"""Detectors that choose their own rows, and what they give beside their boxes."""
+
+import numpy as np
+import pytest
+from scipy.special import expit, logit
+from scoring import Case, pictures, scenes, yolo
+
+
+def objects(rng, count=32):
+    """Rows of picture, corners, class and score: up to five objects a picture, well apart."""
+    picture, place = np.nonzero(rng.random((count, 5)) < 0.6)
+    corner = 100 * place[:, None] + rng.uniform(10, 40, (len(place), 2))
+    kind, score = rng.integers(0, 3, len(place)), rng.uniform(0.6, 0.95, len(place))
+    return np.column_stack([picture, corner, corner + 30, kind, score])
+
+
+def counts(rows):
+    return np.bincount(rows[:, 0].astype(int), minlength=8)
+
+
+def padded(rows):
+    """Rows past a picture's count are not cleared, as some runtimes leave them."""
+    table = np.tile([1.0, 1, 5, 5, 0, 0.99], (8, 6, 1))
+    for picture, count in enumerate(counts(rows)):
+        table[picture, :count] = rows[rows[:, 0] == picture, 1:7]
+    return {
+        "num_dets": counts(rows)[:, None],
+        "boxes": table[..., :4],
+        "scores": table[..., 5],
+        "classes": table[..., 4],
+    }
+
+
+def by_picture(rows):
+    return rows[np.argsort(rows[:, 0], kind="stable")]
+
+
+LAYOUTS = {
+    "picture, box, class, score": lambda r: {"output": r},
+    "picture, box, score, class": lambda r: {"output": r[:, [0, 1, 2, 3, 4, 6, 5]]},
+    "picture, class, score, box": lambda r: {"out": r[None, None, :, [0, 5, 6, 1, 2, 3, 4]]},
+    "with counts": lambda r: {"out": by_picture(r)[:, [5, 6, 1, 2, 3, 4]], "out_1": counts(r)},
+    "apart": lambda r: {
+        "batch_index": r[:, 0].astype(int),
+        "boxes": r[:, 1:5],
+        "labels": r[:, 5].astype(int),
+        "scores": r[:, 6],
+    },
+    "padded": padded,
+}
+
+
+def batched(rows, layout, count=32, size=8):
+    parts = (rows[rows[:, 0] // size == at] for at in range(count // size))
+    return [layout(np.column_stack([part[:, 0] % size, part[:, 1:]])) for part in parts]
+
+
+def detector(rows, layout, count=32, size=8):
+    outputs = batched(rows, layout, count, size)
+    return Case("auto", outputs, pictures(count), size=size, operators=["NonMaxSuppression"])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_rows_in_any_number_and_order(layout):
+    rng = np.random.default_rng(0)
+    case = detector(rows := objects(rng), layout)
+    assert [judge[0] for judge in case.judges] == ["detection"]
+    shuffled = batched(rng.permutation(rows), layout)
+    assert (case.score(shuffled).drop, case.loss(shuffled)) == (0, 0)
+    fewer = case.score(batched(rows[rows[:, 5] > 0], layout))
+    assert (fewer.drop, fewer.details["objects"]) == (pytest.approx(100 / 3), len(rows))
+    elsewhere = np.column_stack([rows[:, 0] // 8 * 8 + (rows[:, 0] + 1) % 8, rows[:, 1:]])
+    assert case.score(batched(elsewhere, layout)).drop > 90
+    assert case.score(batched(rows[:0], layout)).drop == 100
+
+
+def test_a_first_batch_without_objects():
+    rows = objects(np.random.default_rng(0))
+    case = detector(rows := rows[rows[:, 0] >= 8], layout := LAYOUTS["picture, box, score, class"])
+    assert case.score(batched(rows[rows[:, 5] > 0], layout)).drop == pytest.approx(100 / 3)
+
+
+def test_indices_of_the_boxes_that_were_kept():
+    boxes, scores = scenes(np.random.default_rng(0), 8)
+    kept = np.array([(picture, anchor % 3, anchor) for picture in range(8) for anchor in range(4)])
+    outputs = {"boxes": boxes, "scores": scores.swapaxes(1, 2), "indices": kept}
+    case = Case("auto", [outputs], pictures(8), last_ops={"indices": "NonMaxSuppression"})
+    assert case.score([outputs | {"indices": kept[kept[:, 1] > 0]}]).drop == pytest.approx(100 / 3)
+
+
+def test_boxes_that_slip_under_the_threshold_are_estimated_steadily():
+    rng, layout, found, missing = np.random.default_rng(0), LAYOUTS["picture, box, class, score"], [], []
+    for _ in range(30):
+        rows = objects(rng, 64)
+        rows[:, 6] = expit(rng.uniform(-2, 3, len(rows)))
+        moved = np.column_stack([rows[:, :6], expit(logit(rows[:, 6]) + rng.normal(0, 0.1, len(rows)))])
+        case = detector(rows[rows[:, 6] > 0.25], layout, 64, 16)
+        found.append(case.score(outputs := batched(moved[moved[:, 6] > 0.25], layout, 64, 16)).drop)
+        missing.append(100 * (moved[rows[:, 6] > 0.25, 6] <= 0.25).mean())
+        assert case.loss(outputs) < 0.003, "a box that slips is no jump"
+    assert np.mean(found) == pytest.approx(100 * 0.1 * 0.399 / (3 - logit(0.25)), rel=0.3)
+    assert np.std(found) < 0.5 * np.std(missing)
+
+
+@pytest.mark.parametrize("scale", [640, 1])
+def test_keypoints_joined_to_a_grid_of_boxes(scale):
+    rng = np.random.default_rng(0)
+    boxes, scores = scenes(rng, classes=1)
+    points = rng.uniform(0, scale, (32, 120, 10))
+    case = Case("auto", {"out": yolo(boxes, np.dstack([scores, points]))}, pictures(32))
+    assert case.judges == [("detection", "out", 1), ("error", "out[5:15]", 5)]
+    moved = np.dstack([scores, points + 0.2 * points.std((0, 1))])
+    assert [x.drop for x in case.score({"out": yolo(boxes, moved)}).parts] == pytest.approx([0, 20])
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_masks_follow_their_boxes(joined):
+    def layout(rows):
+        if joined:
+            return {"output": rows[:, :39]}
+        return LAYOUTS["apart"](rows) | {"masks": rows[:, 7:].reshape(-1, 1, 20, 20)}
+
+    rng = np.random.default_rng(0)
+    rows = objects(rng)
+    case = detector(rows := np.hstack([rows, rng.normal(size=(len(rows), 400))]), layout)
+    assert case.judges[1] == ("error", "output[7:39]" if joined else "masks", 5)
+    fewer = rng.permutation(rows)[5:]
+    assert case.score(batched(fewer, layout)).parts[1].drop == 0
+    fewer[:, 7:] += rng.normal(0, 0.2, (len(fewer), 400))
+    assert case.score(batched(fewer, layout)).parts[1].drop == pytest.approx(20, rel=0.1)

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from data.samples import bert_folder, ids_of, in_order, read, sentences, spec, takes
-from models.tiny import TEXT, edit, outputs
+from models.tiny import SIZES, TEXT, edit, outputs
 
 from bitwright import BitwrightWarning, InputError
 from bitwright.models.sources import resolve_model
@@ -146,3 +146,18 @@ def test_a_subclass_gives_what_its_forward_returns(torch, transformers, tmp_path
     found, reading = outputs(model, TEXTS, tokenizer=bert_folder(tmp_path))
     assert_rows(found, "score", alone(torch, model, "score"))
     assert reading.model_config["architectures"] == ["GPT2LMHeadModel"]
+
+
+def test_a_model_with_two_towers_takes_its_inputs_from_the_data(torch, transformers, tmp_path):
+    vision = SIZES | {"image_size": 16, "patch_size": 8}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=TEXT, vision_config=vision)).eval()
+    model.save_pretrained(tmp_path)
+    data = {"input_ids": torch.randint(3, 60, (4, 6)), "pixel_values": torch.randn(4, 3, 16, 16)}
+    with resolve_model(tmp_path, data, Reading()) as source:
+        session = onnxruntime.InferenceSession(source.onnx)
+    names = [output.name for output in session.get_outputs()]
+    assert names == ["logits_per_image", "logits_per_text", "text_embeds", "image_embeds"]
+    for name, found in zip(
+        names, session.run(None, {key: x.numpy() for key, x in data.items()}), strict=True
+    ):
+        np.testing.assert_allclose(found, model(**data)[name].detach(), atol=1e-3)

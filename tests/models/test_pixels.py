@@ -13,7 +13,7 @@ from bitwright.data.processor_config import TYPES
 from bitwright.models.folder import fill_reading
 from bitwright.records import Reading
 
-pytestmark = pytest.mark.filterwarnings("ignore:There are only")
+pytestmark = pytest.mark.filterwarnings("ignore:There are only", "ignore:Nothing says")
 heavy = pytest.mark.heavy
 
 RNG = np.random.default_rng(0)
@@ -69,6 +69,8 @@ def test_what_our_processor_does_not_know_is_refused_by_name(config, named, ligh
     with pytest.warns(BitwrightWarning, match=named):
         pixels(tmp_path, resize=(8, 8))
     assert pixels(tmp_path, resize=(8, 8), mean=0.5)[0].shape == (3, 8, 8)
+    with pytest.warns(BitwrightWarning, match=f"takes bytes.*{named}"):
+        pixels(tmp_path, takes(spec("x", "N", 3, "H", "W", dtype=np.uint8)))
 
 
 @heavy
@@ -77,6 +79,8 @@ def test_what_our_processor_does_not_know_is_refused_by_name(config, named, ligh
 def test_our_processor_matches_each_type_that_it_serves(kind, saved, transformers, light, tmp_path):
     name = f"{kind}ImageProcessor"
     theirs = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+    if saved != "whole" and transformers.__version__.startswith("4."):
+        pytest.skip("the defaults are those of transformers 5")
     if saved == "whole":
         theirs().save_pretrained(tmp_path)
     else:
@@ -105,6 +109,8 @@ def test_the_librarys_processor_is_used(kind, options, transformers, tmp_path):
     wanted = [processor(image)["pixel_values"][0] for image in IMAGES]
     assert_same(pixels(tmp_path), wanted)
     assert_same(pixels(None, image_processor=processor), wanted)
+    with pytest.raises(InputError, match="does all the resizing"):
+        Reading(image_processor=processor, crop=8)
 
 
 @heavy

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from PIL import Image
 from bitwright.data.labels import class_numbers, encode_labels
 from bitwright.data.own_processor import own_processor
 from bitwright.data.preprocessing import Preprocessor, image_input, load_image
+from bitwright.data.processor_config import beyond_options
 from bitwright.data.roles import fixed
 from bitwright.data.samples import SampleSet, Unit, content_key
 from bitwright.errors import InputError
@@ -83,6 +84,14 @@ def image_samples(
     preprocessor, notes = Preprocessor(spec, reading), []
     # A model that takes bytes scales them itself, which a library's processor would have done already.
     own = own_processor(reading.image_processor) if spec.dtype.kind == "f" else None
+    if (
+        not own
+        and isinstance(config := reading.image_processor, Mapping)
+        and (beyond := beyond_options(config))
+    ):
+        notes.append(
+            f"The model takes bytes, so they are prepared without {beyond}. Check --resize and --crop."
+        )
     assume("preprocessing", own.name if own else preprocessor.describe())
     if spec.dtype.kind == "f" and not own and (reading.mean, reading.std, reading.pixel_scale) == (None,) * 3:
         notes.append(

@@ -36,7 +36,7 @@ class OwnProcessor:
 
 
 def _from_timm(config: Mapping[str, Any]) -> OwnProcessor:
-    from timm.data import create_transform, resolve_data_config  # type: ignore[import-not-found, unused-ignore]
+    from timm.data import create_transform, resolve_data_config
 
     transform = create_transform(**resolve_data_config(pretrained_cfg=config["pretrained_cfg"]))
     return OwnProcessor("timm's transform", lambda image: {"pixel_values": [transform(image)]})

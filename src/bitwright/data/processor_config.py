@@ -40,7 +40,7 @@ TYPES: dict[str, dict[str, Any]] = {
     "Siglip": _HALF | {"size": 224, "resample": 3},
     "ViT": _HALF | {"size": 224},
 }
-"""The processors of transformers that the tests compare ours with, and the defaults of each."""
+"""The processors of transformers that the tests compare ours with, and their defaults in its release 5."""
 _OF_ALL = (
     *("do_resize", "size", "resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean"),
     *("image_std", "default_to_square"),

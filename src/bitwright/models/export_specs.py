@@ -53,21 +53,26 @@ def _is_stock(model: Any) -> bool:
     return bool(type(model).forward.__module__.startswith("transformers."))
 
 
+def _heads(results: Any) -> list[str]:
+    """Of one of transformers' records of outputs."""
+    return [
+        name for name, value in results.items() if hasattr(value, "detach") and not _WORKINGS.fullmatch(name)
+    ]
+
+
 def _wanted(model: Any, results: Any) -> list[str]:
     """The outputs of the model's heads; if it has none, its vectors."""
     tensors = _flatten(results, "output")
     if not hasattr(results, "to_tuple"):  # a subclass's own tensor, tuple or dict
         return [name for name in tensors if name != "loss"]
-    tensors = {name: tensor for name, tensor in tensors.items() if name in results}
-    heads = [name for name in tensors if not _WORKINGS.fullmatch(name)]
-    if heads and not all(name.endswith("_embeds") for name in heads):
+    if heads := _heads(results):
         return heads
-    hidden, pooled = tensors.get("last_hidden_state"), tensors.get("pooler_output")
-    if heads or hidden is None:
-        return heads or [name for name in tensors if name == "pooler_output"] or list(tensors)
+    hidden, pooled = results.get("last_hidden_state"), results.get("pooler_output")
+    if hidden is None:
+        return list(tensors) if pooled is None else ["pooler_output"]
     # A `pooler` is an average or a leftover of pretraining, and a row of the vectors is no news.
     news = pooled is not None and not hasattr(model, "pooler") and hidden.shape[::2] == pooled.shape
-    news = news and not (hidden == pooled.unsqueeze(1)).all(-1).any()  # type: ignore[union-attr]
+    news = news and not (hidden == pooled.unsqueeze(1)).all(-1).any()
     return ["last_hidden_state", *["pooler_output"] * news]
 
 
@@ -273,7 +278,10 @@ def module_spec(model: Any, data: Any, reading: Reading) -> tuple[ExportSpec, An
         return {name: x.astype(real) if x.dtype.kind == "f" else x for name, x in cut.items()}
 
     def call(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-        results = _flatten(model(**tensors) if names else model(*tensors.values()), "output")
+        returned = model(**tensors) if names else model(*tensors.values())
+        results = _flatten(returned, "output")
+        if hasattr(model, "main_input_name") and _is_stock(model):
+            results = {name: results[name] for name in _heads(returned) or results}
         return {f"{name}_out" if name in tensors else name: tensor for name, tensor in results.items()}
 
     # The exporter fixes again each axis that the module's weights or code depend on.

@@ -69,6 +69,9 @@ class Reading:
             raise InputError(f"prompt is {self.prompt!r}. Give a text, or the name of one of the model's.")
         if not (isinstance(self.image_processor, Mapping | None) or hasattr(self.image_processor, "to_dict")):
             raise InputError(f"image_processor is {self.image_processor!r}. Give one of transformers'.")
+        by_hand = (self.resize, self.crop, self.letterbox, self.mean, self.std, self.pixel_scale)
+        if hasattr(self.image_processor, "to_dict") and any(by_hand):
+            raise InputError("image_processor does all the resizing and scaling. Leave out those options.")
         if len(self.text_column) > 2:
             raise InputError("Name one text column, or two for pairs.")
         if self.std is not None and min(_listed(self.std)) <= 0:

@@ -54,6 +54,8 @@ def config(**entries):
         ("perplexity", {"out": RNG.normal(size=(16, 6, 9000)), "present.0.key": VECTORS}, TEXT),
         ("rank", {"logits": LONE}, TEXT | QUERIES),
         ("rank error", {"logits": LONE}, TEXT),
+        ("rank error", {"logits": LONE}, TEXT | QUERIES | config(problem_type="regression")),
+        ("rank class", {"out": expit(LONE)}, TEXT | QUERIES | SIGMOID),
         ("rank error", {"logits": LONE}, TEXT | {"group": np.arange(16, dtype=np.uint64)}),
         ("audio", {"out": tones(RNG, 16)}, TEXT),
         ("audio error", {"out": tones(RNG, 16)}, {}),

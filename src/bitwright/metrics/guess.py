@@ -81,7 +81,8 @@ def _lone(evidence: Evidence, name: str) -> Guess | None:
     if len(evidence.floats) > 1 and not says(name, "score", *CLASS_WORDS):
         return None
     if evidence.has_queries:
-        return Guess("rank", f"{name!r} scores several documents for each query.")
+        also = ",error" if problem == "regression" else ",class" if chance else ""  # its values count too
+        return Guess(f"rank{also}", f"{name!r} scores several documents for each query.")
     if chance:
         if not (values > 0.5).any() or (values > 0.5).all():
             return Guess("error,class", f"{name!r} lies between 0 and 1, but never crosses a half.")

@@ -109,13 +109,14 @@ def tensors(net, hidden):
 
 
 @pytest.mark.parametrize(
-    ("ending", "judge"), [(zipmap, ("class", ["y", "label"])), (tensors, ("error", ["y"]))]
+    ("ending", "judges"),
+    [(zipmap, [("class", ["y"]), ("agreement", ["label"])]), (tensors, [("error", ["y"])])],
 )
-def test_a_list_as_an_output_is_judged_and_keeps_its_type(ending, judge, tmp_path):
+def test_a_list_as_an_output_is_judged_and_keeps_its_type(ending, judges, tmp_path):
     net, hidden = trunk()
     net.outputs += [helper.make_value_info("y", helper.make_sequence_type_proto(ending(net, hidden)))]
     result = bitwright.quantize(model := net.model(), data := net.data(), effort="quick")
-    assert [(x["metric"], x["outputs"]) for x in result.report["accuracy"]["judges"]] == [judge]
+    assert [(x["metric"], x["outputs"]) for x in result.report["accuracy"]["judges"]] == judges
     onnx.checker.check_model(saved := onnx.load(result.save(tmp_path / "q.onnx")))
     assert saved.graph.output[-1].type == model.graph.output[-1].type
     assert isinstance(session(saved).run(["y"], data)[0], list)

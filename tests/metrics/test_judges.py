@@ -121,9 +121,23 @@ def test_columns_joined_to_the_classes_are_judged_too():
     assert unknown.judges == [("class", "logits", 1), ("error", "logits", 5)]
 
 
-def test_a_label_needs_no_judge_of_its_own_if_it_only_names_the_best_class():
-    outputs = {"label": np.array(list("abcd"), object)[VECTORS[:, :4].argmax(1)], "logits": VECTORS[:, :4]}
-    assert Case("auto", outputs, last_ops={"label": "ArgMax"}).judges == [("class", "logits", "label", 1)]
+def test_a_label_that_names_the_best_class_is_held_to_the_tasks_budget(monkeypatch):
+    def labelled(logits):
+        return {"label": np.array(list("abcd"), object)[logits.argmax(1)], "logits": logits}
+
+    monkeypatch.setattr("bitwright.metrics.close_calls._DRAWS", 5_000)
+    rng, options = np.random.default_rng(0), {"last_ops": {"label": "ArgMax"}, "size": 64}
+    wanted = rng.normal(0, 2, (40, 64, 4))
+    found = wanted + rng.normal(0, 0.1, wanted.shape)
+    cases = [Case("auto", labelled(each), **options) for each in wanted]
+    scores = [case.score(labelled(each)).parts[1] for case, each in zip(cases, found, strict=True)]
+    changed = 100 * (wanted.argmax(-1) != found.argmax(-1)).mean(1)
+    assert cases[0].judges == [("class", "logits", 1), ("agreement", "label", 1)]
+    assert np.mean([x.drop for x in scores]) == pytest.approx(changed.mean(), rel=0.2)
+    assert np.std([x.drop for x in scores]) < 0.5 * changed.std()
+    assert np.mean([x.upper > changed.mean() for x in scores]) >= 0.85
+    assert cases[0].score(labelled(wanted[0]) | {"label": np.full(64, "e", object)}).parts[1].drop == 100
+    outputs = labelled(VECTORS[:, :4])
     other = outputs | {"label": VECTORS[:, 4:8].argmax(1)}
     assert Case("auto", other, last_ops={"label": "ArgMax"}).judges[1] == ("error", "label", 5)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.errors import InputError
+from bitwright.metrics.agreement import AgreementMetric, label_outputs
 from bitwright.metrics.attachments import attachments
 from bitwright.metrics.audio import AudioMetric
 from bitwright.metrics.base import Metric
@@ -82,11 +83,12 @@ def _fitted(name: str, evidence: Evidence) -> list[Metric]:
         return [_METRICS[name](evidence)]
     guesses = {output: guess_output(evidence, output) for output in evidence.floats}
     heads = [output for output, found in guesses.items() if found and name in found.readings.split(",")]
-    others = [spec.name for spec in evidence.scored if spec.name not in evidence.floats]
-    first = _METRICS[name](evidence.only(*heads, *others) if heads else evidence)
+    first = _METRICS[name](evidence.only(*heads) if heads else evidence)
     # Only an output that can be nothing else is spared the error metric.
-    more = (x for x in heads if x not in first.outputs and (found := guesses[x]) and found.readings == name)
-    return [first, *(_METRICS[name](evidence.only(output)) for output in more)]
+    more = (x for x in heads if x not in first.outputs and (own := guesses[x]) and own.readings == name)
+    found = [first, *(_METRICS[name](evidence.only(output)) for output in more)]
+    classes = [metric for metric in found if isinstance(metric, ClassMetric)]
+    return found + [AgreementMetric(x, label) for x in classes for label in label_outputs(x, evidence)]
 
 
 def _guide(evidence: Evidence) -> Metric:

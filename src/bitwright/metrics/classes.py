@@ -63,22 +63,7 @@ def joined_classes(evidence: Evidence, name: str) -> slice | None:
     return None
 
 
-def _echoes(evidence: Evidence, scores: str) -> list[str]:
-    """The outputs that only name the best class, such as a scikit-learn model's label."""
-    best = np.concatenate(
-        [x.argmax(class_axis(x)).reshape(-1) if x.ndim else [] for x in evidence.all_of(scores)]
-    )
-    found = []
-    for name in (spec.name for spec in evidence.scored if spec.last_op == "ArgMax"):
-        named = np.concatenate([each.reshape(-1) for each in evidence.all_of(name)]).tolist()
-        if len(named) == len(best) and 1 < len(set(named)) == len(set(best)) == len(
-            {*zip(named, best, strict=True)}
-        ):
-            found.append(name)
-    return found
-
-
-class _Decisions(NamedTuple):
+class Decisions(NamedTuple):
     wanted: Floats  # [decisions, rivals]: the float model's log probabilities of its best, and of the choice
     found: Floats  # the candidate's, of the same classes
     owner: Array  # [decisions]: the sample of the batch that each belongs to
@@ -95,11 +80,10 @@ class ClassMetric(Metric):
 
     def __init__(self, evidence: Evidence) -> None:
         spans = [name for name in evidence.floats if says(name, "start_logit", "end_logit")]
-        self._heads = spans or [evidence.pick("class", range(6), *CLASS_WORDS)]
-        first, self._columns = self._heads[0], joined_classes(evidence, self._heads[0]) or slice(None)
-        self.outputs = (*self._heads, *_echoes(evidence, first))
+        self.outputs = tuple(spans or [evidence.pick("class", range(6), *CLASS_WORDS)])
+        first, self._columns = self.outputs[0], joined_classes(evidence, self.outputs[0]) or slice(None)
         self._probabilities = {
-            key: all(is_probability(x, class_axis(x)) for x in evidence.all_of(key)) for key in self._heads
+            key: all(is_probability(x, class_axis(x)) for x in evidence.all_of(key)) for key in self.outputs
         }
         if self._columns != slice(None):
             self._probabilities[first] = True
@@ -129,13 +113,13 @@ class ClassMetric(Metric):
         if scores.ndim < 2:
             scores = scores.reshape(batch.size if scores.size % batch.size == 0 else 1, -1)
         scores = np.moveaxis(scores, class_axis(scores), -1)[..., self._columns]
-        if len(self._heads) > 1 and batch.mask is not None and scores.shape == batch.mask.shape:
+        if len(self.outputs) > 1 and batch.mask is not None and scores.shape == batch.mask.shape:
             scores = np.where(batch.mask, scores, 0 if self._probabilities[name] else -np.inf)  # answer spans
         places, flat = self._places(batch, scores.shape[:-1]), scores.reshape(-1, scores.shape[-1])
         return log_probabilities(flat[places], self._probabilities[name]), places, len(flat)
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[Floats]:
-        return [self._rows(batch, outputs, name)[0] for name in self._heads]
+        return [self._rows(batch, outputs, name)[0] for name in self.outputs]
 
     def distance(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> float:
         """At a raised temperature, so that all samples and many classes count, and not a few close calls."""
@@ -143,9 +127,9 @@ class ClassMetric(Metric):
         softened = ([log_softmax(rows / TEMPERATURE, axis=-1) for rows in pair] for pair in pairs)
         return float(np.mean([divergence(*pair) for pair in softened]))
 
-    def observe(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> list[_Decisions]:
+    def observe(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> list[Decisions]:
         observed = []
-        for name, wanted in zip(self._heads, digest, strict=True):
+        for name, wanted in zip(self.outputs, digest, strict=True):
             found, places, decisions = self._rows(batch, outputs, name)
             chosen, classes = checked(found).argmax(-1), wanted.shape[-1]
             rivals = np.argsort(-wanted, axis=-1, kind="stable")[:, :_RIVALS]
@@ -155,10 +139,10 @@ class ClassMetric(Metric):
             best, theirs = (np.pad(side, padding, constant_values=LEAST_LOGIT) for side in pair)
             owner, choices = places * batch.size // max(decisions, 1), np.stack([rivals[:, 0], chosen], 1)
             label = numbered(batch.label, decisions, classes)[places]
-            observed.append(_Decisions(best, theirs, owner, choices, label, batch.ids, classes))
+            observed.append(Decisions(best, theirs, owner, choices, label, batch.ids, classes))
         return observed
 
-    def score(self, observed: Sequence[list[_Decisions]], samples: int) -> Score:
+    def score(self, observed: Sequence[list[Decisions]], samples: int) -> Score:
         starts = np.cumsum([0, *(len(parts[0].ids) for parts in observed)])
         owner = np.concatenate([x.owner + starts[at] for at, parts in enumerate(observed) for x in parts])
         parts = [part for each in observed for part in each]

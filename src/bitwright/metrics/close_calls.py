@@ -36,8 +36,15 @@ def temperature(before: Array, after: Array) -> float:
     return float(np.clip((before * after).sum() / power, 0.5, 2)) if power else 1.0
 
 
-def _losses(gaps: Floats, noise: Floats, jitter: float) -> Floats:
-    """[decisions], from [decisions, rivals]."""
+def _noise(wanted: Floats, found: Floats) -> tuple[Floats, Floats]:
+    """Each rival's gap to the float model's choice, and how far it moved."""
+    gaps, moved, real = wanted - wanted[:, :1], found - found[:, :1], wanted > LEAST_LOGIT / 2
+    usable = real[:, 1] & (moved[:, 1] > LEAST_LOGIT / 2)
+    return gaps, np.where(real, moved / temperature(gaps[usable, 1], moved[usable, 1]) - gaps, 0)
+
+
+def _losses(gaps: Floats, noise: Floats, jitter: float, whole: bool = False) -> Floats:
+    """[decisions], from [decisions, rivals]: the probability lost, or if `whole` the chance of a change."""
     close = np.flatnonzero(np.maximum(gaps, gaps + noise)[:, 1:].max(-1) > -5 * jitter)
     draws, lost = int(np.clip(_DRAWS // max(len(close), 1), 16, 4096)), np.zeros(len(gaps))
     width, rng = max(int((gaps > LEAST_LOGIT / 2).sum(-1).max()), 2), np.random.default_rng(0)
@@ -47,8 +54,15 @@ def _losses(gaps: Floats, noise: Floats, jitter: float) -> Floats:
         row, draw = np.nonzero(chosen != shaken.argmax(-1))
         shares = softmax(shaken[row, draw], axis=-1)
         losses = shares.max(-1) - shares[np.arange(len(row)), chosen[row, draw]]
-        lost[rows] = np.bincount(row, losses, len(rows)) / draws
+        lost[rows] = np.bincount(row, None if whole else losses, len(rows)) / draws
     return lost
+
+
+def expected_changes(wanted: Floats, found: Floats) -> tuple[Floats, float]:
+    """Each decision's chance to change, and what one more close call could add. Takes as `expected_loss`."""
+    gaps, noise = _noise(wanted, found)
+    jitter = min(jitter_for(-gaps[:, 1]), _WIDEST_JITTER)
+    return _losses(gaps, noise, jitter, whole=True), min(float(np.abs(noise[:, 1]).max()) / (2 * jitter), 1.0)
 
 
 def expected_loss(
@@ -61,9 +75,7 @@ def expected_loss(
     The drop is what a close call loses, which only the scored samples show, times how common close calls
     are, which every sample shows.
     """
-    gaps, moved, real = wanted - wanted[:, :1], found - found[:, :1], wanted > LEAST_LOGIT / 2
-    usable = real[:, 1] & (moved[:, 1] > LEAST_LOGIT / 2)
-    noise = np.where(real, moved / temperature(gaps[usable, 1], moved[usable, 1]) - gaps, 0)
+    gaps, noise = _noise(wanted, found)
     wider, share = (_WIDER, _LESS_SLACK) if len(others) else (1.0, 1.0)
     jitter = wider * min(jitter_for(-gaps[:, 1]), _WIDEST_JITTER)
     lost, confidence = _losses(gaps, noise, jitter) * np.exp(wanted).sum(-1), np.exp(wanted[:, 0])

@@ -220,6 +220,11 @@ def test_a_rung_that_is_worse_or_unconfirmed_must_be_smaller_or_faster(bold, sec
     assert verify.pick(rungs, 1, prefer, lambda *_: seconds) == (place, dict(enumerate(seconds or (), 1)))
 
 
+def test_a_bound_is_no_reason_to_ship_a_rung_that_is_larger_and_worse():
+    rungs = [Trial({}, Score(0.6, 0.9, 64), 0, 102), Trial({}, Score(0.5, 1.1, 64), 0, 100)]
+    assert verify.pick(rungs, 1, "size", None) == (1, {})
+
+
 def test_the_faster_rung_shows_its_time():
     net = mlp()
     data, ladder = net.data(), [EIGHT, Plan({"up": "4bit-static"})]

@@ -108,6 +108,14 @@ def _left_over(metrics: list[Metric], evidence: Evidence) -> list[Part]:
     return parts + [Output(name, evidence) for name in others if name not in attached]
 
 
+def _judge(metric: Metric, goal: Goal, alone: bool) -> Judge:
+    """Where `error` is the only metric, both budgets are for it."""
+    most = goal.budget if alone and goal.budget is not None else math.inf
+    if isinstance(metric, ErrorMetric) and goal.max_error is not None and goal.max_error < most:
+        return Judge(metric, goal.max_error, "--max-error")
+    return Judge(metric, metric.default_budget if goal.budget is None else goal.budget)
+
+
 def choose_metric(goal: Goal, evidence: Evidence) -> Panel:
     for name in evidence.floats:
         if any(array.size and np.isnan(array.max()) for array in evidence.all_of(name)):
@@ -121,15 +129,7 @@ def choose_metric(goal: Goal, evidence: Evidence) -> Panel:
         names, why = guess(evidence) if given == "auto" else (str(given), goal.why)
         readings = list(dict.fromkeys(names.split(",")))
         metrics = [metric for name in readings for metric in _fitted(name, evidence)]
-    judges = [Judge(x, x.default_budget if goal.budget is None else goal.budget) for x in metrics]
-    if goal.max_error is not None and (
-        len(judges) > 1 or goal.budget is None or goal.max_error < goal.budget
-    ):
-        own = (isinstance(judge.metric, ErrorMetric) for judge in judges)
-        judges = [
-            Judge(x.metric, goal.max_error, "--max-error") if hit else x
-            for x, hit in zip(judges, own, strict=True)
-        ]
+    judges = [_judge(metric, goal, alone=len(metrics) == 1) for metric in metrics]
     if "error" not in readings and (parts := _left_over(metrics, evidence)):
         usual = math.inf if goal.budget == math.inf else ErrorMetric.default_budget
         budget = usual if goal.max_error is None else goal.max_error

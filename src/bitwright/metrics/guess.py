@@ -212,10 +212,8 @@ def _classes(evidence: Evidence, name: str) -> Guess | None:
 def guess_output(evidence: Evidence, name: str) -> Guess | None:
     if _is_lone(evidence, name):
         return _lone(evidence, name)
-    return next(
-        filter(None, (rule(evidence, name) for rule in (_declared, _sound, _frames, _vectors, _classes))),
-        None,
-    )
+    rules = _declared, _sound, _frames, _vectors, _classes
+    return next(filter(None, (rule(evidence, name) for rule in rules)), None)
 
 
 def guess(evidence: Evidence) -> Guess:
@@ -227,12 +225,8 @@ def guess(evidence: Evidence) -> Guess:
     def remoteness(pair: tuple[str, Guess]) -> tuple[bool, ...]:
         name, (readings, _) = pair
         inner = says(name, *EMBEDDING_WORDS) or readings.startswith("embedding")
-        return (
-            inner,
-            _is_lone(evidence, name),
-            readings.startswith("multilabel"),
-            "error" not in readings and inner,
-        )
+        weak, settled = readings.startswith("multilabel"), "error" not in readings
+        return inner, _is_lone(evidence, name), weak, inner and settled  # hidden states before their pooling
 
     each = [(name, found) for name in evidence.floats if (found := guess_output(evidence, name))]
     return min(each, key=remoteness)[1] if each else Guess("error", "The outputs do not show a known task.")

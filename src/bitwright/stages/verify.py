@@ -95,7 +95,7 @@ def pick(
 ) -> tuple[int, dict[int, float]]:
     """The place of the plan to ship, and the latencies that were measured to choose it.
 
-    That is the boldest, unless a safer one is about as fast, and either smaller and better, or nearly as
+    That is the boldest, unless a safer one loses less, is about as fast, and is either smaller, or nearly as
     small with a bound that keeps the budget where the bolder one's does not.
     """
     best, seconds = len(passed) - 1, dict[int, float]()
@@ -103,8 +103,9 @@ def pick(
     for at in reversed(range(best)):
         safer, bold = passed[at], passed[best]
         surer = safer.score.upper <= budget < bold.score.upper
-        better = safer.score.drop <= bold.score.drop
-        if (better and safer.nbytes <= bold.nbytes) or (surer and safer.nbytes <= ceiling):
+        rivals = [bold, *(rung for rung in passed[at:] if rung.nbytes < safer.nbytes)]
+        better = all(safer.score.drop <= rival.score.drop for rival in rivals)
+        if better and safer.nbytes <= (ceiling if surer else bold.nbytes):
             if prefer != "size":
                 seconds[at], seconds[best] = time(at, best)
             best = at if prefer == "size" or seconds[at] <= _FASTER * seconds[best] else best

@@ -27,7 +27,9 @@ from bitwright.runtime.timing import latencies
 
 Build = Callable[[Choices], onnx.ModelProto]
 MOST_HELD_OUT = 1024  # the split's default cap
-_NEARLY_AS_SMALL = 1.05  # set by hand: the bytes that it is worth to have the budget confirmed
+# What a confirmed budget may cost in bytes. On small classifiers, this left under half as many unconfirmed as
+# paying nothing, for about 1% of the mean size.
+_NEARLY_AS_SMALL = 1.08
 _FASTER = 1.05  # set by hand, to be past what a noisy clock shows by chance
 
 

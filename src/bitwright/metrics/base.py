@@ -37,7 +37,7 @@ class Metric(ABC):
     outputs: tuple[str, ...]  # those that it needs
     default_budget: float = 1.0
     power: int = 2  # the drop grows roughly as the amplitude of the noise to this power
-    gain: float = 1.0  # and is about `gain * loss ** (power / 2)`; this only weighs judges against each other
+    gain: float = 1.0  # and is about `gain * loss ** (power / 2)`. Rough, by hand: it only weighs judges
     smooth = True  # its loss is not a mere count
     studies = False  # it gains from the float model's outputs on samples that it does not score
     any_shape: Collection[str] = ()  # outputs that may have another shape than the float model's

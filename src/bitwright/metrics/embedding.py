@@ -25,7 +25,7 @@ class _Vectors(NamedTuple):
 class EmbeddingMetric(Metric):
     name = "embedding"
     description = "Spearman correlation lost between the two models' pair similarities"
-    gain = 0.2  # about as on all-MiniLM-L6-v2
+    gain = 0.2
 
     def __init__(self, evidence: Evidence) -> None:
         pooled = evidence.reading.pooling and any(array.ndim == 3 for array in evidence.floats.values())

@@ -42,8 +42,10 @@ def split(record: Record, separator: str) -> list[str]:
     return record.split() if separator == " " else record.split(separator)
 
 
-def records(lines: Iterable[tuple[int, str]], separator: str, path: Path) -> Iterator[tuple[int, Record]]:
-    """The rows that are not empty, each with the line on which it starts."""
+def records(
+    lines: Iterable[tuple[int, str]], separator: str, path: Path, empty: Record | None = None
+) -> Iterator[tuple[int, Record]]:
+    """The rows, each with the line on which it starts. One of empty cells is skipped, or is `empty`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     source, ahead = iter(lines), deque[tuple[int, str]]()
     blank = f" \t\n\r\u00a0\x1a{separator}"
@@ -62,6 +64,8 @@ def records(lines: Iterable[tuple[int, str]], separator: str, path: Path) -> Ite
         if '"' not in line:
             if line.strip(blank):
                 yield number, line.rstrip("\n")
+            elif empty and separator not in (" ", WHOLE_LINE) and separator in line:
+                yield number, empty
             continue
         reader = csv.reader(peek(line), delimiter=delimiter, strict=True, skipinitialspace=True)
         try:
@@ -83,6 +87,8 @@ def records(lines: Iterable[tuple[int, str]], separator: str, path: Path) -> Ite
                 raise InputError(f"{path}, row {number}: a quote opens and never closes. {way_out}") from None
         if "".join(cells).strip():
             yield number, cells
+        elif empty:
+            yield number, empty
 
 
 def _sample(file: TextFile) -> list[tuple[int, str]]:
@@ -230,7 +236,7 @@ def sniff(file: TextFile, header: bool | None, expect: Sequence[str]) -> Dialect
     if not rows:
         next(records(sample, separator, path), None)
         raise InputError(f"{path} has no rows. Check that it is the right file.")
-    width, _ = _usual_width(rows)
+    (width, _), top_line = _usual_width(rows), rows[0][0]
     if width > MAX_COLUMNS:
         raise InputError(f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Drop some.")
     rows = rows[: max(2 * _MAX_TITLE_ROWS, _SAMPLE_CELLS // width)]
@@ -243,7 +249,7 @@ def sniff(file: TextFile, header: bool | None, expect: Sequence[str]) -> Dialect
         rows = _skip_titles(rows, width)
         header = _is_header(rows, path) if header is None else header
     number, first = rows[0]
-    if number > sample[0][0]:
+    if titled := number > top_line:
         logging.getLogger(__name__).info("Left out what stands above row %d of %s, as a title.", number, path)
     width = max(width, len(first)) if header else width
     while width > 1 and not any(cells[width - 1 : width] and cells[width - 1].strip() for _, cells in rows):
@@ -251,4 +257,5 @@ def sniff(file: TextFile, header: bool | None, expect: Sequence[str]) -> Dialect
             break
         width -= 1  # a separator at the end of every row
     names = ((first if header else []) + [""] * width)[:width]
-    return Dialect(separator, names, header, number + header, _decimal_mark(rows[header:], separator))
+    first_line = number + header if header or titled else sample[0][0]
+    return Dialect(separator, names, header, first_line, _decimal_mark(rows[header:], separator))

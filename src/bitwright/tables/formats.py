@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,27 +25,41 @@ from bitwright.tables.text import TextFile
 _JSON_LINES, _PARQUET = (".jsonl", ".ndjson"), (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, *_PARQUET)
 _CHUNK_CHARACTERS = 1 << 24  # by hand: bounds the memory of rows of long texts
+_UNNAMED = re.compile(r"\s*(Unnamed: [0-9.]+)?\s*")  # as pandas writes its index, and reads it back
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def open_table(
-    path: Path, header: bool | None = None, expect: Sequence[str] = (), encoding: str | None = None
+    path: Path,
+    header: bool | None = None,
+    expect: Sequence[str] = (),
+    encoding: str | None = None,
+    keep_empty: bool = False,
 ) -> Table:
     """Find a table's format and layout. Any suffix but Parquet's and JSON lines' means delimited text.
 
     `header` says whether delimited text has a row of names; by default that is judged from the cells.
     Pass as `expect` the column names that the user gave: a row near the top that holds them is the header.
+    With `keep_empty`, separators alone are a row. A blank line never is.
     """
     if path.suffix.lower() in _PARQUET:
         return _ParquetTable(path)
     file = TextFile(path, encoding)
-    table = _JsonTable(file) if path.suffix.lower() in _JSON_LINES else _DelimitedTable(file, header, expect)
+    table = (
+        _JsonTable(file)
+        if path.suffix.lower() in _JSON_LINES
+        else _DelimitedTable(file, header, expect, keep_empty)
+    )
     table.notes = file.notes
     return table
 
 
 def _named(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(" ".join(name.split()) or f"column_{index}" for index, name in enumerate(names))
+
+
+def _index_columns(names: Iterable[str]) -> int:
+    return sum(1 for _ in takewhile(_UNNAMED.fullmatch, names))
 
 
 def _as_text(value: object) -> str:
@@ -109,13 +124,14 @@ class _TextTable(Table):
 
 
 class _DelimitedTable(_TextTable):
-    def __init__(self, file: TextFile, header: bool | None, expect: Sequence[str]) -> None:
+    def __init__(self, file: TextFile, header: bool | None, expect: Sequence[str], keep_empty: bool) -> None:
         self.path, self._file = file.path, file
         self.separator, names, self.has_header, self._first_line, self.decimal = sniff(file, header, expect)
-        self.names = _named(names)
+        self.names, self._empty = _named(names), [""] * len(names) if keep_empty else None
+        self.index_columns = _index_columns(names) if self.has_header else 0
 
     def _records(self) -> Iterator[tuple[int, Record]]:
-        rows = records(self._file, self.separator, self.path)
+        rows = records(self._file, self.separator, self.path, self._empty)
         return dropwhile(lambda row: row[0] < self._first_line, rows)
 
     def _rows(self) -> Iterator[tuple[int, Record]]:
@@ -154,7 +170,7 @@ class _JsonTable(_TextTable):
                 raise InputError(f"{self.path} has over {MAX_COLUMNS:,} different keys. Drop some.")
         if not self._keys:
             raise InputError(f"{self.path} has no rows. Check that it is the right file.")
-        self.names = _named(self._keys)
+        self.names, self.index_columns = _named(self._keys), _index_columns(self._keys)
         self.has_header = self.names != _named([""] * len(self.names))
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -197,7 +213,10 @@ class _ArrowChunk(Chunk):
 
     def text(self, column: int) -> list[str]:
         with _arrow_errors(self.table.path):
-            return [_as_text(value).strip() for value in self.batch.column(column).to_pylist()]
+            cells = self.batch.column(column)
+            if str(cells.type).startswith("duration"):
+                return list(map(str, self._column_numbers(column)))
+            return [_as_text(value).strip() for value in cells.to_pylist()]
 
     def _column_numbers(self, column: int) -> Sequence[float] | NDArray[np.float64]:
         from pyarrow import types
@@ -205,6 +224,8 @@ class _ArrowChunk(Chunk):
         cells = self.batch.column(column)
         if types.is_floating(cells.type) or types.is_integer(cells.type) or types.is_boolean(cells.type):
             return np.asarray(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False), np.float64)
+        if types.is_duration(cells.type):
+            return np.asarray(cells.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s"))
         return super()._column_numbers(column)
 
 
@@ -216,7 +237,7 @@ class _ParquetTable(Table):
             self._groups = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         if not self._keys:
             raise InputError(f"{path} has no columns. Check that it is the right file.")
-        self.names = _named(self._keys)
+        self.names, self.index_columns = _named(self._keys), _index_columns(self._keys)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

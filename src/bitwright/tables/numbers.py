@@ -3,7 +3,10 @@
 import math
 import re
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?", "-", "\\n"})
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "null", "none", "?", "\\n"}
+    | {mark * count for mark in ".-\u2013\u2014" for count in (1, 2, 3)}
+)
 """Cells that stand for no value in a column of numbers, in lower case."""
 MOSTLY = 0.7  # by hand: a column with this share of numbers is one of numbers, so its typos are reported
 
@@ -11,6 +14,7 @@ _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$")
+_OWED = re.compile(r"^(?:([$€£¥]?)\s?\(([^+-].*)\)|([^+-].*)-)$")  # negative, as in accounts
 _TO_ASCII = {0x2212: "-"} | {0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
 _SPACES = " '\u00a0\u202f\u2009\u2019"
 
@@ -38,6 +42,7 @@ def readings(cell: str) -> dict[str, float]:
         return dict.fromkeys(_STYLES, _WORDS.get(text, math.nan))
     if len(text) > 400:
         return {}
+    text = _OWED.sub(r"-\1\2\3", text) if text[-1] in ")-" else text
     text = _CURRENCY.sub(r"\1", text)
     exponent = "e-2" if text.endswith("%") and "e" not in text else ""
     text = text[:-1].rstrip() if exponent else text

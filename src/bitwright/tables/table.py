@@ -1,15 +1,17 @@
 """A table on disk, whatever its format. Messages count rows as an editor counts lines, from 1."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.errors import InputError
+from bitwright.tables.dates import parse_date
 from bitwright.tables.dialect import name_key
 from bitwright.tables.numbers import MOSTLY, is_missing, is_number, parse_number
 
@@ -22,6 +24,7 @@ class Table(ABC):
     path: Path
     names: tuple[str, ...]  # 'column_0', ... if there is no header
     has_header = True
+    index_columns = 0  # how many at the left have no name, like the index of a pandas frame
     decimal: str | None = "."
     notes: Sequence[str] = ()  # what the user should be told of how it was read
 
@@ -37,10 +40,17 @@ class Table(ABC):
         start, stop = (0, None) if rows is None else (rows.start, rows.stop)
         return self._chunks(start, stop, max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // len(self.names))))
 
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.names):
+            places.setdefault(name_key(name), []).append(at)
+        return places
+
     def find(self, name: str) -> int | None:
         """The position of the column with this name, ignoring case and spacing unless they tell two apart."""
-        exact = [index for index, each in enumerate(self.names) if each == name]
-        matches = exact or [at for at, each in enumerate(self.names) if name_key(each) == name_key(name)]
+        alike = self._places.get(name_key(name), [])
+        matches = [at for at in alike if self.names[at] == name] or alike
         if len(matches) > 1:
             raise InputError(
                 f"{self.path} has {len(matches)} columns named {name!r}, at positions {matches}. "
@@ -112,10 +122,17 @@ class Chunk(ABC):
             pointed = [cell.replace(",", ".") for cell in cells] if decimal == "," else cells
             with suppress(ValueError):
                 return [float(cell or "nan") for cell in pointed]
+        return self._parsed(cells, column, lambda cell: parse_number(cell, decimal))
+
+    def dates(self, column: int, order: str) -> list[float]:
+        """One column as seconds from 1970. `order` is that of day and month, if it is known."""
+        return self._parsed(self.text(column), column, lambda cell: parse_date(cell, order))
+
+    def _parsed(self, cells: list[str], column: int, parse: Callable[[str], float]) -> list[float]:
         values = {}
         for cell in dict.fromkeys(cells):
             try:
-                values[cell] = parse_number(cell, decimal)
+                values[cell] = parse(cell)
             except ValueError as error:
                 raise InputError(f"{self.where(cells.index(cell), column)}: {cell[:40]!r} {error}.") from None
         return [values[cell] for cell in cells]

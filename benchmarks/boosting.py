@@ -6,6 +6,7 @@ HIGGS_FOLDER holds train.tsv and test.tsv, with the label first; without it that
 """
 
 import argparse
+import hashlib
 import json
 import math
 import resource
@@ -21,6 +22,13 @@ from sklearn import datasets, metrics
 from sklearn.model_selection import KFold
 
 from bitwright import boost
+from bitwright.boost import training
+from bitwright.boost.dataset import Dataset
+from bitwright.boost.settings import Settings
+from bitwright.boost.text_format import to_text
+from bitwright.boost.training import Execution, Problem
+from bitwright.boost.trees import Schema
+from bitwright.cluster import world
 
 SHAPES = {"base": (28, 63), "leaves": (28, 255), "wide": (200, 63)}
 SEEDS = range(5)
@@ -181,6 +189,40 @@ def hard(options):
     table("Cases that are hard for quantized gradients: 200,000 rows, 2 seeds", header, rows)
 
 
+def _tail_case(name, seed):
+    """Median absolute errors on fresh rows, against the labels without their noise."""
+    rng, rows = np.random.default_rng(seed), 4000 if "outlier" in name else 50_000
+    x, extra = rng.standard_normal((2 * rows, 28)), {}
+    truth, noise = signal(x), rng.normal(0, 0.3, 2 * rows)
+    if name.startswith("a target"):
+        truth += 1e6
+    elif name.startswith("3 rows"):
+        extra = {"sample_weight": np.where(np.arange(rows) < 3, 1e6, 1)}
+    elif name.startswith("a lognormal"):
+        truth, noise = np.exp(truth), np.exp(truth) * np.expm1(noise)
+    elif name.startswith("one outlier"):
+        noise[0] = 1e5
+    else:
+        x[:, -1] = rng.integers(0, 1000, len(x))
+        truth = signal(x * (np.arange(28) < 27)) + rng.normal(0, 2, 1000)[x[:, -1].astype(int)]
+        extra = {"categorical_feature": [27]}
+    models = [each.fit(x[:rows], (truth + noise)[:rows], **extra) for each in _pair("Regressor", seed)]
+    return [np.median(np.abs(each.predict(x[rows:]) - truth[rows:])) for each in models]
+
+
+def tails(options):
+    cases = (
+        "a target near 1e6",
+        "3 rows weighted 1e6",
+        "a lognormal target",
+        "one outlier of 1e5 in 4,000 rows",
+        "a category of 1,000 levels",
+    )
+    rows = (_compare(name, "median error", [_tail_case(name, seed) for seed in range(3)]) for name in cases)
+    header = ["synthetic case", "test loss", "bitwright", "LightGBM float", "difference"]
+    table("Long tails and far values: 50,000 rows, 3 seeds", header, rows)
+
+
 def _child(*words, launcher=()):
     command = [*launcher, sys.executable, __file__, "--child", *map(str, words)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -228,70 +270,87 @@ def scale(options):
     table(f"Ten times the rows: 28 features, {options.trees} trees of 63 leaves", header, rows())
 
 
-def child_ranks(rows, trees):
-    from bitwright.boost.dataset import Dataset
-    from bitwright.boost.settings import Settings
-    from bitwright.boost.training import Execution, train
-    from bitwright.boost.trees import Schema
-    from bitwright.cluster import world
-
-    warm_up()
+def child_ranks(rows, trees, threads):
+    """Prints the seconds of a fit, and for each rank the work before each collective and the wait in it."""
     cluster, (x, y) = world(), synthetic(rows, 28)
-    own = cluster.share(rows)
+    own, clock, ends = cluster.share(rows), [], []
     data = Dataset(x[own.start : own.stop], y[own.start : own.stop].astype(np.float32))
     schema = Schema(tuple(map(str, range(28))), classes=(0, 1))
+    problem = Problem(data, [], schema, Settings("binary", n_estimators=trees, num_leaves=63))
+    few = Dataset(data.features[:40_000], data.labels[:40_000])
+    training.train(Problem(few, [], schema, Settings("binary", n_estimators=1)), Execution(threads, cluster))
+    if cluster.size > 1:
+        wait = cluster._wait
+        cluster._wait = lambda request: clock.extend(
+            [time.perf_counter(), wait(request) or time.perf_counter()]
+        )
     cluster.allgather(None)
     start = time.perf_counter()
-    result = train(
-        data, [], schema, Settings("binary", n_estimators=trees, num_leaves=63), Execution(1, cluster)
-    )
-    seconds, values = time.perf_counter() - start, [tree.value.tolist() for tree in result.ensemble.trees]
+    how = Execution(threads, cluster, watcher=lambda *_: ends.append((len(clock), time.perf_counter())))
+    result = training.train(problem, how)
+    seconds = time.perf_counter() - start
+    steps = cluster.allgather(np.diff(clock[ends[0][0] - 1 : ends[-1][0]]).reshape(-1, 2).tolist())
     if cluster.is_root:
-        print(json.dumps({"seconds": seconds, "values": values, **vars(result.traffic)}))
+        model = hashlib.sha256(to_text(result.ensemble).encode()).hexdigest()
+        times = {"seconds": seconds, "tree": (ends[-1][1] - ends[0][1]) / (trees - 1), "steps": steps}
+        print(json.dumps({"model": model, **times, **vars(result.traffic)}))
+
+
+def _on_64_ranks(two, alone, trees):
+    """Rows of the estimate, from a run on two ranks and the seconds of one tree on one rank with all rows."""
+    work, wait = np.transpose(two["steps"], (2, 0, 1))
+    # For normal times, the slowest of 64 is 2.34 deviations late, and two differ by 1.13 on average.
+    late = 2.34 / 1.13 * np.abs(work[0] - work[1]).sum()
+    measured = np.array([work.mean(axis=0).sum(), wait.min(axis=0).sum(), late]) / (trees - 1)
+    for network, latency, bandwidth in (("10 Gb/s, 25 µs", 25e-6, 1.25e9), ("100 Gb/s, 2 µs", 2e-6, 12.5e9)):
+        # Rabenseifner's allreduce takes 2 log2(P) steps, and sends 2 (P - 1) / P of the data.
+        steps, sent = 2 * math.log2(64) * work.shape[1] / (trees - 1), 2 * 63 / 64 * 8 * two["bins"] / trees
+        costs = [*measured, steps * latency + sent / bandwidth]
+        yield [network, *(f"{each * 1e3:.1f}" for each in costs), f"{alone / sum(costs):.0f}"]
 
 
 def ranks(options):
-    trees, mpiexec = options.trees, Path(sys.executable).with_name("mpiexec")
+    trees, count, mpiexec = options.trees, 2 * options.rows, Path(sys.executable).with_name("mpiexec")
     launcher = [str(mpiexec) if mpiexec.exists() else "mpiexec", "-n"]
-    small = _child("ranks", options.rows // 100, trees, launcher=[*launcher, "2"])  # this one compiles
-    one, two = (_child("ranks", options.rows, trees, launcher=[*launcher, count]) for count in "12")
-    sent, floats = two["histogram_bytes"] / trees, two["bins"] * 16 / trees
-    calls = (two["histograms"] + two["counts"]) / trees + 4
-    rows = [
-        ["seconds on 1 rank and on 2", f"{one['seconds']:.2f}, {two['seconds']:.2f}"],
-        ["the same leaf values on both", one["values"] == two["values"]],
-        ["histogram bytes that a rank offers for a tree", f"{sent:,.0f}"],
-        ["the same histograms as two float64 a bin", f"{floats:,.0f}"],
-        ["ratio", f"{sent / floats:.2f}"],
-        ["ratio with a hundredth of the rows", f"{small['histogram_bytes'] / small['bins'] / 16:.2f}"],
-        ["sums over ranks for a tree", f"{calls:.0f}"],
+    ways = {
+        "1 rank": ("1", count, 1),
+        "1 rank, 2 threads": ("1", count, 2),
+        "2 ranks": ("2", count, 1),
+        "a 32nd of the rows": ("2", count // 32, 1),
+    }
+    runs = [
+        [_child("ranks", rows, trees, threads, launcher=[*launcher, n]) for n, rows, threads in ways.values()]
+        for _ in range(options.repeats)
     ]
-    table(
-        f"Real ranks: {options.rows:,} rows, 28 features, 63 leaves, one thread each",
-        ["what", "measured"],
-        rows,
+    *whole, small = (min(each, key=lambda run: run["seconds"]) for each in zip(*runs, strict=True))
+    one, _, two = whole
+    rows = (
+        [
+            name,
+            f"{run['seconds']:.2f}",
+            f"{one['seconds'] / run['seconds']:.2f}",
+            run["model"] == one["model"],
+        ]
+        for name, run in zip(ways, whole, strict=False)
     )
-
-    def paper():
-        # Rabenseifner's allreduce: 2 log2(P) steps, and 2 (P - 1) / P of the data. A roll call adds log2(P).
-        compute, widest = one["seconds"] / trees, floats / 2
-        for network, latency, bandwidth in (
-            ("10 Gb/s, 25 µs", 25e-6, 1.25e9),
-            ("100 Gb/s, 2 µs", 2e-6, 12.5e9),
-        ):
-            waiting = calls * 3 * math.log2(64) * latency
-            ours, theirs = (2 * 63 / 64 * size / bandwidth for size in (widest, floats))
-            times = (f"{each * 1e3:.1f}" for each in (compute, waiting, ours, theirs))
-            yield [network, *times, f"{64 * compute / (compute + waiting + ours):.0f}"]
-
-    header = ["network", "compute, ms", "latency, ms", "transfer, ms", "float64 transfer, ms", "speed-up"]
-    table(
-        f"An estimate, not a measurement: one tree on 64 ranks of {options.rows:,} rows each", header, paper()
+    title = f"Real ranks: {count:,} rows, 28 features, {trees} trees of 63 leaves, binning included"
+    table(title, ["run on", "seconds", "times faster", "the same model"], rows)
+    print(
+        f"\nFor a tree, a rank offers {two['histogram_bytes'] / trees / 1e6:.1f} MB of histograms: "
+        f"{two['histogram_bytes'] / two['bins'] / 16:.2f} of what two float64 a bin would take."
     )
+    rows = (
+        [f"{total:,}", *row]
+        for total, run in ((count, small), (32 * count, two))
+        for row in _on_64_ranks(run, one["tree"] * total / count, trees)
+    )
+    costs = ["kernels and Python", "MPI calls", "waiting for the slowest", "network"]
+    header = ["rows in all", "network", *(f"{each}, ms" for each in costs), "times faster than 1 rank"]
+    table("An estimate, not a measurement: one tree on 64 ranks", header, rows)
 
 
 def main():
-    sections = {each.__name__: each for each in (speed, accuracy, hard, scale, ranks)}
+    sections = {each.__name__: each for each in (speed, accuracy, hard, tails, scale, ranks)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -82,6 +82,63 @@ def test_a_table_with_no_header_is_matched_by_position(houses):
     assert "399 predictions" in run("predict m.txt all.csv -o out.csv")
 
 
+def test_each_row_of_data_gets_a_prediction_beside_its_id(houses, tmp_path):
+    run("train houses.csv --label sold -o m.txt --n-estimators 5")
+    (tmp_path / "new.csv").write_text("id,size,town\n007,1,d\n,,\n\n=2,7,D\n,,\n")
+    with pytest.warns(BitwrightWarning, match="1 row.* did not see, such as 'D'"):
+        head, *rows = csv.reader(run("predict m.txt new.csv --keep ID").splitlines())
+    assert (head[:2], [row[0] for row in rows]) == (["id", "prediction"], ["007", "", "'=2", ""])
+    wanted = Model.load("m.txt").predict([[1, 1], [np.nan] * 2, [7, np.nan], [np.nan] * 2])
+    assert [float(row[-1]) for row in rows] == wanted.tolist()
+    with pytest.raises(InputError, match="no column 'key'"):
+        run("predict m.txt new.csv --keep key")
+
+
+def test_pandas_index_is_left_out(houses):
+    houses.to_csv("indexed.csv")
+    with pytest.warns(BitwrightWarning, match="index of a pandas frame"):
+        run("train indexed.csv --label sold -o m.txt --n-estimators 2")
+    assert Model.load("m.txt").feature_names == ("Size", "town")
+    assert run("predict m.txt indexed.csv") == run("predict m.txt houses.csv")
+
+
+DAYS = pd.date_range("2023-01-01", periods=400, freq="25h")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        *(DAYS.strftime(form) for form in ("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y %I:%M %p", "%b %d, %Y")),
+        DAYS.tz_localize("Europe/Oslo", ambiguous=False, nonexistent="shift_forward"),
+        [f"({-each:.2f})" if each < 0 else f"{each:.2f}" for each in np.linspace(-3, 1, 400)],
+        *([mark if row > 90 else row for row in range(400)] for mark in (".", "--")),
+    ],
+)
+def test_dates_accounts_and_dashes_are_read_as_quantities(cells, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = pd.DataFrame({"x": cells, "y": np.arange(400).clip(0, 90)})
+    data[::2].to_csv("even.csv", index=False)
+    data[1::2].to_csv("odd.csv", index=False)
+    summary = run("train even.csv --label y -o m.txt --set min_child_samples=3 --n-estimators 40")
+    assert "categories" not in summary
+    assert np.abs(np.array(run("predict m.txt odd.csv").split()[1:], float) - data["y"][1::2]).mean() < 2
+
+
+def test_dates_in_doubt_are_refused_by_name(houses):
+    houses.assign(day=np.resize(["01/02/2024", "03/02/2024"], 400)).to_csv("days.csv", index=False)
+    with pytest.raises(InputError, match="row 2, column 'day': '01/02/2024' could have the day or the month"):
+        run("train days.csv --label sold -o m.txt")
+
+
+def test_classes_keep_their_spelling(houses):
+    houses.assign(sold=houses["town"].map({"Ås": "007", "d": "7", "b, c": "12"})).to_csv("a.csv", index=False)
+    run("train a.csv --label sold -o m.txt --n-estimators 5")
+    assert {line.split(",")[0] for line in run("predict m.txt a.csv").split()[1:]} == {"007", "7", "12"}
+    houses.assign(sold=["YES", *houses["sold"][1:]]).to_csv("a.csv", index=False)
+    with pytest.warns(BitwrightWarning, match="'sold' has 1 row.* letter case"):
+        run("train a.csv --label sold -o m.txt --n-estimators 1")
+
+
 @pytest.mark.parametrize(
     ("cell", "options", "message"),
     [

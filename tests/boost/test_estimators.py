@@ -7,18 +7,17 @@ import pandas as pd
 import pytest
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
-from bitwright import InputError
+from bitwright import BitwrightWarning, InputError
 from bitwright.boost import Classifier, Model, Ranker, Regressor
 
 ESTIMATORS = [
     kind(n_estimators=15, min_child_samples=2, n_jobs=1) for kind in (Regressor, Classifier, Ranker)
 ]
-CANNOT_HOLD = {
-    "check_sample_weight_equivalence_on_dense_data": (
-        "A repeated row is rounded several times and counts several times towards bins and "
-        "min_child_samples, and a weighted row once."
-    )
-}
+CANNOT_HOLD = dict.fromkeys(
+    (f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse")),
+    "A repeated row is rounded several times and counts several times towards bins and "
+    "min_child_samples, and a weighted row once.",
+)
 
 
 @parametrize_with_checks(ESTIMATORS, expected_failed_checks=lambda _: CANNOT_HOLD)
@@ -68,9 +67,9 @@ def test_frames_with_categories_text_and_missing_values(tmp_path):
     assert np.array_equal(Model.load(tmp_path / "m.txt").predict(reordered), chances)
     theirs = lightgbm.Booster(model_file=tmp_path / "m.txt").predict(data.astype({"kind": "category"}))
     np.testing.assert_allclose(theirs, chances, 0, 1e-9)
-    assert np.array_equal(
-        model.predict_proba(data.assign(town="new")), model.predict_proba(data.assign(town=None))
-    )
+    with pytest.warns(BitwrightWarning, match="600 row"):
+        unseen = model.predict_proba(data.assign(town="new"))
+    assert np.array_equal(unseen, model.predict_proba(data.assign(town=None)))
 
 
 def test_importance_matches_lightgbms_reading():
@@ -89,10 +88,22 @@ X, Y = np.arange(60.0).reshape(30, 2), np.arange(30) % 3
     [
         (Regressor(num_leaves=1), {}, "num_leaves is 1"),
         (Regressor(subsample=0), {}, "subsample is 0"),
-        (Regressor(max_bin=256), {}, "max_bin"),
+        (Regressor(max_bin=65536), {}, "max_bin"),
         (Regressor(n_jobs="all"), {}, "n_jobs"),
         (Regressor(objective="binary"), {}, "takes the objectives"),
-        (Regressor(objective="huber"), {}, "no objective 'huber'"),
+        (Regressor(objective="gamma"), {}, "no objective 'gamma'"),
+        (Regressor(objective="quantile", alpha=1), {}, "alpha is 1"),
+        (Regressor(objective=lambda y, s: (s[1:], s)), {}, r"it has \(29,\)"),
+        (Regressor(objective=lambda y, s: (s + np.nan, s)), {}, "NaN or infinity"),
+        (Regressor(objective=lambda s: s), {}, "must take"),
+        (Regressor(), {"eval_set": [(X, Y)], "eval_metric": lambda y, s: 0.5}, "A metric returned 0.5"),
+        (Regressor(monotone_constraints=[1]), {}, "1 values, for 2 features"),
+        (Regressor(monotone_constraints=[2, 0]), {}, "Give -1, 0 or 1"),
+        (Regressor(monotone_constraints={"z": 1}), {}, "'z', which is not a feature"),
+        (Regressor(monotone_constraints=[1, 0]), {"categorical_feature": [0]}, "have no order"),
+        (Regressor(verbose="yes"), {}, "verbose"),
+        (Classifier(), {"init_score": np.zeros(30)}, r"shape \(30, 3\)"),
+        (Regressor(), {"init_model": 3}, "init_model is 3"),
         (Regressor(metric="auc"), {}, "does not suit"),
         (Regressor(early_stopping_rounds=3), {}, "needs validation rows"),
         (Regressor(objective="poisson"), {"y": Y - 1}, r"y\[0\]: the label is -1"),
@@ -102,7 +113,7 @@ X, Y = np.arange(60.0).reshape(30, 2), np.arange(30) % 3
         (Regressor(), {"X": X / 4, "categorical_feature": [1]}, "holds 0.25"),
         (
             Regressor(),
-            {"X": pd.DataFrame({"day": pd.date_range("2020", periods=30)})},
+            {"X": pd.DataFrame({"day": pd.interval_range(0, 30)})},
             "'day' is not numbers",
         ),
         (Classifier(objective="binary"), {}, "3 classes"),

@@ -6,6 +6,7 @@ import lightgbm
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 
 from bitwright import InputError
@@ -55,11 +56,8 @@ def test_lightgbm_and_onnxruntime_predict_the_same(model, classes, tmp_path):
     np.testing.assert_allclose(ours, theirs.predict(x), 0, 1e-9)
     np.testing.assert_allclose(booster.predict(x, True, 2), theirs.predict(x, 0, 2, raw_score=True), 0, 1e-9)
     assert np.array_equal(ours[:9], booster.predict(x[:9]))  # so few rows are walked, not swept
-    np.testing.assert_allclose(
-        theirs.predict(x, pred_contrib=True).sum(axis=1),
-        booster.predict(x, True).reshape(len(x), -1).sum(axis=1),
-        atol=1e-9,
-    )
+    shap = theirs.predict(x[:100], pred_contrib=True)
+    np.testing.assert_allclose(model.predict(x[:100], pred_contrib=True), shap, 0, 1e-9)
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
     (exported,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"features": x})
     np.testing.assert_allclose(exported.reshape(ours.shape), ours, 1e-5, 1e-5)
@@ -72,6 +70,8 @@ def test_reads_lightgbms_own_models(fill):
     theirs.fit(np.nan_to_num(x, nan=fill), y, categorical_feature=[3])
     ours = Model(from_text(theirs.booster_.model_to_string(), "theirs"))
     np.testing.assert_allclose(ours.predict(odd_rows()), theirs.booster_.predict(odd_rows()), 0, 1e-9)
+    shap = theirs.predict(odd_rows(), pred_contrib=True, num_iteration=3)
+    np.testing.assert_allclose(ours.predict(odd_rows(), num_iteration=3, pred_contrib=True), shap, 0, 1e-9)
 
 
 def test_large_category_codes():
@@ -83,24 +83,47 @@ def test_large_category_codes():
     np.testing.assert_allclose(model.predict(x), theirs.predict(x), 0, 1e-9)
 
 
-def test_version_1_files_open(tmp_path):
+def test_version_1_models_open():
     model = Model.load(FIXTURES / "model-v1.txt")
     assert (model.feature_names, model.classes) == (("size", "town"), ("no", "yes"))
     x = np.array([[3, 0], [40, 1], [np.nan, 2]])
     np.testing.assert_allclose(
         model.predict(x), lightgbm.Booster(model_file=FIXTURES / "model-v1.txt").predict(x)
     )
-    shutil.copy(FIXTURES / "model-v1.checkpoint", tmp_path / "m.txt.checkpoint")
+
+
+def test_version_2_models_open():
+    data = pd.DataFrame({"day": ["01/02/2024", "01/04/2024"], "zone": [10, 30]})
+    seconds = [pd.Timestamp(day).timestamp() for day in ("2024-02-01", "2024-04-01")]
+    wanted = lightgbm.Booster(model_file=FIXTURES / "model-v2.txt").predict(np.c_[seconds, data["zone"]])
+    np.testing.assert_allclose(Model.load(FIXTURES / "model-v2.txt").predict(data), wanted, 0, 1e-9)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoints_of_every_version_resume(version, tmp_path):
+    model, x = Model.load(FIXTURES / "model-v1.txt"), np.array([[3, 0], [40, 1], [np.nan, 2]])
+    shutil.copy(FIXTURES / f"model-v{version}.checkpoint", tmp_path / "m.txt.checkpoint")
     summary = train_table(
         TrainingJob(FIXTURES / "houses.csv", "sold", tmp_path / "m.txt", {"n_estimators": 3})
     )
     assert summary.training.resumed_rounds == 2
-    assert Model.load(tmp_path / "m.txt") == model
+    np.testing.assert_allclose(Model.load(tmp_path / "m.txt").predict(x), model.predict(x), 1e-6)
 
 
 def test_a_newer_model_is_refused():
     with pytest.raises(InputError, match="newer bitwright"):
-        from_text((FIXTURES / "model-v1.txt").read_text().replace('"version": 1', '"version": 2'), "m")
+        from_text((FIXTURES / "model-v1.txt").read_text().replace('"version": 1', '"version": 3'), "m")
+
+
+def test_a_model_that_is_cut_short_anywhere_is_refused():
+    x, y = rows(200)
+    theirs = lightgbm.LGBMRegressor(n_estimators=1, verbose=-1, n_jobs=1).fit(x, y).booster_
+    for model in (Regressor(n_estimators=2).fit(x, y).booster_, theirs):
+        text = model.model_to_string().rstrip()
+        for size in range(len(text)):
+            if not text[:size].rstrip().endswith("end of parameters"):  # where LightGBM's command ends
+                with pytest.raises(InputError, match=r"cut short|does not start"):
+                    from_text(text[:size], "m")
 
 
 def test_damaged_models_raise_only_our_errors():

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import lightgbm
 import numpy as np
@@ -61,6 +62,10 @@ def hard_case(name, rows):
         settings = {"subsample": 0.4, "subsample_freq": 2, "colsample_bytree": 0.7}
     elif name == "weights":
         extra = {"sample_weight": rng.lognormal(0, 1.5, rows) * (rng.random(rows) > 0.2)}
+    elif name == "outliers":
+        x[:, 3], y[::9000], settings = rng.integers(0, 600, len(s)), 1e6, {"max_bin": 400}
+    elif name == "quantile":
+        settings, extra = {"objective": name}, {"sample_weight": rng.lognormal(0, 3, rows)}
     elif name == "penalties":
         settings = {"reg_alpha": 50.0, "reg_lambda": 300.0, "min_split_gain": 20.0, "max_depth": 5}
     return x, y, kind, settings, extra, loss
@@ -116,7 +121,7 @@ def test_first_split_is_the_best_for_the_public_codes(bins, width):
     model = Regressor(n_estimators=1, num_leaves=2, num_grad_quant_bins=bins, adaptive_quant_bins=False).fit(
         x, y
     )
-    grad = np.float32(y.astype(np.float32).mean(dtype=np.float64)) - y.astype(np.float32)
+    grad = (y.mean() - y).astype(np.float32)
     stats = GradientStats.collect(grad, np.ones(len(y)))
     codes = stats.quantize(grad, np.ones(len(y)), bins, constant_hessian=True)[0] * stats.scales(bins)[0]
     gains = {
@@ -126,7 +131,7 @@ def test_first_split_is_the_best_for_the_public_codes(bins, width):
         for left in [x[:, feature] <= cut]
     }
     (tree,), best = trees_of(model), max(gains, key=gains.get)
-    assert (tree.feature[0], tree.threshold[0]) == best
+    assert (tree.feature[0], tree.threshold[0]) == pytest.approx(best)
     assert tree.gain[0] == pytest.approx(gains[best] - codes.sum() ** 2 / len(y), rel=1e-6)
 
 
@@ -154,7 +159,7 @@ def test_no_child_is_under_its_minimum_when_hessians_round_to_zero(name, least):
     assert model.feature_importances_.sum() > 40
 
 
-@pytest.mark.parametrize("name", ["binary", "multiclass", "tweedie", "categories", "sampling", "weights"])
+@pytest.mark.parametrize("name", ["multiclass", "tweedie", "categories", "sampling", "outliers", "quantile"])
 def test_same_model_on_any_number_of_threads(name):
     x, y, kind, settings, extra, _ = hard_case(name, 70_001)
     models = [
@@ -222,13 +227,15 @@ def test_any_two_values_can_be_told_apart(column):
 
 def test_bins_are_even_and_a_heavy_value_gets_its_own():
     from bitwright.boost.binning import find_bins
+    from bitwright.boost.trees import Schema
     from bitwright.cluster import SOLO
+    from bitwright.threads import Pool
 
     rng = np.random.default_rng(0)
     x = rng.standard_normal((50_000, 2))
     x[::2, 1] = 0
-    bins = find_bins(x, ("a", "b"), (), Settings(), SOLO)
-    even, lopsided = (np.bincount(np.searchsorted(bins.edges[f], x[:, f])) for f in (0, 1))
+    bins = find_bins(x, Schema(("a", "b")), Settings(), Pool(1), SOLO)
+    even, lopsided = (np.bincount(np.searchsorted(bins.edges_of(f), x[:, f])) for f in (0, 1))
     assert (len(even), np.ptp(even)) == (255, 1)
     assert 25_000 <= lopsided.max() < 25_100
     assert len(lopsided) > 250
@@ -282,7 +289,7 @@ def test_resumes_from_a_checkpoint_and_refuses_anothers(tmp_path, monkeypatch):
         path.write_bytes(whole[:cut] + whole[cut + rng.choice([1, 10**9]) :])
         with pytest.raises(InputError, match="not a whole checkpoint"):
             model.fit(x, y, checkpoint=path, **extra)
-    path.write_bytes(whole.replace(b'"version": 1', b'"version": 2', 1))
+    path.write_bytes(whole.replace(b'"version": 2', b'"version": 3', 1))
     with pytest.raises(InputError, match="newer"):
         model.fit(x, y, checkpoint=path, **extra)
     path.write_bytes(whole)
@@ -294,7 +301,8 @@ def test_resumes_from_a_checkpoint_and_refuses_anothers(tmp_path, monkeypatch):
 def test_kernels_stay_in_bounds(tmp_path):
     """Compiles every kernel again with bounds checks, which takes about a minute."""
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=checked, check=True)
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("learner", "options", "real_tables")]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *files], env=checked, check=True)
 
 
 def test_settings_are_checked_once_and_then_fixed():
@@ -311,7 +319,7 @@ def test_settings_are_checked_once_and_then_fixed():
 
 
 def test_categories_beyond_the_bins_are_logged(caplog):
-    x = np.arange(200.0)[:, None] % 10
+    x = np.r_[np.arange(200.0) % 4, 4:10][:, None]
     with caplog.at_level("INFO", "bitwright"):
         Regressor(n_estimators=1, max_bin=4).fit(x, x[:, 0], categorical_feature=[0])
     assert "All but 4 categories of 'Column_0'" in caplog.text

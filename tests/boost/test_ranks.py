@@ -7,12 +7,15 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from bitwright import InputError, cluster
+from bitwright.boost import Regressor
 from bitwright.boost.jobs import TrainingJob, train_table
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
@@ -21,9 +24,9 @@ TRAIN = ["-m", "bitwright", "boost", "train"]
 ESTIMATORS = """
 import hashlib, json, sys
 import numpy as np
-from bitwright.boost import Classifier
-from bitwright.boost import Ranker
-from bitwright.boost import Regressor
+from scipy import sparse
+from bitwright import InputError
+from bitwright.boost import Classifier, Ranker, Regressor
 from bitwright.cluster import world
 
 cuts = json.loads(sys.argv[1])
@@ -35,6 +38,8 @@ s = x[:, 0] * x[:, 1] + np.sin(x[:, 4])
 x[rng.random(x.shape) < 0.05] = np.nan
 grades, claims = np.digitize(s, [-1, 1]), rng.gamma(rng.poisson(np.exp(s - 2)), 3)
 weights = rng.lognormal(0, 2, len(s))
+thin = sparse.hstack([x, sparse.random_array((len(x), 40), density=0.02, rng=rng)], format="csr")[own]
+far = (1e9 + np.where(np.arange(len(s)) % 9000, s, 1e6))[own]
 x, grades, claims, weights = x[own], grades[own], claims[own], weights[own]
 shared = dict(n_estimators=2, num_leaves=6, subsample_for_bin=5000, distributed=True)
 shared["n_jobs"] = 1 + world().rank % 2
@@ -46,11 +51,23 @@ models = [
     Regressor(**shared, objective="tweedie", subsample=0.1, subsample_freq=1, colsample_bytree=0.6,
               min_child_samples=200, adaptive_quant_bins=False).fit(x, claims, weights),
     Ranker(**shared).fit(x, grades, group=group, eval_set=[(x, grades)], eval_group=[group]),
+    Regressor(**shared, max_bin=600, monotone_constraints={"Column_0": 1}).fit(thin, far, weights),
+    Regressor(**shared, objective="quantile").fit(x, far, weights, eval_set=[(x, far)], eval_metric=[
+        "l1", lambda y, guess: ("worst", np.abs(y - guess).max(), False)
+    ]),
+    Regressor(**shared, objective=lambda y, s: (s - y, np.ones_like(y))).fit(x, claims, None, x[:, 0] > 0),
 ]
 texts = [each.booster_.model_to_string() + repr(each.evals_result_) for each in models]
 everyone = world().allgather([hashlib.sha256(text.encode()).hexdigest() for text in texts])
 if world().is_root:
-    print(json.dumps(everyone))
+    print(json.dumps(everyone), flush=True)
+if world().rank == 2:
+    raise KeyError("between two fits")
+if world().size == 3:
+    try:
+        models[0].fit(x, grades)
+    except InputError as error:
+        print(error, file=sys.stderr)
 """
 
 COLLECTIVES = """
@@ -94,13 +111,14 @@ def queries(tmp_path):
     return tmp_path / "data.csv"
 
 
-def test_uneven_and_empty_shards_give_the_same_models():
+def test_uneven_shards_give_the_same_models_and_a_rank_that_exits_hangs_no_other():
     results = []
     for cuts in ([0, 40_000], [0, 1020, 40_000], [0, 0, 39_980, 40_000]):
         done = launch(len(cuts) - 1, "-c", ESTIMATORS, json.dumps(cuts))
-        assert done.returncode == 0, done.stderr
-        results += json.loads(done.stdout)
+        assert (done.returncode == 0) == (len(cuts) < 4), done.stderr
+        results += json.JSONDecoder().raw_decode(done.stdout)[0]
     assert results == [results[0]] * 6
+    assert (done.stderr.count("Rank 2 has exited"), done.stderr.count("KeyError")) == (2, 1), done.stderr
 
 
 def test_the_command_keeps_queries_whole_and_writes_the_same_bytes(queries, tmp_path):
@@ -132,6 +150,33 @@ def test_several_ranks_without_the_extra_are_refused():
     done = launch(2, "-c", script, "boost", "train", "a.csv", "--label", "y", "-o", "m.txt")
     assert done.returncode != 0
     assert "bitwright[mpi]" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "refused"),
+    [
+        ("SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_STEP_ID=0", True),
+        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1", True),
+        ("WORLD_SIZE=2 RANK=0", True),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0", False),  # a batch script
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_PTY_PORT=1", False),  # a shell
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 BITWRIGHT_ALONE=1", False),
+    ],
+)
+def test_ranks_that_mpi_cannot_see_are_refused(variables, refused, monkeypatch):
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    monkeypatch.setattr(cluster, "world", cluster.world.__wrapped__)
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(InputError, match="ranks") if refused else nullcontext():
+        assert Regressor(n_estimators=1, distributed=True).fit([[0], [1]], [1, 3]).predict([[0]]) == 2
+
+
+def test_srun_without_pmi_is_refused():
+    slurm = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}
+    command = [sys.executable, "-c", "from bitwright.cluster import world; world()"]
+    done = subprocess.run(command, env=slurm, capture_output=True, text=True)
+    assert "started 2 ranks, but the MPI library sees 1" in done.stderr
 
 
 def test_a_killed_run_resumes_to_the_same_model_on_other_ranks(queries, tmp_path):

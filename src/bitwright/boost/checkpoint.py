@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from bitwright.boost.custom import Functions
 from bitwright.boost.dataset import Dataset, blocks, place
-from bitwright.boost.native import Array
+from bitwright.boost.matrices import Matrix, is_sparse
 from bitwright.boost.settings import Settings
 from bitwright.boost.text_format import from_text, read_text, to_text
 from bitwright.boost.trees import Ensemble, Schema, Tree
@@ -18,33 +21,64 @@ from bitwright.cluster import Cluster
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
 
-VERSION = 1
+VERSION = 2
+_ADDED_SETTINGS = ("monotone_constraints", "first_metric_only", "alpha")
 _KIND = "bitwright boost checkpoint"
 
 
-def _digest(values: Array, cluster: Cluster) -> int:
+def _digest(values: Matrix, cluster: Cluster) -> int:
     """A sum of hashes of each cell and its global position, which no division into ranks changes."""
-    width = values.shape[1] if values.ndim > 1 else 1
-    first, total = place(len(values), cluster)[0], 0
-    for rows in blocks(len(values), max(1, (1 << 16) // width)):
-        cells = values[rows].astype(np.float64).ravel()
-        mixed = np.where(np.isnan(cells), np.nan, cells).view(np.uint64)
-        positions = np.arange((first + rows.start) * width, (first + rows.stop) * width, dtype=np.uint64)
-        mixed += positions * np.uint64(0x9E3779B97F4A7C15)
+    count, width, thin = values.shape[0], math.prod(values.shape[1:]), is_sparse(values)
+    first, total = place(count, cluster)[0], 0
+    for rows in blocks(count, 1 << 12 if thin else max(1, (1 << 16) // width)):
+        if thin:
+            block = values[rows].tocoo()
+            cells, places = block.data, block.row.astype(np.int64) * width + block.col
+        else:
+            cells, places = values[rows].ravel(), np.arange((rows.stop - rows.start) * width)
+        mixed = np.where(np.isnan(cells), np.nan, cells.astype(np.float64)).view(np.uint64)
+        mixed += (places + (first + rows.start) * width).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for _ in range(2):
             mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
         total += int(mixed.sum())
     return sum(cluster.allgather(total)) % 2**64
 
 
-def _fingerprint(sets: Sequence[Dataset], schema: Schema, settings: Settings, cluster: Cluster) -> str:
+def _fingerprint(
+    sets: Sequence[Dataset], start: Ensemble, settings: Settings, functions: Functions, cluster: Cluster
+) -> str:
     digests = []
     for data in sets:
         sizes = None if data.bounds is None else np.diff(data.bounds)
-        arrays = data.features, data.labels, data.weights, sizes
+        scores = None if data.init_score is None else data.init_score.T
+        arrays = data.features, data.labels, data.weights, sizes, scores
         digests += [None if array is None else _digest(array, cluster) for array in arrays]
     decisive = asdict(settings) | {"n_estimators": None}  # a resumed run may go on for longer
-    return hashlib.sha256(json.dumps([digests, asdict(schema), decisive]).encode()).hexdigest()
+    return _hash(digests, to_text(start), decisive, functions.names())
+
+
+def _fingerprint_v1(sets: Sequence[Dataset], schema: Schema, settings: Settings, cluster: Cluster) -> str:
+    """Version 1 kept labels in float32, and had fewer settings, which must now be at their defaults."""
+    digests = []
+    for data in sets:
+        sizes = None if data.bounds is None else np.diff(data.bounds)
+        arrays = data.features, data.labels.astype(np.float32), data.weights, sizes
+        digests += [None if array is None else _digest(array, cluster) for array in arrays]
+        digests += [] if data.init_score is None else [0]
+    added = {name for name in _ADDED_SETTINGS if getattr(settings, name) == getattr(Settings, name)}
+    decisive = {name: value for name, value in asdict(settings).items() if name not in added}
+    return _hash(digests, dict(list(asdict(schema).items())[:7]), decisive | {"n_estimators": None})
+
+
+def _hash(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+class _Saved(NamedTuple):
+    version: int
+    fingerprint: str
+    ensemble: Ensemble
+    history: list[list[float]]
 
 
 class Checkpoint:
@@ -56,51 +90,60 @@ class Checkpoint:
         self._fingerprint = ""
         self._saved_at = time.monotonic()
 
-    def open(
-        self, sets: Sequence[Dataset], schema: Schema, settings: Settings, cluster: Cluster
-    ) -> tuple[list[Tree], list[list[float]]]:
-        """The trees and metrics so far, if an earlier run of the same job left any."""
-        self._fingerprint = _fingerprint(sets, schema, settings, cluster)
-        found = self._read(schema, len(sets) - 1) if cluster.is_root and self.path.exists() else ([], [])
-        trees, history = cluster.broadcast(found)
-        rounds = min(len(history), settings.n_estimators)
-        return trees[: rounds * len(trees) // max(len(history), 1)], history[:rounds]
+    def version_1_schema(self, cluster: Cluster) -> Schema | None:
+        """How the table was read for a checkpoint of version 1, which can only be resumed that way."""
+        saved = self._read(cluster)
+        return saved.ensemble.schema if saved and saved.version == 1 else None
 
-    def _read(self, schema: Schema, sets: int) -> tuple[list[Tree], list[list[float]]]:
-        damaged = InputError(f"{self.path} is not a whole checkpoint. Delete it to train from the start.")
-        try:
-            saved = json.loads(read_text(self.path))
-            if saved["kind"] != _KIND:
-                raise damaged
-            newer = saved["version"] > VERSION
-            if not newer and saved["checksum"] != _checksum(saved["model"], saved["history"]):
-                raise damaged
-            same_job = not newer and saved["fingerprint"] == self._fingerprint
-            if same_job:
-                ensemble = from_text(saved["model"], str(self.path))
-                history = np.array(saved["history"], np.float64)
-                history = history.reshape(len(ensemble.trees) // ensemble.outputs, sets)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise damaged from error
-        if newer:
-            raise InputError(f"{self.path} was written by a newer bitwright. Upgrade, or delete it.")
-        if not same_job or ensemble.schema != schema:
+    def open(
+        self,
+        sets: Sequence[Dataset],
+        start: Ensemble,
+        settings: Settings,
+        functions: Functions,
+        cluster: Cluster,
+    ) -> tuple[list[Tree], list[list[float]]]:
+        """The trees added to `start` and the metrics so far, if an earlier run of the same job left any."""
+        self._fingerprint = expected = _fingerprint(sets, start, settings, functions, cluster)
+        if (saved := self._read(cluster)) is None:
+            return [], []
+        if saved.version == 1 and not (start.trees or functions.names()):
+            expected = _fingerprint_v1(sets, start.schema, settings, cluster)
+        if saved.fingerprint != expected or saved.ensemble.schema != start.schema:
             raise InputError(
                 f"{self.path} is the checkpoint of a run with other data or settings. "
                 "Repeat that run's command to resume it, or delete the file to start afresh."
             )
-        return list(ensemble.trees), history.tolist()
+        rounds = min(len(saved.history), settings.n_estimators)
+        return list(saved.ensemble.trees[: rounds * start.outputs]), saved.history[:rounds]
+
+    def _read(self, cluster: Cluster) -> _Saved | None:
+        text = cluster.broadcast(read_text(self.path) if cluster.is_root and self.path.exists() else None)
+        if text is None:
+            return None
+        damaged = InputError(f"{self.path} is not a whole checkpoint. Delete it to train from the start.")
+        try:
+            saved = json.loads(text)
+            if saved["kind"] != _KIND:
+                raise damaged
+            if saved["version"] <= VERSION:
+                if saved["checksum"] != _hash(saved["model"], saved["history"]):
+                    raise damaged
+                ensemble = from_text(saved["model"], str(self.path))
+                history = np.array(saved["history"], np.float64)
+                if history.ndim != 2 or len(history) * ensemble.outputs != len(ensemble.trees):
+                    raise damaged
+                return _Saved(saved["version"], saved["fingerprint"], ensemble, history.tolist())
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise damaged from error
+        raise InputError(f"{self.path} was written by a newer bitwright. Upgrade, or delete it.")
 
     def save_if_due(self, ensemble: Ensemble, history: list[list[float]]) -> None:
         if time.monotonic() - self._saved_at < self._interval:
             return
         model = to_text(ensemble)
         head = {"kind": _KIND, "version": VERSION, "fingerprint": self._fingerprint}
-        body = {"checksum": _checksum(model, history), "history": history, "model": model}
+        body = {"checksum": _hash(model, history), "history": history, "model": model}
         with atomic_write(self.path) as file:
             file.write(json.dumps(head | body).encode())
         self._saved_at = time.monotonic()
-
-
-def _checksum(model: str, history: list[list[float]]) -> str:
-    return hashlib.sha256(json.dumps([model, history]).encode()).hexdigest()

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from bitwright.boost.matrices import Matrix
 from bitwright.boost.native import Array
 from bitwright.cluster import Cluster
 
@@ -19,12 +20,13 @@ class RowValues(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Rows that follow those of the rank before. Labels and weights are float32."""
+    """Rows that follow those of the rank before. Weights are float32, as are classes and grades."""
 
-    features: Array  # (row, feature)
+    features: Matrix  # (row, feature)
     labels: Array  # (row)
     weights: Array | None = None  # (row)
     bounds: Array | None = None  # (query + 1): where each query's rows start, and where the last ends
+    init_score: Array | None = None  # (output, row)
 
 
 def blocks(count: int, size: int = BLOCK) -> list[slice]:

@@ -1,27 +1,42 @@
 """scikit-learn's interface to the learner, with LightGBM's parameter names."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal, Self
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
+from bitwright.boost.categories import as_label, check_spellings, total_counts, warn
 from bitwright.boost.checkpoint import Checkpoint
+from bitwright.boost.custom import Functions
 from bitwright.boost.dataset import Dataset, blocks
-from bitwright.boost.frames import Levels, as_label, encode, find_levels, is_frame, positions
+from bitwright.boost.frames import describe, encode_array, encode_frame, is_frame, positions
+from bitwright.boost.matrices import Matrix
 from bitwright.boost.metrics import evaluate
-from bitwright.boost.model import Model
+from bitwright.boost.model import Model, ensemble_of
 from bitwright.boost.native import Array
-from bitwright.boost.objectives import MAX_CLASSES, check_labels
-from bitwright.boost.settings import Parameters, Settings, objective_name
-from bitwright.boost.training import Execution, train
-from bitwright.boost.trees import Schema
-from bitwright.cluster import SOLO, Cluster, world
+from bitwright.boost.objectives import MAX_CLASSES, check_labels, label_type
+from bitwright.boost.settings import REGRESSIONS, Parameters, Settings, objective_name
+from bitwright.boost.training import Execution, Problem, Watcher, train
+from bitwright.boost.trees import Ensemble, Schema
+from bitwright.cluster import SOLO, Cluster, training_world
 from bitwright.errors import InputError
 from bitwright.files import PathLike, check_writable
+
+
+class _Rows(NamedTuple):
+    """A training or validation set, as the user gave it."""
+
+    X: Any
+    y: Any
+    weights: Any
+    init_score: Any
+    group: Any = None
 
 
 def _weights(values: Any, count: int) -> Array | None:
@@ -43,6 +58,22 @@ def _labels(y: Any, count: int, warn: bool = False) -> Array:
     return labels
 
 
+def _array_rules(cluster: Cluster) -> dict[str, Any]:
+    rows = int(cluster.size == 1)
+    return {
+        "dtype": "numeric",
+        "accept_sparse": "csr",
+        "ensure_all_finite": False,
+        "ensure_min_samples": rows,
+    }
+
+
+def _matrix(X: Any, schema: Schema, cluster: Cluster) -> Matrix:
+    if is_frame(X):
+        return check_array(encode_frame(X, schema, cluster), **_array_rules(cluster))
+    return encode_array(X, schema, cluster)
+
+
 def _bounds(group: Any, count: int) -> Array:
     sizes = np.asarray([count] * (count > 0) if group is None else group, np.float64)
     if sizes.ndim != 1 or sizes.sum() != count or (sizes < 1).any() or (sizes % 1).any():
@@ -50,20 +81,58 @@ def _bounds(group: Any, count: int) -> Array:
     return np.concatenate([[0], sizes.cumsum()]).astype(np.int64)
 
 
+def _init_score(values: Any, count: int, outputs: int) -> Array | None:
+    """(output, row). A flat array goes class by class, as in LightGBM."""
+    if values is None:
+        return None
+    scores = np.asarray(values)
+    fits = scores.shape in ((count, outputs), (count * outputs,)) and scores.dtype.kind in "biuf"
+    if not (fits and np.isfinite(scores).all()):
+        raise InputError(
+            f"init_score must be finite numbers of shape {(count, outputs)[: 1 + (outputs > 1)]}."
+        )
+    return np.array(scores.T.reshape(outputs, count), np.float64, order="C")
+
+
+def _validation_sets(pairs: Any, *extras: Any) -> list[_Rows]:
+    pairs = [pairs] if isinstance(pairs, tuple) and not isinstance(pairs[0], tuple) else list(pairs or ())
+    lists = [[None] * len(pairs) if each is None else list(each) for each in extras]
+    if any(len(pair) != 2 for pair in pairs) or any(len(each) != len(pairs) for each in lists):
+        raise InputError(
+            "eval_set must be a list of (X, y), and its weights, scores and groups lists of the same length."
+        )
+    return [_Rows(*pair, *rest) for pair, *rest in zip(pairs, *lists, strict=True)]
+
+
+def _columns(names: Sequence[str], count: int) -> list[tuple[str, str]]:
+    """The validation set and the metric of each of `count` values in a row of the history."""
+    return [(f"valid_{index // len(names)}", names[index % len(names)]) for index in range(count)]
+
+
+def _printer(period: int) -> Watcher:
+    def show(done: int, names: Sequence[str], values: Sequence[float]) -> None:
+        if done % period == 0:
+            pairs = zip(_columns(names, len(values)), values, strict=True)
+            print(f"[{done}]", *(f"{own}'s {name}: {value:g}" for (own, name), value in pairs), sep="\t")
+
+    return show
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
     _objectives: ClassVar[tuple[str, ...]]
 
-    metric: str | None = None
+    metric: Any = None
     early_stopping_rounds: int | None = None
     importance_type: Literal["split", "gain"] = "split"
     random_state: Any = None
     n_jobs: int | None = None
     distributed: bool = False
+    verbose: int = 0
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.target_tags.required = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -74,9 +143,9 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
         check_is_fitted(self)
         return self.booster_.feature_importance(self.importance_type)
 
-    def _settings(self, objective: str, metric: str | None, cluster: Cluster) -> Settings:
+    def _settings(self, objective: str, metric: Any, cluster: Cluster) -> Settings:
         given = {each.name: getattr(self, each.name, None) for each in fields(Settings)}
-        given |= {"objective": objective, "metric": metric or self.metric}
+        given |= {"objective": objective, "metric": metric}
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             given["random_state"] = cluster.broadcast(int.from_bytes(self.random_state.bytes(4)))
         settings = Settings(**{name: value for name, value in given.items() if value is not None})
@@ -86,126 +155,145 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
             )
         return settings
 
-    def _matrix(self, X: Any, levels: Levels, reset: bool = False, min_rows: int = 1) -> Array:
-        options = {"dtype": "numeric", "ensure_all_finite": False, "ensure_min_samples": min_rows}
-        if is_frame(X):
-            validate_data(self, X, reset=reset, skip_check_array=True)
-            return np.asarray(check_array(encode(X, levels), **options))
-        return np.asarray(validate_data(self, X, reset=reset, **options))
+    def _checked(self, X: Any, reset: bool, cluster: Cluster) -> Any:
+        """A frame as it is, and anything else as a matrix."""
+        return validate_data(self, X, reset=reset, skip_check_array=is_frame(X), **_array_rules(cluster))
+
+    def _named_objective(self) -> str | None:
+        return None if self.objective is None or callable(self.objective) else objective_name(self.objective)
 
     def _learn_labels(self, y: Array, cluster: Cluster) -> str:
         """Look at the training labels, and return the objective."""
-        return objective_name(self.objective or self._objectives[0])
+        return self._named_objective() or self._objectives[0]
 
-    def _dataset(self, X: Array, y: Array, weights: Array | None, group: Any, objective: str) -> Dataset:
+    def _targets(self, y: Array, objective: str) -> Array:
         try:
+            if y.dtype.kind in "mM":
+                raise TypeError(f"they are {y.dtype}")
             numbers = y if y.dtype.kind in "biuf" else y.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"{objective} needs numbers as labels: {error}.") from error
         check_labels(numbers, objective, lambda row: f"y[{row}]")
-        bounds = _bounds(group, len(y)) if objective == "lambdarank" else None
-        return Dataset(X, np.require(numbers, np.float32, ["C", "W", "A", "E"]), weights, bounds)
+        return np.require(numbers, label_type(objective), ["C", "W", "A", "E"])
+
+    def _dataset(self, rows: _Rows, schema: Schema, objective: str, cluster: Cluster) -> Dataset:
+        count, outputs = len(rows.y), len(schema.classes) if objective == "multiclass" else 1
+        return Dataset(
+            _matrix(rows.X, schema, cluster),
+            self._targets(rows.y, objective),
+            _weights(rows.weights, count),
+            _bounds(rows.group, count) if objective == "lambdarank" else None,
+            _init_score(rows.init_score, count, outputs),
+        )
+
+    def _problem(
+        self, sets: list[_Rows], categorical: Any, metric: Any, earlier: Ensemble | None, how: Execution
+    ) -> Problem:
+        cluster = how.cluster
+        if self._named_objective() not in (None, *self._objectives):
+            raise InputError(f"{type(self).__name__} takes the objectives {', '.join(self._objectives)}.")
+        for index, rows in enumerate(sets):
+            X = self._checked(rows.X, index == 0, cluster)
+            if rows.y is None:
+                raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+            sets[index] = rows._replace(X=X, y=_labels(rows.y, X.shape[0], warn=True))
+        metrics = list(metric) if isinstance(metric, list | tuple) else [] if metric is None else [metric]
+        names = [each for each in metrics if not callable(each)]
+        objective = self._learn_labels(sets[0].y, cluster)
+        settings = self._settings(objective, names[0] if len(names) == 1 else names, cluster)
+        older = how.checkpoint.version_1_schema(cluster) if how.checkpoint else None
+        basis = earlier.schema if earlier else older
+        if basis and len(basis.names) != self.n_features_in_:
+            basis = None  # training refuses it
+        schema = describe(sets[0].X, self._schema(categorical), basis, cluster)
+        data, *validation = (self._dataset(rows, schema, objective, cluster) for rows in sets)
+        own = Functions(
+            self.objective if callable(self.objective) else None, tuple(filter(callable, metrics))
+        )
+        return Problem(self._reweigh(data, cluster), validation, schema, settings, earlier, own)
 
     def _fit(
-        self,
-        sets: list[tuple[Any, Any, Any, Any]],
-        categorical: Any,
-        metric: str | None,
-        checkpoint: PathLike | None,
+        self, sets: list[_Rows], categorical: Any, metric: Any, init_model: Any, checkpoint: PathLike | None
     ) -> Self:
-        """Train on the first of `sets`, each of which is features, labels, weights and groups."""
-        cluster = world() if self.distributed else SOLO
-        self.__dict__.pop("booster_", None)
+        """Train on the first of `sets`."""
+        cluster = training_world() if self.distributed else SOLO
         with cluster.guard(exit_others=False):
-            if self.objective is not None and objective_name(self.objective) not in self._objectives:
-                raise InputError(f"{type(self).__name__} takes the objectives {', '.join(self._objectives)}.")
+            earlier = None if init_model is None else ensemble_of(init_model)
+            self.__dict__.pop("booster_", None)
             if checkpoint is not None and cluster.is_root:
                 check_writable(checkpoint)
-            levels, datasets = find_levels(sets[0][0], cluster), []
-            for index, (X, y, weights, group) in enumerate(sets):
-                matrix = self._matrix(X, levels, index == 0, int(cluster.size == 1))
-                if y is None:
-                    raise InputError(
-                        f"{type(self).__name__} requires y to be passed, but the target y is None."
-                    )
-                y = _labels(y, len(matrix), warn=True)
-                if index == 0:
-                    settings = self._settings(self._learn_labels(y, cluster), metric, cluster)
-                datasets.append(
-                    self._dataset(matrix, y, _weights(weights, len(y)), group, settings.objective)
-                )
-            schema = self._schema(levels, categorical)
-            how = Execution(self.n_jobs, cluster, None if checkpoint is None else Checkpoint(checkpoint))
-            result = train(self._reweigh(datasets[0], cluster), datasets[1:], schema, settings, how)
+            if not isinstance(self.verbose, Integral):
+                raise InputError(f"verbose is {self.verbose!r}. Give a whole number of rounds.")
+            watcher = _printer(self.verbose) if self.verbose > 0 and cluster.is_root else None
+            how = Execution(
+                self.n_jobs, cluster, None if checkpoint is None else Checkpoint(checkpoint), watcher
+            )
+            result = train(self._problem(sets, categorical, metric or self.metric, earlier, how), how)
             if how.checkpoint and cluster.is_root:
                 how.checkpoint.path.unlink(missing_ok=True)
-        self._levels = levels
-        self.booster_ = Model(result.ensemble)
-        self.objective_ = settings.objective
+        self.booster_: Model = Model(result.ensemble)
+        self.objective_ = self.objective if callable(self.objective) else result.ensemble.objective
         self.n_iter_ = self.n_estimators_ = self.best_iteration_ = self.booster_.rounds
-        columns = enumerate(zip(*result.history, strict=True))
-        self.evals_result_ = {f"valid_{index}": {result.metric: list(values)} for index, values in columns}
+        self.evals_result_: dict[str, dict[str, list[float]]] = {}
+        for index, (own, name) in enumerate(_columns(result.metrics, len(result.history[0]))):
+            self.evals_result_.setdefault(own, {})[name] = [row[index] for row in result.history]
         return self
 
     def _reweigh(self, data: Dataset, cluster: Cluster) -> Dataset:
         return data
 
-    def _schema(self, levels: Levels, categorical: Any) -> Schema:
+    def _schema(self, categorical: Any) -> Schema:
         named = hasattr(self, "feature_names_in_")
         names = tuple(
             self.feature_names_in_ if named else (f"Column_{i}" for i in range(self.n_features_in_))
         )
         chosen = (
-            set() if isinstance(categorical, str) and categorical == "auto" else positions(categorical, names)
+            () if isinstance(categorical, str) and categorical == "auto" else positions(categorical, names)
         )
-        chosen |= {position for position, _ in levels}
-        classes = tuple(map(as_label, getattr(self, "classes_", ())))
-        return Schema(names, tuple(sorted(chosen)), levels, classes, named)
+        return Schema(names, chosen, classes=tuple(map(as_label, getattr(self, "classes_", ()))), named=named)
 
-    def _scores(self, X: Any, raw_score: bool, num_iteration: int | None) -> Array:
+    def _scores(self, X: Any, raw_score: bool, num_iteration: int | None, pred_contrib: bool = False) -> Any:
         check_is_fitted(self)
-        return self.booster_.predict(self._matrix(X, self._levels), raw_score, num_iteration, self.n_jobs)
+        matrix = _matrix(self._checked(X, False, SOLO), ensemble_of(self.booster_).schema, SOLO)
+        return self.booster_._predict(matrix, raw_score, num_iteration, self.n_jobs, pred_contrib)
 
     def fit(
         self,
         X: Any,
         y: Any,
         sample_weight: Any = None,
+        init_score: Any = None,
         *,
         eval_set: Sequence[tuple[Any, Any]] | None = None,
         eval_sample_weight: Sequence[Any] | None = None,
-        eval_metric: str | None = None,
+        eval_init_score: Sequence[Any] | None = None,
+        eval_metric: Any = None,
         categorical_feature: Sequence[int | str] | Literal["auto"] = "auto",
+        init_model: Any = None,
         checkpoint: PathLike | None = None,
     ) -> Self:
         """Train on `X` (row, feature) and `y` (row).
 
         Early stopping watches the last of `eval_set`. A run resumes from its `checkpoint`.
         """
-        sets = [(X, y, sample_weight, None), *_validation_sets(eval_set, eval_sample_weight, None)]
-        return self._fit(sets, categorical_feature, eval_metric, checkpoint)
+        held = _validation_sets(eval_set, eval_sample_weight, eval_init_score)
+        sets = [_Rows(X, y, sample_weight, init_score), *held]
+        return self._fit(sets, categorical_feature, eval_metric, init_model, checkpoint)
 
-    def predict(self, X: Any, raw_score: bool = False, num_iteration: int | None = None) -> Array:
-        return self._scores(X, raw_score, num_iteration)
-
-
-def _validation_sets(pairs: Any, weights: Any, groups: Any) -> list[tuple[Any, Any, Any, Any]]:
-    pairs = [pairs] if isinstance(pairs, tuple) and not isinstance(pairs[0], tuple) else list(pairs or ())
-    extras = [[None] * len(pairs) if each is None else list(each) for each in (weights, groups)]
-    if any(len(pair) != 2 for pair in pairs) or any(len(each) != len(pairs) for each in extras):
-        raise InputError(
-            "eval_set must be a list of (X, y), and its weights and groups lists of the same length."
-        )
-    return [(X, y, weight, group) for (X, y), weight, group in zip(pairs, *extras, strict=True)]
+    def predict(
+        self, X: Any, raw_score: bool = False, num_iteration: int | None = None, *, pred_contrib: bool = False
+    ) -> Any:
+        return self._scores(X, raw_score, num_iteration, pred_contrib)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """Boosted trees for `regression` (squared error), `poisson` or `tweedie`."""
+    """Boosted trees for a quantity: by squared error, `l1`, `huber`, `quantile`, `poisson` or `tweedie`."""
 
     __module__ = "bitwright.boost"
-    _objectives = ("regression", "poisson", "tweedie")
+    _objectives = REGRESSIONS
 
+    alpha: float = Settings.alpha
     tweedie_variance_power: float = Settings.tweedie_variance_power
 
 
@@ -230,18 +318,20 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         if not 2 <= self.n_classes_ <= MAX_CLASSES:
             found = "one class" if self.n_classes_ == 1 else f"{self.n_classes_:,} classes"
             raise InputError(f"y holds {found}. A classifier needs from 2 to {MAX_CLASSES:,}.")
-        objective = objective_name(self.objective or self._objectives[self.n_classes_ > 2])
+        if isinstance(self.classes_[0], str):
+            check_spellings("y", total_counts(Counter(y.tolist()), cluster), cluster)
+        objective = self._named_objective() or self._objectives[self.n_classes_ > 2]
         if objective == "binary" and self.n_classes_ > 2:
             raise InputError(f"y holds {self.n_classes_} classes, which is not binary. Use 'multiclass'.")
         return objective
 
-    def _dataset(self, X: Array, y: Array, weights: Array | None, group: Any, objective: str) -> Dataset:
+    def _targets(self, y: Array, objective: str) -> Array:
         codes = np.empty(len(y), np.float32)
         for rows in blocks(len(y)):
             if not (known := np.isin(y[rows], self.classes_)).all():
                 raise InputError(f"eval_set holds the class {y[rows][~known][0]!r}, and y does not. Drop it.")
             codes[rows] = np.searchsorted(self.classes_, y[rows])
-        return Dataset(X, codes, weights)
+        return codes
 
     def _reweigh(self, data: Dataset, cluster: Cluster) -> Dataset:
         if self.class_weight is None:
@@ -257,20 +347,27 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
                 f"class_weight is {self.class_weight!r}. Give 'balanced', or a dict of y's classes."
             )
         weights = factors[codes] if data.weights is None else factors[codes] * data.weights
-        return Dataset(data.features, data.labels, _weights(weights, len(codes)))
+        return replace(data, weights=_weights(weights, len(codes)))
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: Any) -> Any:
         """Raw scores: for two classes the log odds of the second, and otherwise one for each class."""
         scores = self._scores(X, True, None)
         return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
 
-    def predict_proba(self, X: Any, num_iteration: int | None = None) -> Array:
-        chances = self._scores(X, False, num_iteration)
+    def predict_proba(self, X: Any, num_iteration: int | None = None, *, pred_contrib: bool = False) -> Any:
+        chances = self._scores(X, False, num_iteration, pred_contrib)
+        if pred_contrib:
+            return chances
+        if self.booster_.objective == "custom":
+            warn("These are raw scores: only the objective function knows how they become probabilities.")
+            return chances
         return np.stack([1 - chances, chances], axis=1) if chances.ndim == 1 else chances
 
-    def predict(self, X: Any, raw_score: bool = False, num_iteration: int | None = None) -> Array:
-        scores = self._scores(X, True, num_iteration)
-        if raw_score:
+    def predict(
+        self, X: Any, raw_score: bool = False, num_iteration: int | None = None, *, pred_contrib: bool = False
+    ) -> Any:
+        scores = self._scores(X, True, num_iteration, pred_contrib)
+        if raw_score or pred_contrib:
             return scores
         return np.asarray(
             self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)]
@@ -297,13 +394,16 @@ class Ranker(_Estimator):
         X: Any,
         y: Any,
         sample_weight: Any = None,
+        init_score: Any = None,
         *,
         group: Any = None,
         eval_set: Sequence[tuple[Any, Any]] | None = None,
         eval_sample_weight: Sequence[Any] | None = None,
+        eval_init_score: Sequence[Any] | None = None,
         eval_group: Sequence[Any] | None = None,
-        eval_metric: str | None = None,
+        eval_metric: Any = None,
         categorical_feature: Sequence[int | str] | Literal["auto"] = "auto",
+        init_model: Any = None,
         checkpoint: PathLike | None = None,
     ) -> Self:
         """Train. `group` lists each query's number of rows; without it, all the rows are one query."""
@@ -311,11 +411,13 @@ class Ranker(_Estimator):
             raise InputError("A distributed Ranker needs group, since a query must stay on one rank.")
         if group is not None and eval_set and eval_group is None:
             raise InputError("eval_set needs eval_group: a list with each set's query sizes.")
-        sets = [(X, y, sample_weight, group), *_validation_sets(eval_set, eval_sample_weight, eval_group)]
-        return self._fit(sets, categorical_feature, eval_metric, checkpoint)
+        held = _validation_sets(eval_set, eval_sample_weight, eval_init_score, eval_group)
+        sets = [_Rows(X, y, sample_weight, init_score, group), *held]
+        return self._fit(sets, categorical_feature, eval_metric, init_model, checkpoint)
 
     def score(self, X: Any, y: Any, group: Any = None) -> float:
         """The mean over queries of NDCG at `eval_at`."""
-        scores = self.predict(X).astype(np.float32)
-        data = self._dataset(scores[:, None], _labels(y, len(scores)), None, group, "lambdarank")
-        return evaluate(scores[None], data, Settings("lambdarank", eval_at=self.eval_at), SOLO)
+        scores = self.predict(X)
+        labels = self._targets(_labels(y, len(scores)), "lambdarank")
+        data = Dataset(scores[:, None], labels, bounds=_bounds(group, len(scores)))
+        return evaluate("ndcg", scores[None], data, Settings("lambdarank", eval_at=self.eval_at), SOLO)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitwright.boost.histograms import LOW, accumulate, flush
+from bitwright.boost.binned import Binned
+from bitwright.boost.histograms import LOW, accumulate, accumulate_excess, accumulate_lists, fill_zeros, flush
 from bitwright.boost.native import (
     Array,
     atomic_add,
@@ -20,8 +21,8 @@ from bitwright.boost.native import (
     record,
     yield_processor,
 )
-from bitwright.boost.rows import partition
-from bitwright.boost.splitting import split_categories, split_numbers
+from bitwright.boost.rows import divide
+from bitwright.boost.splitting import output, split_categories, split_numbers
 
 # The steps, in their usual order. The leader returns at the two that sum over ranks, and at the end.
 START, HISTOGRAM, MERGE, SUM_HISTOGRAM, SEARCH, PARTITION, SUM_COUNT, FINISHED = range(8)
@@ -30,32 +31,36 @@ CLAIMED, OFFERED, DONE, DISMISSED = range(0, 64, 16)
 # Chosen by hand: the rows that repay merging one more histogram, and the idle turns before a thread yields.
 _ROWS_PER_PART, _SPINS = 1024, 2000
 
-LEAF = record("rows total tally least depth slot parent feature cut missing_left left", "gain")
-"""`total` and `left` are packed sums. `tally` and `least` are the leaf's size and a child's minimum."""
+LEAF = record("rows codes tally least depth slot parent feature cut missing_left", "grad hess low high gain")
+"""`codes` is the sum of the hessian codes. `tally` and `least` are the leaf's size and a child's minimum.
+`low` and `high` bound its value."""
 NODE = record("leaf feature cut missing_left left right", "gain")
 """A child is a node's index, or the complement of a leaf's."""
 PLAN = record(
-    "step first_ticket leaves leaf sibling counting slot parts blocks left_rows shard_rows capacity solo"
+    "step first_ticket leaves leaf sibling counting slot parts blocks left_rows shard_rows capacity solo "
+    "planes"
 )
-"""`leaf` gets a histogram, in `slot`, and `sibling` (or -1) gets one by subtraction."""
+"""`leaf` gets a histogram, in `slot`, and `sibling` (or -1) gets one by subtraction.
+A histogram has one plane, of codes, or with outliers two more, of their excess."""
 
 
 class Workspace(NamedTuple):
     table: Array  # (group, row, feature in the group)
-    columns: Array  # (feature, row)
-    offsets: Array  # (feature + 1)
+    binned: Binned
     categorical: Array  # (feature)
+    directions: Array  # (feature): its monotone constraint
     sampled: Array  # (feature): whether this tree may use it
-    entries: Array  # (row)
-    spans: Array  # (shard, leaf, begin and end)
-    middles: Array  # (shard): where the last partition divided the span
-    histograms: Array  # (slot, bin); the last slot is for exact counts
+    entries: Array  # (all rows or outliers, row)
+    spans: Array  # (all rows or outliers, shard, leaf, begin and end)
+    middles: Array  # (all rows or outliers, shard): where the last partition divided the span
+    excess: Array  # (shard, gradient or hessian, place)
+    histograms: Array  # (plane, slot, bin); the last slot is for exact counts
     partial: Array  # (part, bin)
     narrow: Array  # (thread, bin)
-    scratch: Array  # (thread, row in a shard)
-    keys: Array  # (thread, bin of a feature)
+    scratch: Array  # (thread, entry)
+    sums: Array  # (thread, 4, bin of a feature): what `splitting` reads, and its keys
     found: Array  # (leaf or sibling, feature)
-    found_masks: Array  # (leaf or sibling, feature, bin)
+    found_masks: Array  # (leaf or sibling, bin)
     leaves: Array
     leaf_masks: Array
     nodes: Array
@@ -66,19 +71,21 @@ class Workspace(NamedTuple):
 
 
 @helper
-def _build_histogram(space: Workspace, plan: Any, task: int, thread: int) -> None:
-    """One group of features, over every `parts`-th shard."""
-    group, part = task // plan.parts, task % plan.parts
-    width = space.table.shape[2]
-    offsets = space.offsets[group * width : (group + 1) * width + 1]
-    wide = space.partial[part] if part else space.histograms[plan.slot]
-    own, narrow, room = wide[offsets[0] : offsets[-1]], space.narrow[thread], plan.capacity
-    for index in range(own.size):
-        own[index] = 0
-    for shard in range(part, space.spans.shape[0], plan.parts):
+def _clear(words: Array) -> None:
+    for index in range(words.size):
+        words[index] = 0
+
+
+@helper
+def _build_group(space: Workspace, plan: Any, group: int, part: int, wide: Array, narrow: Array) -> None:
+    """One group of narrow features, over every `parts`-th shard."""
+    width, room = space.table.shape[2], plan.capacity
+    offsets = space.binned.offsets[group * width : min((group + 1) * width, len(space.binned.columns)) + 1]
+    _clear(wide[offsets[0] : offsets[-1]])
+    for shard in range(part, space.spans.shape[1], plan.parts):
         start = shard * plan.shard_rows
-        begin, end = space.spans[shard, plan.leaf, 0], space.spans[shard, plan.leaf, 1]
-        entries = space.entries[start : start + end]
+        begin, end = space.spans[0, shard, plan.leaf, 0], space.spans[0, shard, plan.leaf, 1]
+        entries = space.entries[0, start : start + end]
         while begin < end:
             if room == 0:
                 flush(narrow, offsets, wide)
@@ -93,33 +100,74 @@ def _build_histogram(space: Workspace, plan: Any, task: int, thread: int) -> Non
 
 
 @helper
+def _build_histogram(space: Workspace, plan: Any, task: int, thread: int) -> None:
+    """The tasks are each plane of excess, then each part of each group, and of the listed features."""
+    binned, total, planes = space.binned, 0, 1 if plan.counting else plan.planes
+    plane = task + 1 if task + 1 < planes else 0
+    group, part = (-1, 0) if plane else divmod(task + 1 - planes, plan.parts)
+    wide = space.partial[part] if part else space.histograms[plane, plan.slot]
+    if 0 <= group < len(space.table):
+        _build_group(space, plan, group, part, wide, space.narrow[thread])
+        return
+    _clear(wide[0 if plane else binned.offsets[len(binned.columns)] :])
+    for shard in range(part, space.spans.shape[1], 1 if plane else plan.parts):
+        start, span = shard * plan.shard_rows, space.spans[min(plane, 1), shard, plan.leaf]
+        entries = space.entries[min(plane, 1), start + span[0] : start + span[1]]
+        if plane:
+            total += accumulate_excess(
+                entries, space.excess[shard, plane - 1], space.table, binned, start, wide
+            )
+        else:
+            total += accumulate_lists(entries, binned, start, plan.counting != 0, wide)
+    fill_zeros(binned, total, wide)
+
+
+@helper
+def _unpack(space: Workspace, plan: Any, slot: int, feature: Any, thread: Any) -> Any:
+    """One feature's bins, as `splitting` reads them."""
+    begin, end = space.binned.offsets[feature], space.binned.offsets[feature + 1]
+    words, sums = space.histograms[0, slot, begin:end], space.sums[thread]
+    grads, hessians, tallies = sums[0, : words.size], sums[1, : words.size], sums[2, : words.size]
+    for index in range(words.size):
+        grads[index] = np.int32(words[index] >> 32)
+        hessians[index] = tallies[index] = np.int32(words[index] & LOW)
+    for plane in range(1, plan.planes):
+        excess, own = space.histograms[plane, slot, begin:end], sums[plane - 1]
+        for index in range(words.size):
+            own[index] += excess[index]
+    return grads, hessians, tallies
+
+
+@helper
 def _search(space: Workspace, plan: Any, feature: int, thread: int) -> None:
-    begin, end, rules = space.offsets[feature], space.offsets[feature + 1], space.rules[0]
-    built = space.histograms[plan.slot, begin:end]
+    begin, end, rules = space.binned.offsets[feature], space.binned.offsets[feature + 1], space.rules[0]
     for side in range(1 + (plan.sibling >= 0)):
         leaf, split = space.leaves[plan.sibling if side else plan.leaf], space.found[side, feature]
         split.gain = 0.0
         if leaf.least == 0 or not space.sampled[feature]:
             continue
-        sums = space.histograms[leaf.slot, begin:end]
-        if side:
-            for index in range(sums.size):
-                sums[index] -= built[index]
-        tallies = built if plan.counting else sums
-        if space.categorical[feature]:
-            mask = space.found_masks[side, feature]
-            split_categories(
-                sums, tallies, leaf, rules, split, mask, space.scratch[thread], space.keys[thread]
+        for plane in range(plan.planes if side else 0):
+            words, built = (
+                space.histograms[plane, leaf.slot, begin:end],
+                space.histograms[plane, plan.slot, begin:end],
             )
+            for index in range(words.size):
+                words[index] -= built[index]
+        sums = _unpack(space, plan, leaf.slot, feature, thread)
+        for index in range(end - begin if plan.counting else 0):
+            sums[2][index] = space.histograms[0, plan.slot, begin + index]
+        if space.categorical[feature]:
+            mask, keys = space.found_masks[side, begin:end], space.sums[thread, 3]
+            split_categories(sums, leaf, rules, split, mask, space.scratch[thread], keys)
         else:
-            split_numbers(sums, tallies, leaf, rules, split)
+            split_numbers(sums, leaf, rules, space.directions[feature], split)
 
 
 @helper
 def _set_limits(leaf: Any, rules: Any, exact: int) -> None:
     """Say how small a child may be, in hessian codes or in rows. `least` is 0 if the leaf cannot split."""
     leaf.gain, leaf.least = 0.0, 0
-    leaf.tally = leaf.rows if exact else leaf.total & LOW
+    leaf.tally = leaf.rows if exact else leaf.codes
     if leaf.rows >= 2 * rules.min_rows and leaf.depth < rules.max_depth and leaf.tally > 0:
         leaf.least = max(1, np.int64(np.ceil((rules.min_rows - 0.5) * leaf.tally / leaf.rows)))
 
@@ -131,15 +179,36 @@ def _keep_best(space: Workspace, index: int, side: int) -> None:
         if space.found[side, feature].gain > leaf.gain:
             leaf.gain, leaf.feature = space.found[side, feature].gain, feature
     if leaf.gain > 0:
-        split, found = space.found[side, leaf.feature], space.found_masks[side, leaf.feature]
-        leaf.cut, leaf.missing_left, leaf.left = split.cut, split.missing_left, split.left
+        split, offsets = space.found[side, leaf.feature], space.binned.offsets
+        found = space.found_masks[side, offsets[leaf.feature] : offsets[leaf.feature + 1]]
+        leaf.cut, leaf.missing_left = split.cut, split.missing_left
         if space.categorical[leaf.feature]:
-            for slot in range(mask.size):
+            for slot in range(found.size):
                 mask[slot] = found[slot]
         else:
-            for slot in range(mask.size):
+            for slot in range(found.size):
                 mask[slot] = slot <= split.cut
-            mask[space.offsets[leaf.feature + 1] - space.offsets[leaf.feature] - 1] = split.missing_left
+            mask[found.size - 1] = split.missing_left
+
+
+@helper
+def _share_sums(space: Workspace, plan: Any, left: Any, right: Any) -> None:
+    """Give the children of the leaf `left` their sums, and their bounds: LightGBM's basic method."""
+    grads, hessians, codes = _unpack(space, plan, left.slot, left.feature, np.int64(0))
+    mask, rules = space.leaf_masks[plan.leaf], space.rules[0]
+    left.grad = left.hess = right.grad = right.hess = 0.0
+    left.codes = right.codes = 0
+    for slot in range(grads.size):
+        child = left if mask[slot] else right
+        child.grad += grads[slot]
+        child.hess += hessians[slot]
+        child.codes += np.int64(codes[slot])
+    right.low, right.high, direction = left.low, left.high, space.directions[left.feature]
+    if direction:
+        middle = output(left.grad, left.hess, left, rules.l1, rules.l2)[0] / 2
+        middle += output(right.grad, right.hess, right, rules.l1, rules.l2)[0] / 2
+        lower, upper = (left, right) if direction > 0 else (right, left)
+        lower.high = upper.low = middle
 
 
 @helper
@@ -157,12 +226,13 @@ def _commit(space: Workspace, plan: Any) -> None:
             parent.left = new - 1
         else:
             parent.right = new - 1
-    for shard in range(space.spans.shape[0]):
-        spans = space.spans[shard]
-        spans[new, 1] = spans[index, 1]
-        spans[new, 0] = spans[index, 1] = space.middles[shard]
-    right.rows, right.total = left.rows - plan.left_rows, left.total - left.left
-    left.rows, left.total = plan.left_rows, left.left
+    for kind in range(min(plan.planes, 2)):
+        for shard in range(space.spans.shape[1]):
+            spans = space.spans[kind, shard]
+            spans[new, 1] = spans[index, 1]
+            spans[new, 0] = spans[index, 1] = space.middles[kind, shard]
+    _share_sums(space, plan, left, right)
+    right.rows, left.rows = left.rows - plan.left_rows, plan.left_rows
     left.depth = right.depth = left.depth + 1
     left.parent = right.parent = new - 1
     _set_limits(left, space.rules[0], plan.counting)
@@ -177,7 +247,7 @@ def _commit(space: Workspace, plan: Any) -> None:
 def _advance(space: Workspace, plan: Any) -> int:
     """Take in the step that has ended, and move to the next. Returns that step's number of tasks."""
     step, rules, leaves = plan.step, space.rules[0], space.leaves
-    shards, groups = space.spans.shape[0], space.table.shape[0]
+    shards, groups = space.spans.shape[1], len(space.table) + (len(space.binned.columns) < space.sampled.size)
     if step == HISTOGRAM:
         plan.step = MERGE
         return int(plan.blocks if plan.parts > 1 else 0)
@@ -186,16 +256,18 @@ def _advance(space: Workspace, plan: Any) -> int:
         return 0
     if step == SUM_HISTOGRAM:
         if plan.leaves == 1 and not plan.counting:
-            leaves[0].total = 0
-            for index in range(space.offsets[1]):
-                leaves[0].total += space.histograms[0, index]
+            grads, hessians, codes = _unpack(space, plan, plan.slot, np.int64(0), np.int64(0))
+            for index in range(grads.size):
+                leaves[0].grad += grads[index]
+                leaves[0].hess += hessians[index]
+                leaves[0].codes += np.int64(codes[index])
             _set_limits(leaves[0], rules, plan.counting)
         plan.step = SEARCH
         return int(plan.blocks)
     if step == PARTITION:
         plan.step, plan.left_rows = SUM_COUNT, 0
         for shard in range(shards):
-            plan.left_rows += space.middles[shard] - space.spans[shard, plan.leaf, 0]
+            plan.left_rows += space.middles[0, shard] - space.spans[0, shard, plan.leaf, 0]
         return 0
     build = step == START
     if step == SUM_COUNT:
@@ -211,7 +283,7 @@ def _advance(space: Workspace, plan: Any) -> int:
     if build:
         plan.step = HISTOGRAM
         plan.parts = max(1, min(space.partial.shape[0], shards, leaves[plan.leaf].rows // _ROWS_PER_PART))
-        return int(groups * plan.parts)
+        return int(groups * plan.parts + (0 if plan.counting else plan.planes - 1))
     if step == SEARCH:
         for side in range(1 + (plan.sibling >= 0)):
             _keep_best(space, plan.sibling if side else plan.leaf, side)
@@ -228,28 +300,34 @@ def _perform(space: Workspace, plan: Any, task: int, thread: int) -> None:
     if plan.step == HISTOGRAM:
         _build_histogram(space, plan, task, thread)
     elif plan.step == PARTITION:
-        start = task * plan.shard_rows
-        begin, end = space.spans[task, plan.leaf, 0], space.spans[task, plan.leaf, 1]
-        entries, mask = space.entries[start + begin : start + end], space.leaf_masks[plan.leaf]
-        column = space.columns[space.leaves[plan.leaf].feature, start:]
-        space.middles[task] = begin + partition(entries, column, mask, space.scratch[thread])
+        start, feature, mask = (
+            task * plan.shard_rows,
+            space.leaves[plan.leaf].feature,
+            space.leaf_masks[plan.leaf],
+        )
+        for kind in range(min(plan.planes, 2)):
+            begin, end = space.spans[kind, task, plan.leaf, 0], space.spans[kind, task, plan.leaf, 1]
+            entries = space.entries[kind, start + begin : start + end]
+            space.middles[kind, task] = begin + divide(
+                entries, space.binned, start, feature, mask, space.scratch[thread]
+            )
     else:
-        width = space.columns.shape[0]
+        width = space.sampled.size
         first, last = width * task // plan.blocks, width * (task + 1) // plan.blocks
         if plan.step == SEARCH:
             for feature in range(first, last):
                 _search(space, plan, feature, thread)
         else:
-            begin, end = space.offsets[first], space.offsets[last]
+            begin, end = space.binned.offsets[first], space.binned.offsets[last]
             for part in range(1, plan.parts):
-                sums, more = space.histograms[plan.slot, begin:end], space.partial[part, begin:end]
+                sums, more = space.histograms[0, plan.slot, begin:end], space.partial[part, begin:end]
                 for index in range(sums.size):
                     sums[index] += more[index]
 
 
 @kernel
-def run(space: Workspace, thread: int) -> None:
-    """Thread 0 leads until it needs Python. The others serve until they are dismissed."""
+def run(space: Workspace, thread: int) -> int:
+    """Thread 0 leads until it needs Python, and returns the step. The others serve until dismissed."""
     plan, tickets, idle = space.plan[0], space.tickets, 0
     while not atomic_load(tickets, DISMISSED):
         ticket, offered = atomic_load(tickets, CLAIMED), atomic_load(tickets, OFFERED)
@@ -262,10 +340,11 @@ def run(space: Workspace, thread: int) -> None:
             tasks = _advance(space, plan)
             summing = plan.step == SUM_COUNT or plan.step == SUM_HISTOGRAM
             if plan.step == FINISHED or (summing and not plan.solo):
-                return
+                break
             plan.first_ticket = offered
             atomic_add(tickets, OFFERED, tasks)
         else:
             idle += 1
             if idle > _SPINS:
                 yield_processor()
+    return int(plan.step)

@@ -2,7 +2,7 @@
 
 import csv
 import io
-import warnings
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,22 +11,25 @@ from typing import Any
 import numpy as np
 
 from bitwright.boost import table_rows as tables
+from bitwright.boost.categories import literal_features, warn
 from bitwright.boost.checkpoint import Checkpoint
-from bitwright.boost.dataset import Dataset, place
-from bitwright.boost.metrics import metric_name
-from bitwright.boost.model import Model
+from bitwright.boost.dataset import place
+from bitwright.boost.metrics import metric_names
+from bitwright.boost.model import Model, ensemble_of
 from bitwright.boost.native import Array
 from bitwright.boost.objectives import MAX_CLASSES
 from bitwright.boost.settings import Settings
-from bitwright.boost.text_format import from_text, read_text
 from bitwright.boost.threads import count_threads
-from bitwright.boost.training import Execution, Training, Watcher, train
+from bitwright.boost.training import Execution, Problem, Training, Watcher, train
 from bitwright.boost.trees import Label, Schema
-from bitwright.cluster import Cluster, world
-from bitwright.errors import BitwrightWarning, InputError
+from bitwright.cluster import Cluster, training_world, world
+from bitwright.errors import InputError
 from bitwright.files import atomic_write, check_apart, check_writable
 from bitwright.tables.formats import open_table
 from bitwright.tables.table import Table
+
+_PLAIN_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+_MOST_CODES = 100  # by hand: a label with more values like 007 is taken for a quantity
 
 
 @dataclass(frozen=True)
@@ -80,19 +83,32 @@ def _check(job: TrainingJob, cluster: Cluster) -> None:
         check_apart(outputs, inputs)
 
 
-def _open(path: Path, header: bool | None, expect: Sequence[str], encoding: str | None) -> Table:
-    table = open_table(path, header, expect, encoding)
-    for note in table.notes if world().is_root else ():
-        warnings.warn(note, BitwrightWarning, stacklevel=2)
+def _open(
+    path: Path, header: bool | None, expect: Sequence[str], encoding: str | None, keep_empty: bool = False
+) -> Table:
+    table = open_table(path, header, expect, encoding, keep_empty)
+    for note in table.notes:
+        warn(note, world())
     return table
 
 
-def _roles(table: Table, job: TrainingJob) -> tables.Roles:
+def _roles(table: Table, job: TrainingJob, keep_index: bool) -> tables.Roles:
     label = table.column(job.label)
     weight, group = (None if key is None else table.column(key) for key in (job.weight, job.group))
     if label in (weight, group):
         raise InputError(f"The label {job.label!r} cannot also be the weight or the query. Name another.")
     taken = {label, weight, group, *map(table.column, job.ignore)}
+    if (
+        index := set(range(0 if keep_index else table.index_columns))
+        - taken
+        - set(map(table.column, job.categorical))
+    ):
+        warn(
+            f"Left out the first {table.index_columns} column(s) of {table.path}: with no name, they "
+            "look like the index of a pandas frame. To learn from one, give it a name.",
+            world(),
+        )
+        taken |= index
     features = tuple(column for column in range(len(table.names)) if column not in taken)
     if not features:
         raise InputError(f"{table.path} has no columns left to learn from. Check its separator and --ignore.")
@@ -113,8 +129,13 @@ def _objective(
         raise InputError("lambdarank and --group go together. Give both, or neither.")
     if objective not in (None, "binary", "multiclass"):
         return str(objective), ()
+    if objective is None and not numeric and tables.find_dates(table, [roles.label], rows, cluster):
+        raise InputError(
+            f"The label {name!r} holds dates or times. Write them as numbers, or add --objective multiclass."
+        )
     classes = tables.find_classes(table, roles.label, numeric, rows, cluster)
-    if objective is None and numeric and len(classes) != 2:
+    codes = 2 < len(classes) <= _MOST_CODES and isinstance(classes[0], str)
+    if objective is None and numeric and len(classes) != 2 and not codes:
         return "regression", ()
     if not 2 <= len(classes) <= (2 if objective == "binary" else MAX_CLASSES):
         count = f"over {MAX_CLASSES:,}" if len(classes) > MAX_CLASSES else len(classes)
@@ -126,13 +147,16 @@ def _objective(
     return objective or ("binary" if len(classes) == 2 else "multiclass"), classes
 
 
-def _feature_columns(table: Table, schema: Schema) -> tuple[int, ...]:
+def _feature_columns(table: Table, schema: Schema, kept: Sequence[int] = ()) -> tuple[int, ...]:
     """Where a model's features are in a table: by name if both have names, and otherwise by position."""
     width = len(table.names)
     if table.has_header and schema.named:
         if lacking := [name for name in schema.names if table.find(name) is None]:
             raise InputError(f"{table.path} has no column {lacking[0]!r}, which the model needs. Add it.")
         return tuple(map(table.column, schema.names))
+    for spare in ({*kept, *range(table.index_columns)}, set(range(table.index_columns))):
+        if spare and width - len(spare) == len(schema.names) and width != schema.table_width:
+            return tuple(column for column in range(width) if column not in spare)
     if width == schema.table_width:
         return schema.columns
     if width == len(schema.names):
@@ -144,24 +168,50 @@ def _feature_columns(table: Table, schema: Schema) -> tuple[int, ...]:
     )
 
 
-def _read(job: TrainingJob, cluster: Cluster) -> tuple[list[Dataset], Schema, Settings]:
+def _schema(
+    table: Table, roles: tables.Roles, chosen: set[int], text: set[int], rows: range, cluster: Cluster
+) -> Schema:
+    """The `chosen` columns are categories. So are those of `text`, unless they hold dates."""
+    orders = tables.find_dates(
+        table, [at for at in roles.features if at in text and at not in chosen], rows, cluster
+    )
+    places, categorical = list(enumerate(roles.features)), (text | chosen) - set(orders)
+    levels = tables.find_levels(
+        table, {at: column for at, column in places if column in categorical}, rows, cluster
+    )
+    return Schema(
+        names=tuple(table.names[column] for column in roles.features),
+        categorical=tuple(dict(levels)),
+        levels=levels,
+        named=table.has_header,
+        columns=roles.features,
+        table_width=len(table.names),
+        literal=literal_features(levels),
+        dates=tuple((at, orders[column]) for at, column in places if column in orders),
+    )
+
+
+def _read(job: TrainingJob, checkpoint: Checkpoint, cluster: Cluster) -> Problem:
     settings = Settings(**{name: value for name, value in job.settings.items() if name != "objective"})
     named = [key for key in (job.label, job.weight, job.group) if key is not None]
-    table = _open(job.data, job.header, named, job.encoding)
-    roles, text = _roles(table, job), table.text_columns()
+    table, older = _open(job.data, job.header, named, job.encoding), checkpoint.version_1_schema(cluster)
+    roles, text = _roles(table, job, older is not None), set(table.text_columns())
     shard = tables.own_shard(table, roles.group, cluster)
     objective, classes = _objective(table, job, roles, roles.label not in text, shard.rows, cluster)
     settings = replace(settings, objective=objective)
-    metric_name(settings)
-    categorical = {*text, *map(table.column, job.categorical)}
-    levels = tables.find_levels(table, roles, categorical, shard.rows, cluster)
-    names, width = tuple(table.names[column] for column in roles.features), len(table.names)
-    schema = Schema(names, tuple(dict(levels)), levels, classes, table.has_header, roles.features, width)
+    metric_names(settings)
+    if older and older.columns == roles.features:
+        schema, classes = older, older.classes
+    else:
+        chosen = set(map(table.column, job.categorical))
+        schema = replace(_schema(table, roles, chosen, text, shard.rows, cluster), classes=classes)
+    settings.directions(schema)
 
     held = tables.held_out(shard, 0.0 if job.validation else job.validation_share, settings.random_state)
     held_rows, all_rows = (place(count, cluster)[1] for count in (int(held.sum()), len(held)))
     parts = [~held, held] if 0 < held_rows < all_rows else [np.ones_like(held)]
-    datasets = tables.read_datasets(table, roles, shard, schema, objective, parts)
+    reader = tables.FeatureReader(table, roles.features, schema, trained_on=True)
+    datasets = tables.read_datasets(table, reader, roles, shard, classes, objective, parts)
     if job.validation:
         other = (
             table if job.validation == job.data else _open(job.validation, job.header, named, job.encoding)
@@ -174,38 +224,40 @@ def _read(job: TrainingJob, cluster: Cluster) -> tuple[list[Dataset], Schema, Se
         roles = tables.Roles(_feature_columns(other, schema), label or 0, weight, group)
         shard = tables.own_shard(other, group, cluster)
         parts = [np.ones(len(shard.rows), np.bool_)]
-        datasets += tables.read_datasets(other, roles, shard, schema, objective, parts)
-    return datasets, schema, settings
+        reader = tables.FeatureReader(other, roles.features, schema)
+        datasets += tables.read_datasets(other, reader, roles, shard, classes, objective, parts)
+        reader.warn_of_unseen(cluster)
+    return Problem(datasets[0], datasets[1:], schema, settings)
 
 
 def train_table(job: TrainingJob, watcher: Watcher | None = None) -> TrainingSummary:
     """Train and save. Under an MPI launcher every rank calls this, and reads only its own rows."""
-    cluster = world()
+    cluster = training_world()
     with cluster.guard():
         _check(job, cluster)
-        (data, *validation), schema, settings = _read(job, cluster)
         checkpoint = Checkpoint(job.checkpoint, job.checkpoint_seconds)
-        execution = Execution(job.threads, cluster, checkpoint, watcher)
-        result = train(data, validation, schema, settings, execution)
+        problem = _read(job, checkpoint, cluster)
+        result = train(problem, Execution(job.threads, cluster, checkpoint, watcher))
         model = Model(result.ensemble)
         if cluster.is_root:
             model.save_model(job.output)
             if job.onnx:
                 model.save_onnx(job.onnx)
             job.checkpoint.unlink(missing_ok=True)
-        rows = [place(sum(len(each.labels) for each in part), cluster)[1] for part in ([data], validation)]
+        parts = [problem.data], problem.validation
+        rows = [place(sum(len(each.labels) for each in part), cluster)[1] for part in parts]
     return TrainingSummary(result, model.rounds, rows[0], rows[1], cluster.size)
 
 
 def _text_cell(value: Label) -> Label:
     """A spreadsheet would run text that starts like a formula."""
     risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value
+    return f"'{value}" if risky and not _PLAIN_NUMBER.fullmatch(str(value)) else value
 
 
 def _predictions(model: Model, features: Array, raw: bool, threads: int) -> list[list[Any]]:
     """One row for each of the [rows, features]."""
-    values = model.predict(features, raw, n_jobs=threads).reshape(len(features), -1)
+    values = model._predict(features, raw, None, threads).reshape(len(features), -1)
     if raw or not model.classes:
         return list(values.tolist())
     chances = np.hstack([1 - values, values]) if model.objective == "binary" else values
@@ -213,21 +265,39 @@ def _predictions(model: Model, features: Array, raw: bool, threads: int) -> list
     return [[classes[best], *row] for best, row in zip(chances.argmax(axis=1), chances.tolist(), strict=True)]
 
 
-def predict_table(
-    model_path: Path, data: Path, raw: bool, header: bool | None, threads: int | None, encoding: str | None
-) -> Iterator[list[list[Any]]]:
+@dataclass(frozen=True)
+class PredictionJob:
+    model: Path
+    data: Path
+    raw: bool = False
+    keep: tuple[str, ...] = ()  # columns to copy beside the predictions
+    header: bool | None = None
+    threads: int | None = None
+    encoding: str | None = None
+
+
+def predict_table(job: PredictionJob) -> Iterator[list[list[Any]]]:
     """A row of column names, and then one row of predictions for each row of the table, in blocks."""
-    ensemble = from_text(read_text(model_path), str(model_path))
-    model, schema = Model(ensemble), ensemble.schema
-    table = _open(data, header, schema.names if schema.named else (), encoding)
-    reader = tables.FeatureReader(_feature_columns(table, schema), schema.levels)
-    count = count_threads(threads)
+    model = Model.load(job.model)
+    schema, raw = ensemble_of(model).schema, job.raw or model.objective == "custom"
+    table = _open(
+        job.data, job.header, schema.names if schema.named else job.keep, job.encoding, keep_empty=True
+    )
+    kept, threads = list(dict.fromkeys(map(table.column, job.keep))), count_threads(job.threads)
+    reader = tables.FeatureReader(table, _feature_columns(table, schema, kept), schema)
+    names = ["prediction", *(f"probability_{each}" for each in model.classes)]
     if raw:
-        yield [[f"score_{each}" for each in model.classes] if ensemble.outputs > 1 else ["score"]]
-    else:
-        yield [["prediction", *(f"probability_{each}" for each in model.classes)]]
+        outputs = ensemble_of(model).outputs
+        names = [f"score_{each}" for each in model.classes or range(outputs)] if outputs > 1 else ["score"]
+    if twice := [table.names[at] for at in kept if table.names[at] in names]:
+        raise InputError(
+            f"The predictions have their own column {twice[0]!r}, so --keep cannot add it. Rename it."
+        )
+    yield [[*(_text_cell(table.names[at]) for at in kept), *names]]
     for chunk in table.chunks():
-        yield _predictions(model, reader.read(chunk), raw, count)
+        rows = _predictions(model, reader.read(chunk), raw, threads)
+        yield [[*map(_text_cell, ids), *row] for row, *ids in zip(rows, *map(chunk.text, kept), strict=True)]
+    reader.warn_of_unseen()
 
 
 def as_csv(rows: list[list[Any]], separator: str = ",") -> str:

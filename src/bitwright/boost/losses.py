@@ -1,7 +1,8 @@
 """Kernels for each objective's gradients and hessians.
 
-They use float32 arithmetic only, in a fixed order, and their own `exp`: a library's may differ in the last
-bit between processors, or between a vector loop and its remainder, and the model would then differ too.
+Scores are float64, and gradients float32. The kernels use plain arithmetic in a fixed order, and their own
+`exp`: a library's may differ in the last bit between processors, or between a vector loop and its remainder,
+and the model would then differ too.
 Arrays are (row), except that softmax's `scores`, `grad` and `hess` are (class, row).
 """
 
@@ -9,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from bitwright.boost.native import Array, float_from_bits, helper, kernel, sort_descending
+from bitwright.boost.native import Array, double_from_bits, float_from_bits, helper, kernel, sort_descending
+from bitwright.tensor.kernels.jit import inline
 
 _ONE = np.float32(1)
-_POISSON_DAMPING = np.float32(2.0137527)  # exp(0.7), LightGBM's poisson_max_delta_step
+_POISSON_DAMPING = 2.0137527074704766  # exp(0.7), LightGBM's poisson_max_delta_step
 
 
 @helper
@@ -27,11 +29,33 @@ def exp(x: Any) -> Any:
     return series * float_from_bits((np.int32(power) + 127) << 23)
 
 
+@inline
+def exp64(x: Any) -> Any:
+    """To about 14 digits, for a float64, which is clipped to [-80, 80]. Labels far from zero need them."""
+    x = min(max(x, -80.0), 80.0)
+    power = np.floor(x * 1.4426950408889634 + 0.5)
+    r, series = x - power * 0.693359375 + power * 2.1219444005469058e-4, 1.0
+    for term in range(11, 0, -1):
+        series = 1 + r * (1 / term) * series
+    return series * double_from_bits((np.int64(np.int32(power)) + 1023) << 52)
+
+
+@kernel
+def residual(scores: Array, labels: Array, low: float, high: float, sign_only: bool, grad: Array) -> None:
+    """The error held within two limits, which covers squared and Huber loss, or else one of the limits."""
+    for row in range(scores.size):
+        error = scores[row] - labels[row]
+        if sign_only:
+            grad[row] = high if error > 0 else low if error < 0 else 0.0
+        else:
+            grad[row] = min(max(error, low), high)
+
+
 @kernel
 def logistic(scores: Array, labels: Array, grad: Array, hess: Array) -> None:
     for row in range(scores.size):
         sign = _ONE - np.float32(2) * labels[row]
-        odds = exp(-sign * scores[row])
+        odds = exp(-sign * np.float32(scores[row]))
         miss = _ONE / (_ONE + odds)
         grad[row], hess[row] = sign * miss, miss * (miss * odds)
 
@@ -39,10 +63,10 @@ def logistic(scores: Array, labels: Array, grad: Array, hess: Array) -> None:
 @kernel
 def tweedie(scores: Array, labels: Array, power: float, damped: bool, grad: Array, hess: Array) -> None:
     """With a power of 1 this is Poisson's loss."""
-    low, high = np.float32(1 - power), np.float32(2 - power)
-    factor = _POISSON_DAMPING if damped else _ONE
+    low, high = 1 - power, 2 - power
+    factor = _POISSON_DAMPING if damped else 1.0
     for row in range(scores.size):
-        seen, expected = labels[row] * exp(low * scores[row]), exp(high * scores[row])
+        seen, expected = labels[row] * exp64(low * scores[row]), exp64(high * scores[row])
         grad[row], hess[row] = expected - seen, (high * expected - low * seen) * factor
 
 
@@ -55,7 +79,7 @@ def softmax(scores: Array, labels: Array, start: int, stop: int, grad: Array, he
         for index in range(classes):
             top = max(top, scores[index, row])
         for index in range(classes):
-            grad[index, row] = exp(scores[index, row] - top)
+            grad[index, row] = exp(np.float32(scores[index, row] - top))
             total += grad[index, row]
         for index in range(classes):
             chance = grad[index, row] / total
@@ -119,7 +143,7 @@ def lambdas(scores: Array, labels: Array, queries: Any, grad: Array, hess: Array
                 lead = s[better] - s[worse]
                 change = ((1 << np.int64(y[better])) - (1 << np.int64(y[worse]))) / ideal[query]
                 change *= (discounts[first] - discounts[second]) / (0.01 + abs(lead) if spread else 1.0)
-                miss = _ONE / (_ONE + exp(lead))
+                miss = _ONE / (_ONE + exp(np.float32(lead)))
                 pull = miss * change
                 g[better] -= pull
                 g[worse] += pull

@@ -1,5 +1,6 @@
 """A trained model."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -7,13 +8,17 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bitwright.boost.categories import warn
+from bitwright.boost.contributions import contributions
 from bitwright.boost.frames import as_matrix
-from bitwright.boost.predicting import Forest, flatten, raw_scores
+from bitwright.boost.matrices import Matrix
+from bitwright.boost.predicting import Forest, add_scores, flatten
 from bitwright.boost.text_format import from_text, read_text, to_text
 from bitwright.boost.threads import count_threads
 from bitwright.boost.trees import Ensemble, Label, link
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
+from bitwright.threads import Pool
 
 
 class Model:
@@ -51,16 +56,37 @@ class Model:
         return flatten(self._ensemble)
 
     def predict(
-        self, data: Any, raw_score: bool = False, num_iteration: int | None = None, n_jobs: int | None = None
-    ) -> NDArray[np.float64]:
+        self,
+        data: Any,
+        raw_score: bool = False,
+        num_iteration: int | None = None,
+        n_jobs: int | None = None,
+        *,
+        pred_contrib: bool = False,
+    ) -> Any:
         """From (row, feature) to (row), or for multiclass (row, class).
 
-        `num_iteration` uses only the first rounds.
+        `num_iteration` uses only the first rounds. `pred_contrib` gives SHAP values, laid out as in LightGBM.
         """
+        matrix = as_matrix(data, self._ensemble.schema)
+        return self._predict(matrix, raw_score, num_iteration, n_jobs, pred_contrib)
+
+    def _predict(
+        self,
+        matrix: Matrix,
+        raw_score: bool,
+        num_iteration: int | None,
+        n_jobs: int | None,
+        pred_contrib: bool = False,
+    ) -> Any:
+        """For rows whose categories are already codes."""
         ensemble = self._ensemble
         rounds = min(int(num_iteration), self.rounds) if num_iteration and num_iteration > 0 else self.rounds
-        matrix, threads = as_matrix(data, ensemble.schema), count_threads(n_jobs)
-        scores = raw_scores(self._forest, rounds * ensemble.outputs, ensemble.outputs, matrix, threads)
+        with Pool(count_threads(n_jobs)) as pool:
+            if pred_contrib:
+                return contributions(ensemble, self._forest, rounds * ensemble.outputs, matrix, pool)
+            scores = np.zeros((ensemble.outputs, matrix.shape[0])).T
+            add_scores(self._forest, rounds * ensemble.outputs, matrix, scores.T, pool)
         scores = scores if raw_score else link(np.ascontiguousarray(scores), ensemble.objective)
         return scores[:, 0] if ensemble.outputs == 1 else scores
 
@@ -78,11 +104,16 @@ class Model:
 
     def save_model(self, path: PathLike) -> None:
         """Write LightGBM's text format."""
+        if self._ensemble.schema.renamed:
+            warn(
+                "LightGBM's format cannot name categories such as intervals. LightGBM predicts the same only "
+                "for a frame whose columns have the training frame's categories, in order."
+            )
         with atomic_write(path) as file:
             file.write(self.model_to_string().encode())
 
     def save_onnx(self, path: PathLike) -> None:
-        """Write an ONNX model from float32 `features`, with categories as codes, to `prediction`."""
+        """Write an ONNX model from `features` to `prediction`: float32, unless a warning says otherwise."""
         from bitwright.boost.onnx_export import to_onnx
 
         with atomic_write(path) as file:
@@ -99,6 +130,18 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model: {self.objective}, {self.rounds} rounds, {len(self.feature_names)} features>"
+
+
+def ensemble_of(model: Any) -> Ensemble:
+    """The trees of a model, a fitted estimator or a model's file. LightGBM's own serve too."""
+    if isinstance(model, str | os.PathLike):
+        model = Model.load(model)
+    model = getattr(model, "booster_", model)
+    if isinstance(model, Model):
+        return model._ensemble
+    if not hasattr(model, "model_to_string"):
+        raise InputError(f"init_model is {model!r:.60}. Give a fitted estimator, a Model or a model's path.")
+    return from_text(model.model_to_string(), "init_model")
 
 
 def _restore(text: str) -> Model:

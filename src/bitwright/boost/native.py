@@ -90,6 +90,11 @@ def float_from_bits(bits: Value) -> Value:
     return bits.to("i4").view("f4")
 
 
+@routine("float64")
+def double_from_bits(bits: Value) -> Value:
+    return bits.view("f8")
+
+
 @helper
 def sort_descending(order: Array, keys: Array) -> None:
     """Sort indices by falling key, then rising index. Shell's sort needs no memory, and little compiling."""

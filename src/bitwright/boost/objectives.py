@@ -1,16 +1,19 @@
-"""Each objective's labels, starting score, gradients and link."""
+"""Each objective's labels, starting score and gradients."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from bitwright.boost import losses
+from bitwright.boost.custom import Function, call_objective
 from bitwright.boost.dataset import Dataset, blocks, weighted_mean
 from bitwright.boost.gradients import GradientStats
 from bitwright.boost.grower import shard_rows
+from bitwright.boost.leaves import Quantiles
 from bitwright.boost.native import Array
-from bitwright.boost.settings import Settings
+from bitwright.boost.settings import REGRESSIONS, Settings
 from bitwright.cluster import Cluster
 from bitwright.errors import InputError
 from bitwright.threads import Pool
@@ -37,6 +40,11 @@ def check_labels(labels: Array, objective: str, where: Callable[[int], str]) -> 
             raise InputError(f"{where(row)}: the label is {found}, and {objective} needs {wording}.")
 
 
+def label_type(objective: str) -> type[np.floating[Any]]:
+    """Quantities keep all their digits. Classes and grades are small whole numbers."""
+    return np.float64 if objective in REGRESSIONS else np.float32
+
+
 def discounts(count: int) -> Array:
     """NDCG's weight for each rank."""
     return np.array([1 / math.log2(rank + 2) for rank in range(count)])
@@ -50,8 +58,12 @@ def query_gains(keys: Array, data: Dataset, depth: int) -> Array:
     return gains
 
 
-def starting_scores(data: Dataset, objective: str, outputs: int, cluster: Cluster) -> list[float]:
-    """The best constant for each output."""
+def starting_scores(
+    data: Dataset, settings: Settings, outputs: int, pool: Pool, cluster: Cluster
+) -> list[float]:
+    """The best constant for each output. For Huber's loss, the median stands in."""
+    if (objective := settings.objective) in ("l1", "huber", "quantile"):
+        return [Quantiles(data, settings.alpha if objective == "quantile" else 0.5, pool, cluster).overall()]
     if objective == "lambdarank":
         return [0.0]
     if objective == "multiclass":
@@ -70,11 +82,25 @@ def starting_scores(data: Dataset, objective: str, outputs: int, cluster: Cluste
 class Gradients:
     """The gradients and hessians of one rank's rows, as (output, row)."""
 
-    def __init__(self, data: Dataset, settings: Settings, outputs: int, pool: Pool, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        data: Dataset,
+        settings: Settings,
+        function: Function | None,
+        outputs: int,
+        pool: Pool,
+        cluster: Cluster,
+    ) -> None:
         self._data, self._settings, self._pool, self._cluster = data, settings, pool, cluster
-        count = len(data.labels)
+        count, self._function, alpha = len(data.labels), function, settings.alpha
+        self._limits = {
+            "regression": (-np.inf, np.inf, False),
+            "huber": (-alpha, alpha, False),
+            "l1": (-1.0, 1.0, True),
+            "quantile": (-alpha, 1 - alpha, True),
+        }.get(settings.objective)
         self.grad, self.hess = np.ones((2, outputs, count), np.float32)
-        self.constant_hessian = settings.objective == "regression" and data.weights is None
+        self.constant_hessian = bool(self._limits) and data.weights is None and not function
         self._parts = blocks(count, shard_rows(count, pool.size))
         if data.bounds is not None:
             sizes = np.diff(data.bounds)
@@ -84,7 +110,7 @@ class Gradients:
             self._queries = blocks(len(sizes), -(-len(sizes) // (4 * pool.size)) or 1)
             self._parts = [slice(data.bounds[each.start], data.bounds[each.stop]) for each in self._queries]
 
-    def _fill(self, scores: Array, part: int) -> list[list[int]]:
+    def _fill(self, scores: Array, part: int) -> None:
         data, settings, rows = self._data, self._settings, self._parts[part]
         s, y, g, h = scores[0, rows], data.labels[rows], self.grad[0, rows], self.hess[0, rows]
         if data.bounds is not None:
@@ -95,28 +121,37 @@ class Gradients:
             losses.logistic(s, y, g, h)
         elif settings.objective == "multiclass":
             losses.softmax(scores, data.labels, rows.start, rows.stop, self.grad, self.hess)
-        elif settings.objective != "regression":
+        elif self._limits:
+            losses.residual(s, y, *self._limits, g)
+            if not self.constant_hessian:
+                h[:] = 1
+        else:
             poisson = settings.objective == "poisson"
             losses.tweedie(s, y, 1.0 if poisson else settings.tweedie_variance_power, poisson, g, h)
-        with np.errstate(over="ignore", invalid="ignore"):
-            if settings.objective == "regression":
-                np.subtract(s, y, out=g)
-                h[:] = 1
-            if data.weights is not None:
+        if data.weights is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
                 self.grad[:, rows] *= data.weights[rows]
                 self.hess[:, rows] *= data.weights[rows]
-        return [
-            [losses.largest_bits(each[rows].view(np.int32)) for each in both]
-            for both in (self.grad, self.hess)
-        ]
 
     def update(self, scores: Array) -> list[GradientStats]:
         """Compute them at `scores` (output, row). Returns each output's maxima over all ranks."""
-        bits = self._pool.map(lambda part: self._fill(scores, part), range(len(self._parts)))
-        local = np.array(bits, np.int32).reshape(-1, 2, len(scores)).max(axis=0, initial=0).view(np.float32)
-        if not np.isfinite(local).all():
+        if self._function and self._parts:
+            call_objective(self._function, scores, self._data, self.grad, self.hess)
+
+        def largest(part: int) -> list[int]:
+            if not self._function:
+                self._fill(scores, part)
+            return [
+                losses.largest_bits(each[self._parts[part]].view(np.int32))
+                for each in (*self.grad, *self.hess)
+            ]
+
+        bits = np.array(self._pool.map(largest, range(len(self._parts))), np.int32).reshape(
+            -1, 2, len(scores)
+        )
+        tops = self._cluster.allreduce(bits.max(axis=0, initial=0), "max").view(np.float32)
+        if not np.isfinite(tops).all():
             raise InputError(
                 "Training diverged: a gradient overflowed. Lower learning_rate, or scale the labels."
             )
-        mine = [GradientStats(float(grad), float(hess)) for grad, hess in local.T]
-        return [GradientStats().merge(*ranks) for ranks in zip(*self._cluster.allgather(mine), strict=True)]
+        return [GradientStats(float(grad), float(hess)) for grad, hess in tops.T]

@@ -2,28 +2,31 @@
 
 import json
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from bitwright._version import __version__
-from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Tree
+from bitwright.boost.categories import are_numbers, warn
+from bitwright.boost.native import Array
+from bitwright.boost.trees import CATEGORICAL, LINKS, MISSING_LEFT, Ensemble, Schema, Tree, round_down
 
-_LINKS = {"binary": "Sigmoid", "multiclass": "Softmax", "poisson": "Exp", "tweedie": "Exp"}
+_RESOLUTION = 1e-3  # chosen by hand: the largest step of a float32 prediction, as a share of their range
 # A node's fields, in order. Each is one attribute of the operator, a list over all nodes.
 _NODE_FIELDS = "treeids nodeids modes featureids values truenodeids falsenodeids missing_value_tracks_true"
 
 
-def _round_down(threshold: float) -> float:
-    """The largest float32 at or below the threshold, which divides float32 values just as it does."""
-    with np.errstate(over="ignore"):
-        nearest = np.float32(threshold)
-    return float(np.nextafter(nearest, np.float32(-np.inf)) if float(nearest) > threshold else nearest)
+def _numbered(schema: Schema) -> dict[int, Array]:
+    """For each feature whose categories are numbers, yet not their own codes: the number of each code."""
+    coded = ((at, levels) for at, levels in schema.levels if at not in schema.literal)
+    return {at: np.array(levels, np.float64) for at, levels in coded if are_numbers(levels)}
 
 
-def _add_tree(tree: Tree, number: int, output: int, fields: dict[str, list[Any]]) -> None:
+def _add_tree(
+    tree: Tree, number: int, output: int, numbered: dict[int, Array], fields: dict[str, Any]
+) -> None:
     """Nodes are numbered depth first, with the right child next. A set of categories is a chain of tests."""
     rows: list[list[Any]] = []
     pending: list[tuple[int, range]] = [(0 if len(tree.left) else -1, range(0))]
@@ -38,11 +41,14 @@ def _add_tree(tree: Tree, number: int, output: int, fields: dict[str, list[Any]]
                 fields[f"target_{name}"].append(value)
             fields["target_weights"].append(float(tree.value[~node]))
             continue
-        if tree.kind[node] == CATEGORICAL:
-            mode, values = "BRANCH_EQ", [float(each) for each in tree.categories(node)] or [float("nan")]
-        else:
-            mode, values = "BRANCH_LEQ", [_round_down(float(tree.threshold[node]))]
         feature, missing_left = int(tree.feature[node]), int(tree.kind[node] == MISSING_LEFT)
+        mode, values = "BRANCH_LEQ", [float(tree.threshold[node])]
+        if tree.kind[node] == CATEGORICAL:
+            codes = tree.categories(node)
+            members = (
+                numbered[feature][codes[codes < len(numbered[feature])]] if feature in numbered else codes
+            )
+            mode, values = "BRANCH_EQ", members.astype(np.float64).tolist() or [float("nan")]
         for at, cut in enumerate(values, first):
             rows.append([number, at, mode, feature, cut, 0, at + 1, missing_left])
         pending += [(int(tree.left[node]), range(first, len(rows))), (int(tree.right[node]), range(0))]
@@ -50,23 +56,62 @@ def _add_tree(tree: Tree, number: int, output: int, fields: dict[str, list[Any]]
         fields[f"nodes_{name}"] += column
 
 
+def _offset(ensemble: Ensemble) -> float:
+    """The level of a quantity so far from zero that float32 would lose the trees' steps; or else 0."""
+    if ensemble.schema.classes or ensemble.outputs > 1:
+        return 0.0
+    middle, spread = (
+        float(np.median(ensemble.trees[0].value)),
+        sum(np.ptp(tree.value) for tree in ensemble.trees),
+    )
+    return middle if abs(middle) * 2.0**-23 * len(ensemble.trees) > _RESOLUTION * spread > 0 else 0.0
+
+
 def to_onnx(ensemble: Ensemble) -> ModelProto:
-    """Input `features` is float32 (row, feature), and output `prediction` is float32 (row, output)."""
-    fields: dict[str, Any] = defaultdict(list)
-    fields["n_targets"] = ensemble.outputs
+    """From `features` (row, feature) to `prediction` (row, output). Each is float32 if that is enough."""
+    schema, offset, numbered = ensemble.schema, _offset(ensemble), _numbered(ensemble.schema)
+    fields: dict[str, Any] = defaultdict(list, n_targets=ensemble.outputs)
     for number, tree in enumerate(ensemble.trees):
-        _add_tree(tree, number, number % ensemble.outputs, fields)
-    trees = helper.make_node("TreeEnsembleRegressor", ["features"], ["scores"], domain="ai.onnx.ml", **fields)
-    link = helper.make_node(_LINKS.get(ensemble.objective, "Identity"), ["scores"], ["prediction"])
+        shifted = tree if number else replace(tree, value=tree.value - offset)
+        _add_tree(shifted, number, number % ensemble.outputs, numbered, fields)
+    cuts = np.array(fields.pop("nodes_values"))
+    with np.errstate(over="ignore"):
+        fine = [
+            *schema.float64,
+            *(at for at, own in numbered.items() if len(set(own.astype("f4"))) < len(own)),
+        ]
+        rounded = np.where(
+            np.array(fields["nodes_modes"]) == "BRANCH_EQ", cuts.astype("f4"), round_down(cuts)
+        )
+    if fine:
+        warn(f"The ONNX model takes float64 features, since {schema.names[fine[0]]!r} needs their digits.")
+        fields["nodes_values_as_tensor"] = numpy_helper.from_array(cuts)
+        fields["target_weights_as_tensor"] = numpy_helper.from_array(np.array(fields.pop("target_weights")))
+    else:
+        fields["nodes_values"] = rounded.tolist()
+    nodes = [
+        helper.make_node("TreeEnsembleRegressor", ["features"], ["scores"], domain="ai.onnx.ml", **fields)
+    ]
+    if offset:
+        warn("The ONNX model returns float64, since its predictions need more digits than float32 has.")
+        nodes += [
+            helper.make_node("Cast", ["scores"], ["steps"], to=TensorProto.DOUBLE),
+            helper.make_node("Constant", [], ["offset"], value=numpy_helper.from_array(np.array(offset))),
+            helper.make_node("Add", ["steps", "offset"], ["sums"]),
+        ]
+    nodes.append(
+        helper.make_node(LINKS.get(ensemble.objective, "Identity"), nodes[-1].output, ["prediction"])
+    )
+    takes, gives = (TensorProto.DOUBLE if wide else TensorProto.FLOAT for wide in (fine, offset))
     graph = helper.make_graph(
-        [trees, link],
+        nodes,
         "boosted_trees",
-        [helper.make_tensor_value_info("features", TensorProto.FLOAT, ["rows", len(ensemble.schema.names)])],
-        [helper.make_tensor_value_info("prediction", TensorProto.FLOAT, ["rows", ensemble.outputs])],
+        [helper.make_tensor_value_info("features", takes, ["rows", len(schema.names)])],
+        [helper.make_tensor_value_info("prediction", gives, ["rows", ensemble.outputs])],
     )
     opsets = [helper.make_opsetid("", 13), helper.make_opsetid("ai.onnx.ml", 3)]
     model = helper.make_model(
         graph, opset_imports=opsets, ir_version=8, producer_name="bitwright", producer_version=__version__
     )
-    helper.set_model_props(model, {"bitwright.boost.schema": json.dumps(asdict(ensemble.schema))})
+    helper.set_model_props(model, {"bitwright.boost.schema": json.dumps(asdict(schema))})
     return model

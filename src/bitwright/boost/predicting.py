@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitwright.boost.binning import float_block
 from bitwright.boost.dataset import blocks
+from bitwright.boost.matrices import Columns, Matrix
 from bitwright.boost.native import Array, count_below, helper, kernel, search_tree
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
 from bitwright.tensor.kernels.jit import inline
@@ -27,7 +27,8 @@ class Forest(NamedTuple):
     """All trees' arrays end to end. Tree t's nodes begin at `starts[t]`, its leaves at `starts[t] + t`."""
 
     starts: Array
-    feature: Array
+    inputs: Array  # the columns that the trees read
+    feature: Array  # (node): its place in `inputs`
     threshold: Array
     kind: Array
     left: Array
@@ -49,6 +50,7 @@ def flatten(ensemble: Ensemble) -> Forest:
     trees = ensemble.trees
     names = ("feature", "threshold", "kind", "left", "right", "value", "set_words")
     joined = {name: np.concatenate([getattr(tree, name) for tree in trees]) for name in names}
+    inputs, joined["feature"] = np.unique(joined["feature"], return_inverse=True)
     sizes = np.array([len(tree.left) for tree in trees])
     owner = np.repeat(np.arange(len(trees)), sizes)
     feature, threshold, numeric = joined["feature"], joined["threshold"], joined["kind"] != CATEGORICAL
@@ -77,6 +79,7 @@ def flatten(ensemble: Ensemble) -> Forest:
     sweepable[owner[end - begin > _MAX_WORDS]] = False
     return Forest(
         starts=np.concatenate([[0], sizes.cumsum()]),
+        inputs=inputs,
         set_begin=begin,
         set_end=end,
         sweepable=sweepable,
@@ -90,18 +93,21 @@ def flatten(ensemble: Ensemble) -> Forest:
     )
 
 
+@inline
+def goes_left(forest: Any, node: Any, row: Any) -> Any:
+    value = row[forest.feature[node]]
+    if forest.kind[node] == CATEGORICAL:
+        return in_set(value, forest.set_words, forest.set_begin[node], forest.set_end[node])
+    return value <= forest.threshold[node] if value == value else forest.kind[node] == MISSING_LEFT
+
+
 @helper
 def _walk(forest: Forest, tree: int, row: Array) -> Any:
     start = forest.starts[tree]
     at = 0 if forest.starts[tree + 1] > start else -1
     while at >= 0:
         node = start + at
-        value = row[forest.feature[node]]
-        if forest.kind[node] == CATEGORICAL:
-            left = in_set(value, forest.set_words, forest.set_begin[node], forest.set_end[node])
-        else:
-            left = value <= forest.threshold[node] if value == value else forest.kind[node] == MISSING_LEFT
-        at = forest.left[node] if left else forest.right[node]
+        at = forest.left[node] if goes_left(forest, node, row) else forest.right[node]
     return ~at
 
 
@@ -173,17 +179,14 @@ def _predict(
                     sums[row] += values[_walk(forest, tree, block[row])]
 
 
-def raw_scores(forest: Forest, trees: int, outputs: int, features: Array, threads: int) -> Array:
-    """The sum of the first `trees` trees for `features` (row, feature), as (row, output)."""
-    count, width = features.shape
-    scores = np.zeros((outputs, count))
+def add_scores(forest: Forest, trees: int, features: Matrix, scores: Array, pool: Pool) -> None:
+    """Add the first `trees` trees for `features` (row, feature) to `scores` (output, row), in order."""
+    source = Columns(features, forest.inputs)
 
     def predict(part: slice) -> None:
-        rows = float_block(features, part)
+        rows = source.dense(part)
         at = np.empty(min(_BLOCK, len(rows)), np.int16)
         ranks = np.empty((len(forest.used) + 2 * len(forest.coded), len(at)), np.int16)
         _predict(forest, trees, rows, ranks, at, scores, part.start)
 
-    with Pool(threads) as pool:
-        pool.map(predict, blocks(count, _BLOCK * max(1, 256 // width)))
-    return scores.T
+    pool.map(predict, blocks(features.shape[0], _BLOCK * max(1, 256 // max(len(forest.inputs), 1))))

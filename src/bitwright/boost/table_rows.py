@@ -1,25 +1,30 @@
 """From a table on disk to one rank's rows for the tree learner."""
 
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, filterfalse, groupby
+from itertools import chain, groupby
 
 import numpy as np
 
 from bitwright.boost.binning import MAX_CATEGORY, draw_rows
+from bitwright.boost.categories import check_spellings, codebooks, total_counts
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.frames import Codebook, Levels
 from bitwright.boost.gradients import stream_key
 from bitwright.boost.native import Array
-from bitwright.boost.objectives import MAX_CLASSES, check_labels
-from bitwright.boost.trees import Label, Schema
-from bitwright.cluster import Cluster
+from bitwright.boost.objectives import MAX_CLASSES, check_labels, label_type
+from bitwright.boost.trees import Label, Levels, Schema
+from bitwright.cluster import SOLO, Cluster
 from bitwright.errors import InputError
 from bitwright.events import report
-from bitwright.tables.numbers import is_missing
+from bitwright.tables.dates import are_dates, find_order, needs_order
+from bitwright.tables.numbers import is_missing, parse_number
 from bitwright.tables.table import Chunk, Table
 
 _HOLD_OUT_STREAM = -4  # keys the draws, apart from those of training
+_CODE = re.compile(r"[+-]?(0[0-9]+|[0-9]{16,})")  # as a number it would lose its first zeros or last digits
 
 
 @dataclass(frozen=True)
@@ -70,56 +75,104 @@ def own_shard(table: Table, group: int | None, cluster: Cluster) -> Shard:
     return Shard(range(edges[first], edges[stop]), edges[first : stop + 1] - edges[first], int(first))
 
 
-def _distinct_text(table: Table, columns: list[int], rows: range, cluster: Cluster) -> dict[int, list[str]]:
-    distinct: dict[int, set[str]] = {column: set() for column in columns}
-    for chunk in table.chunks(rows) if columns else ():
-        for column, values in distinct.items():
-            if len(values) <= MAX_CATEGORY:
-                values.update(chunk.text(column))
-    ranks = cluster.allgather(distinct)
-    found = {column: sorted(set().union(*(each[column] for each in ranks)) - {""}) for column in columns}
-    for column, texts in found.items():
-        if len(texts) > MAX_CATEGORY:
+def _count_texts(
+    table: Table, columns: list[int], rows: range, limit: int, cluster: Cluster
+) -> list[Counter[str]]:
+    """Each column's rows with each text, on all ranks. A rank stops counting past `limit` different texts."""
+    counts = [Counter[str]() for _ in columns]
+    for chunk in table.chunks(rows):
+        if not (pending := [pair for pair in zip(columns, counts, strict=True) if len(pair[1]) <= limit]):
+            break
+        for column, own in pending:
+            own.update(filter(None, chunk.text(column)))
+    return [total_counts(own, cluster) for own in counts]
+
+
+def _as_numbers(texts: Collection[str], decimal: str | None) -> tuple[Label, ...] | None:
+    """Their different values in order, if all are numbers, and none is a code such as 007."""
+    with suppress(ValueError):
+        if not any(map(_CODE.fullmatch, texts)):
+            values = sorted({parse_number(text, decimal) for text in texts if not is_missing(text)})
+            return tuple(int(value) if value.is_integer() else value for value in values)
+    return None
+
+
+def find_levels(table: Table, columns: Mapping[int, int], rows: range, cluster: Cluster) -> Levels:
+    """The categories of some features, given with their columns. Spellings such as NA count as missing."""
+    levels, found = [], _count_texts(table, list(columns.values()), rows, MAX_CATEGORY, cluster)
+    for (feature, column), every in zip(columns.items(), found, strict=True):
+        what = f"The column {table.names[column]!r}"
+        if len(every) > MAX_CATEGORY:
             raise InputError(
-                f"The column {table.names[column]!r} has over {MAX_CATEGORY:,} different values, "
-                "too many for categories. Leave it out with --ignore."
+                f"{what} has over {MAX_CATEGORY:,} different values, too many for categories. "
+                "Leave it out with --ignore."
             )
-    return found
-
-
-def find_levels(table: Table, roles: Roles, text: Collection[int], rows: range, cluster: Cluster) -> Levels:
-    """The categories of each feature among the columns `text`. Spellings such as NA count as missing."""
-    found = _distinct_text(table, [column for column in roles.features if column in text], rows, cluster)
-    return tuple((roles.features.index(at), tuple(filterfalse(is_missing, found[at]))) for at in found)
+        counts = {text: count for text, count in every.items() if not is_missing(text)}
+        if (numbers := _as_numbers(counts, table.decimal)) is None:
+            check_spellings(what, counts, cluster)
+        levels.append((feature, numbers or tuple(sorted(counts))))
+    return tuple(levels)
 
 
 def find_classes(table: Table, label: int, numeric: bool, rows: range, cluster: Cluster) -> tuple[Label, ...]:
     """The label's values in order. Past `MAX_CLASSES`, only some of them."""
-    if not numeric:
-        return tuple(_distinct_text(table, [label], rows, cluster)[label])
-    distinct: Array = np.empty(0)
-    for chunk in table.chunks(rows):
-        distinct = np.union1d(distinct, chunk.numbers([label]))
-        if len(distinct) > MAX_CLASSES + 1:
-            break
-    values = np.unique(np.concatenate(cluster.allgather(distinct)))
-    return tuple(int(value) if value.is_integer() else value for value in values[~np.isnan(values)].tolist())
+    (counts,) = _count_texts(table, [label], rows, 2 * MAX_CLASSES, cluster)
+    if numeric and not any(map(_CODE.fullmatch, counts)):
+        if (numbers := _as_numbers(counts, table.decimal)) is None:
+            for chunk in table.chunks():
+                chunk.numbers([label])  # names the bad cell
+        return numbers or ()
+    if not numeric and len(counts) <= MAX_CLASSES:
+        check_spellings(f"The label {table.names[label]!r}", counts, cluster)
+    return tuple(sorted(text for text in counts if not (numeric and is_missing(text))))
+
+
+def find_dates(
+    table: Table, columns: Collection[int], rows: range | None, cluster: Cluster = SOLO
+) -> dict[int, str]:
+    """Those of the columns that hold dates, each with the order of day and month if it shows."""
+    samples: dict[int, list[str]] = {column: [] for column in columns}
+    for chunk in table.chunks(range(1000)) if columns else ():
+        for column, cells in samples.items():
+            cells += chunk.text(column)
+    orders = {column: "" for column, cells in samples.items() if are_dates(cells)}
+    for column in orders:
+        if any(map(needs_order, samples[column])):
+            own = find_order(cell for chunk in table.chunks(rows) for cell in chunk.text(column))
+            orders[column] = next(filter(None, cluster.allgather(own)), "")
+    return orders
 
 
 class FeatureReader:
     """Turns chunks into the [rows, features] that the trees read."""
 
-    def __init__(self, columns: Sequence[int], levels: Levels) -> None:
-        self._columns = columns
-        self._codes = {feature: Codebook(each) for feature, each in levels}
-        self._numeric = [feature for feature in range(len(columns)) if feature not in self._codes]
+    def __init__(
+        self, table: Table, columns: Sequence[int], schema: Schema, trained_on: bool = False
+    ) -> None:
+        self._columns, self._books, self._dates = (
+            columns,
+            codebooks(schema, table.decimal),
+            dict(schema.dates),
+        )
+        if not trained_on:  # another table may have another order
+            shown = find_dates(table, [columns[at] for at in self._dates], None)
+            self._dates = {at: shown.get(columns[at]) or order for at, order in self._dates.items()}
+        self._numeric = sorted(set(range(len(columns))) - {*self._books, *self._dates})
 
     def read(self, chunk: Chunk) -> Array:
         matrix = np.empty((len(chunk), len(self._columns)))
         matrix[:, self._numeric] = chunk.numbers([self._columns[feature] for feature in self._numeric])
-        for feature, codes in self._codes.items():
-            matrix[:, feature] = list(map(codes, chunk.text(self._columns[feature])))
+        for feature, book in self._books.items():
+            seen: dict[str, int] = {}
+            places = [seen.setdefault(cell, len(seen)) for cell in chunk.text(self._columns[feature])]
+            matrix[:, feature] = book.encode(seen, np.array(places))
+        for feature, order in self._dates.items():
+            matrix[:, feature] = chunk.dates(self._columns[feature], order)
         return matrix
+
+    def warn_of_unseen(self, cluster: Cluster = SOLO) -> None:
+        for book in self._books.values():
+            book.warn_of_unseen(cluster)
 
 
 def _labels(chunk: Chunk, column: int, objective: str, classes: tuple[Label, ...]) -> Array:
@@ -152,22 +205,28 @@ def held_out(shard: Shard, share: float, seed: int) -> Array:
 
 
 def read_datasets(
-    table: Table, roles: Roles, shard: Shard, schema: Schema, objective: str, parts: Sequence[Array]
+    table: Table,
+    reader: FeatureReader,
+    roles: Roles,
+    shard: Shard,
+    classes: tuple[Label, ...],
+    objective: str,
+    parts: Sequence[Array],
 ) -> list[Dataset]:
     """Read the shard once, into one dataset for each of the masks `parts`, of shape [rows]."""
-    datasets, reader = [], FeatureReader(roles.features, schema.levels)
+    datasets = []
     for mask in parts:
         count, bounds = int(mask.sum()), None
         if shard.bounds is not None:
             bounds = np.concatenate([[0], np.diff(shard.bounds)[mask[shard.bounds[:-1]]].cumsum()])
         weights = None if roles.weight is None else np.empty(count, np.float32)
-        features, labels = np.empty((count, len(roles.features))), np.empty(count, np.float32)
+        features, labels = np.empty((count, len(roles.features))), np.empty(count, label_type(objective))
         datasets.append(Dataset(features, labels, weights, bounds))
     filled = [0] * len(parts)
     for chunk in table.chunks(shard.rows):
         done = chunk.start - shard.rows.start
         report(f"Reading {table.path.name}", done, len(shard.rows))
-        features, labels = reader.read(chunk), _labels(chunk, roles.label, objective, schema.classes)
+        features, labels = reader.read(chunk), _labels(chunk, roles.label, objective, classes)
         weights = None if roles.weight is None else _weights(chunk, roles.weight)
         for index, (mask, data) in enumerate(zip(parts, datasets, strict=True)):
             own = mask[done : done + len(chunk)]

@@ -6,18 +6,21 @@ trees, which LightGBM skips.
 
 import json
 import re
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bitwright.boost.categories import is_code
 from bitwright.boost.native import Array
-from bitwright.boost.settings import OBJECTIVES
+from bitwright.boost.settings import objective_name
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Schema, Tree
 from bitwright.errors import InputError
+from bitwright.tables.dates import ORDERS
 
-VERSION = 1
+VERSION = 2
 MAX_FILE_BYTES = 1 << 32  # set by hand: a larger file is surely not a model
 _ZERO_IS_MISSING, _NAN_IS_MISSING = 4, 8
 _SCHEMA, _PANDAS = "bitwright:", "pandas_categorical:"
@@ -27,18 +30,9 @@ def _line(name: str, values: Array) -> str:
     return f"{name}={' '.join(map(repr, values.tolist()))}\n"
 
 
-def _node_totals(tree: Tree) -> Array:
-    """Each node's weighted value, weight and count. Leaves follow in reverse, so that children index them."""
-    nodes = len(tree.left)
-    totals = np.zeros((2 * nodes + 1, 3))
-    totals[nodes:] = np.stack([tree.value * tree.weight, tree.weight, tree.count], axis=1)[::-1]
-    for node in reversed(range(nodes)):
-        totals[node] = totals[tree.left[node]] + totals[tree.right[node]]
-    return totals[:nodes]
-
-
 def _tree_text(number: int, tree: Tree) -> str:
-    weighted, weight, count = _node_totals(tree).T
+    leaves = np.stack([tree.value * tree.weight, tree.weight, tree.count], axis=1)
+    weighted, weight, count = tree.totals(leaves)[: len(tree.left)].T
     fields = {
         "split_feature": tree.feature,
         "split_gain": tree.gain,
@@ -67,19 +61,28 @@ def _lightgbm_names(names: tuple[str, ...]) -> list[str]:
     return safe if len(set(safe)) == len(safe) else [f"{name}_{index}" for index, name in enumerate(safe)]
 
 
+def _pandas_categories(schema: Schema) -> list[Any] | None:
+    """To LightGBM a category's code is its place in these lists, or without them its code in the frame."""
+    literal = set(schema.literal)
+    lists = [list(range(int(max(each)) + 1)) if at in literal else each for at, each in schema.levels]
+    return None if schema.renamed else lists
+
+
 def to_text(ensemble: Ensemble) -> str:
     schema, outputs = ensemble.schema, ensemble.outputs
     option = {"binary": " sigmoid:1", "multiclass": f" num_class:{outputs}"}.get(ensemble.objective, "")
+    name = {"l1": "regression_l1"}.get(ensemble.objective, ensemble.objective)
+    objective = "" if name == "custom" else f"objective={name}{option}\n"
     trees = [_tree_text(number, tree) for number, tree in enumerate(ensemble.trees)]
     head = (
         f"tree\nversion=v4\nnum_class={outputs}\nnum_tree_per_iteration={outputs}\nlabel_index=0\n"
-        f"max_feature_idx={len(schema.names) - 1}\nobjective={ensemble.objective}{option}\n"
+        f"max_feature_idx={len(schema.names) - 1}\n{objective}"
         f"feature_names={' '.join(_lightgbm_names(schema.names))}\n"
         f"feature_infos={' '.join(['none'] * len(schema.names))}\n"
         f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
     )
     ours = json.dumps({"version": VERSION, **asdict(schema)})
-    levels = json.dumps([each for _, each in schema.levels])
+    levels = json.dumps(_pandas_categories(schema))
     return f"{head}{''.join(trees)}end of trees\n\n{_SCHEMA}{ours}\n\n{_PANDAS}{levels}\n"
 
 
@@ -141,8 +144,19 @@ def _items(values: Any, *kinds: type) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def _parse_schema(tail: str, head: dict[str, str], classes: int, source: str) -> Schema:
+def _last_lines(tail: str) -> dict[str, str]:
+    """What follows the trees. Python's writers end with the categories, and LightGBM's command without."""
     lines = {key + ":": value for key, _, value in (line.partition(":") for line in tail.split("\n"))}
+    ending = lines.get(_PANDAS, "").strip()
+    whole = ending == "null" or tail.rstrip().endswith("end of parameters")
+    with suppress(ValueError):
+        whole = whole or isinstance(json.loads(ending), list)
+    _require(whole, "it is cut short")
+    return lines
+
+
+def _parse_schema(tail: str, head: dict[str, str], classes: int, source: str) -> Schema:
+    lines = _last_lines(tail)
     names, labels = head["feature_names"].split(" "), (str, int, float, bool)
     _require(len(names) == int(head["max_feature_idx"]) + 1, "feature_names has the wrong length")
     if _SCHEMA not in lines:
@@ -164,8 +178,19 @@ def _parse_schema(tail: str, head: dict[str, str], classes: int, source: str) ->
         _items(saved["columns"], int),
         int(saved["table_width"]),
     )
-    positions = (*schema.categorical, *_items([feature for feature, _ in levels], int))
-    _require(len(schema.names) == len(names) and len(schema.classes) == classes)
+    if saved["version"] > 1:
+        schema = replace(
+            schema,
+            literal=_items(saved["literal"], int),
+            dates=tuple((feature, order) for feature, order in saved["dates"]),
+            float64=_items(saved["float64"], int),
+            renamed=bool(saved["renamed"]),
+        )
+    known = dict(levels)
+    _require(all(known[at] and all(map(is_code, known[at])) for at in schema.literal))
+    _require(all(order in ("", *ORDERS) for _, order in schema.dates))
+    positions = (*schema.categorical, *schema.float64, *_items([*known, *dict(schema.dates)], int))
+    _require(len(schema.names) == len(names) and (len(schema.classes) == classes or "objective" not in head))
     _require(all(0 <= each < len(names) for each in positions))
     _require(all(0 <= each < schema.table_width for each in schema.columns))
     _require(len(schema.columns) in (0, len(names)))
@@ -186,14 +211,17 @@ def from_text(text: str, source: str) -> Ensemble:
             head["version"] in ("v3", "v4"),
             f"its version is {head['version'][:10]}, and v4 is the newest known",
         )
-        objective, *options = head["objective"].split()
+        objective, *options = head.get("objective", "custom").split()
         outputs = int(head["num_tree_per_iteration"])
         usual = set(options) <= {"sigmoid:1", f"num_class:{outputs}"} and "average_output" not in head
-        _require(
-            objective in OBJECTIVES and usual, f"the objective {head['objective'][:40]!r} is not supported"
-        )
+        try:
+            objective = objective if objective == "custom" else objective_name(objective)
+        except InputError:
+            usual = False
+        _require(usual, f"the objective {head.get('objective', objective)[:40]!r} is not supported")
         whole = 0 < outputs <= len(blocks) and len(blocks) % outputs == 0
-        _require(whole and (outputs > 1) == (objective == "multiclass"), "the trees do not match the outputs")
+        fitting = objective == "custom" or (outputs > 1) == (objective == "multiclass")
+        _require(whole and fitting, "the trees do not match the outputs")
         _require(len(head.get("tree_sizes", "").split()) in (0, len(blocks)), "some trees are missing")
         classes = {"binary": 2, "multiclass": outputs}.get(objective, 0)
         schema = _parse_schema(tail, head, classes, source)

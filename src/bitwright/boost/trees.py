@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from bitwright.boost.native import Array
+from bitwright.errors import InputError
 from bitwright.tensor.kernels.jit import inline
 
 CATEGORICAL, MISSING_LEFT = 1, 2
 """Flags in a node's `kind`."""
+LINKS = {"binary": "Sigmoid", "multiclass": "Softmax", "poisson": "Exp", "tweedie": "Exp"}
+"""What turns an objective's scores into predictions, as ONNX names it. The others need nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,13 @@ class Tree:
     set_bounds: Array  # (set + 1): where each bit set starts in `set_words`, and where the last ends
     set_words: Array
 
+    def totals(self, leaves: Array) -> Array:
+        """From (leaf, ...) to each node's sum. The leaves follow in reverse, so that children index them."""
+        totals = np.concatenate([np.zeros_like(leaves[1:]), leaves[::-1]])
+        for node in reversed(range(len(self.left))):
+            totals[node] = totals[self.left[node]] + totals[self.right[node]]
+        return totals
+
     def categories(self, node: int) -> Array:
         """The categories that go left at a categorical node."""
         index = int(self.threshold[node])
@@ -41,6 +51,13 @@ def bit_set(categories: Array) -> Array:
     bits = np.zeros((int(categories.max(initial=0)) // 32 + 1) * 32, np.uint8)
     bits[categories.astype(np.int64)] = 1
     return np.packbits(bits, bitorder="little").view("<u4")
+
+
+def round_down(thresholds: Array) -> Array:
+    """The largest float32 at or below each, which divides float32 values just as the threshold does."""
+    with np.errstate(over="ignore"):
+        nearest = thresholds.astype(np.float32)
+        return np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)
 
 
 @inline
@@ -60,10 +77,12 @@ def link(scores: Array, objective: str) -> Array:
         if objective == "multiclass":
             odds = np.exp(scores - scores.max(axis=1, keepdims=True))
             return np.asarray(odds / odds.sum(axis=1, keepdims=True))
-        return np.exp(scores) if objective in ("poisson", "tweedie") else scores
+        return np.exp(scores) if LINKS.get(objective) == "Exp" else scores
 
 
 Label = str | int | float | bool
+Levels = tuple[tuple[int, tuple[Label, ...]], ...]
+MAX_LITERAL = 99_999  # by hand: postal codes fit, and a split stores a bit for each code up to its largest
 
 
 @dataclass(frozen=True)
@@ -72,14 +91,22 @@ class Schema:
 
     names: tuple[str, ...]
     categorical: tuple[int, ...] = ()
-    levels: tuple[tuple[int, tuple[Label, ...]], ...] = ()
-    """For each feature that was not given as numbers: its position, and its categories in order of code."""
+    levels: Levels = ()
+    """For each feature that was given as categories: its position, and the category of each code."""
     classes: tuple[Label, ...] = ()
     named: bool = False
     """Whether the names came with the data, so that columns can be matched by name."""
     columns: tuple[int, ...] = ()
     """Where the features stood in the table file, if training read one."""
     table_width: int = 0
+    literal: tuple[int, ...] = ()
+    """The features whose `levels` are small whole numbers that serve as their own codes."""
+    dates: tuple[tuple[int, str], ...] = ()
+    """The features that are dates or times: their positions, and the order of day and month, if it showed."""
+    float64: tuple[int, ...] = ()
+    """The features that are split between values which are equal in float32."""
+    renamed: bool = False
+    """Whether some categories, such as intervals, stand here as their text."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,3 +117,20 @@ class Ensemble:
     objective: str
     outputs: int
     schema: Schema
+
+    def check_follows(self, earlier: "Ensemble") -> None:
+        """Refuse to add this model's trees to one whose scores mean something else."""
+        ours, theirs = self.schema, earlier.schema
+        spelled = [[name.replace(" ", "_") for name in each.names] for each in (ours, theirs)]
+        if len(ours.names) != len(theirs.names) or (ours.named and theirs.named and spelled[0] != spelled[1]):
+            raise InputError(f"init_model has other features: {theirs.names!r:.200}. Give those, in order.")
+        if theirs.classes not in (ours.classes, tuple(range(len(theirs.classes)))):
+            raise InputError(f"init_model has other classes: {theirs.classes!r:.200}. Give rows of each.")
+        links = {LINKS.get(each.objective) for each in (self, earlier)}
+        if self.outputs != earlier.outputs or (
+            len(links) > 1 and "custom" not in (self.objective, earlier.objective)
+        ):
+            raise InputError(
+                f"init_model is {earlier.objective} with {earlier.outputs} output(s), so {self.objective} "
+                f"with {self.outputs} cannot go on from it. Use the same objective."
+            )

@@ -27,7 +27,10 @@ Header = Annotated[
     bool | None, Option("--header/--no-header", help="Whether the first row holds names. Judged by default.")
 ]
 Threads = Annotated[int | None, Option(help="Threads for each rank. By default, its share of the cores.")]
-_OBJECTIVES = "regression, binary, multiclass, poisson, tweedie or lambdarank. Judged from the label."
+_OBJECTIVES = (
+    "regression, l1, huber, quantile, poisson, tweedie, binary, multiclass or lambdarank. "
+    "By default, judged from the label."
+)
 _SET = Option("--set", metavar="NAME=VALUE", help="Any other parameter, such as reg_lambda=1.")
 
 
@@ -37,7 +40,7 @@ def _settings_flags(
     learning_rate: Annotated[float | None, Option(help="The step of each round.  [default: 0.1]")] = None,
     num_leaves: Annotated[int | None, Option(help="Leaves in a tree.  [default: 31]")] = None,
     early_stopping_rounds: Annotated[int | None, Option(help="Stop after N rounds of no gain.")] = None,
-    metric: Annotated[str | None, Option(help="The validation metric. By default, the objective's.")] = None,
+    metric: Annotated[str | None, Option(help="Validation metrics, with commas between.")] = None,
     random_state: Annotated[int | None, Option("--seed", help="Keys every draw.  [default: 0]")] = None,
     pairs: Annotated[list[str] | None, _SET] = None,
 ) -> dict[str, Any]:
@@ -64,15 +67,19 @@ def _parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
     return settings
 
 
-def _watcher(rounds: int) -> Callable[[int, str, Sequence[float]], None]:
+def _metrics(names: Sequence[str], values: Sequence[float]) -> str:
+    return ", ".join(f"{name}: {value:.6g}" for name, value in zip(names, values, strict=True))
+
+
+def _watcher(rounds: int) -> Callable[[int, Sequence[str], Sequence[float]], None]:
     last = time.monotonic()
 
-    def watch(done: int, name: str, metrics: Sequence[float]) -> None:
+    def watch(done: int, names: Sequence[str], values: Sequence[float]) -> None:
         nonlocal last
         report("Training", done, rounds)
-        if metrics and time.monotonic() - last >= _REPORT_SECONDS:
+        if values and time.monotonic() - last >= _REPORT_SECONDS:
             last = time.monotonic()
-            console(stderr=True).print(f"round {done}: validation {name} {metrics[-1]:.6g}")
+            console(stderr=True).print(f"round {done}: validation {_metrics(names, values)}")
 
     return watch
 
@@ -86,6 +93,9 @@ def _summary(job: "TrainingJob", summary: "TrainingSummary") -> str:
     ]
     if schema.categorical:
         lines.append(f"Read as categories: {', '.join(schema.names[each] for each in schema.categorical)}.")
+    if schema.dates:
+        dates = (schema.names[at] + f" ({order})" * bool(order) for at, order in schema.dates)
+        lines.append(f"Read as dates or times: {', '.join(dates)}.")
     if ensemble.objective == "regression" and "objective" not in job.settings:
         lines.append("The label was read as a quantity. If it names classes, add --objective multiclass.")
     if result.resumed_rounds:
@@ -93,8 +103,8 @@ def _summary(job: "TrainingJob", summary: "TrainingSummary") -> str:
     if run > summary.rounds:
         lines.append(f"Ran {run} rounds, and kept those up to the best.")
     if summary.validation_rows:
-        value = result.history[summary.rounds - 1][-1]
-        lines.append(f"Validation {result.metric}: {value:.6g}, on {summary.validation_rows:,} rows.")
+        values = _metrics(result.metrics, result.history[summary.rounds - 1])
+        lines.append(f"Validation {values}, on {summary.validation_rows:,} rows.")
     lines.append(f"Wrote {job.output}" + (f" and {job.onnx}." if job.onnx else "."))
     return "\n".join(map(printable, lines))
 
@@ -143,18 +153,21 @@ def predict(
     data: Annotated[Path, Argument(help="A table with the model's features.")],
     output: Annotated[Path | None, Option("--output", "-o", help="CSV or TSV. By default, stdout.")] = None,
     raw: Annotated[bool, Option("--raw", help="Write the trees' sums, before any link function.")] = False,
+    keep: Annotated[
+        list[str] | None, Option(help="A column to copy across, such as an id. May be repeated.")
+    ] = None,
     header: Header = None,
     encoding: Encoding = None,
     threads: Threads = None,
 ) -> None:
     """Write one row of predictions for each row of a table."""
-    from bitwright.boost.jobs import as_csv, predict_table, save_predictions
+    from bitwright.boost.jobs import PredictionJob, as_csv, predict_table, save_predictions
     from bitwright.cluster import world
 
     with world().guard():
         if not world().is_root:
             return
-        blocks = predict_table(model, data, raw, header, threads, encoding)
+        blocks = predict_table(PredictionJob(model, data, raw, tuple(keep or ()), header, threads, encoding))
         if output is not None:
             count = save_predictions(blocks, output, [model, data])
             console().print(printable(f"Wrote {count:,} predictions to {output}."))

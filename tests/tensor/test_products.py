@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -14,18 +13,25 @@ import pytest
 from llvmlite.binding import get_host_cpu_features
 from tensor import twins
 
-from bitwright import InputError, NdArrayQTensor, QuantScheme
+from bitwright import InputError, NdArrayQTensor, QParams, QuantScheme
 from bitwright.tensor.kernels import gemm
 
 quantize = NdArrayQTensor.quantize
-DIRECT = ["q8f", "q8s,block=32", "q4f,block=32,store=u32", "q4f,block=3x96,store=u32,mode=affine", "mxfp4"]
-OTHERS = [
+DIRECT = [
+    "q8f",
+    "q8s,block=32",
     "q8f,block=64,mode=affine",
+    "q4f,block=32,store=u32",
+    "q4f,block=3x96,store=u32,mode=affine",
+    "mxfp4",
+    "e2m1,block=16,store=u32",
+    "q2f,block=32,store=u32",
     "nf4,block=64,store=u32",
+    "nf4,block=48",
     "mxfp8",
-    "q2f,block=5x7,store=u32",
-    "q8f,block=-1x1,mode=affine",
+    "e5m2,block=row",
 ]
+OTHERS = ["q2f,block=5x7,store=u32", "q8f,block=-1x1,mode=affine"]
 
 
 def assert_product(result, a, b):
@@ -158,60 +164,86 @@ def test_results_do_not_depend_on_the_thread_count(monkeypatch):
     assert len(digests) == 1
 
 
-def portable_check():
-    rng = np.random.default_rng(0)
-    w, x = rng.standard_normal((9, 300), np.float32), rng.standard_normal((300, 1), np.float32)
-    rounded = twins.round_trip(x, QuantScheme("q8s", block=(32, 1)), None)[0]
-    for scheme in ("q8f", "mxfp4", "nf4,block=64"):
-        q = quantize(w, scheme)
-        print(hashlib.sha256(q.dequantize().tobytes()).hexdigest())
-        if scheme != "nf4,block=64":
-            assert_product(q.matmul(x, "int8"), q, rounded)
-    for scheme in ("q8f", "q8f,mode=affine"):
-        assert_product(quantize(w, scheme) @ x, quantize(w, scheme), x)
-
-
-def in_child(function, **settings):
-    settings |= {"PYTHONPATH": str(Path(__file__).parents[1])}
-    code = f"from tensor.test_products import {function}; {function}()"
-    child = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stderr
-    return child.stdout
-
-
-def test_kernels_run_without_vector_extensions(capsys):
-    portable_check()
-    assert (
-        in_child("portable_check", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == capsys.readouterr().out
-    )
-
-
-def print_gemm_assembly():
-    q = quantize(np.ones((32, 32)))
-    q @ np.ones((32, 32))
-    print(*gemm.multiply.inspect_asm().values())
-
-
-@pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="needs AVX2")
-def test_the_matrix_product_keeps_its_sums_in_registers(tmp_path):
-    """Tuning for Zen 3 is the hard case: left to itself, LLVM spills them, which halves the speed."""
-    assembly = in_child("print_gemm_assembly", NUMBA_CPU_NAME="znver3", NUMBA_CACHE_DIR=str(tmp_path))
-    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", assembly, re.MULTILINE)
-    inner = [body for _, body in loops if body.count("vfmadd") >= 12]
-    assert len(inner) == 2
-    assert not any("(%rsp)" in body for body in inner)
-
-
-@pytest.mark.parametrize("scheme", DIRECT[:3] + DIRECT[4:])
-def test_the_largest_sums_do_not_overflow_the_integer_kernels(scheme):
+def check_the_largest_sums(scheme):
     for weight in (-1, 1):
         q = quantize(np.full((5, 512), 1.99 * weight), scheme)
         for bits in (0x3FFFFFFF, 0x3FFDFE00, 0x3F820200, 0x3FFFF000, 0x3F800FFC):  # digits at their limits
             x = np.full(512, bits, np.uint32).view(np.float32)
             assert_product(q @ x, q, x)
             assert_product(q @ -x, q, -x)
+
+
+@pytest.mark.parametrize("scheme", DIRECT)
+def test_the_largest_sums_do_not_overflow_the_integer_kernels(scheme):
+    check_the_largest_sums(scheme.removesuffix(",mode=affine"))
+
+
+@pytest.mark.parametrize("scheme", DIRECT)
+def test_these_formats_are_multiplied_without_decoding(scheme, monkeypatch):
+    q = quantize(np.random.default_rng(0).standard_normal((9, 300)), scheme)
+    monkeypatch.delattr(gemm, "multiply_few")
+    assert_product(q @ np.ones(300), q, np.ones(300))
+
+
+def check_every_code(value):
+    """Each finite code alone, against `ml_dtypes`."""
+    levels = np.arange(256, dtype=np.uint8).view(twins.FLOATS[value])
+    levels = levels[np.isfinite(levels.astype(np.float32))]
+    q = NdArrayQTensor(np.diag(levels), value, [QParams(1.0)])
+    assert np.array_equal(q @ np.ones(levels.size), levels.astype(np.float32))
+
+
+@pytest.mark.parametrize("value", ["e4m3", "e5m2"])
+def test_every_fp8_code_is_multiplied_exactly(value):
+    check_every_code(value)
+
+
+def check_each_instruction():
+    """Reaches all of `kernels.instructions`. Returns a digest of what every processor must give alike."""
+    rng, total = np.random.default_rng(0), hashlib.sha256()
+    w, x = rng.standard_normal((30, 1100), np.float32), rng.standard_normal((1100, 40), np.float32)
+    for scheme in ("q8f,block=64,mode=affine", "mxfp4", "nf4,block=64,store=u32"):
+        q = quantize(w, scheme)
+        assert_product(q @ x[:, :2], q, x[:, :2])
+        assert_product(q @ x, q, x)
+        total.update(q.qtensor.tobytes() + q.dequantize().tobytes())
+    check_the_largest_sums("q8f")
+    check_the_largest_sums("mxfp4")
+    check_every_code("e4m3")
+    return total.hexdigest()
+
+
+def print_checks():
+    print(check_each_instruction(), *gemm.multiply.inspect_asm().values())
+
+
+AVX2 = ["avx2", "fma", "f16c"]
+
+
+@pytest.mark.parametrize(
+    ("processor", "features"),
+    [("generic", []), ("znver3", AVX2), ("skylake-avx512", [*AVX2, "avx512f", "avx512bw", "avx512vl"])],
+)
+def test_the_kernels_for_other_processors(processor, features, tmp_path):
+    """The other tests take this processor's own path, such as VNNI."""
+    if not all(map(get_host_cpu_features().get, features)):
+        pytest.skip(f"needs {features}")
+    settings = {
+        "NUMBA_CPU_NAME": processor,
+        "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in features),
+        "NUMBA_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-c", "from tensor.test_products import print_checks; print_checks()"]
+    child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    assert child.stdout.split()[0] == check_each_instruction()
+    if features:  # left to itself, LLVM spills the matrix product's sums on Zen 3, which halves the speed
+        loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", child.stdout, re.MULTILINE)
+        inner = [body for _, body in loops if body.count("vfmadd") >= 12]
+        assert len(inner) == 2
+        assert not any("(%rsp)" in body for body in inner)
+        assert all(("%zmm" in body) == ("avx512bw" in features) for body in inner)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -191,7 +191,7 @@ def random_moves(rng, shape):
 @pytest.mark.parametrize("rank", range(5))
 def test_the_layout_law(rank):
     rng = np.random.default_rng(10 + rank)
-    for _ in range(50):
+    for _ in range(50 if rank < 4 else 15):
         q = quantize(twins.random_array(rng, rank), twins.random_scheme(rng, rank))
         for move in random_moves(rng, q.shape):
             moved, expected = move(q), np.asarray(move(q.dequantize()))

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.tensor.formats import AccPrecision, QuantValue, float_info
+from bitwright.tensor.formats import NF4_TABLE, AccPrecision, QuantValue, float_info
 from bitwright.tensor.kernels import dot, gemm
-from bitwright.tensor.kernels.blocks import Blocks
-from bitwright.tensor.kernels.byte_dot import Split, byte_dot, split
 from bitwright.tensor.kernels.threads import run, thread_count
+from bitwright.tensor.kernels.vectors import GROUP, Vectors, prepare
 from bitwright.tensor.qparams import frozen
 from bitwright.tensor.scheme import QuantScheme
 from bitwright.tensor.stored import Stored, quantize
 
 Floats = NDArray[np.float32]
-INT8_ACTIVATIONS = QuantScheme("q8s", block=dot.GROUP)
+INT8_ACTIVATIONS = QuantScheme("q8s", block=GROUP)
 _TASK = 2**18  # weights; chosen by hand, as enough to repay waking a thread
 # Vectors; chosen by hand. Beyond these counts it pays to decode the matrix once.
 _MOST_FOR_DOT, _MOST_FOR_FEW = 10, 4
+_KINDS = {QuantValue.E4M3: dot.E4M3, QuantValue.E5M2: dot.E5M2, QuantValue.NF4: dot.FLOAT_LEVELS}
 _log = logging.getLogger(__name__)
 
 
@@ -55,11 +55,13 @@ def multiply(weights: Stored, transposed: bool, x: Floats, integer: bool, precis
     matrix, (depth, count) = weights.matrix, x.shape
     outputs = matrix.columns if transposed else matrix.grid_rows.size
     wide = precision is AccPrecision.F32
-    direct = wide and not transposed and (integer or count <= _MOST_FOR_DOT)
-    if direct and (out := _by_dot(weights, x, integer)) is not None:
-        return out
+    direct = wide and not transposed
     if integer:
+        if direct and (out := _by_dot(weights, x, True)) is not None:
+            return out
         x = quantize(x.T, INT8_ACTIVATIONS).dequantize().T
+    if direct and count <= _MOST_FOR_DOT and (out := _by_dot(weights, x, False)) is not None:
+        return out
     if wide and count <= _MOST_FOR_FEW:
         out = np.zeros((count, outputs), np.float32)
         share = gemm.SPAN if transposed else max(_TASK // depth, 1)
@@ -80,46 +82,40 @@ def multiply(weights: Stored, transposed: bool, x: Floats, integer: bool, precis
     return out
 
 
-def _dot_plan(weights: Stored, integer: bool) -> tuple[Blocks, Any, dot.Plan] | None:
-    matrix, value = weights.matrix, weights.scheme.value
+def _levels(value: QuantValue) -> Floats:
+    """What the low four bits of a code stand for, in a format of four bits or fewer."""
+    codes = np.arange(16, dtype=np.uint8)
     if value.is_integer:
-        layout = {8: dot.BYTES, 4: dot.NIBBLES}.get(matrix.bits)
-    else:
-        layout = dot.E2M1 if value is QuantValue.E2M1 and matrix.bits == 4 else None
-    if layout is None or matrix.width % dot.GROUP:
+        half = 1 << value.bits - 1
+        return (codes ^ half).astype(np.float32) % (2 * half) - half
+    return codes.view(value.dtype).astype(np.float32) if value.is_float else NF4_TABLE
+
+
+def _dot_plan(weights: Stored, integer: bool) -> tuple[Any, ...] | None:
+    matrix, value = weights.matrix, weights.scheme.value
+    kind = dot.INT8 if value.is_integer and value.bits == 8 else _KINDS.get(value, dot.WHOLE_LEVELS)
+    if (layout := dot.layout_for(kind, matrix, integer)) is None:
         return None
     # Zero points are taken off after the sum. For an all-zero block, of scale 1, that would leave noise.
     if matrix.affine and ((matrix.scales == 1) & (matrix.zero_points == value.qmin)).any():
         _log.info("An affine matrix has a block of zeros, so its products take the slower kernel.")
         return None
-    if matrix.scales.size < 8 * matrix.grid_rows.size:  # or many rows would need the slow, guarded loads
-        matrix = matrix._replace(scales=frozen(np.pad(matrix.scales, (0, 8))))
-    return (
-        matrix,
-        dot.dot_kernel(layout, int(integer)),
-        dot.plan(layout, integer, matrix.columns, matrix.width),
-    )
+    levels = _levels(value) if value.bits <= 4 else np.zeros(16, np.float32)
+    return dot.dot_kernel(*layout), *dot.plan(layout, matrix, levels)
 
 
 def _by_dot(weights: Stored, x: Floats, integer: bool) -> Floats | None:
     """The product by the direct kernels, or None where they do not apply."""
-    matrix, count = weights.matrix, x.shape[1]
-    outputs, rows = matrix.grid_rows.size, max(_TASK // matrix.columns // 4, 1) * 4
-    symmetric_bytes = matrix.bits == 8 and weights.scheme.value.is_integer and not matrix.affine
-    if symmetric_bytes and matrix.width % dot.GROUP == 0 and not integer:
-        if (words := Split(*split(frozen(x.T), matrix.width))).usable:
-            out = np.empty((count, outputs), np.float32)
-            run(byte_dot, -(-outputs // rows), rows, matrix, words, out)
-            return out.T
-    else:
-        if integer not in weights.plans:
-            weights.plans[integer] = _dot_plan(weights, integer)
-        if weights.plans[integer] is None:
-            return None
-        matrix, kernel, plan = weights.plans[integer]
-        if (vectors := dot.Vectors(*dot.reorder(frozen(x.T), plan, matrix.width))).usable:
-            out = np.empty((outputs, count), np.float32)
-            run(kernel, -(-outputs // rows), rows, matrix, plan, vectors, out)
-            return out
-    _log.info("The vector is not finite, or too large or small for fixed point, so the product is in floats.")
-    return None
+    if integer not in weights.plans:
+        weights.plans[integer] = _dot_plan(weights, integer)
+    if weights.plans[integer] is None:
+        return None
+    kernel, matrix, reading, form = weights.plans[integer]
+    vectors = Vectors(*prepare(frozen(x.T), form, matrix.width))
+    if not vectors.usable:
+        _log.info("The vector is not finite, or very large or small, so the matrix is decoded in floats.")
+        return None
+    outputs, rows = matrix.grid_rows.size, max(_TASK // matrix.columns // dot.STREAMS, 1) * dot.STREAMS
+    out = np.empty((outputs, x.shape[1]), np.float32)
+    run(kernel, -(-outputs // rows), rows, matrix, reading, vectors, out)
+    return out

@@ -141,10 +141,7 @@ def decode(form: Any, kind: Value | int, codes: Value, scale: Value, zero_point:
         return signed.view("f4")
 
     def table() -> Value:
-        halves = [codes.shuffle(range(first, first + 8)) for first in (0, 8)]
-        lower, upper = form.table.load(8), (form.table + 8).load(8)
-        a, b = (((h << 28) < 0).select(look_up_floats(upper, h), look_up_floats(lower, h)) for h in halves)
-        return a.shuffle(range(STEP), b)
+        return look_up_floats(form.table.load(16), codes)
 
     values = _by_kind(kind, integer, small_float, table) * scale
     if zero_point is None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bitwright.tensor.kernels.blocks import Blocks, decode_span
 from bitwright.tensor.kernels.codes import round_float
+from bitwright.tensor.kernels.instructions import LANES
 from bitwright.tensor.kernels.simd import (
     Pointer,
     Value,
@@ -25,7 +26,8 @@ from bitwright.tensor.kernels.simd import (
 from bitwright.tensor.kernels.threads import Work, first_task, next_task, vector_kernel
 
 Floats = NDArray[np.float32]
-_TILE_ROWS, _TILE_COLUMNS = 6, 16  # twelve AVX2 registers of sums, which leaves four for the operands
+# Two registers a row: three quarters of the 16 or 32 hold sums, and the rest are left for the operands.
+_TILE_ROWS, _TILE_COLUMNS = 3 * LANES // 4, 2 * LANES
 # Chosen by hand, so that a strip stays in the first-level cache, and a panel and a band in the second.
 DEPTH, PANEL, BAND, SPAN = 256, 48, 256, 1024
 SCRATCH = DEPTH * (PANEL + BAND)
@@ -75,30 +77,30 @@ def narrow_sums(terms: Floats, accumulator: Accumulator, out: Floats) -> None:
 def _tile_sums(
     row_stride: int, depth_stride: int, panel: Pointer, strip: Pointer, depth: Value, out: Pointer
 ) -> None:
-    sums = [[Variable(constant([0] * 8, "f4")) for _ in range(2)] for _ in range(_TILE_ROWS)]
+    sums = [[Variable(constant([0] * LANES, "f4")) for _ in range(2)] for _ in range(_TILE_ROWS)]
     with steps(0, depth) as k:
-        inputs = [(strip + k * _TILE_COLUMNS + half).load(8) for half in (0, 8)]
+        inputs = [(strip + k * _TILE_COLUMNS + half).load(LANES) for half in (0, LANES)]
         for row, halves in enumerate(sums):
             weight = (panel + k * depth_stride + row * row_stride).load()
             for values, total in zip(inputs, halves, strict=True):
                 total.value = values.apply("fmuladd", weight, total.value)
     for row, halves in enumerate(sums):
         for half, total in enumerate(halves):
-            (out + (row * _TILE_COLUMNS + 8 * half)).store(total.value)
+            (out + (row * _TILE_COLUMNS + LANES * half)).store(total.value)
 
 
 @routine()
 def _tile(
     job: Any, panel: Pointer, strip: Pointer, depth: Value, top: Value, rows: Value, left: Value
 ) -> None:
-    """Add six rows of the panel times a strip of sixteen columns to the output, at `top` and `left`."""
+    """Add a tile's rows of the panel times a strip of columns to the output, at `top` and `left`."""
     out, stride, columns = job.out + top * job.width + left, job.width, job.width - left
     spilled = stack("f4", _TILE_ROWS * _TILE_COLUMNS)
 
     def wide(row_stride: int, depth_stride: int) -> None:
         for row in range(_TILE_ROWS):
-            (out + stride * row).prefetch()
-            (out + stride * row + (_TILE_COLUMNS - 1)).prefetch()
+            for column in (*range(0, _TILE_COLUMNS, 16), _TILE_COLUMNS - 1):
+                (out + stride * row + column).prefetch()
         apart(partial(_tile_sums, row_stride, depth_stride), panel, strip, depth, spilled)
         with steps(0, rows.at_most(_TILE_ROWS)) as line:
             target = out + stride * line

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import cgutils, registry
 
 _emitting: ContextVar[tuple[Any, Any]] = ContextVar("emitting")
 _Operator = Callable[["Value", "Value | float"], "Value"]
@@ -28,7 +28,7 @@ def builder() -> Any:
 
 def has_feature(name: str) -> bool:
     """Whether the processor that Numba is compiling for has it. Numba's cache is keyed by the same list."""
-    return f"+{name}" in _emitting.get()[0].codegen().magic_tuple()[2].split(",")
+    return f"+{name}" in registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def llvm_type(dtype: Any, lanes: int = 1) -> Any:
@@ -169,6 +169,12 @@ class Pointer:
 
     def view(self, dtype: Any) -> "Pointer":
         return Pointer(self.raw, dtype)
+
+    def unless(self, condition: Value, other: "Pointer") -> "Pointer":
+        return Pointer(builder().select(condition.raw, other.raw, self.raw), self.dtype)
+
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.raw, llvm_type("i8")), "i8")
 
     def _as(self, lanes: int) -> Any:
         return builder().bitcast(self.raw, llvm_type(self.dtype, lanes).as_pointer())

@@ -20,7 +20,12 @@ INT8_ACTIVATIONS = QuantScheme("q8s", block=GROUP)
 _TASK = 2**18  # weights; chosen by hand, as enough to repay waking a thread
 # Vectors; chosen by hand. Beyond these counts it pays to decode the matrix once.
 _MOST_FOR_DOT, _MOST_FOR_FEW = 10, 4
-_KINDS = {QuantValue.E4M3: dot.E4M3, QuantValue.E5M2: dot.E5M2, QuantValue.NF4: dot.FLOAT_LEVELS}
+_KINDS = {
+    QuantValue.E4M3: dot.E4M3,
+    QuantValue.E5M2: dot.E5M2,
+    QuantValue.E2M1: dot.WHOLE_LEVELS,
+    QuantValue.NF4: dot.FLOAT_LEVELS,
+}
 _log = logging.getLogger(__name__)
 
 
@@ -93,7 +98,7 @@ def _levels(value: QuantValue) -> Floats:
 
 def _dot_plan(weights: Stored, integer: bool) -> tuple[Any, ...] | None:
     matrix, value = weights.matrix, weights.scheme.value
-    kind = dot.INT8 if value.is_integer and value.bits == 8 else _KINDS.get(value, dot.WHOLE_LEVELS)
+    kind = _KINDS.get(value, dot.INT8 if value.bits == 8 else dot.EVEN_LEVELS)
     if (layout := dot.layout_for(kind, matrix, integer)) is None:
         return None
     # Zero points are taken off after the sum. For an all-zero block, of scale 1, that would leave noise.

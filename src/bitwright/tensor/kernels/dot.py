@@ -18,7 +18,7 @@ from bitwright.tensor.kernels.simd import Pointer, Value, Variable, constant, ro
 from bitwright.tensor.kernels.threads import Work, first_task, next_task, vector_kernel
 from bitwright.tensor.kernels.vectors import GROUP, REGISTER, Digits, Form, Vectors
 
-INT8, E4M3, E5M2, WHOLE_LEVELS, FLOAT_LEVELS = range(5)
+INT8, E4M3, E5M2, EVEN_LEVELS, WHOLE_LEVELS, FLOAT_LEVELS = range(6)
 STREAMS = 4  # rows read side by side: one alone cannot keep the memory busy
 _AHEAD = 512  # bytes to prefetch in each stream; the best of 512 to 2,048 in benchmarks/tensors.py
 
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
     @property
     def floats(self) -> bool:
-        return self.kind not in (INT8, WHOLE_LEVELS)
+        return self.kind in (E4M3, E5M2, FLOAT_LEVELS)
 
     @property
     def digits(self) -> Digits:
@@ -67,7 +67,7 @@ class Span(NamedTuple):
 
 def layout_for(kind: int, matrix: Blocks, integer: bool) -> Layout | None:
     """None if no kernel takes these blocks, or this kind of code with an int8 vector."""
-    by_table = kind in (WHOLE_LEVELS, FLOAT_LEVELS)
+    by_table = kind in (EVEN_LEVELS, WHOLE_LEVELS, FLOAT_LEVELS)
     lane = GROUP // 2 if by_table and (matrix.bits == 8 or matrix.width % GROUP) else GROUP  # in columns
     layout = Layout(kind, matrix.bits, by_table * lane * matrix.bits // 32, int(integer))
     return None if matrix.width % lane or (integer and layout.floats) else layout
@@ -94,7 +94,7 @@ def plan(layout: Layout, matrix: Blocks, levels: NDArray[np.float32]) -> tuple[B
     last_rows = np.pad(matrix.codes[padded_from * matrix.row_bytes :], (0, overrun))
 
     gain, offset = byte_dot.E4M3_GAIN if layout.kind == E4M3 else 1.0, 0
-    if layout.kind == WHOLE_LEVELS:
+    if layout.kind in (EVEN_LEVELS, WHOLE_LEVELS):
         gain = 1 / float(np.abs(levels[levels != 0]).min())
         offset = int(-gain * levels.min())
     tables = first_blocks, blocks - first_blocks[:, None], order, starts // GROUP
@@ -111,7 +111,9 @@ def _sums(layout: Layout, sources: list[Pointer], levels: Value, x: Pointer) -> 
     unit = layout.bits, layout.registers, levels, x
     if layout.floats:
         return [table_dot.float_sums(source, *unit) for source in sources]
-    return [table_dot.integer_sums(source, *unit, layout.digits) for source in sources]
+    return [
+        table_dot.integer_sums(source, *unit, layout.digits, layout.kind == EVEN_LEVELS) for source in sources
+    ]
 
 
 def _zero_point_term(matrix: Any, first_cell: Value, block_sums: Pointer) -> Value:

@@ -6,7 +6,7 @@ Operands fill a register of `LANES` 32-bit lanes. With AVX-512 they may also fil
 import numpy as np
 from llvmlite import ir
 
-from bitwright.tensor.kernels.simd import Value, builder, call, constant, has_feature, llvm_type
+from bitwright.tensor.kernels.simd import Value, builder, call, constant, has_feature, llvm_type, stack, steps
 
 _AVX2, _AVX512 = has_feature("avx2"), has_feature("avx512bw")
 _VNNI = _AVX512 and has_feature("avx512vnni") and has_feature("avx512vl")
@@ -22,22 +22,22 @@ def _x86(avx2: str, avx512: str, dtype: str, *operands: Value) -> Value:
     return Value(call(f"llvm.x86.{name}", result, *(operand.raw for operand in operands)), dtype)
 
 
-def _add_neighbours(wide: Value) -> Value:
-    return wide.shuffle(range(0, wide.lanes, 2)) + wide.shuffle(range(1, wide.lanes, 2))
-
-
 def _gather(table: Value, indices: Value) -> Value:
-    result = constant([0] * indices.lanes, table.dtype)
-    for lane in range(indices.lanes):
-        result = result.with_lane(lane, table.lane(indices.lane(constant(lane, "i4"))))
-    return result
+    entries, places = stack(table.dtype, table.lanes), stack(indices.dtype, indices.lanes)
+    result = stack(table.dtype, indices.lanes)
+    entries.store(table)
+    places.store(indices)
+    with steps(0, indices.lanes) as lane:
+        (result + lane).store((entries + (places + lane).load()).load())
+    return result.load(indices.lanes)
 
 
 def pair_products(unsigned: Value, signed: Value) -> Value:
     """Bytes times bytes, with neighbours added. The caller keeps each sum within int16."""
     if _AVX2:
         return _x86("pmadd.ub.sw", "pmaddubs.w", "i2", unsigned, signed)
-    return _add_neighbours(unsigned.view("u1").to("i2") * signed.view("i1").to("i2"))
+    a, b = unsigned.view("u2"), signed.view("i2")
+    return ((b << 8) >> 8) * (a & 255).view("i2") + (b >> 8) * (a >> 8).view("i2")
 
 
 def _vnni(name: str, total: Value, a: Value, b: Value) -> Value:
@@ -61,7 +61,8 @@ def word_products(a: Value, b: Value, total: Value | None = None) -> Value:
         return _vnni("vpdpwssd", total, a, b) if _VNNI else total + word_products(a, b)
     if _AVX2:
         return _x86("pmadd.wd", "pmaddw.d", "i4", a, b)
-    return _add_neighbours(a.to("i4") * b.to("i4"))
+    wide = a.to("i4") * b.to("i4")
+    return wide.shuffle(range(0, wide.lanes, 2)) + wide.shuffle(range(1, wide.lanes, 2))
 
 
 def look_up_floats(table: Value, indices: Value) -> Value:

@@ -43,14 +43,20 @@ def _planes(codes: Pointer, bits: int, registers: int) -> Iterator[Value]:
 
 
 def integer_sums(
-    codes: Pointer, bits: int, registers: int, levels: Value, x: Pointer, digits: Digits
+    codes: Pointer, bits: int, registers: int, levels: Value, x: Pointer, digits: Digits, even: bool
 ) -> Value:
-    """Each lane's sum. The 16 `levels` are whole, and lie within 15 of the offset that made them unsigned."""
+    """Each lane's sum. The 16 `levels` are whole, and lie within 15 of the offset that made them unsigned.
+
+    If they are `even`ly spaced, the codes are integers, and flipping the sign bit adds the offset.
+    """
+    table = levels.to("u1")
+    sign = table.lane(constant(0, "i4"))
     lines = [x + line * digits.line_bytes for line in range(digits.lines)]
     # These sums may wrap on the way, but starting from the correction, they end in range.
     sums = [(line + (digits.line_bytes - REGISTER)).load(REGISTER).view(cpu.BYTE_SUM) for line in lines]
     for i, plane in enumerate(_planes(codes, bits, registers)):
-        weights = cpu.look_up_bytes(levels.to("u1"), plane.view("u1") & 15)
+        low = plane.view("u1")
+        weights = (low ^ sign) & (sign * 2 - 1) if even else cpu.look_up_bytes(table, low & 15)
         for n, line in enumerate(lines):
             inputs = (line + REGISTER * i).load(REGISTER)
             sums[n] = cpu.in_order(cpu.add_byte_products(sums[n], weights, inputs))

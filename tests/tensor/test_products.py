@@ -79,6 +79,7 @@ def test_products_match_float64(scheme, shape):
         ((0, 2, 4), (4, 3)),
     ],
 )
+@twins.MAY_CLAMP
 def test_shapes_follow_numpy(left, right):
     rng = np.random.default_rng(0)
     for _ in range(8):

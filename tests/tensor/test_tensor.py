@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from tensor import twins
 
-from bitwright import InputError, NdArrayQTensor, QParams, QuantScheme
+from bitwright import BitwrightWarning, InputError, NdArrayQTensor, QParams, QuantScheme
 from bitwright.tensor.formats import NF4_TABLE
 
 quantize = NdArrayQTensor.quantize
@@ -39,6 +39,7 @@ def test_defaults_and_properties():
 
 
 @pytest.mark.parametrize("rank", range(5))
+@twins.MAY_CLAMP
 def test_every_scheme_matches_its_naive_twin(rank):
     rng = np.random.default_rng(rank)
     for _ in range(150):
@@ -85,6 +86,7 @@ def test_nf4_is_the_published_table_and_ties_go_to_the_even_code():
 
 @pytest.mark.parametrize("scale", twins.SCALES)
 @pytest.mark.parametrize("value", twins.VALUES)
+@twins.MAY_CLAMP
 def test_scales_stay_positive_and_finite_at_any_magnitude(value, scale):
     top = np.finfo(np.float32).max
     x = np.float32([[0, 0], [1e-45, 0], [1e-39, -1e-40], [1e-12, 0], [-1e12, 5], [-top, top]])
@@ -92,6 +94,25 @@ def test_scales_stay_positive_and_finite_at_any_magnitude(value, scale):
     assert all(0 < each.scale < np.inf for each in q.qparams)
     assert np.isfinite(q.dequantize()).all()
     assert not q.dequantize()[0].any()
+
+
+@pytest.mark.parametrize("more", ["block=row", "block=1x2", "block=row,mode=affine"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_scale_that_its_type_cannot_hold_warns(more, transposed, recwarn):
+    def messages(peaks, scale):
+        x, scheme = np.outer(peaks, [1, -1]), QuantScheme.parse(f"q8s,scale={scale},{more}")
+        quantize(x.T, scheme.with_block((2, 1))) if transposed else quantize(x, scheme)
+        found = [recwarn.pop(BitwrightWarning) for _ in list(recwarn)]
+        assert all(each.filename == __file__ for each in found)
+        return [str(each.message).split(",")[0] for each in found]
+
+    assert not messages([0, 1, 127 * 65504, 127 * 2.0**-24], "f16")
+    assert not messages([1e9, 1e-9], "f32")
+    assert messages([0, 1, 1e-9, *[1e9] * 9], "f16") == [
+        "The tensor has scales too small for f16 in 1 of 12 blocks",
+        "The tensor has scales too large for f16 in 9 of 12 blocks",
+    ]
+    assert messages([1e5], "ue4m3") == ["The tensor has scales too large for ue4m3 in 1 of 1 blocks"]
 
 
 def test_affine_extremes():
@@ -189,6 +210,7 @@ def random_moves(rng, shape):
 
 
 @pytest.mark.parametrize("rank", range(5))
+@twins.MAY_CLAMP
 def test_the_layout_law(rank):
     rng = np.random.default_rng(10 + rank)
     for _ in range(50 if rank < 4 else 15):
@@ -228,9 +250,16 @@ def test_arithmetic_and_reductions_see_the_values():
         lambda a: np.where(a > 0, a, 0),
         lambda a: np.concatenate([a, x]),
         lambda a: [row.tolist() for row in a],
+        lambda a: a.clip(-1, 0.5) + a.clip(max=0) + a.clip(a[0]),
+        lambda a: a.round() + a.round(1) + a.round(decimals=2),
+        lambda a: a[:, :3].nonzero(),
+        lambda a: f"{a[1, 2]:.3f} {a[1, 2]:>12.2e} {a[1, 2]!s} {int(a[0, 0] * 9)} {int(a[1, 1])}",
+        lambda a: round(a[1, 2]),
     ):
         assert type(use(q)) is type(use(x))
         assert np.array_equal(use(q), use(x))
+    assert f"{q[1, 2]}" == str(x[1, 2])
+    assert f"{q[1]}" == repr(q[1])
     total = q
     total += 1
     assert np.array_equal(total, x + 1)

@@ -15,13 +15,23 @@ import safetensors
 import safetensors.numpy
 from tensor import twins
 
-from bitwright import InputError, NdArrayQTensor, load_tensors, pack, quantize_gguf, save_tensors, unpack
+from bitwright import (
+    BitwrightWarning,
+    InputError,
+    NdArrayQTensor,
+    load_tensors,
+    pack,
+    quantize_gguf,
+    save_tensors,
+    unpack,
+)
 from bitwright.npz import open_arrays
 
 quantize = NdArrayQTensor.quantize
 FIXTURE = Path(__file__).parent / "fixtures" / "tensors-v1.safetensors"
 
 
+@twins.MAY_CLAMP
 def test_every_scheme_survives_a_file_that_the_safetensors_package_accepts(tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "all.safetensors"
     tensors = {
@@ -70,6 +80,7 @@ def awkward_values():
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "MXFP4"])
+@twins.MAY_CLAMP
 def test_gguf_agrees_with_the_gguf_package_in_both_directions(name, tmp_path):
     x, kind = awkward_values(), gguf.GGMLQuantizationType[name]
     blocks = gguf.quantize(x, kind)
@@ -267,6 +278,63 @@ def test_types_and_metadata_come_back(tmp_path):
         assert file.metadata() == {"format": "pt"}
         assert all(file.get_tensor(name).dtype == array.dtype for name, array in weights.items())
         assert file.get_tensor("a")[0, 0] == -65504
+
+
+def write_by_hand(path, tensors, shift=0):
+    """Tensors follow each other with no regard to alignment, `shift` bytes after a multiple of eight."""
+    header, data = {}, b""
+    for name, (kind, array) in tensors.items():
+        span = [len(data), len(data) + array.nbytes]
+        header[name], data = (
+            {"dtype": kind, "shape": array.shape, "data_offsets": span},
+            data + array.tobytes(),
+        )
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8 + shift)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+@pytest.mark.parametrize("scheme", ["q4f,mode=affine,scale=f16", "q8_0"])
+def test_unaligned_data_gives_what_aligned_data_does(scheme, tmp_path):
+    x, results = np.random.default_rng(0).standard_normal((40, 64)), set()
+    kinds = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16}
+    tensors = {kind: (kind, x.astype(dtype)) for kind, dtype in kinds.items()}
+    for shift in (0, 1, 2, 4):
+        packed, back = tmp_path / f"packed{shift}", tmp_path / f"back{shift}"
+        odd = {"odd": ("U8", np.ones(shift, "u1"))}  # which leaves the packed file unaligned too
+        pack(write_by_hand(tmp_path / str(shift), odd | tensors, 2 * shift), packed, scheme)
+        unpack(packed, back)
+        assert all(array.flags.aligned for array in load_tensors(tmp_path / str(shift)).values())
+        restored, loaded = safetensors.numpy.load_file(back), load_tensors(packed)
+        results.add(b"".join(restored[k].tobytes() + (loaded[k] @ x[0]).tobytes() for k in kinds))
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("F8_E4M3", ml_dtypes.float8_e4m3fn), ("F8_E4M3FNUZ", ml_dtypes.float8_e4m3fnuz), ("I32", "i4")],
+)
+def test_the_scales_of_a_quantized_checkpoint_stay_exact(kind, dtype, tmp_path):
+    x = np.random.default_rng(0).random((4, 64), np.float32)
+    exact = {f"up.{name}": ("F32", x) for name in ("weight_scale_inv", "weight_scale", "scales", "zeros")}
+    floats = {"embed.weight": ("F32", x), "upscale.weight": ("F32", x)}
+    exact |= {"up.weight": (kind, (x * 9).astype(dtype))}
+    report = pack(write_by_hand(tmp_path / "in", exact | floats), tmp_path / "out", "q4f")
+    assert {tensor.name for tensor in report.tensors if tensor.snr_db} == set(floats)
+    loaded = load_tensors(tmp_path / "out")
+    for name, (_, array) in exact.items():
+        assert (loaded[name].dtype, loaded[name].tobytes()) == (array.dtype, array.tobytes())
+    assert (
+        pack(write_by_hand(tmp_path / "plain", {"scale": ("F32", x)}), tmp_path / "other").tensors[0].snr_db
+    )
+
+
+@pytest.mark.parametrize("scheme", ["q8f,scale=f16", "q8_0", "q4_0"])
+def test_pack_names_the_tensor_whose_scales_do_not_fit(scheme, tmp_path):
+    np.savez(tmp_path / "in.npz", faint=np.outer([0, 1e-9, 1], np.ones(32)))
+    with pytest.warns(BitwrightWarning, match="'faint' has scales too small for f16 in 1 of 3 blocks"):
+        pack(tmp_path / "in.npz", tmp_path / "out", scheme)
 
 
 def test_bad_jobs_are_explained(weights, tmp_path):

@@ -4,6 +4,7 @@ import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from bitwright import QuantScheme
 
@@ -16,6 +17,7 @@ INTEGERS = {
     "q2s": (-1, 1),
 }
 FLOATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "e2m1": ml_dtypes.float4_e2m1fn}
+MAY_CLAMP = pytest.mark.filterwarnings("ignore:The tensor has scales too")
 VALUES = [*INTEGERS, *FLOATS, "nf4"]
 SCALES = {
     "f32": np.float32,

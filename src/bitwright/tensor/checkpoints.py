@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -14,18 +15,18 @@ from numpy.typing import NDArray
 
 from bitwright.errors import InputError
 from bitwright.files import PathLike, check_writable
-from bitwright.tensor import stored
+from bitwright.tensor import gguf_codecs, stored
 from bitwright.tensor.files.archive import open_archive, write_archive
 from bitwright.tensor.files.entries import Archive, Entry, Tensor, is_float
 from bitwright.tensor.formats import float_info
-from bitwright.tensor.gguf_codecs import quantize_gguf
-from bitwright.tensor.qtensor import unwrap
 from bitwright.tensor.scheme import GGUF_SCHEMES, QuantScheme, Shape, as_scheme, fits_gguf
 from bitwright.tensor.stored import Stored
 
 _BLOCK = 32  # as in GGUF's and the OCP MX formats
 _CHUNK = 2**16  # values at a time, which keeps float64 temporaries in the cache
 _FLOATS = ("float32", "float16", "bfloat16")
+# As in `weight_scale_inv` (FP8), `scales` and `zeros` (GPTQ), `biases` (MLX) and `absmax` (bitsandbytes).
+_QPARAMS_NAME = re.compile(r"(scale|zero|biases|absmax)[^./]*$", re.IGNORECASE)
 _log = logging.getLogger(__name__)
 
 
@@ -62,6 +63,8 @@ def pack(
 ) -> CheckpointReport:
     """Quantize each float tensor of two or more axes, except those whose names match a pattern in `keep`.
 
+    If some tensors are FP8 or integer codes already, their scales stay exact too.
+
     A scheme given as text has packed codes and blocks of 32 unless it says otherwise. It may also be one of
     GGUF's: "q8_0", "q4_0", and "mxfp4" when `output` ends in .gguf.
     """
@@ -72,6 +75,7 @@ def pack(
     check_writable(output, [weights])
     with open_archive(weights) as source:
         kept, plan = _matching(source, [keep] if isinstance(keep, str) else keep), {}
+        kept |= _foreign_qparams(source)
         for name, entry in source.entries.items():
             is_matrix = len(entry.shape) > 1 and entry.least_bytes
             if is_matrix and is_float(entry.dtype) and not entry.scheme and name not in kept:
@@ -138,6 +142,14 @@ def _matching(source: Archive, patterns: Iterable[str]) -> set[str]:
     return kept
 
 
+def _foreign_qparams(source: Archive) -> set[str]:
+    """The scales and zero points of matrices that another tool quantized. Only their names tell."""
+    narrow = (e for e in source.entries.values() if len(e.shape) > 1 and e.dtype.itemsize <= 4)
+    if all(is_float(entry.dtype) or entry.dtype == bool for entry in narrow):
+        return set()
+    return set(filter(_QPARAMS_NAME.search, source.entries))
+
+
 def _matrix_shape(shape: Shape, scheme: QuantScheme) -> Shape:
     """A convolution's short last axis would be mostly padding and scales, so each filter becomes one row."""
     if shape[-1] < _BLOCK and len(scheme.block or ()) <= 2:
@@ -153,9 +165,9 @@ def _converted(name: str, tensor: Tensor, target: Entry, codec: str | None) -> T
             largest = float(float_info(target.dtype).max)
             np.clip(values, -largest, largest, out=values)
         return values.astype(target.dtype, copy=False)
-    array, scheme = tensor.reshape(target.shape), as_scheme(target.scheme)
+    array, scheme, what = tensor.reshape(target.shape), as_scheme(target.scheme), f"The tensor {name!r}"
     try:
-        return unwrap(quantize_gguf(array, codec)) if codec else stored.quantize(array, scheme)
+        return gguf_codecs.encode(array, codec, what) if codec else stored.quantize(array, scheme, what=what)
     except InputError as error:
         raise InputError(
             f"Cannot pack {name!r}, as shape {array.shape}: {error} Or keep it as it is (--keep)."

@@ -10,7 +10,7 @@ from bitwright.tensor.checks import first_index, not_finite, real_array
 from bitwright.tensor.qparams import QParamsArray
 from bitwright.tensor.qtensor import NdArrayQTensor, wrap
 from bitwright.tensor.scheme import GGUF_BLOCK, GGUF_SCHEMES, fits_gguf
-from bitwright.tensor.stored import Stored
+from bitwright.tensor.stored import Stored, warn_of_scales
 
 _CHUNK = 2**12  # blocks at a time, which keeps NumPy's temporaries in the cache
 Floats = NDArray[np.float32]
@@ -47,7 +47,7 @@ _ENCODERS = {"q8_0": _encode_q8_0, "q4_0": _encode_q4_0, "mxfp4": _encode_mxfp4}
 def quantize_gguf(x: ArrayLike, format: str) -> NdArrayQTensor:
     """Quantize exactly as GGUF's "q8_0", "q4_0" or "mxfp4" does. `x` is (..., a multiple of 32)."""
     name, array = str(format).lower(), real_array(x, "The tensor")
-    if (scheme := GGUF_SCHEMES.get(name)) is None:
+    if name not in GGUF_SCHEMES:
         raise InputError(
             f"{format!r} is not a GGUF format that bitwright has. Choose from {', '.join(GGUF_SCHEMES)}."
         )
@@ -55,7 +55,12 @@ def quantize_gguf(x: ArrayLike, format: str) -> NdArrayQTensor:
         raise InputError(
             f"GGUF needs rows of a multiple of {GGUF_BLOCK} values, and the shape is {array.shape}. Pad them."
         )
-    rows = array.reshape(-1, GGUF_BLOCK)
+    return wrap(encode(array, name))
+
+
+def encode(array: NDArray[Any], name: str, what: str = "The tensor") -> Stored:
+    """`array` fits the GGUF format of this name."""
+    scheme, rows = GGUF_SCHEMES[name], array.reshape(-1, GGUF_BLOCK)
     scales, codes = np.empty((len(rows), 1), scheme.scale.dtype), np.empty(rows.shape, np.uint8)
     with np.errstate(all="ignore"):
         for start in range(0, len(rows), _CHUNK):
@@ -67,4 +72,6 @@ def quantize_gguf(x: ArrayLike, format: str) -> NdArrayQTensor:
     qparams = QParamsArray(scales.reshape(scheme.grid_shape(array.shape)))
     if (bad := ~np.isfinite(qparams.scales)).any():
         raise InputError(f"Block {first_index(bad)} is too large for the float16 scale of {name}. Use mxfp4.")
-    return wrap(Stored.from_bytes(codes.reshape(array.shape), scheme, qparams))
+    lost = rows[scales[:, 0] == 0].any(axis=1)
+    warn_of_scales(what, scheme.scale, int(lost.sum()), 0, len(rows))
+    return Stored.from_bytes(codes.reshape(array.shape), scheme, qparams)

@@ -241,6 +241,11 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
     argmin, argmax = _through_numpy(np.argmin), _through_numpy(np.argmax)
     prod, std, var = _through_numpy(np.prod), _through_numpy(np.std), _through_numpy(np.var)
     any, all, argsort = _through_numpy(np.any), _through_numpy(np.all), _through_numpy(np.argsort)
+    round, nonzero = _through_numpy(np.round), _through_numpy(np.nonzero)
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        """As `numpy.clip`."""
+        return np.clip(self, min, max, out=out)
 
     def astype(self, dtype: Any) -> NDArray[Any]:
         return self.dequantize().astype(dtype, copy=False)
@@ -252,6 +257,19 @@ class NdArrayQTensor(NDArrayOperatorsMixin):
         return float(self.dequantize().item())
 
     __float__ = item
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> float:
+        return round(self.item(), ndigits)
+
+    def __format__(self, spec: str) -> str:
+        """A single element, such as `q[0, 0]`, formats as the number that it is."""
+        return format(self.dequantize()[()], spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        return repr(self) if self.rank else str(self.dequantize())
 
     def copy(self) -> "NdArrayQTensor":
         """A copy with its own memory, even if this one is mapped from a file."""

@@ -1,6 +1,7 @@
 """A tensor's codes, scheme and scales as one trusted record, and its conversions to and from floats."""
 
 import math
+import warnings
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
+from bitwright.errors import BitwrightWarning, InputError
 from bitwright.tensor.checks import first_index, not_finite
 from bitwright.tensor.formats import NF4_TABLE, QuantMode, QuantStore, QuantValue, ScaleType, float_info
 from bitwright.tensor.kernels import blocks, codes
@@ -41,7 +42,8 @@ def _kernel_format(value: QuantValue) -> codes.Format:
 
 
 @cache
-def _scale_rule(value: QuantValue, scale: ScaleType, mode: QuantMode) -> ScaleRule:
+def _scale_limits(value: QuantValue, scale: ScaleType, mode: QuantMode) -> tuple[Any, ...]:
+    """A `ScaleRule` without its counts."""
     info = float_info(scale.dtype)
     divisor = 2.0**value.emax if scale is ScaleType.UE8M0 else (value.qmax - value.qmin) / 2
     most = float(info.max)
@@ -49,7 +51,19 @@ def _scale_rule(value: QuantValue, scale: ScaleType, mode: QuantMode) -> ScaleRu
         fraction, exponent = math.frexp(min(most, float(np.finfo(np.float32).max) / -value.qmin))
         most = math.ldexp(math.floor(fraction * 2 ** (info.nmant + 1)), exponent - int(info.nmant) - 1)
     limits = np.array([float(info.smallest_normal), float(info.smallest_subnormal), most], np.float32)
-    return ScaleRule(np.float32(divisor), int(info.nmant), *limits)
+    return np.float32(divisor), int(info.nmant), *limits
+
+
+def warn_of_scales(what: str, scale: ScaleType, small: int, large: int, blocks: int) -> None:
+    """Say how many blocks have a scale that their type cannot hold."""
+    for count, size, effect in ((small, "small", "coarse or zero"), (large, "large", "clipped")):
+        if count and scale is not ScaleType.F32:
+            warnings.warn(
+                f"{what} has scales too {size} for {scale.name.lower()} in {count:,} of {blocks:,} blocks, "
+                f"whose values are therefore {effect}. Rescale it, or use a scheme with scale=f32.",
+                BitwrightWarning,
+                stacklevel=4,
+            )
 
 
 def store_layout(scheme: QuantScheme, shape: Shape) -> tuple[Shape, np.dtype[Any]]:
@@ -135,7 +149,9 @@ class Stored:
         return out
 
 
-def quantize(array: NDArray[Any], scheme: QuantScheme, qparams: QParamsArray | None = None) -> Stored:
+def quantize(
+    array: NDArray[Any], scheme: QuantScheme, qparams: QParamsArray | None = None, what: str = "The tensor"
+) -> Stored:
     """Encode real values, with scales that are given or else fitted to them."""
     scheme.check_rank(array.shape)
     with np.errstate(over="ignore"):
@@ -151,9 +167,10 @@ def quantize(array: NDArray[Any], scheme: QuantScheme, qparams: QParamsArray | N
     else:
         grids = tuple(map(np.array, qparams.widened))
     scales, zero_points = grids
+    rule = ScaleRule._make((*_scale_limits(scheme.value, scheme.scale, scheme.mode), np.zeros(2, np.int64)))
     if not x.size:
         scales[:] = 1
-    elif not _encode(x, _as_matrix(scheme, array.shape, stored, grids, True), scheme, qparams is None):
+    elif not _encode(x, _as_matrix(scheme, array.shape, stored, grids, True), rule, qparams is None):
         raise not_finite(array, "The tensor")
     if qparams is None:
         if (failed := zero_points == blocks.NO_ZERO_POINT).any():
@@ -161,14 +178,15 @@ def quantize(array: NDArray[Any], scheme: QuantScheme, qparams: QParamsArray | N
                 f"Block {first_index(failed.reshape(grid))} lies so far from 0, for its width, that its zero "
                 "point is beyond 32 bits. Use the symmetric mode, or subtract an offset from the data."
             )
+        small, large = rule.clamped.tolist()
+        warn_of_scales(what, scheme.scale, small, large, scales.size)
         narrow = scales.astype(scheme.scale.dtype, copy=False).reshape(grid)
         qparams = QParamsArray(narrow, zero_points.reshape(grid) if affine else None)
     return Stored(frozen(stored), scheme, qparams, array.shape)
 
 
-def _encode(x: NDArray[np.float32], matrix: Blocks, scheme: QuantScheme, fit: bool) -> bool:
+def _encode(x: NDArray[np.float32], matrix: Blocks, rule: ScaleRule, fit: bool) -> bool:
     """Fill `matrix`, and say whether all of `x` was finite."""
-    rule = _scale_rule(scheme.value, scheme.scale, scheme.mode)
     if fit and matrix.scales.size == matrix.grid_rows.size * matrix.grid_columns and matrix.width <= _TASK:
         whole_blocks = _tiles(matrix, math.lcm(matrix.width, codes.STEP))
         return not run(blocks.quantize, *whole_blocks, matrix, rule, x, MEASURE | FIT | ENCODE)

@@ -11,6 +11,7 @@ import json
 import math
 import mmap
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,7 +33,7 @@ from bitwright.tensor.files.entries import (
     require,
 )
 from bitwright.tensor.formats import QuantMode
-from bitwright.tensor.qparams import QParamsArray
+from bitwright.tensor.qparams import QParamsArray, frozen
 from bitwright.tensor.scheme import QuantScheme, Shape
 from bitwright.tensor.stored import Stored, store_layout
 from bitwright.tensor.strategy import checked_qparams
@@ -48,6 +49,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 _NAMES = {dtype.name: name for name, dtype in _DTYPES.items()}
@@ -96,7 +99,8 @@ def read(path: Path) -> Archive:
         arrays = {name: _array(data, name, described) for name, described in header.items()}
         require(sum(array.nbytes for array in arrays.values()) <= data.size, "its tensors overlap")
         packed = _packed_entries(path, metadata.pop(_KEY), arrays) if _KEY in metadata else {}
-    entries = {name: Entry.of(array) for name, array in arrays.items()} | packed
+    # The format lets a tensor start at any byte. One that is not aligned is copied when it is loaded.
+    entries = {name: Entry(a.shape, a.dtype, partial(frozen, a)) for name, a in arrays.items()} | packed
     return Archive({name: entries[name] for name in header if name in entries}, metadata, mapping)
 
 
@@ -164,7 +168,7 @@ def _planned_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -
         for part, shape in parts.items():
             if part in header:
                 raise InputError(f"The name {part!r} would be used twice in the file. Rename that tensor.")
-            header[part] = {"dtype": "F8_E4M3", "shape": shape, "data_offsets": [2**52] * 2}
+            header[part] = {"dtype": max(_DTYPES, key=len), "shape": shape, "data_offsets": [2**52] * 2}
     if packed:
         header[_METADATA][_KEY] = json.dumps({"version": VERSION, "tensors": packed}, separators=(",", ":"))
     return header

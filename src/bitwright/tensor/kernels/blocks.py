@@ -41,6 +41,8 @@ class ScaleRule(NamedTuple):
     least_normal: np.float32
     least: np.float32
     most: np.float32
+    clamped: NDArray[np.int64]
+    """Counts the scales that were raised to `least`, and those lowered to `most`."""
 
 
 class Tiling(NamedTuple):
@@ -206,6 +208,10 @@ def _fit_cells(matrix: Any, rule: Any, start: Value, stop: Value) -> None:
         rounded: Value = choose(
             narrow, lambda: codes.round_float(scale, rule.mantissa, rule.least_normal), lambda: scale
         )
+        below, above = (extent > 0) & (rounded < rule.least), rounded > rule.most
+        with when((below | above).to("i4").fold(Value.__or__) > 0):
+            for end, beyond in enumerate((below, above)):
+                (rule.clamped + end).atomic_add(beyond.to("i4").fold(Value.__add__))
         return (extent > 0).select(rounded.at_least(rule.least).at_most(rule.most), 1)
 
     with steps(start, stop, 8) as at:

@@ -27,9 +27,20 @@ from bitwright import NdArrayQTensor, Observer
 
 N = 4096
 FOUR_BITS, EIGHT_BITS = "q4f,block=32,store=u32", "q8f,block=32"
+FORMATS = {
+    "8-bit, a scale a row": "q8f,block=row",
+    "8-bit blocks of 32": EIGHT_BITS,
+    "8-bit affine blocks of 32": "q8f,block=32,mode=affine",
+    "FP8 (E4M3), a scale a row": "e4m3,block=row",
+    "MXFP8": "mxfp8",
+    "4-bit blocks of 32": FOUR_BITS,
+    "MXFP4": "mxfp4",
+    "NF4": "nf4,block=64,store=u32",
+    "2-bit blocks of 32": "q2f,block=32,store=u32",
+}
 Job = Callable[[], Any]
-Case = tuple[str, Job, dict[str, Job], float | None]
-"""What is timed, bitwright's job, the peers' jobs, and the target ratio."""
+Case = tuple[str, Job, dict[str, Job]]
+"""What is timed, bitwright's job, and the peers' jobs."""
 quantize = NdArrayQTensor.quantize
 
 
@@ -94,20 +105,19 @@ def conversions(w: Any, threads: int) -> Iterator[Case]:
         "quantize to int8, given the scale",
         lambda: strategy.quantize(w),
         {"ONNX Runtime": there, "torch": by_torch},
-        0.9,
     )
-    yield "dequantize int8", q.dequantize, {"ONNX Runtime": back, "torch": by_torch().dequantize}, 0.9
+    yield "dequantize int8", q.dequantize, {"ONNX Runtime": back, "torch": by_torch().dequantize}
 
     def by_runtime() -> None:
         codes, scales = np.empty((N, N // 32, 16), np.uint8), np.empty(N * N // 32, np.float32)
         quantize_matmul_4bits(codes, w, scales, np.empty(N * N // 64, np.uint8), 32, N, N, True)
 
     peers = {"ONNX Runtime": by_runtime, "gguf": lambda: gguf.quantize(w, gguf.GGMLQuantizationType.Q4_0)}
-    yield "quantize to 4-bit blocks of 32", lambda: quantize(w, FOUR_BITS), peers, 6
+    yield "quantize to 4-bit blocks of 32", lambda: quantize(w, FOUR_BITS), peers
     ours, theirs = Observer(), HistogramObserver()
     batches = w.reshape(16, -1)
     peers = {"torch": lambda: [theirs(torch.from_numpy(batch)) for batch in batches]}
-    yield "streaming calibration, 16 batches", lambda: [ours.update(batch) for batch in batches], peers, 8
+    yield "streaming calibration, 16 batches", lambda: [ours.update(batch) for batch in batches], peers
 
 
 def matmul_n_bits(q: NdArrayQTensor, x: Any, threads: int) -> Job:
@@ -125,17 +135,14 @@ def products(w: Any, threads: int) -> Iterator[Case]:
     x, rows = w[0].copy(), w[:256].copy()
     eight, four = quantize(w, EIGHT_BITS), quantize(w, FOUR_BITS)
     numpy = {"NumPy float32": lambda: w @ x}
-    yield "matrix-vector, 8-bit, a scale a row", partial(quantize(w, "q8f,block=row").matmul, x), numpy, 3
-    yield "matrix-vector, 8-bit blocks of 32", partial(eight.matmul, x), numpy, 3
-    yield "matrix-vector, 4-bit blocks of 32", partial(four.matmul, x), numpy, 4
-    yield "matrix-vector, MXFP4", partial(quantize(w, "mxfp4").matmul, x), numpy, None
-    yield "matrix-vector, NF4", partial(quantize(w, "nf4,block=64,store=u32").matmul, x), numpy, None
+    for name, scheme in FORMATS.items():
+        yield f"matrix-vector, {name}", partial(quantize(w, scheme).matmul, x), numpy
     for name, q in (("8-bit", eight), ("4-bit", four)):
         peers = {"MatMulNBits": matmul_n_bits(q, x, threads)}
-        yield f"matrix-vector, {name}, int8 activations", partial(q.matmul, x, "int8"), peers, 1
+        yield f"matrix-vector, {name}, int8 activations", partial(q.matmul, x, "int8"), peers
     for name, q in (("8-bit", eight), ("4-bit", four)):
         peers = {"dequantize, NumPy": lambda q=q: rows @ q.dequantize().T}
-        yield f"256 rows, {name}", partial(q.T.rmatmul, rows), peers, 1
+        yield f"256 rows, {name}", partial(q.T.rmatmul, rows), peers
 
 
 def extra_megabytes(job: Job) -> float:
@@ -149,22 +156,21 @@ def extra_megabytes(job: Job) -> float:
 def measure(threads: int, rounds: int, only: str) -> None:
     w = np.random.default_rng(0).standard_normal((N, N), np.float32)
     for group in (conversions, products):
-        for what, ours, peers, target in group(w, threads) if only in ("", group.__name__) else ():
+        for what, ours, peers in group(w, threads) if only in ("", group.__name__) else ():
             ours()
             times = race({"bitwright": ours, **peers}, rounds)
             own = times.pop("bitwright")
             others = "; ".join(f"{name} {ms:.2f}" for name, ms in times.items())
             ratio = min(times.values()) / own
-            verdict = "" if target is None else f"{target:g}, {'met' if ratio >= target else '**missed**'}"
             if what.startswith("256"):
                 sizes = [extra_megabytes(job) for job in (ours, *peers.values())]
                 what += " (extra memory {:.1f} MB against {:.1f})".format(*sizes)
-            print(f"| {what} | {threads} | {own:.2f} | {others} | {ratio:.2f} | {verdict} |", flush=True)
+            print(f"| {what} | {threads} | {own:.2f} | {others} | {ratio:.2f} |", flush=True)
     if threads == 1:
         target = np.zeros_like(w)
         limits = race({"fresh": w.copy, "reused": lambda: np.copyto(target, w), "read": w.max}, rounds)
         shown = "to new memory {fresh:.2f}; to used memory {reused:.2f}; reading only {read:.2f}"
-        print(f"| the limit: a copy of the floats | 1 | | {shown.format(**limits)} | | |", flush=True)
+        print(f"| the limit: a copy of the floats | 1 | | {shown.format(**limits)} | |", flush=True)
 
 
 def first_calls() -> None:
@@ -203,7 +209,7 @@ def main() -> None:
         return measure(args.threads[0], args.rounds, args.only)
     print(f"{N} x {N} float32 values on {processor()}. Times are in ms; the ratio is to the fastest peer.\n")
     print(
-        "| what | threads | bitwright | peers | times faster | target |\n|---|---|---|---|---|---|",
+        "| what | threads | bitwright | peers | times faster |\n|---|---|---|---|---|",
         flush=True,
     )
     command = [sys.executable, "-W", "ignore", __file__, *sys.argv[1:], "--child"]

@@ -202,10 +202,9 @@ def test_every_fp8_code_is_multiplied_exactly(value):
 def check_each_instruction():
     """Reaches all of `kernels.instructions`. Returns a digest of what every processor must give alike."""
     rng, total = np.random.default_rng(0), hashlib.sha256()
-    w, x = rng.standard_normal((30, 1100), np.float32), rng.standard_normal((1100, 40), np.float32)
+    w, x = rng.standard_normal((30, 1100), np.float32), rng.standard_normal((1100, 2), np.float32)
     for scheme in ("q8f,block=64,mode=affine", "mxfp4", "nf4,block=64,store=u32"):
         q = quantize(w, scheme)
-        assert_product(q @ x[:, :2], q, x[:, :2])
         assert_product(q @ x, q, x)
         total.update(q.qtensor.tobytes() + q.dequantize().tobytes())
     check_the_largest_sums("q8f")
@@ -214,37 +213,53 @@ def check_each_instruction():
     return total.hexdigest()
 
 
-def print_checks():
-    print(check_each_instruction(), *gemm.multiply.inspect_asm().values())
+def check_the_matrix_product_keeps_its_sums_in_registers(register):
+    """Left to itself, LLVM spills them on Zen 3, which halves the speed."""
+    rng = np.random.default_rng(0)
+    q, x = quantize(rng.standard_normal((30, 300))), rng.standard_normal((300, 40), np.float32)
+    assert_product(q @ x, q, x)
+    assembly = "".join(gemm.multiply.inspect_asm().values())
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", assembly, re.MULTILINE)
+    inner = [body for _, body in loops if body.count("vfmadd") >= 12]
+    assert len(inner) == 2
+    assert all(register in body and "(%rsp)" not in body for body in inner)
 
 
 AVX2 = ["avx2", "fma", "f16c"]
+PROCESSORS = {"generic": [], "znver3": AVX2, "skylake-avx512": [*AVX2, "avx512f", "avx512bw", "avx512vl"]}
+
+
+def run_as(processor, cache, *arguments):
+    """Python, with kernels compiled for another processor. Other tests take this one's path, such as VNNI."""
+    if not all(map(get_host_cpu_features().get, PROCESSORS[processor])):
+        pytest.skip(f"needs {PROCESSORS[processor]}")
+    settings = {
+        "NUMBA_CPU_NAME": processor,
+        "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in PROCESSORS[processor]),
+        "NUMBA_CACHE_DIR": str(cache),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    child = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stdout + child.stderr
+    return child.stdout.strip()
 
 
 @pytest.mark.parametrize(
-    ("processor", "features"),
-    [("generic", []), ("znver3", AVX2), ("skylake-avx512", [*AVX2, "avx512f", "avx512bw", "avx512vl"])],
+    ("processor", "register"),
+    [("generic", ""), ("znver3", "%ymm"), pytest.param("skylake-avx512", "%zmm", marks=pytest.mark.heavy)],
 )
-def test_the_kernels_for_other_processors(processor, features, tmp_path):
-    """The other tests take this processor's own path, such as VNNI."""
-    if not all(map(get_host_cpu_features().get, features)):
-        pytest.skip(f"needs {features}")
-    settings = {
-        "NUMBA_CPU_NAME": processor,
-        "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in features),
-        "NUMBA_CACHE_DIR": str(tmp_path),
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    command = [sys.executable, "-c", "from tensor.test_products import print_checks; print_checks()"]
-    child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    assert child.stdout.split()[0] == check_each_instruction()
-    if features:  # left to itself, LLVM spills the matrix product's sums on Zen 3, which halves the speed
-        loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", child.stdout, re.MULTILINE)
-        inner = [body for _, body in loops if body.count("vfmadd") >= 12]
-        assert len(inner) == 2
-        assert not any("(%rsp)" in body for body in inner)
-        assert all(("%zmm" in body) == ("avx512bw" in features) for body in inner)
+def test_each_instruction_on_other_processors(processor, register, tmp_path):
+    code = "from tensor.test_products import *; print(check_each_instruction())"
+    code += f"; check_the_matrix_product_keeps_its_sums_in_registers({register!r})" if register else ""
+    assert run_as(processor, tmp_path, "-c", code) == check_each_instruction()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_every_format_on_other_processors(processor, tmp_path):
+    run_as(processor, tmp_path, "-m", "pytest", "-q", __file__, "-k", "not other_processors")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -82,6 +82,15 @@ def mlp(seed=0, **options):
     return net.output(net.linear(hidden, 192, 96, name="down"), "N", 96)
 
 
+def deep(seed=0, blocks=10, width=96):
+    """Residual blocks of one product and a norm."""
+    net = Net(seed)
+    x = net.input("x", "N", 4, width)
+    for _ in range(blocks):
+        x = net.norm(net.op("Add", x, net.op("Tanh", net.linear(x, width, width))), width)
+    return net.output(x, "N", 4, width)
+
+
 def resnet(seed=0):
     """A stem with an odd number of channels, a pool, and two residual blocks."""
     net, same = Net(seed), {"pads": [1] * 4}

@@ -12,6 +12,7 @@ Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the steps done and the steps in all."""
 
 _listener: ContextVar[tuple[Progress | None, set[str], dict[str, str]]] = ContextVar("listener")
+_records: ContextVar[tuple[set[str], ...]] = ContextVar("records", default=())
 
 
 @contextmanager
@@ -24,8 +25,20 @@ def listening(progress: Progress | None) -> Iterator[None]:
         _listener.reset(token)
 
 
+@contextmanager
+def recording() -> Iterator[set[str]]:
+    """The fallbacks of this block, whether or not they were met before."""
+    token = _records.set((*_records.get(), met := set[str]()))
+    try:
+        yield met
+    finally:
+        _records.reset(token)
+
+
 def fall_back(module: str, message: str) -> None:
     """Log a fallback that changes the result. For one that does not, call the module's logger."""
+    for met in _records.get():
+        met.add(message)
     if message not in (listed := _listener.get((None, set[str](), {}))[1]):
         logging.getLogger(module).info("%s", message)
         listed.add(message)

@@ -85,6 +85,14 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike] = (), needs_bytes:
         )
 
 
+def make_folder(path: PathLike) -> Path:
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path} cannot be a folder: {error.strerror}. Name another.") from error
+    return Path(path)
+
+
 def keep_access(path: Path, before: os.stat_result) -> None:
     """Give `path` the owner and mode that it had, as far as the user and the file system allow."""
     for owner in (before.st_uid, -1) if hasattr(os, "chown") else ():

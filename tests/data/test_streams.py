@@ -5,6 +5,8 @@ from data.samples import numbered, read, spec, takes
 from bitwright import BitwrightWarning, InputError
 from bitwright.data.split import open_data
 from bitwright.metrics import choose_metric
+from bitwright.metrics.choice import Goal
+from bitwright.metrics.evidence import Evidence
 from bitwright.records.reading import Reading
 from bitwright.runtime.driver import run_in_order
 
@@ -27,16 +29,16 @@ def test_a_stream_is_split_in_order_and_its_error_builds_up():
         assert split.state == (("kept", "memory"),)
         assert [batch.ids.tolist() for batch in split.held_out] == [[step] for step in range(300, 400)]
         batches, outputs = zip(*run_in_order(model(1.0), split.held_out, split.state), strict=True)
-        metric = choose_metric("error", STREAM, batches, outputs[:4], split.reading)
+        metric = choose_metric(Goal("error"), Evidence(STREAM, batches[:4], outputs[:4], split.reading))
         assert metric.outputs == ("y",)
         assert batches[7].inputs["memory"][0, 0, 0] == 7
-        own, borrowed = metric.tally(), metric.tally()
+        own, borrowed = metric.tally(model(0.995)), metric.tally(model(0.995))
         for (batch, found), fed, wanted in zip(
             run_in_order(model(0.995), split.held_out, split.state), batches, outputs, strict=True
         ):
             own.add(batch, metric.reference(fed, wanted), found)
             borrowed.add(fed, metric.reference(fed, wanted), model(0.995)(fed.inputs))
-    assert borrowed.result().drop < 0.5
+    assert borrowed.result().drop == pytest.approx(1, rel=0.05)  # 0.5% of values twice their spread
     assert own.result().drop > 10
 
 

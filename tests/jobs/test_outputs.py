@@ -222,17 +222,17 @@ def test_an_interrupt_at_any_step_leaves_one_whole_model(tmp_path, monkeypatch):
     models, path, move = [mlp(seed).model() for seed in (0, 1)], tmp_path / "model.onnx", Path.replace
     outputs, found = [run(model, DATA).tobytes() for model in models], []
     for allowed in range(5):
-        saving.save(models[0], path, True, {})
+        saving.save(models[0], path, {})
         assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx_data"]
         steps = iter(range(allowed))
         with monkeypatch.context() as patch:
             patch.setattr(Path, "replace", lambda old, new, steps=steps: (next(steps), move(old, new)))
             try:
-                saving.save(models[1], path, True, {})
+                saving.save(models[1], path, {})
             except (StopIteration, RuntimeError):
                 assert allowed < 4
         found.append(outputs.index(run(path, DATA).tobytes()))
     assert found == [0, 0, 1, 1, 1]
     (tmp_path / "link").symlink_to(path)
     with pytest.raises(InputError, match="is a link"):
-        saving.save(models[0], tmp_path / "link", True, {})
+        saving.save(models[0], tmp_path / "link", {})

@@ -36,4 +36,10 @@ def test_minilm_keeps_its_ranking_of_sentences_that_it_never_saw(tmp_path):
     assert result.report["metric"]["name"] == "embedding"
     assert path.stat().st_size < Path(original).stat().st_size / 6
     assert kernels(path)["MatMulIntegerToFloat"] >= 12
-    assert spearmanr(similarities(path, unseen), similarities(original, unseen))[0] > 0.98
+    found, wanted = similarities(path, unseen), similarities(original, unseen)
+    # The budget is on pairs from the whole range of similarity. The report gives random pairs beside it.
+    levels = np.linspace(*np.quantile(wanted, (0.001, 0.999)), 1000)
+    even = np.abs(wanted - levels[:, None]).argmin(axis=1)
+    assert spearmanr(found[even], wanted[even])[0] > 0.99
+    reported = result.report["accuracy"]["details"]["random_pairs_drop"]
+    assert reported / 2 < 100 * (1 - spearmanr(found, wanted)[0]) < 1.2 * reported

@@ -11,6 +11,7 @@ from bitwright.data.split import open_data
 from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
 from bitwright.runtime.session import Session
+from bitwright.runtime.speeds import processor_class
 
 
 def lopsided():
@@ -45,8 +46,9 @@ def test_speed_means_integer_kernels_within_the_budget(make):
 
 
 def test_where_memory_is_the_limit_time_follows_the_bytes_read(monkeypatch):
-    monkeypatch.setattr("bitwright.stages.measure.latency.seconds_per_byte", lambda nbytes: 1e-3)
-    result = quantize(lopsided(), 5)
+    monkeypatch.setattr("bitwright.stages.measure.latency._CACHE_BYTES", 0)
+    monkeypatch.setitem(processor_class("avx2").nanoseconds, "byte", 1e6)
+    result = quantize(lopsided(), 5, tune_for="avx2")
     (chosen,) = (point for point in result.report["front"] if point["chosen"])
     assert chosen["estimated_faster"] == pytest.approx(4, rel=0.01)
 

@@ -17,7 +17,7 @@ from scipy.stats import pearsonr
 import bitwright
 from bitwright import BitwrightWarning, BudgetError, InputError, Plan
 from bitwright.data.split import open_data
-from bitwright.recipes.costs import Trial
+from bitwright.recipes.costs import Rung, Trial
 from bitwright.records import Score
 from bitwright.records.settings import EFFORTS
 from bitwright.report.html import render_html
@@ -27,20 +27,16 @@ EIGHT = Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))
 ML = "ai.onnx.ml"
 
 
-@pytest.fixture(autouse=True)
-def _no_benchmark(monkeypatch):
-    """The float model takes twice as long as the result."""
-    monkeypatch.setattr(verify, "latencies", lambda runs, *_: [2.0, 1.0])
-    monkeypatch.setattr(verify, "footprint", lambda path: {"load_seconds": 0, "memory_bytes": 0})
+pytestmark = pytest.mark.usefixtures("no_benchmark")
 
 
-def trunk():
+def trunk(width=64):
     net = Net()
-    return net, net.op("Relu", net.linear(net.input("x", "N", 64), 64, 128, name="up"))
+    return net, net.op("Relu", net.linear(net.input("x", "N", width), width, 128, name="up"))
 
 
 def two_heads():
-    net, hidden = trunk()
+    net, hidden = trunk(256)  # wide enough for packing to pay
     net.output(net.op("Mul", net.linear(hidden, 128, 32, name="classes"), 6.0), "N", 32, name="logits")
     return net.output(net.op("Add", net.linear(hidden, 128, 32, name="measures"), 1013.0), "N", 32)
 
@@ -217,12 +213,12 @@ def test_three_held_out_samples_give_no_bound():
 )
 def test_a_rung_that_is_worse_or_unconfirmed_must_be_smaller_or_faster(bold, seconds, prefer, place):
     rungs = [Trial({}, Score(drop, 2 * drop, 64), 0, nbytes) for nbytes, drop in ((400, 0), (100, 0.2), bold)]
-    assert verify.pick(rungs, 1, prefer, lambda *_: seconds) == (place, dict(enumerate(seconds or (), 1)))
+    assert verify.pick(rungs, [2, *(seconds or (1, 1))], 1, prefer) == (place, {1, 2} if seconds else set())
 
 
 def test_a_bound_is_no_reason_to_ship_a_rung_that_is_larger_and_worse():
     rungs = [Trial({}, Score(0.6, 0.9, 64), 0, 102), Trial({}, Score(0.5, 1.1, 64), 0, 100)]
-    assert verify.pick(rungs, 1, "size", None) == (1, {})
+    assert verify.pick(rungs, [1, 1], 1, "size") == (1, set())
 
 
 def test_the_faster_rung_shows_its_time():
@@ -233,12 +229,13 @@ def test_the_faster_rung_shows_its_time():
 
         def both(rungs, build, *rest):
             encoder = build.args[0]
-            return original([bitwright.stages.build.replay(plan, encoder) for plan in ladder], build, *rest)
+            plans = [bitwright.stages.build.replay(plan, encoder) for plan in ladder]
+            return original([Rung(plans[0], 1, 2.0), Rung(plans[1], 2, 1.0)], build, *rest)
 
         patch.setattr(verify, "verify", both)
         result = bitwright.quantize(net.model(), data, 50, plan=EIGHT)
     assert [(x["chosen"], x["seconds"]) for x in result.report["ladder"]] == [(False, 2), (True, 1)]
-    assert "is safer, but slower: 2.00 s against 1.00 s" in str(result)
+    assert "is safer, but slower: an estimated 2.00 s against 1.00 s" in str(result)
 
 
 def test_a_slower_result_and_stray_labels_are_warned_of(monkeypatch):

@@ -123,7 +123,7 @@ def test_sentence_transformers_runs_dense_modules_as_they_were_measured(tmp_path
         library.models.Normalize(),
     ]
     library.SentenceTransformer(modules=modules).save_pretrained(str(home), create_model_card=False)
-    bitwright.quantize(home, SENTENCES, effort="quick", keep_float="sentence_head/*").save(tmp_path / "out")
+    bitwright.quantize(home, SENTENCES, effort="quick").save(tmp_path / "out")
     found = [row["sentence_embedding"] for row in outputs(tmp_path / "out", ASKED * 2, samples_per_run=1)[0]]
     model = library.SentenceTransformer(str(tmp_path / "out"), backend="onnx")
     np.testing.assert_allclose(model.encode(ASKED * 2, batch_size=1), found, atol=1e-5)

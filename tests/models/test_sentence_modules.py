@@ -73,7 +73,7 @@ def test_the_default_prompt_is_used_unless_another_is_asked_for(tmp_path):
 
 def test_the_result_is_measured_as_its_loader_runs_it(tmp_path):
     folder = dense_folder(tmp_path / "m")
-    result = bitwright.quantize(folder, sentences(96), effort="quick", keep_float="sentence_head/*")
+    result = bitwright.quantize(folder, sentences(96), effort="quick")
     assert result.report["metric"]["name"] == "embedding"
     assert result.report["assumed"]["pooling"].startswith("max, then Dense")
     ids = np.array([[2, *ids_of(TEXTS[0]), 3]])

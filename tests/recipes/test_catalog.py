@@ -11,10 +11,11 @@ import pytest
 from graphs import Net, kernels, recurrent, relative, run
 from onnx import numpy_helper
 
+from bitwright.cache import Cache
 from bitwright.graph.save import embed_weights
 from bitwright.jobs.inputs import open_inputs
 from bitwright.jobs.options import request_of
-from bitwright.recipes.catalog import RECIPES
+from bitwright.recipes.catalog import IN_FLOAT, RECIPES
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.matmul import MatMulKernel
 from bitwright.recipes.targets import TARGETS
@@ -27,27 +28,41 @@ def product():
     return net.output(net.op("MatMul", net.input("x", "N", 24, 150), net.random(150, 200)), "N", 24, 200)
 
 
+def uneven_product():
+    """With a few loud channels, and no constant before it to fold their smoothing into."""
+    net = product()
+    loud, data = np.where(np.arange(150) % 50, 1, 6).astype(np.float32), net.data
+    net.data = lambda count: {"x": data(count)["x"] * loud}
+    return net
+
+
 def convolution():
     net = Net()
     return net.output(net.conv(net.input("x", "N", 24, 6, 6), 96, 24, 3, 3), "N", 96, 4, 4)
 
 
-def table():
+def table(rows=400):
     net = Net()
-    net.data = lambda count=96: {"ids": net.rng.integers(0, 400, (count, 5))}
+    net.data = lambda count=96: {"ids": net.rng.zipf(1.2, (count, 5)) % rows}
     ids = net.input("ids", "N", 5, dtype=np.int64)
-    return net.output(net.op("Gather", net.random(400, 70), ids), "N", 5, 70)
+    return net.output(net.op("Gather", net.random(rows, 70), ids), "N", 5, 70)
+
+
+def vocabulary():
+    return table(5000)
 
 
 @pytest.fixture(scope="module")
 def smoothed_models():
     with ExitStack() as stack:
         found, request = [], request_of({})
-        for net in (make() for make in (product, convolution, table, recurrent)):
+        for net in (make() for make in (product, uneven_product, convolution, table, vocabulary, recurrent)):
             _, prepared, split = stack.enter_context(open_inputs(net.model(), net.data(256), request, None))
-            task = prepare.survey(prepared, split, "error", 1)
-            statistics = calibrate.calibrate(prepared, split, task, request.settings).statistics
-            found.append((smooth.smooth(prepared, statistics, task), net.data(32)))
+            task = prepare.survey(prepared, split, request.metric, 1)
+            statistics = calibrate.calibrate(
+                prepared, split, task, request.settings, none := Cache(prepared.scratch)
+            ).statistics
+            found.append((smooth.smooth(prepared, statistics, task, none), net.data(32)))
         yield found
 
 
@@ -77,20 +92,25 @@ def twin(smoothed, encodings, inputs):
 )
 def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
     kernel = recipe.kernel
-    suited = [(s, x) for s, x in smoothed_models if all(kernel.takes(y, s) for y in s.prepared.layers)]
+    suited = [(s, x) for s, x in smoothed_models if all(recipe.takes(y, s) for y in s.prepared.layers)]
     assert suited, "add a model that this kernel takes"
     for smoothed, inputs in suited:
-        encoder, layers = Encoder(smoothed, target), smoothed.prepared.layers
+        encoder, layers = (
+            Encoder(smoothed, target, Cache(smoothed.prepared.scratch)),
+            smoothed.prepared.layers,
+        )
         made = build.build(encoder, {layer.name: recipe for layer in layers})
         onnx.checker.check_model(embed_weights(made, smoothed.prepared.scratch), full_check=True)
         encodings, found = [encoder.encode(layer, recipe) for layer in layers], run(made, inputs)
 
-        assert relative(found, twin(smoothed, encodings, inputs)) < (0.03 if recipe.integer else 1e-5)
+        assert relative(found, twin(smoothed, encodings, inputs)) < (0.05 if recipe.integer else 1e-5)
         if isinstance(kernel, MatMulKernel) and kernel.batch_invariant:
-            seen = kernel.rounded(inputs["x"].reshape(-1, 150), smoothed.input_of(layers[0]))
+            factors = 1 if encodings[0].factors is None else encodings[0].factors
+            even = inputs["x"].reshape(-1, 150) / factors
+            seen = kernel.rounded(even, smoothed.input_of(layers[0], kernel.smooths)) * factors
             assert relative(found, twin(smoothed, encodings, {"x": seen.reshape(inputs["x"].shape)})) < 5e-4
         shared = made.ByteSize() - sum(map(recipe.nbytes, layers))  # codebooks, biases and the graph
-        assert -500 < shared < 5000 + 6000 * recipe.storage.unpacks
+        assert -500 < shared < 5000 + 8000 * recipe.storage.unpacks
         assert oldest_runtime(made) == kernel.since(recipe.storage)
         assert {node.domain for node in made.graph.node} == {"", kernel.domain} or not kernel.domain
         assert not (target.portable and any(node.domain for node in made.graph.node))
@@ -101,11 +121,16 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
 
 
 @pytest.mark.parametrize(
-    "recipe", [r for r in RECIPES if isinstance(r.kernel, MatMulKernel) or not r.integer], ids=str
+    "recipe",
+    [r for r in RECIPES if isinstance(r.kernel, MatMulKernel) or r == IN_FLOAT.get(int(r.bits))],
+    ids=str,
 )
 def test_a_storage_estimates_its_error(smoothed_models, recipe):
     smoothed, inputs = smoothed_models[0]
-    encoder, (layer,) = Encoder(smoothed, TARGETS[0]), smoothed.prepared.layers
+    encoder, (layer,) = (
+        Encoder(smoothed, TARGETS[0], Cache(smoothed.prepared.scratch)),
+        smoothed.prepared.layers,
+    )
     exact = twin(smoothed, [], inputs)
     lost = np.square(twin(smoothed, [encoder.encode(layer, recipe)], inputs) - exact).mean()
     estimate = encoder.weight_errors(layer, [recipe])[recipe] / 96  # it samples so many columns

@@ -243,7 +243,9 @@ def test_what_quantize_writes(show, tmp_path, how):
     data = {"x": np.random.default_rng(0).standard_normal((64, 32), np.float32)}
     bitwright.quantize(mlp(), data, effort="quick", runtime="1.20", **how).save(tmp_path / "q.onnx")
     page = show(tmp_path / "q.onnx.report.html")
-    assert sections(page) == [s for s in SECTIONS if "plan" not in how or s not in ("front", "sensitivity")]
+    searched = [] if "plan" in how else ["front", "sensitivity", "widths"]
+    assert sections(page) == ["verdict", *searched, "bytes", "activations", "layers"]
+    assert page.locator("#widths .cell").count() == (4 if searched else 0)
     assert ("replayed" if "plan" in how else "No accuracy budget") in page.inner_text("#verdict")
     assert len(names(page)) == 4
 

@@ -2,18 +2,26 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import onnx
 import pytest
-from graphs import Net, mlp, relative, replay, run
+from graphs import Net, deep, kernels, mlp, relative, replay, run
 
+from bitwright.graph import folding
 from bitwright.runtime.versions import oldest_runtime
 
 RUN = """
 import sys, numpy as np, onnxruntime as ort
 session = ort.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
 np.save(sys.argv[3], session.run(None, dict(np.load(sys.argv[2])))[0])
+"""
+OPTIMIZE = """
+import sys, onnxruntime as ort
+options = ort.SessionOptions()
+options.optimized_model_filepath = sys.argv[2]
+ort.InferenceSession(sys.argv[1], options, providers=["CPUExecutionProvider"])
 """
 FIRST = {18: 15, 19: 16, 20: 17, 21: 18, 22: 21, 23: 24, 25: 24, 26: 25}
 
@@ -81,3 +89,12 @@ def test_the_named_release_runs_a_result_and_the_one_before_does_not(opset, rele
     if minor > 15:
         before = subprocess.run([release(minor - 1), "-c", RUN, *files], capture_output=True, text=True)
         assert "[ONNXRuntimeError]" in before.stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("minor", [17, 18, 20, 22, 24])
+def test_older_releases_leave_nothing_to_unpack_on_a_call(minor, release, tmp_path, monkeypatch):
+    monkeypatch.setattr(folding, "_LEAST_WEIGHTS", 1)
+    onnx.save(model := replay(deep(), "3bit-static").model, path := tmp_path / "model.onnx")
+    subprocess.run([release(minor), "-c", OPTIMIZE, path, out := tmp_path / "optimized.onnx"], check=True)
+    assert Counter(node.op_type for node in onnx.load(out).graph.node) == kernels(model)

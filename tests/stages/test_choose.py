@@ -27,14 +27,14 @@ def table(count=24, seed=0):
     rng, layers = np.random.default_rng(seed), {}
     for number in range(count):
         size, gain = int(rng.integers(10, 90)) * 1000, rng.lognormal(-3, 1)
-        costs = {FLOAT: Cost(0, 4 * size, size * 2e-9, size * 2e-9)}
+        costs = {FLOAT: Cost(0, 4 * size, size * 2e-9, 4 * size)}
         costs |= {
-            r: Cost(gain * 4.0**-bits, size * bits // 8, size * 1e-9, size * 1e-9)
+            r: Cost(gain * 4.0**-bits, size * bits // 8, size * 1e-9, size * (1 + (bits < 8)))
             for bits, r in STATIC.items()
         }
         layers[f"layer{number}"] = LayerCosts(STATIC[8], costs[STATIC[8]].loss, costs, FLOAT)
     total = sum(layer.costs[FLOAT].nbytes for layer in layers.values())
-    return Costs(layers, (), total + GRAPH_BYTES, total * 6e-10)
+    return Costs(layers, (), Cost(0, total + GRAPH_BYTES, total * 6e-10, total), Cost(0, 0, total * 1e-10))
 
 
 class Model:
@@ -124,7 +124,7 @@ def test_if_nothing_passes_the_safest_plan_is_left_to_verify():
 def test_a_wrecked_model_is_scaled_from_its_milder_layers():
     costs = table()
     model = Model(costs, lambda loss: 100 * loss if loss < 1e-5 else math.inf)
-    found = estimate(costs, Builder(model.run, model.weigh), LOOSE)
+    found = estimate(costs, Builder(model.run, model.weigh), LOOSE, Settings())
     assert [list(run.values()).count(STATIC[8]) for run in model.runs] == [24, 12]
     assert found.rate.drop(1e-6) == pytest.approx(1e-6)
 
@@ -148,7 +148,7 @@ def test_the_front_holds_the_chosen_plan_with_its_true_figures():
     front = explain(ladder.estimates, (), bold := ladder.rungs[-1], "size").front
     (chosen,) = (point for point in front if point.choices == bold)
     assert (chosen.drop, chosen.smaller) == pytest.approx(
-        (model.drop(bold), model.costs.float_bytes / model.weigh(bold))
+        (model.drop(bold), model.costs.in_float.nbytes / model.weigh(bold))
     )
     assert [point.drop for point in front] == sorted(point.drop for point in front)
 
@@ -160,27 +160,44 @@ def test_the_program_agrees_with_brute_force(seed):
 
     def cost(recipe):
         seconds = rng.uniform(0.3, 0.6) if recipe.integer else 1.0
-        return Cost(rng.random() * (32 - recipe.bits) * 1e-7, 1000 * recipe.bits, seconds, seconds)
+        return Cost(rng.random() * (32 - recipe.bits) * 1e-7, 1000 * recipe.bits, seconds)
 
     layers = {name: LayerCosts(recipes[2], 0, {r: cost(r) for r in recipes}, FLOAT) for name in names}
     links = tuple(Link(first, second, 0.4) for first, second in itertools.pairwise(names))
-    program = Program(Costs(layers, links, 160_000, 6), dict.fromkeys(names, recipes))
+    program = Program(Costs(layers, links, Cost(0, 160_000, 6), Cost(0, 0, 1)), dict.fromkeys(names, recipes))
     points = [program.point(dict(zip(names, c, strict=True))) for c in itertools.product(recipes, repeat=5)]
-    best = min(p.nbytes / 1e5 + p.planned for p in points if p.loss <= 3e-6 and p.nbytes < 145_000)
+    best = min(p.nbytes / 1e5 + p.seconds for p in points if p.loss <= 3e-6 and p.nbytes < 145_000)
     found = program.solve(Totals(0, 1e-5, 1), UNLIMITED._replace(loss=3e-6))
     assert found.loss <= 3e-6
-    assert found.nbytes / 1e5 + found.planned == pytest.approx(best, rel=3e-3)
+    assert found.nbytes / 1e5 + found.seconds == pytest.approx(best, rel=3e-3)
 
 
 def test_layers_that_one_node_computes_are_integer_together():
     costs = table(2)
     cheap, dear = costs.layers.values()
-    cheap.costs[STATIC[8]], dear.costs[STATIC[8]] = Cost(1, 10, 0, 0), Cost(9, 10, 0, 0)
+    cheap.costs[STATIC[8]], dear.costs[STATIC[8]] = Cost(1, 10, 0), Cost(9, 10, 0)
     for layer in (cheap, dear):
-        layer.costs[IN_FLOAT[8]] = Cost(0, 10, 1, 1)
+        layer.costs[IN_FLOAT[8]] = Cost(0, 10, 1)
     allowed = dict.fromkeys(costs.layers, (FLOAT, IN_FLOAT[8], STATIC[8]))
     for links, integer in (((), 1), ((Link(*costs.layers, math.inf),), 0)):
         point = Program(replace(costs, links=links), allowed).solve(
             Totals(0, 0, 1), UNLIMITED._replace(loss=5)
         )
         assert sum(recipe.integer for recipe in point.choices.values()) == integer
+
+
+def test_without_a_config_the_default_spends_the_budget_and_with_one_it_keeps_the_cap():
+    model = Model(table(), lambda loss: 10 * loss)
+    sizes = [model.weigh(model.ladder(prefer="balanced", configured=x).rungs[-1]) for x in (False, True)]
+    spent, capped = (model.costs.in_float.nbytes / size for size in sizes)
+    assert spent > 11
+    assert 8 <= capped < 8.3
+
+
+def test_a_limit_on_memory_is_kept_or_refused():
+    model = Model(table())
+    weights = model.costs.in_float.memory // 4
+    ladder = model.ladder(max_memory=weights * 3 // 2)
+    assert 1.4 * weights < ladder.estimates.program.point(ladder.rungs[-1]).memory <= 1.5 * weights
+    with pytest.raises(BudgetError, match="No plan peaks under"):
+        model.ladder(max_memory=weights - 1)

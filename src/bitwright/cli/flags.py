@@ -47,8 +47,8 @@ Effort = Annotated[
     str | None, option("How many samples and trials. [default: normal]", "quick|normal|thorough")
 ]
 Seed = Annotated[int | None, option("Decides the split of the data. [default: 0]", "N")]
-BatchSize = Annotated[int | None, option("The batch size that latency is measured at. [default: 1]", "N")]
-Threads = Annotated[int | None, option("The threads that latency is measured on. [default: 1]", "N")]
+BatchSize = Annotated[int | None, option("The batch size to be fast at. [default: 1]", "N")]
+Threads = Annotated[int | None, option("The threads to be fast on. [default: 1]", "N")]
 
 
 def judging_flags(evaluate: Evaluate = None, max_error: MaxError = None) -> dict[str, Any]:
@@ -66,6 +66,13 @@ def search_flags(
     cpu: Annotated[
         str | None, option("`vnni` uses the full int8 range, unsafe on plain AVX2.", "any|vnni")
     ] = None,
+    tune_for: Annotated[
+        str | None, option("The processor to be fast on. [default: this one]", "avx2|avx512|vnni|arm")
+    ] = None,
+    max_memory: Annotated[
+        str | None, option("The most that loading and one run may take, as 200MB.", "BYTES")
+    ] = None,
+    cache: Annotated[Path | None, option("Keep costly results here, for the next run.", "DIR")] = None,
     batch_size: BatchSize = None,
     threads: Threads = None,
     effort: Effort = None,

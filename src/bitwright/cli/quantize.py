@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bitwright.cli import flags
+from bitwright.cli.course import ANALYZE, QUANTIZE, REPLAY
 from bitwright.cli.data_flags import data_flags
 from bitwright.cli.flags import judging_flags, option, search_flags, with_flags
 from bitwright.cli.terminal import running, show
@@ -40,7 +41,6 @@ def quantize(
 
     Exits with 0 if the budget held on held-out data, 1 if no quantized plan keeps it, and 2 on bad input.
     """
-    from bitwright.cluster import world
     from bitwright.jobs.options import request_of
     from bitwright.jobs.quantize import run
 
@@ -53,14 +53,14 @@ def quantize(
 
     options |= {"prefer": prefer, "max_size": max_size, "strict": strict}
     try:
-        with running() as progress:
+        with running(REPLAY if plan else QUANTIZE) as progress:
             request = request_of(options, metric, preset, max_drop, calibration, plan)
             result = run(model, data, request, progress, destination)
     except BudgetError as error:
         if as_json:
             show(error.report, "", as_json)
         raise
-    if world().is_root:
+    if result:
         from bitwright.report.summary import labelled
 
         path = result.save(chosen[0])
@@ -78,6 +78,7 @@ def analyze(
     verbose: flags.Verbose = False,
     preset: flags.Preset = None,
     calibration: flags.Calibrations = None,
+    plans: Annotated[Path | None, option("Write each point of the front here, as a plan.", "DIR")] = None,
     **options: Any,
 ) -> None:
     """Measure each layer's sensitivity, without writing a model."""
@@ -86,8 +87,8 @@ def analyze(
     from bitwright.report.summary import summarize_analysis
 
     options |= {"config": preset, "calibration": calibration}
-    with running() as progress:
-        found = analyze(model, data, max_drop, metric=metric, progress=progress, **options)
+    with running(ANALYZE) as progress:
+        found = analyze(model, data, max_drop, metric=metric, plans=plans, progress=progress, **options)
     if world().is_root:
         show(found, summarize_analysis(found), as_json)
 

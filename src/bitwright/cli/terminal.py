@@ -9,6 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 
 from rich.console import Console
 
+from bitwright.cli.course import Course, Shares
 from bitwright.events import Progress
 from bitwright.report.escape import printable
 
@@ -29,9 +30,9 @@ def show(data: object, text: str, as_json: bool) -> None:
 
 
 @contextmanager
-def running() -> Iterator[Progress]:
+def running(shares: Shares | None = None) -> Iterator[Progress]:
     """Shows a job's progress, and keeps stdout for its result, whatever a user's metric prints."""
-    with redirect_stdout(sys.stderr), progress_bars() as progress:
+    with redirect_stdout(sys.stderr), progress_bars(shares) as progress:
         yield progress
 
 
@@ -47,18 +48,20 @@ def show_fallbacks(wanted: bool) -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """Live bars on a terminal; in a log, one line for each finished stage."""
+def progress_bars(shares: Shares | None = None) -> Iterator[Progress]:
+    """Live bars on a terminal; in a log, one line for each finished stage. `shares` adds the whole job."""
     from rich import progress as bars
 
-    screen = console(stderr=True)
+    screen, course = console(stderr=True), Course(shares or {})
     if not screen.is_terminal:
         started: dict[str, float] = {}
 
         def log(stage: str, done: int, total: int) -> None:
             start = started.setdefault(stage, time.monotonic())
+            course.advance(stage, done, total)
             if done >= total:
-                screen.print(f"{printable(stage)}: {done}/{total} in {time.monotonic() - start:.0f} s")
+                whole = f" ({course})" if shares else ""
+                screen.print(f"{printable(stage)}: {done}/{total} in {time.monotonic() - start:.0f} s{whole}")
                 del started[stage]
 
         yield log
@@ -67,10 +70,13 @@ def progress_bars() -> Iterator[Progress]:
     columns = (label, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
     with bars.Progress(*columns, console=screen, refresh_per_second=4, redirect_stdout=False) as live:
         tasks: dict[str, bars.TaskID] = {}
+        job = live.add_task(str(course), total=100, visible=bool(shares))
 
         def show(stage: str, done: int, total: int) -> None:
             if stage not in tasks:
                 tasks[stage] = live.add_task(printable(stage))
             live.update(tasks[stage], completed=done, total=total)
+            course.advance(stage, done, total)
+            live.update(job, description=str(course), completed=round(100 * course.done))
 
         yield show

@@ -114,6 +114,10 @@ class Editor:
         self.graph.register_initializer(value)
         return value
 
+    def zero_point(self, *shape: int) -> Value:
+        """For int8 weights. With `session.x64quantprecision=1`, a shared or absent one fails to load."""
+        return self.initializer(ir.Tensor(np.zeros(shape, np.int8)))
+
     def stored(self, array: Array) -> Value:
         return self.initializer(store_tensor(array, self.scratch))
 

@@ -7,6 +7,7 @@ next.
 """
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value
@@ -14,6 +15,7 @@ from bitwright.graph.editor import Editor, Value
 GATED_SINCE = (1, 17)  # earlier releases do not inline an If, and would unpack on every call
 # The runtime makes ten passes at most, and what is left by then is run on every call, without a word.
 _STAGES = 8
+_GATE = "unpacking gate"
 _LEAST_WEIGHTS = 1_500_000  # in a stage: a pass over the graph takes about as long as unpacking them
 _SHRINK = 0.92  # each stage has less room than the last, by the int8 that it left
 
@@ -23,9 +25,13 @@ def _gate(editor: Editor, before: Value) -> Value:
         result = ir.Value(
             name=editor.fresh_name(), type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape([1])
         )
-        return ir.Graph([], [result], nodes=[ir.node("Dropout", [before], outputs=[result])], name="gate")
+        return ir.Graph([], [result], nodes=[ir.node("Dropout", [before], outputs=[result])], name=_GATE)
 
     return editor.op("If", editor.cast(before, ir.DataType.BOOL), then_branch=branch(), else_branch=branch())
+
+
+def is_gate(node: onnx.NodeProto) -> bool:
+    return node.op_type == "If" and all(branch.g.name == _GATE for branch in node.attribute)
 
 
 def spread(editor: Editor) -> None:

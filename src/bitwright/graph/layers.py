@@ -25,6 +25,8 @@ from bitwright.records import Layer, Site, Window
 # Below these counts of weights, the extra nodes cost about what the codes save.
 _LEAST = {"conv": 32, "matmul": 256, "table": 1024, "constant": 2048}
 _LEAST_VECTOR = 16384
+SENTENCE_HEAD = "sentence_head/"
+"""Begins the names of what is added to a graph for sentence-transformers' modules."""
 
 
 def find_layers(editor: Editor) -> tuple[Layer, ...]:
@@ -47,6 +49,8 @@ def find_layers(editor: Editor) -> tuple[Layer, ...]:
             continue
         if value in setters:
             layer = replace(layer, pinned="the model computes an output's length from it")
+        elif layer.weight.startswith(SENTENCE_HEAD):
+            layer = replace(layer, pinned="sentence-transformers runs its own float copy of it")
         elif is_mask(editor.array(value)):
             layer = replace(layer, pinned="it holds infinite or mask values")
         main = next((node for node, _ in readers if node.op_type == layer.op), readers[0][0])

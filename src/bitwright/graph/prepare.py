@@ -11,10 +11,13 @@ from onnx_ir.passes import common as passes
 from bitwright.errors import InputError
 from bitwright.graph import fold, protos
 from bitwright.graph.editor import Editor
+from bitwright.graph.einsum import einsums_to_matmuls
 from bitwright.graph.exact import shrink_exactly
 from bitwright.graph.layers import find_layers
 from bitwright.graph.load import Loaded, tensor_bytes
+from bitwright.graph.names import as_authored, modules_of
 from bitwright.graph.noise import draws_random_numbers, freeze
+from bitwright.graph.rows import prune_rows
 from bitwright.graph.tensors import read_tensor
 from bitwright.graph.widen import is_half, widen
 from bitwright.records import Array, Layer
@@ -70,8 +73,10 @@ def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
     fold.share_weights(editor)
     fold.regroup_gelus(editor)
     shrink_exactly(editor)
+    einsums_to_matmuls(editor)
+    prune_rows(editor, onnx.shape_inference.infer_shapes(editor.finish(), data_prop=True).graph)
     proto = editor.finish()
-    layers = find_layers(Editor(proto, scratch))
+    layers = as_authored(find_layers(Editor(proto, scratch)), modules_of(loaded.proto))
     if not layers:
         raise InputError(
             "The model has no float weights large enough to quantize, so it cannot be made smaller."

@@ -45,10 +45,10 @@ def _in_one_file(model: onnx.ModelProto) -> bytes | None:
     return None
 
 
-def save(model: onnx.ModelProto, path: Path, external: bool, beside: Mapping[Path, bytes]) -> None:
+def save(model: onnx.ModelProto, path: Path, beside: Mapping[Path, bytes]) -> None:
     """Write the model and the files `beside` it, all or none. The model is moved into place last.
 
-    Its weights go to a data file only if it is too large for one file, whatever `external` says.
+    Its weights go to a data file only if it is too large for one file.
     """
     if (raw := _in_one_file(model)) is not None:
         _write({**beside, path: raw})

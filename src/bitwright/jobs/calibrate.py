@@ -10,6 +10,7 @@ from bitwright.errors import InputError
 from bitwright.events import Progress
 from bitwright.files import PathLike, check_writable
 from bitwright.graph.load import Loaded
+from bitwright.jobs.caching import caches
 from bitwright.jobs.inputs import load_model, open_inputs, workspace
 from bitwright.jobs.options import Paths, request_of
 from bitwright.jobs.protected import each_file, input_files
@@ -52,7 +53,9 @@ def calibrate(
     alone = replace(request, calibrations=())  # the files are merged in, and do not steer the split
     with open_inputs(model, data, alone, progress, preflight) as (source, prepared, split):
         task = survey(prepared, split, request.metric, settings.batch_size)
-        made = stage.calibrate(prepared, split, task, settings)
+        made = stage.calibrate(
+            prepared, split, task, settings, caches(prepared, split, task.metric, alone).statistics
+        )
         if files:
             archive.save(own := prepared.scratch.new_path(), made, prepared.original.fingerprint)
             made = archive.load((own, *files), None, prepared.scratch)

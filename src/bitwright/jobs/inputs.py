@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 from bitwright.calibration.archive import observed
 from bitwright.cluster import world
 from bitwright.data.split import Split, open_data
-from bitwright.errors import InputError
 from bitwright.events import Progress, listening, step
 from bitwright.graph.load import Loaded, load
 from bitwright.graph.prepare import Prepared
@@ -19,6 +18,7 @@ from bitwright.jobs.options import Request
 from bitwright.jobs.protected import beside_model
 from bitwright.jobs.protected import input_files as input_files
 from bitwright.models.sources import Source, resolve_model
+from bitwright.recipes.plan import recipes_for
 from bitwright.scratch import Scratch, open_scratch
 from bitwright.stages.prepare import prepare
 from bitwright.threads import CORES, WORKERS
@@ -55,11 +55,8 @@ def open_inputs(
             if preflight and world().is_root:
                 preflight(source, loaded)
             prepared = prepare(loaded, scratch, request.target, settings.keep_float)
-        if unknown := set(request.plan.layers if request.plan else ()) - {x.name for x in prepared.layers}:
-            raise InputError(
-                f"The plan names the layer {min(unknown)!r}, which the model does not have. "
-                "Is it a plan for another model? `bitwright inspect` lists the layers."
-            )
+        if request.plan:
+            recipes_for(request.plan, prepared.layers)  # refused now, before the long work
         names = [spec.name for spec in loaded.signature.inputs]
         saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
         with open_data(source.data, loaded.signature, source.reading, settings.seed, saved) as split:

@@ -119,7 +119,9 @@ def _plan_layers(
     tensors = {name: e for e in reversed(weighted) for name in (*e.node.output, *e.operands, *e.tensors)}
     for layer in prepared.layers:
         names = [layer.weight, *(name for site in layer.sites for name in (site.output, site.end))]
-        entry = nodes.get(layer.name) or next((tensors[name] for name in names if name in tensors), None)
+        entry = nodes.get(layer.aliases[0]) or next(
+            (tensors[name] for name in names if name in tensors), None
+        )
         itemsize = 2 if prepared.half else layer.itemsize
         row = {
             "name": layer.name,

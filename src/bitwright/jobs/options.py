@@ -14,6 +14,7 @@ from bitwright.metrics.choice import is_built_in
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.targets import Target, target_of
 from bitwright.records import AnalysisConfig, Reading, Settings, check_number, parse_runtime, parse_size
+from bitwright.runtime.speeds import processor_class
 
 Paths = PathLike | Iterable[PathLike] | None
 _FUNCTION = "function "  # a plan only names the user's function, since a file that is read must not run code
@@ -31,6 +32,7 @@ class Request:
     plan: Plan | None
     calibrations: tuple[PathLike, ...]
     plan_file: PathLike | None = None
+    cache: PathLike | None = None
 
     def config_for(self, metric: Panel) -> AnalysisConfig:
         budget = metric.budget if math.isfinite(metric.budget) else metric.default_budget
@@ -57,6 +59,7 @@ def request_of(
     plan: Plan | PathLike | None = None,
 ) -> Request:
     """Options that are None were not given. Those that are not settings are about reading the data."""
+    configured = config is not None
     goal, config = Goal(metric, options.get("evaluate")), _config(config, max_drop)
     files = _paths(calibration)
     plan_file = plan if isinstance(plan, str | os.PathLike) else None
@@ -66,20 +69,23 @@ def request_of(
     goal, planned = _as_planned(goal, given.pop("metric", None), given.pop("max_drop", None))
     config = config or _config(None, planned)
     given |= {name: value for name, value in options.items() if value is not None and name != "evaluate"}
-    max_error = given.pop("max_error", None)
-    names = [field.name for field in fields(Settings)]
+    max_error, caches = given.pop("max_error", None), _paths(given.pop("cache", None))
+    names = [field.name for field in fields(Settings) if field.name != "configured"]
     if unknown := set(given).difference(names, (field.name for field in fields(Reading))):
         raise InputError(f"There is no option {min(unknown)!r}. See the API page for those that exist.")
     chosen: dict[str, Any] = {name: given.pop(name) for name in names if name in given}
-    for name, parse in (("max_size", parse_size), ("runtime", parse_runtime)):
+    for name, parse in (("max_size", parse_size), ("max_memory", parse_size), ("runtime", parse_runtime)):
         if name in chosen:
             chosen[name] = parse(chosen[name])
     keep_float = tuple(map(str, _listed(chosen.pop("keep_float", None))))
-    settings = Settings(**chosen, keep_float=keep_float)
+    settings = Settings(**chosen, keep_float=keep_float, configured=configured)
+    settings = replace(settings, tune_for=processor_class(settings.tune_for).name)
     # A size alone is a request for the most accurate model that fits.
     budget = config.max_accuracy_drop_percent if config else math.inf if settings.max_size else None
     goal = replace(goal, budget=budget, max_error=max_error)
-    return Request(settings, Reading(**given), target_of(settings), goal, config, plan, files, plan_file)
+    return Request(
+        settings, Reading(**given), target_of(settings), goal, config, plan, files, plan_file, *caches[:1]
+    )
 
 
 def _as_planned(goal: Goal, metric: Any, budget: Any) -> tuple[Goal, Any]:

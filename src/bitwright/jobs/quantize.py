@@ -4,25 +4,30 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import onnx
 
+from bitwright.cache import Cache
 from bitwright.calibration.activations import Calibrated
 from bitwright.cluster import world
 from bitwright.data.split import Split
 from bitwright.errors import BitwrightWarning, BudgetError
 from bitwright.events import Progress
-from bitwright.files import PathLike
+from bitwright.files import PathLike, check_apart, check_writable, make_folder
 from bitwright.graph.load import Loaded
 from bitwright.graph.prepare import Prepared
+from bitwright.jobs.caching import caches
 from bitwright.jobs.inputs import input_files, open_inputs
 from bitwright.jobs.options import Paths, Request, request_of
+from bitwright.jobs.protected import each_file
 from bitwright.jobs.result import Result, check_output
 from bitwright.metrics import MetricChoice
 from bitwright.metrics.task import Task
 from bitwright.models.sources import Source
-from bitwright.recipes.costs import Explanation
+from bitwright.recipes.catalog import Choices
+from bitwright.recipes.costs import Explanation, Rung
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.plan import Plan, plan_of
 from bitwright.records import AnalysisConfig
@@ -59,7 +64,8 @@ def quantize(
     Raises BudgetError if no quantized plan keeps the budget, and InputError on bad input.
     """
     options |= {"evaluate": evaluate}
-    return run(model, data, request_of(options, metric, config, max_drop, calibration, plan), progress)
+    result = run(model, data, request_of(options, metric, config, max_drop, calibration, plan), progress)
+    return cast(Result, world().broadcast(result))
 
 
 def analyze(
@@ -71,53 +77,77 @@ def analyze(
     evaluate: MetricChoice | None = None,
     config: AnalysisConfig | str | None = None,
     calibration: Paths = None,
+    plans: PathLike | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Each layer's sensitivity with its class and advice, and the estimated front of accuracy against size
-    and speed. The arguments are those of `quantize`.
+    and speed. The arguments are those of `quantize`. Each point of the front is saved in the folder `plans`,
+    if one is given, as N.plan.json.
     """
     options |= {"evaluate": evaluate}
     request, found = request_of(options, metric, config, max_drop, calibration), {}
-    with open_inputs(model, data, request, progress) as (source, prepared, split):
-        task, calibrated, encoder = _first_stages(prepared, split, request)
+
+    def preflight(source: Source, loaded: Loaded) -> None:
+        if plans is not None:
+            folder, inputs = make_folder(plans), each_file(input_files(data, request, loaded))
+            check_writable(folder / "1.plan.json")
+            check_apart(folder.glob("*.plan.json"), inputs)
+
+    with open_inputs(model, data, request, progress, preflight) as (source, prepared, split):
+        task, cache, calibrated, encoder = _first_stages(prepared, split, request)
         settings, config = request.settings, request.config_for(task.metric)
-        if costs := measure(encoder, calibrated.unseen, task, settings):
-            estimates = estimate(costs, build.builder(encoder, calibrated.unseen, task, settings), config)
-            explained = explain(estimates, prepared.layers, None, settings.prefer)
+        if costs := measure(encoder, calibrated.unseen, task, settings, cache):
+            builder = build.builder(encoder, calibrated.unseen, task, settings, cache)
+            explained = explain(
+                estimate(costs, builder, config, settings), prepared.layers, None, settings.prefer
+            )
             found = contents.setup(source.name, task, split, calibrated, config, settings)
-            found = contents.analysis(found, encoder.smoothed, explained, None)
+            found = contents.analysis(
+                found, encoder.smoothed, explained, None, planner := _planner(request, task)
+            )
+            for number, point in enumerate(explained.front if plans is not None else (), 1):
+                planner(point.choices).save(Path(plans or "", f"{number}.plan.json"))
         return dict(world().broadcast(contents.jsonable(found)))
 
 
 def run(
     model: Any, data: Any, request: Request, progress: Progress | None, out: Destination | None = None
-) -> Result:
-    """`quantize`, which first checks that the result can be saved where `out` says."""
+) -> Result | None:
+    """`quantize`, which first checks that the result can be saved where `out` says. Only the root gets it."""
 
     def preflight(source: Source, loaded: Loaded) -> None:
         if out:
             check_output(source, out(source), input_files(data, request, loaded), loaded.nbytes // 4)
 
     with open_inputs(model, data, request, progress, preflight) as (source, prepared, split):
-        result = _quantize(source, prepared, split, request, input_files(data, request, prepared.original))
-        return cast(Result, world().broadcast(result))
+        return _quantize(source, prepared, split, request, input_files(data, request, prepared.original))
 
 
-def _first_stages(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Calibrated, Encoder]:
+def _first_stages(
+    prepared: Prepared, split: Split, request: Request
+) -> tuple[Task, Cache, Calibrated, Encoder]:
     task = prepare.survey(prepared, split, request.metric, request.settings.batch_size)
+    kept = caches(prepared, split, task.metric, request)
     if world().is_root:
-        prepare.study(prepared, split, task, request.settings)
-    calibrated = calibrate.calibrate(prepared, split, task, request.settings, request.calibrations)
-    return task, calibrated, Encoder(smooth.smooth(prepared, calibrated.statistics, task), request.target)
+        prepare.study(prepared, split, task, request.settings, kept.scores)
+    calibrated = calibrate.calibrate(
+        prepared, split, task, request.settings, kept.statistics, request.calibrations
+    )
+    smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)
+    return task, kept.scores, calibrated, Encoder(smoothed, request.target, kept.weights)
+
+
+def _planner(request: Request, task: Task) -> Callable[[Choices], Plan]:
+    return partial(plan_of, settings=request.settings, judged=request.judged(task.metric))
 
 
 def _quantize(
     source: Source, prepared: Prepared, split: Split, request: Request, inputs: tuple[PathLike, ...]
 ) -> Result | None:
-    task, calibrated, encoder = _first_stages(prepared, split, request)
-    settings, config = request.settings, request.config_for(task.metric)
-    costs = None if request.plan else measure(encoder, calibrated.unseen, task, settings)
+    task, cache, calibrated, encoder = _first_stages(prepared, split, request)
+    settings, config, planner = request.settings, request.config_for(task.metric), _planner(request, task)
+    costs = None if request.plan else measure(encoder, calibrated.unseen, task, settings, cache)
     if not world().is_root:
         return None
     setup = partial(contents.setup, source.name, task, split, calibrated, config, settings)
@@ -125,31 +155,26 @@ def _quantize(
         sum(batch.size for batch in verify.to_score(split, task, settings)) if settings.strict else None
     )
     try:
-        ladder = costs and choose(
-            costs, build.builder(encoder, calibrated.unseen, task, settings), config, settings, held_out
-        )
-        rungs = ladder.rungs if ladder else [build.replay(request.plan or Plan({}), encoder)]
-        verified = verify.verify(rungs, partial(build.build, encoder), prepared, split, task, settings)
+        builder = partial(build.builder, encoder, calibrated.unseen, task, settings, cache)
+        ladder = costs and choose(costs, builder(), config, settings, held_out)
+        rungs = ladder.estimated if ladder else [Rung(build.replay(request.plan or Plan({}), encoder))]
+        verified = verify.verify(rungs, partial(build.build, encoder), prepared, split, task, settings, cache)
+        encoder.clear()
+        benchmark = verify.benchmark(verified, build.build(encoder, {}), prepared, task, settings)
     except BudgetError as error:
         tried = error.rungs if isinstance(error, verify.NonePassedError) else ()
         refusal = contents.jsonable(setup() | contents.refusal(error, tried, task.metric, settings.strict))
         raise BudgetError(str(error), error.closest, refusal) from None
-    encoder.clear()
-    benchmark, choices = verify.benchmark(verified.path, prepared, task, settings), verified.chosen.choices
+    choices = verified.chosen.choices
     explained = (
         explain(ladder.estimates, prepared.layers, choices, settings.prefer) if ladder else Explanation()
     )
-    report = contents.analysis(setup(), encoder.smoothed, explained, choices)
-    plan, model = plan_of(choices, settings, request.judged(task.metric)), onnx.load(verified.path)
+    report = contents.analysis(setup(), encoder.smoothed, explained, choices, planner)
+    plan, model = planner(choices), onnx.load(verified.path)
     report |= contents.result(report["layers"], prepared, explained, verified, task.metric, settings)
     report |= contents.in_use(model, prepared, choices, benchmark, task) | {"plan": plan.to_dict()}
-    notes = [*verified.chosen.score.notes, *contents.slowness(benchmark)]
+    notes = [*verified.chosen.score.notes, *contents.disappointments(benchmark, explained, choices, settings)]
     report["warnings"] = [*report["warnings"], *notes]
     for note in notes:
         warnings.warn(note, BitwrightWarning, stacklevel=4)
-    kept: dict[str, Any] = {
-        "_source": replace(source, data=None),
-        "_inputs": inputs,
-        "_external": verified.external,
-    }
-    return Result(model, plan, contents.jsonable(report), **kept)
+    return Result(model, plan, contents.jsonable(report), _source=replace(source, data=None), _inputs=inputs)

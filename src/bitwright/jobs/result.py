@@ -67,7 +67,6 @@ class Result:
     report: dict[str, Any]
     _source: Source = field(kw_only=True)
     _inputs: tuple[PathLike, ...] = field(kw_only=True)
-    _external: bool = field(kw_only=True, default=False)
 
     def save(self, path: PathLike) -> Path:
         """Write the model, with PATH.report.json, PATH.report.html and PATH.plan.json, and return its path.
@@ -106,7 +105,7 @@ class Result:
             Path(f"{path}{end}"): f"{text}\n".encode(errors="replace")
             for end, text in zip(SUFFIXES, texts, strict=True)
         }
-        save(self.model, path, self._external, beside)
+        save(self.model, path, beside)
         return path
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from bitwright.data.roles import is_cache
+from bitwright.data.roles import PAIR_SCORE, is_cache
 from bitwright.metrics.box_layouts import find_layout, pooled
 from bitwright.metrics.classes import class_axis, is_probability, joined_classes
 from bitwright.metrics.entities import names_entities
@@ -218,6 +218,9 @@ def guess_output(evidence: Evidence, name: str) -> Guess | None:
 
 def guess(evidence: Evidence) -> Guess:
     """Of several outputs, the task's own is the one furthest from the model's inner workings."""
+    for name in ("sentence_embedding", PAIR_SCORE):  # any logits beside it only feed it
+        if name in evidence.floats and (found := guess_output(evidence, name)):
+            return found
     for rule in (_language, _detector, _spans):
         if found := rule(evidence):
             return found

@@ -13,6 +13,7 @@ from bitwright.data.libraries import INSTALL, installed, quietly
 from bitwright.data.roles import is_cache, quoted
 from bitwright.errors import InputError
 from bitwright.events import assume, report
+from bitwright.graph.names import SCOPES
 from bitwright.models.export_specs import ExportSpec, module_spec, tensors_for, transformers_spec
 from bitwright.records import Reading
 
@@ -114,7 +115,8 @@ def _tidy(model: Any, spec: ExportSpec) -> None:
     model.graph.metadata_props.clear()
     values = [*model.graph.inputs, *model.graph.initializers.values()]
     for node in onnx_ir.traversal.RecursiveGraphIterator(model.graph):
-        node.metadata_props.clear()
+        for key in node.metadata_props.keys() - {SCOPES}:
+            del node.metadata_props[key]
         values.extend(node.outputs)
     for value in values:
         value.metadata_props.clear()

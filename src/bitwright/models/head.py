@@ -22,6 +22,7 @@ from bitwright.errors import InputError
 from bitwright.events import assume
 from bitwright.graph import protos
 from bitwright.graph.external import data_files
+from bitwright.graph.layers import SENTENCE_HEAD
 from bitwright.graph.load import parse
 from bitwright.models import sentence_modules
 from bitwright.models.sentence_modules import MODES, Module
@@ -42,7 +43,7 @@ class _Head:
 
     def _name(self, kind: str) -> str:
         self.count += 1
-        return f"sentence_head/{kind}_{self.count}"
+        return f"{SENTENCE_HEAD}{kind}_{self.count}"
 
     def constant(self, value: Any) -> str:
         array = np.asarray(value)

@@ -7,19 +7,31 @@ from typing import Any
 from bitwright.graph.prepare import Prepared
 from bitwright.recipes.kernels import conv, floating, lstm, matmul, nbits
 from bitwright.recipes.kernels.base import Kernel
+from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import Blocks
 from bitwright.recipes.storage.floats import Float16, Float32
+from bitwright.recipes.storage.graded import Graded
 from bitwright.recipes.storage.int8 import Int8
 from bitwright.recipes.storage.packed import Packed
 from bitwright.records import Layer
 
-STORAGES = (Float32(32), Float16(16), Int8(8), *map(Packed, (6, 5, 4, 3, 2)), Blocks(4), Blocks(8))
+STORAGES = (
+    Float32(32),
+    Float16(16),
+    Int8(8),
+    *map(Packed, (6, 5, 4, 3, 2)),
+    Blocks(4),
+    Blocks(8),
+    *map(Graded, (3.25, 2.5, 2.25, 2.1)),
+)
 # A layer's integer kernels go from the fastest to the finest. Of two with one name, a target takes the first.
 KERNELS = (
     floating.Floating(),
+    floating.Unpacked(),
     matmul.Static(),
     matmul.StandardStatic(),
+    matmul.Direct(),
     matmul.Dynamic(),
     matmul.PerToken(),
     nbits.NBits(),
@@ -49,13 +61,22 @@ class Recipe:
         """Whether the kernel reads int8 weights."""
         return self.kernel.reads is Form.INTEGERS
 
-    @property
-    def loaded(self) -> "Recipe":
-        """The recipe that takes the same time, since the runtime widens weights at load."""
-        return Recipe(Int8(8), self.kernel) if self.on_grid else self if self.integer else FLOAT
+    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
+        return self.storage.takes(layer) and self.kernel.takes(layer, smoothed)
 
     def nbytes(self, layer: Layer) -> int:
         return self.storage.nbytes(layer) + self.kernel.nbytes(layer)
+
+    def memory(self, layer: Layer) -> int:
+        """Its estimated part in the peak. Loading holds the file, and the runtime a packed copy."""
+        stored = self.storage.nbytes(layer)
+        if (
+            self == FLOAT
+            or self.kernel.reads is Form.BLOCKS
+            or (layer.kind == "table" and not self.kernel.unfolds_tables)
+        ):
+            return int(stored * (1.1 if self == FLOAT and layer.kind != "table" else 2))
+        return stored + layer.size * (1 + self.storage.unpacks if self.on_grid else 3 * layer.itemsize // 2)
 
     def __str__(self) -> str:
         return self.storage.recipe_name(self.kernel.name)
@@ -64,7 +85,7 @@ class Recipe:
 Choices = Mapping[str, Recipe]
 """Each layer's recipe, by the layer's name."""
 RECIPES = tuple(Recipe(s, kernel) for kernel in KERNELS for s in STORAGES if kernel.reads in s.gives)
-IN_FLOAT = {recipe.bits: recipe for recipe in RECIPES if not recipe.integer}
+IN_FLOAT = {recipe.bits: recipe for recipe in RECIPES if recipe.kernel == KERNELS[0]}
 """By width, the recipes with float compute."""
 FLOAT = IN_FLOAT[32]
 

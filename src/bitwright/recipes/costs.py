@@ -16,9 +16,8 @@ class Cost:
     """The metric's smooth loss with this layer alone changed: measured, or scaled from a measurement."""
     nbytes: int
     seconds: float
-    """As measured on this machine."""
-    planned: float
-    """The seconds that the search goes by: see `stages.measure.latency`."""
+    memory: int = 0
+    """Its part in the peak. Like the time, it is an estimate."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class LayerCosts:
 
 @dataclass(frozen=True)
 class Link:
-    """Two neighbouring layers, and the conversion time paid if only one is integer: infinite if none may."""
+    """Two neighbouring layers, and the time lost if their kernels differ: infinite if they may not."""
 
     first: str
     second: str
@@ -47,8 +46,10 @@ class Costs:
 
     layers: Mapping[str, LayerCosts]
     links: tuple[Link, ...]
-    float_bytes: int
-    float_seconds: float
+    in_float: Cost
+    """The whole float model's."""
+    other: Cost
+    """What lies outside the layers."""
     power: int = 2
     """The metric's drop grows as the loss to half this power."""
 
@@ -98,18 +99,28 @@ class Explanation:
     reasons: Mapping[str, str] = field(default_factory=dict)
     front: tuple[FrontPoint, ...] = ()
     trials: tuple[Trial, ...] = ()
+    by_width: Mapping[str, Mapping[float, float]] = field(default_factory=dict)
+    """For each layer and width, the estimated share of the metric that its rounded weights alone lose."""
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A plan to verify, with the search's estimates."""
+
+    choices: Choices
+    nbytes: float = 0.0
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Verified:
     rungs: tuple[Trial, ...]
-    """On held-out data, safest first. Only the last may have failed."""
+    """Those that were scored on held-out data, safest first."""
     chosen: Trial
     path: Path
     """The chosen plan's file, in the scratch store."""
-    external: bool
     seconds: Mapping[int, float] = field(default_factory=dict)
-    """The latencies of the rungs that had to be timed to choose between them, by their places."""
+    """The estimated latencies of the rungs that were chosen between by those, by their places."""
     reach: Mapping[str, int] = field(default_factory=dict)
     """The most held-out samples that each effort would score, from the one in use upwards."""
 
@@ -118,6 +129,8 @@ class Verified:
 class Benchmark:
     float_seconds: float
     seconds: float
+    rewritten_seconds: float | None
+    """The float model's, after the rewrites that are exact."""
     float_loading: Mapping[str, float | None]
     loading: Mapping[str, float | None]
     threads: int

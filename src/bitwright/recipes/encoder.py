@@ -4,39 +4,43 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from bitwright.cache import Cache
 from bitwright.recipes.catalog import Recipe, unchanged
 from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Matrix, Storage
+from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.recipes.targets import Target
 from bitwright.records import Array, Layer
 from bitwright.scratch import DiskCache
+from bitwright.weights.frequency import frequencies
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid
 
 _CACHED_WEIGHTS = 600_000_000  # a byte each
-_COLUMNS, _TABLE_ROWS = 96, 1024  # set by hand: enough of a layer to estimate its error from
+_COLUMNS, _ESTIMATED = 96, 25_000  # set by hand: enough of a layer to estimate its error from
 
 
 class Encoder:
-    def __init__(self, smoothed: Smoothed, target: Target) -> None:
-        self.smoothed, self.target = smoothed, target
+    def __init__(self, smoothed: Smoothed, target: Target, cache: Cache) -> None:
+        self.smoothed, self.target, self._cache = smoothed, target, cache
         self._solved: DiskCache[str, tuple[Gptq, Array]] = smoothed.prepared.scratch.cache()
         self._locks = {layer.source: threading.Lock() for layer in smoothed.prepared.layers}
-        self._encoded: OrderedDict[tuple[Layer, Storage, Form], Encoded] = OrderedDict()
+        self._encoded: OrderedDict[tuple[Layer, Storage, Form, bool], Encoded] = OrderedDict()
         self._lock = threading.Lock()
 
     def encode(self, layer: Layer, recipe: Recipe) -> Encoded:
-        key = layer, recipe.storage, recipe.kernel.reads
+        key = layer, recipe.storage, recipe.kernel.reads, self._factors(layer, recipe) is None
         with self._lock:
             found = self._encoded.pop(key, None)
-        found = found or self._encode(layer, recipe)
+        found = found or self._cache.kept(key, partial(self._encode, layer, recipe))
         with self._lock:
             self._encoded[key] = found
-            while sum(kept.size for kept, _, _ in self._encoded) > max(_CACHED_WEIGHTS, layer.size):
+            while sum(kept.size for kept, *_ in self._encoded) > max(_CACHED_WEIGHTS, layer.size):
                 self._encoded.popitem(last=False)
         return found
 
@@ -47,45 +51,69 @@ class Encoder:
     def weight_errors(self, layer: Layer, recipes: Iterable[Recipe]) -> dict[Recipe, float]:
         """The squared error that each recipe's storage leaves in the output, from some of the weights."""
         weights, pivots = self.smoothed.prepared.matrix(layer), self._gptq(layer)[0].pivots
-        if layer.sites:
+        if layer.kind != "table" and layer.sites:
             weights = weights[:, :: max(layer.columns // _COLUMNS, 1)][:, :_COLUMNS]
-        else:
-            weights, pivots = (x[:: max(layer.rows // _TABLE_ROWS, 1)] for x in (weights, pivots))
-        some = Matrix(layer, np.ascontiguousarray(weights), Gptq.none(pivots))
-        known = {(unchanged(self.smoothed.prepared).storage, Form.FLOATS): 0.0}
+        factors = self.smoothed.factors.get(layer.source)
+        power = np.einsum("ij,ij->i", weights, weights, dtype=np.float64) + 1e-100
+        power = np.ones_like(power) if layer.kind == "table" else power  # its rows go by frequency alone
+        # One row stands for each run of rows that matter about alike.
+        order = np.argsort(-pivots * power, kind="stable")
+        starts = np.arange(
+            0, layer.rows, max(weights.size // _ESTIMATED // (1 + 7 * (layer.kind == "table")), 1)
+        )
+        rows, stands_for = order[starts], np.add.reduceat((pivots * power)[order], starts)
+        some = Matrix(layer, np.ascontiguousarray(weights[rows]), Gptq.none(stands_for / power[rows]))
+        factors = None if factors is None else factors[rows]
+        known = {(unchanged(self.smoothed.prepared).storage, Form.FLOATS, True): 0.0}
         errors = {}
         for recipe in recipes:
-            if (key := (recipe.storage, recipe.kernel.reads)) not in known:
-                known[key] = recipe.storage.error(self._for_kernel(some, recipe, 0.0))
+            if (
+                key := (recipe.storage, recipe.kernel.reads, self._factors(layer, recipe) is None)
+            ) not in known:
+                known[key] = recipe.storage.error(
+                    self._for_kernel(some, recipe, None if key[2] else factors, 0.0)
+                )
             errors[recipe] = known[key]
         return errors
 
     def _gptq(self, layer: Layer) -> tuple[Gptq, Array | None]:
         """With the mean input, [groups, rows]."""
+        if layer.kind == "table" and layer.rows >= LEAST_ROWS:
+            tensors = self.smoothed.statistics.tensors
+            ids = [tensors[site.input].rows for site in layer.lookups if site.input in tensors]
+            return Gptq.none(frequencies(np.concatenate([np.empty((0, 1)), *ids]), layer.rows)), None
         if layer.source not in self.smoothed.statistics.sources:
             return Gptq.none(np.ones(layer.rows, np.float32)), None
         with self._locks[layer.source]:
             if layer.source not in self._solved:
-                moments = self.smoothed.statistics.moments(layer.source, layer.inputs[0])
-                solved = Gptq.solve(moments.hessian, int(moments.count), repr(layer.inputs[0]))
-                self._solved[layer.source] = solved, moments.mean
+                self._solved[layer.source] = self._cache.kept(layer.source, partial(self._solve, layer))
         return self._solved[layer.source]
 
-    def _for_kernel(self, matrix: Matrix, recipe: Recipe, least: Array | float) -> Matrix:
+    def _solve(self, layer: Layer) -> tuple[Gptq, Array]:
+        moments = self.smoothed.statistics.moments(layer.source, layer.inputs[0])
+        return Gptq.solve(moments.hessian, int(moments.count), repr(layer.inputs[0])), moments.mean
+
+    def _factors(self, layer: Layer, recipe: Recipe) -> Array | None:
+        return self.smoothed.factors.get(layer.source) if recipe.on_grid and recipe.kernel.smooths else None
+
+    def _for_kernel(
+        self, matrix: Matrix, recipe: Recipe, factors: Array | None, least: Array | float
+    ) -> Matrix:
         """Smoothed and with its grid, if the kernel reads int8."""
         if not recipe.on_grid:
             return matrix
         layer, values, gptq = matrix.layer, matrix.values, matrix.gptq
-        if (factors := self.smoothed.factors.get(layer.source)) is not None:
+        if factors is not None:
             values, gptq = values * factors[:, None], gptq.rescaled(factors)
         grid = Grid.around(values, self.target.saturates and not layer.depthwise, least)
         return Matrix(layer, values, gptq, grid)
 
     def _encode(self, layer: Layer, recipe: Recipe) -> Encoded:
         gptq, mean = self._gptq(layer) if recipe.storage.quantized else (Gptq.none(np.empty(0)), None)
-        least = recipe.kernel.least_scale(layer, self.smoothed)
-        matrix = self._for_kernel(Matrix(layer, self.smoothed.prepared.matrix(layer), gptq), recipe, least)
-        factors = self.smoothed.factors.get(layer.source) if recipe.on_grid else None
+        least, factors = recipe.kernel.least_scale(layer, self.smoothed), self._factors(layer, recipe)
+        matrix = self._for_kernel(
+            Matrix(layer, self.smoothed.prepared.matrix(layer), gptq), recipe, factors, least
+        )
         encoded = Encoded(layer, recipe.storage.encode(matrix), factors=factors)
         if mean is None or len(layer.sites) != 1 or (layer.kind == "matmul" and not layer.sites[0].bias):
             return encoded

@@ -1,7 +1,7 @@
 """The plan, which names each layer's recipe."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +9,7 @@ from typing import Any, Self
 from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write
 from bitwright.recipes.catalog import RECIPES, Choices
-from bitwright.records import Settings
+from bitwright.records import Layer, Settings
 
 VERSION = 2
 MAX_FILE_BYTES = 64 << 20
@@ -82,3 +82,18 @@ def plan_of(choices: Choices, settings: Settings, judged: Mapping[str, Any]) -> 
     layers = {name: str(recipe) for name, recipe in choices.items()}
     given = {name: value for name, value in judged.items() if value is not None}
     return Plan(layers, {name: getattr(settings, name) for name in REPLAYED} | given)
+
+
+def recipes_for(plan: Plan, layers: Sequence[Layer]) -> dict[str, str]:
+    """The plan's recipes by the layers' own names, whichever of their names it uses."""
+    names = {name: layer.name for layer in layers for name in (layer.name, *layer.aliases[:1])}
+    found: dict[str, str] = {}
+    for name, recipe in plan.layers.items():
+        if name not in names:
+            raise InputError(
+                f"The plan names the layer {name!r}, which the model does not have. "
+                "Is it a plan for another model? `bitwright inspect` lists the layers."
+            )
+        if found.setdefault(names[name], recipe) != recipe:
+            raise InputError(f"The plan gives layer {names[name]!r} another recipe as {name!r}. Remove one.")
+    return found

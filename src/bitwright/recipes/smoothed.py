@@ -26,5 +26,7 @@ class Smoothed:
         known = all(name in self.activations for name in (*layer.inputs, *ends))
         return known and layer.source in self.statistics.sources
 
-    def input_of(self, layer: Layer) -> Activation:
-        return self.activations.get(layer.source) or self.activations[layer.inputs[0]]
+    def input_of(self, layer: Layer, with_factors: bool = True) -> Activation:
+        return (self.activations.get(layer.source) if with_factors else None) or self.activations[
+            layer.inputs[0]
+        ]

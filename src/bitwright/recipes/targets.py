@@ -36,7 +36,7 @@ class Target:
         """Every recipe that can be written for the layer, by name."""
         found: dict[str, Recipe] = {}
         for recipe in filter(self.admits, RECIPES):
-            if recipe.kernel.takes(layer, smoothed):
+            if recipe.takes(layer, smoothed):
                 found.setdefault(str(recipe), recipe)
         return found
 

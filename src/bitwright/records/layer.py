@@ -54,6 +54,8 @@ class Layer:
     """Why the layer must stay in float, if it must."""
     conditional: bool = False
     """Used in a branch or a loop, which the data may seldom reach."""
+    aliases: tuple[str, ...] = ()
+    """Other names that it answers to. The first is its name in the graph."""
 
     @property
     def size(self) -> int:

@@ -71,6 +71,10 @@ class Settings:
     threads: int = 1
     seed: int = 0
     strict: bool = False
+    max_memory: int | None = None
+    tune_for: str | None = None
+    configured: bool = False
+    """Whether the caller gave a config, whose efficiency then ranks the plans. It is no option."""
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():

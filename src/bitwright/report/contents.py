@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -20,12 +20,15 @@ from bitwright.metrics import Panel
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, Recipe, unchanged
 from bitwright.recipes.costs import Benchmark, Explanation, Trial, Verified
+from bitwright.recipes.plan import Plan
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import AnalysisConfig, Layer, Score, Settings
 from bitwright.runtime.processor import processor
 from bitwright.runtime.versions import oldest_runtime
 
 VERSION = 1
+# Set by hand. A shorter run is mostly the runtime's overhead, and small peaks differ by chance.
+_MISJUDGED, _BRIEF_SECONDS, _PEAK_NOISE = 1.25, 1e-3, 8 << 20
 Data = dict[str, Any]
 
 
@@ -117,6 +120,7 @@ def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Rec
     explicit = (recipe is None or recipe.on_grid) and layer.source in smoothed.factors
     row: Data = {
         "name": layer.name,
+        "node": layer.aliases[0],
         "op": layer.op,
         "shape": layer.shape,
         "bytes_before": layer.size * (2 if prepared.half else layer.itemsize),
@@ -124,6 +128,7 @@ def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Rec
         "sensitivity": verdict and verdict.sensitivity,
         "class": verdict and verdict.level,
         "advice": verdict and verdict.advice,
+        "by_width": [{"bits": b, "drop": x} for b, x in explained.by_width.get(layer.name, {}).items()],
     }
     if recipe:
         pinned, reason = (
@@ -138,7 +143,13 @@ def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Rec
     return row | {"activations": _activations(layer, smoothed)}
 
 
-def analysis(found: Data, smoothed: Smoothed, explained: Explanation, chosen: Choices | None) -> Data:
+def analysis(
+    found: Data,
+    smoothed: Smoothed,
+    explained: Explanation,
+    chosen: Choices | None,
+    plan_of: Callable[[Choices], Plan],
+) -> Data:
     """What `analyze` adds to the setup, which `quantize` reports too."""
     layers, trials = smoothed.prepared.layers, explained.trials
     front = [
@@ -148,6 +159,7 @@ def analysis(found: Data, smoothed: Smoothed, explained: Explanation, chosen: Ch
             "estimated_faster": point.faster,
             "chosen": point.choices == chosen,
             "recipes": Counter(map(str, point.choices.values())),
+            "plan": plan_of(point.choices).to_dict(),
         }
         for point in explained.front
     ]
@@ -230,12 +242,29 @@ def refusal(error: BudgetError, rungs: Sequence[Trial], metric: Panel, strict: b
     }
 
 
-def slowness(timed: Benchmark) -> list[str]:
-    faster = timed.float_seconds / timed.seconds
-    advice = "It only saves space. Try --prefer speed, or the --batch-size and --threads that you will use."
-    return [f"The result is slower than the float model here: {faster:.2f}x as fast. {advice}"] * (
-        faster < 0.995
-    )
+def disappointments(
+    timed: Benchmark, explained: Explanation, chosen: Choices, settings: Settings
+) -> list[str]:
+    """Where the result, as measured here, falls short of the float model or of the estimate."""
+    faster, notes = timed.float_seconds / timed.seconds, []
+    estimated = next((point.faster for point in explained.front if point.choices == chosen), 0)
+    if faster < 0.995:
+        notes.append(
+            f"The result is slower than the float model here: {faster:.2f}x as fast. It only saves space. "
+            "Try --prefer speed, or the --batch-size and --threads that you will use."
+        )
+    elif _MISJUDGED * faster < estimated and timed.float_seconds > _BRIEF_SECONDS:
+        notes.append(
+            f"The result is {faster:.2f}x as fast here, where {estimated:.2f}x was estimated for the "
+            f"processor class {settings.tune_for}. The machine may be busy, or of another class (--tune-for)."
+        )
+    before, after = (side["peak_bytes"] or 0 for side in (timed.float_loading, timed.loading))
+    if before and after > before + _PEAK_NOISE:
+        notes.append(
+            f"The result peaks at {after / before:.2f} times the float model's memory. Packed weights that "
+            "compute in float are the usual cause; --max-memory sets a limit."
+        )
+    return notes
 
 
 def speed(task: Task, threads: int, before: float, after: float) -> Data:
@@ -253,7 +282,11 @@ def in_use(
     model: onnx.ModelProto, prepared: Prepared, choices: Choices, timed: Benchmark, task: Task
 ) -> Data:
     """What the result takes to load and run."""
-    times = {"float_seconds": timed.float_seconds, "seconds": timed.seconds}
+    times = {
+        "float_seconds": timed.float_seconds,
+        "seconds": timed.seconds,
+        "rewritten_seconds": timed.rewritten_seconds,
+    }
     unpacks = any(choices[layer.name].storage.unpacks and layer.op != "Gather" for layer in prepared.layers)
     return {
         "speed": times | speed(task, timed.threads, timed.float_seconds, timed.seconds),

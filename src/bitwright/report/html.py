@@ -8,12 +8,14 @@ import jinja2
 from bitwright.errors import InputError
 from bitwright.report import charts, units
 from bitwright.report.escape import printable
+from bitwright.report.heat import heat_map
 from bitwright.report.summary import (
     bound_warning,
     judges,
     ladder_note,
     memory_note,
     readings_note,
+    rewrite_note,
     speed_note,
 )
 
@@ -74,11 +76,14 @@ def render_html(report: dict[str, Any]) -> str:
     notes = [note(report) for note in (bound_warning, readings_note, speed_note, ladder_note)]
     notes += [*report["warnings"], *report.get("fallbacks", ())]
     last = max(at for at, rung in enumerate(report["ladder"]) if rung["passed"])  # what older reports chose
+    layers = [row | {"number": number} for number, row in enumerate(report["layers"], 1)]
     shown = {
-        "layers": [row | {"number": number} for number, row in enumerate(report["layers"], 1)],
+        "layers": layers,
+        "heat": heat_map(layers),
         "ladder": [{"chosen": at == last, "seconds": None} | x for at, x in enumerate(report["ladder"])],
         "judges": judges(report),
         "memory_note": memory_note(report),
+        "rewrite_note": rewrite_note(report),
         "notes": [note for note in notes if note],
     }
     return _page().render({"assumed": {}} | report | shown)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from bitwright.report.escape import printable
+from bitwright.report.heat import WIDTHS, drops
 from bitwright.report.units import duration, percent, size
 
 Data = dict[str, Any]
 _NAMED = 3
+_NOTABLE = 1.03  # set by hand, to be past what a noisy clock shows by chance
 
 
 def labelled(rows: Sequence[tuple[str, str]]) -> str:
@@ -64,7 +66,7 @@ def ladder_note(report: Data) -> str | None:
     if not chosen or not rivals:
         return None
     times = f"{duration(rivals[0]['seconds'])} against {duration(chosen['seconds'])}"
-    return f"A plan of {size(rivals[0]['bytes'])} is safer, but slower: {times}."
+    return f"A plan of {size(rivals[0]['bytes'])} is safer, but slower: an estimated {times}."
 
 
 def heading_rows(report: Data) -> list[tuple[str, str]]:
@@ -98,13 +100,24 @@ def speed_note(report: Data) -> str | None:
     return None
 
 
+def rewrite_note(report: Data) -> str | None:
+    speed = report["speed"]
+    gain = speed["float_seconds"] / (speed.get("rewritten_seconds") or speed["float_seconds"])
+    return f"Exact rewrites alone make the float model {gain:.2f}x as fast." if gain >= _NOTABLE else None
+
+
 def memory_note(report: Data) -> str | None:
-    loading = report["loading"]
-    if not loading["unpacks"]:
+    if not report["loading"]["unpacks"]:
         return None
-    trimmed = loading["quantized"].get("trimmed_bytes")
-    rest = f" All but {size(trimmed)} is free again, and malloc_trim returns it." if trimmed else ""
-    return f"Narrow weights unpack at load, so they save disk and not memory.{rest}"
+    return "Narrow weights unpack at load, so keep the runtime's graph optimization on."
+
+
+def _memory(loading: Data) -> str:
+    def both(key: str) -> str:
+        return " -> ".join(size(loading[which].get(key)) for which in ("float", "quantized"))
+
+    peak = f"{both('peak_bytes')} at the peak; " * bool(loading["quantized"].get("peak_bytes"))
+    return f"{peak}{both('memory_bytes')} after loading"
 
 
 def _left_in_float(entry: Data) -> str:
@@ -122,7 +135,6 @@ def summarize(report: Data) -> str:
         f"{'one decoding step, ' * speed['decoding']}{speed['threads']} thread{'s' * (speed['threads'] > 1)}"
     )
     times = f"{duration(speed['float_seconds'])} -> {duration(speed['seconds'])}"
-    memory = " -> ".join(size(loading[which]["memory_bytes"]) for which in ("float", "quantized"))
     recipes = sorted(report["recipes"].items(), key=lambda item: -item[1])
     rows = [
         *heading_rows(report),
@@ -132,9 +144,10 @@ def summarize(report: Data) -> str:
         ("Size", f"{size(sizes['float_bytes'])} -> {size(sizes['bytes'])}, {sizes['smaller']:.2f}x smaller"),
         ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting})"),
         ("", "That is slower than the float model." * (speed["faster"] < 0.995)),
+        ("", rewrite_note(report) or ""),
         ("", speed_note(report) or ""),
         ("", ladder_note(report) or ""),
-        ("Memory", f"{memory} after loading"),
+        ("Memory", _memory(loading)),
         ("", memory_note(report) or ""),
         ("Layers", ", ".join(f"{count} {name}" for name, count in recipes)),
         *(("In float" * (i == 0), _left_in_float(entry)) for i, entry in enumerate(sizes["left_in_float"])),
@@ -148,23 +161,32 @@ def summarize_analysis(analysis: Data) -> str:
     def sensitivity(row: Data) -> str:
         return "-" if row["class"] == "pinned" else percent(row["sensitivity"] and 100 * row["sensitivity"])
 
+    def widths(row: Data) -> list[str]:
+        known = drops(row)
+        return [f"{100 * known[bits]:.2g}" if bits in known else "-" for bits in WIDTHS]
+
     layers = [
-        (row["name"], row["op"], size(row["bytes_before"]), sensitivity(row), row["class"], row["advice"])
+        (row["name"], row["op"], size(row["bytes_before"]), sensitivity(row), *widths(row), row["class"])
         for row in analysis["layers"]
     ]
+    advice = dict.fromkeys(f"{row['class']}: {row['advice']}" for row in analysis["layers"])
     front = [
         (
+            str(number),
             percent(point["estimated_drop"]),
             f"{point['estimated_smaller']:.2f}x",
             f"{point['estimated_faster']:.2f}x",
         )
-        for point in analysis["front"]
+        for number, point in enumerate(analysis["front"], 1)
     ]
+    header = ("layer", "op", "size", "sensitivity", *(f"{bits} bits" for bits in WIDTHS), "class")
     return "\n\n".join(
         [
-            table(("layer", "op", "size", "sensitivity", "class", "advice"), layers),
-            labelled([row for row in heading_rows(analysis) if row[1]])
-            + "\nA layer's sensitivity is the drop when it alone runs at 8 bits.",
-            "Plans on the front, all figures estimated:\n" + table(("drop", "smaller", "faster"), front),
+            table(header, layers),
+            labelled([row for row in (*heading_rows(analysis), *listed("Advice", list(advice))) if row[1]])
+            + "\nA layer's sensitivity is the drop when it alone runs at 8 bits."
+            + "\nUnder each width is the estimated drop, in percent, from storing its weights alone so.",
+            "Plans on the front, all figures estimated:\n"
+            + table(("plan", "drop", "smaller", "faster"), front),
         ]
     )

@@ -6,36 +6,57 @@ import json
 import logging
 import subprocess
 import sys
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from bitwright.records import Tensors
+from bitwright.runtime.timing import Node
 from bitwright.scratch import Scratch
 
+_SESSION_BYTES, _LIVE_TENSORS = 12_000_000, 4  # fitted to the peaks in benchmarks/models.py
 _WORTH_RELEASING = 50_000_000  # bytes of weights: with fewer, collecting takes longer than it is worth
 # A fresh process, so that nothing else is counted.
 _SCRIPT = """
-import ctypes, json, sys, time, onnxruntime, psutil
-options = onnxruntime.SessionOptions()
+import ctypes, json, sys, time, numpy, onnxruntime, psutil
+options, own, inputs = onnxruntime.SessionOptions(), psutil.Process(), dict(numpy.load(sys.argv[2]))
 options.intra_op_num_threads, options.log_severity_level = 1, 4
-before, start = psutil.Process().memory_info().rss, time.perf_counter()
+before, start = own.memory_info().rss, time.perf_counter()
 session = onnxruntime.InferenceSession(sys.argv[1], options, providers=["CPUExecutionProvider"])
-seconds = time.perf_counter() - start
-held, trimmed = max(psutil.Process().memory_info().rss - before, 0), None
-if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-    libc.malloc_trim(0)
-    trimmed = max(psutil.Process().memory_info().rss - before, 0)
-print(json.dumps([seconds, held, trimmed]))
+seconds, held, trimmed = time.perf_counter() - start, own.memory_info().rss, None
+session.run(None, {name: x.astype(object) if x.dtype.kind == "U" else x for name, x in inputs.items()})
+if sys.platform == "linux":  # where getrusage would count the parent's peak too
+    peak = next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+        trimmed = min(own.memory_info().rss, held)
+else:
+    peak = getattr(own.memory_info(), "peak_wset", 0) or __import__("resource").getrusage(0).ru_maxrss
+print(json.dumps([seconds, *(x and max(x - before, 0) for x in (held, trimmed, peak))]))
 """
+_FIGURES = ("load_seconds", "memory_bytes", "trimmed_bytes", "peak_bytes")
 
 
-def footprint(path: Path) -> dict[str, float | None]:
-    """Seconds to load, the resident bytes that it adds, and those left once glibc returns what is free."""
+def footprint(path: Path, inputs: Tensors, scratch: Scratch) -> dict[str, float | None]:
+    """Seconds to load; the resident bytes that it adds, those left once glibc returns what is free, and the
+    most that loading and one run take.
+    """
+    arrays: dict[str, Any] = {name: x.astype(str) if x.dtype == object else x for name, x in inputs.items()}
+    with zipfile.ZipFile(file := scratch.new_path(".npz"), "w") as archive:  # savez reserves some names
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
     try:
-        done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, path], capture_output=True, check=True)
-        seconds, memory, trimmed = json.loads(done.stdout.splitlines()[-1])
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", _SCRIPT, path, file], capture_output=True, check=True
+        )
+        return dict(zip(_FIGURES, json.loads(done.stdout.splitlines()[-1]), strict=True))
     except (OSError, subprocess.CalledProcessError, ValueError, IndexError) as error:
         logging.getLogger(__name__).info("Loading %s was not measured: %s", path.name, error)
-        seconds = memory = trimmed = None
-    return {"load_seconds": seconds, "memory_bytes": memory, "trimmed_bytes": trimmed}
+        return dict.fromkeys(_FIGURES)
 
 
 def release_memory(scratch: Scratch) -> None:
@@ -44,3 +65,8 @@ def release_memory(scratch: Scratch) -> None:
         gc.collect()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
+
+
+def activation_bytes(nodes: Sequence[Node]) -> int:
+    """About what a session needs beside its weights: its own upkeep, and a few of its largest tensors."""
+    return _SESSION_BYTES + 4 * _LIVE_TENSORS * max((node.values for node in nodes), default=0)

@@ -1,25 +1,32 @@
-"""Times whole models, their nodes, and the memory that feeds them."""
+"""Times whole models, and lists the nodes that they run."""
 
 import json
+import math
 import time
-import timeit
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 
 from bitwright.graph import protos
 from bitwright.records import Tensors
-from bitwright.runtime.session import RunError, Session, options
+from bitwright.runtime.session import Session, options
 from bitwright.scratch import Scratch
 
-K = TypeVar("K")
-LEAST_SECONDS = 5e-7  # the profiler counts whole microseconds
-_RUNS = 9
-_CACHE_BYTES = 32 << 20  # a common size for the last level of a processor's cache
+
+@dataclass(frozen=True)
+class Node:
+    """One node as the runtime ran it."""
+
+    op: str
+    inputs: tuple[tuple[int, ...], ...]
+    """Their shapes, without weights that were packed at load."""
+    values: int
+    """In its first output."""
+    seconds: float
 
 
 def latencies(runs: Sequence[Callable[[], object]], seconds: float = 3.0) -> list[float]:
@@ -36,36 +43,31 @@ def latencies(runs: Sequence[Callable[[], object]], seconds: float = 3.0) -> lis
 
 
 def profile(
-    models: Mapping[K, onnx.ModelProto], inputs: Tensors, scratch: Scratch, threads: int
-) -> dict[K, list[tuple[str, float]]]:
-    """For each model that the runtime loads, each node's operator and best time, by its own profiler."""
-    sessions = {}
-    for key, model in models.items():
-        chosen = options(threads)
-        chosen.enable_profiling, chosen.profile_file_prefix = True, str(scratch.new_path())
-        tagged, tags = protos.tagged(model)  # the profiler writes names into its JSON unescaped
-        try:
-            session = Session.of(tagged, scratch, chosen=chosen)
-        except RunError:
-            continue
-        sessions[key] = session, {tags[name]: array for name, array in inputs.items() if name in tags}
-    for _ in range(_RUNS):
-        for session, feed in sessions.values():
-            session(feed)
-    return {key: _node_times(session) for key, (session, _) in sessions.items()}
-
-
-def _node_times(session: Session) -> list[tuple[str, float]]:
-    runs = defaultdict(list)
+    model: onnx.ModelProto, inputs: Tensors, scratch: Scratch, runs: int = 1, portable: bool = True
+) -> list[Node]:
+    """By the runtime's own profiler, with each node's best time. `portable` leaves out changes of layout,
+    which depend on the processor."""
+    chosen = options(1)
+    chosen.enable_profiling, chosen.profile_file_prefix = True, str(scratch.new_path())
+    if portable:
+        chosen.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    tagged, tags = protos.tagged(model)  # the profiler writes names into its JSON unescaped
+    session, found = Session.of(tagged, scratch, chosen=chosen), []
+    for _ in range(runs):
+        session({tags[name]: array for name, array in inputs.items() if name in tags})
     for event in json.loads(Path(session.inner.end_profiling()).read_bytes(), strict=False):
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
-            runs[event["name"], event["args"]["op_name"]].append(event["dur"] * 1e-6)
-    return [(op, max(min(times), LEAST_SECONDS)) for (_, op), times in runs.items()]
-
-
-def seconds_per_byte(nbytes: int) -> float:
-    """How long weights take to arrive from memory: no time at all, if so many fit the processor's cache."""
-    if nbytes < _CACHE_BYTES:
-        return 0.0
-    weights = np.ones(min(nbytes, 4 * _CACHE_BYTES) // 4, np.float32)
-    return min(timeit.repeat(weights.max, number=1, repeat=3)) / weights.nbytes
+            given, made = (
+                [tuple(*x.values()) for x in event["args"].get(f"{side}_type_shape", ())]
+                for side in ("input", "output")
+            )
+            found.append(
+                Node(
+                    event["args"]["op_name"],
+                    tuple(given),
+                    math.prod(made[0]) if made else 0,
+                    event["dur"] * 1e-6,
+                )
+            )
+    count = len(found) // runs
+    return [min(found[place::count], key=lambda node: node.seconds) for place in range(count)]

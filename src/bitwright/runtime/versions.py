@@ -4,6 +4,7 @@ import onnx
 import onnxruntime as ort
 
 from bitwright.graph import protos
+from bitwright.graph.folding import GATED_SINCE, is_gate
 from bitwright.records import OLDEST_RUNTIME, parse_runtime
 
 Version = tuple[int, int]
@@ -60,6 +61,8 @@ def oldest_runtime(model: onnx.ModelProto) -> Version:
             minors.append(_BY_OWN_OPERATOR.get(node.op_type, 0))
         elif node.op_type in _LATE and opset >= _LATE[node.op_type][0]:
             minors.append(_LATE[node.op_type][1])
+        if is_gate(node):
+            minors.append(GATED_SINCE[1])
         if node.op_type == "MatMulNBits":
             bits = next((attr.i for attr in node.attribute if attr.name == "bits"), 4)
             minors.append(NBITS_SINCE.get(bits, installed)[1])

@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import onnx
 
+from bitwright.cache import Cache
 from bitwright.errors import InputError
 from bitwright.events import report
 from bitwright.graph.noise import freeze
@@ -15,9 +17,9 @@ from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, unchanged
 from bitwright.recipes.costs import Builder, Trial
 from bitwright.recipes.encoder import Encoder
-from bitwright.recipes.plan import Plan
+from bitwright.recipes.plan import Plan, recipes_for
 from bitwright.recipes.rewrite import rewrite
-from bitwright.records import Batch, Settings
+from bitwright.records import Batch, Score, Settings
 from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import Session
 from bitwright.runtime.versions import lower_ir_version
@@ -32,7 +34,9 @@ def build(encoder: Encoder, choices: Choices) -> onnx.ModelProto:
     return model
 
 
-def builder(encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Settings) -> Builder:
+def builder(
+    encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Settings, cache: Cache
+) -> Builder:
     """Builds and scores the search's plans, on as many of the batches as the effort pays for."""
     prepared, scratch, numbers = (
         encoder.smoothed.prepared,
@@ -40,21 +44,24 @@ def builder(encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Se
         itertools.count(1),
     )
     samples = EvaluationSet.record(
-        prepared, task, task.affordable(batches, settings.work.search), "run the float model"
+        prepared, task, task.affordable(batches, settings.work.search), "run the float model", cache
     )
 
     def weigh(choices: Choices) -> int:
         return standalone_bytes(build(encoder, choices))
 
-    def run(choices: Choices) -> Trial:
-        report(stage := f"try plan {next(numbers)}", 0, 1)
+    def score(choices: Choices, stage: str) -> tuple[Score, float, int]:
+        report(stage, 0, 1)
         release_memory(scratch)
         session = Session.of(
             freeze(rewrite(prepared.proto, choices, encoder, unpacked=True), scratch), scratch
         )
-        score, loss = samples.evaluate(session, stage)
+        found = samples.evaluate(session, stage)
         del session
-        return Trial(choices, score, loss, weigh(choices))
+        return *found, weigh(choices)
+
+    def run(choices: Choices) -> Trial:
+        return Trial(choices, *cache.kept(choices, partial(score, choices, f"try plan {next(numbers)}")))
 
     return Builder(run, weigh)
 
@@ -62,9 +69,10 @@ def builder(encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Se
 def replay(plan: Plan, encoder: Encoder) -> Choices:
     """Layers that the plan leaves out stay in float, and so do pinned ones."""
     prepared, choices = encoder.smoothed.prepared, {}
+    planned = recipes_for(plan, prepared.layers)
     for layer in prepared.layers:
         named, menu = layer.name not in prepared.pinned, encoder.target.menu(layer, encoder.smoothed)
-        name = (named and plan.layers.get(layer.name)) or str(unchanged(prepared))
+        name = (named and planned.get(layer.name)) or str(unchanged(prepared))
         if name not in menu:
             raise InputError(
                 f"Layer {layer.name!r} ({layer.op}) cannot have the recipe {name} for this target and "

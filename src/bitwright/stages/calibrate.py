@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from bitwright.cache import Cache
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated, Moments, Origin, Sample, Statistics, sample_rows
 from bitwright.cluster import world
@@ -19,6 +20,7 @@ from bitwright.graph.editor import Editor, name_of
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
 from bitwright.recipes.kernels.conv import between
+from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.records import Array, Batch, Layer, Settings, Tensors, Window
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.session import Session
@@ -30,23 +32,32 @@ from bitwright.threads import in_parallel
 _ROWS_PER_WIDTH, _LEAST_ROWS = 8, 8192
 _MOST_VALUES = 48_000_000  # of one Hessian's rows in memory
 _OBSERVED_SHARE = 2 / 3  # the rest of the calibration set is for probes and trial plans
+_IDS = 0  # in place of a channel axis: the rows that a vocabulary is asked for
 Samples = dict[str, Sample | None]
 
 
 def calibrate(
-    prepared: Prepared, split: Split, task: Task, settings: Settings, saved: Sequence[PathLike] = ()
+    prepared: Prepared,
+    split: Split,
+    task: Task,
+    settings: Settings,
+    cache: Cache,
+    saved: Sequence[PathLike] = (),
 ) -> Calibrated:
     if saved:
         return _reuse(prepared, split, saved, settings.seed)
     batches = split.calibration
     share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
     seen = task.affordable(share, settings.work.calibration)
-    feeds = record_feeds(partial(Session.of, prepared.reference, prepared.scratch), seen, task.state)
+    load = partial(Session.of, prepared.reference, prepared.scratch)
+    statistics = cache.kept(
+        "statistics", lambda: _collect(prepared, record_feeds(load, seen, task.state), settings.seed), world()
+    )
     ids = tuple(int(i) for batch in seen for i in batch.ids)
     origin = Origin(split.fingerprint, settings.seed, ids, split.keys(seen))
     if len(seen) == len(batches):
         fall_back(__name__, "There is one batch to calibrate on, so plans are tried on that one too.")
-    return Calibrated(_collect(prepared, feeds, settings.seed), (origin,), batches[len(seen) :] or batches)
+    return Calibrated(statistics, (origin,), batches[len(seen) :] or batches)
 
 
 def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: int) -> Calibrated:
@@ -70,6 +81,8 @@ def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: in
 
 def _positions(tensor: Array, axis: int, batch: Batch) -> Array:
     """[positions, channels], without padding, from a tensor with its channels on `axis`."""
+    if axis == _IDS:
+        tensor = tensor[..., None].astype(np.float32)
     if axis == 1:
         return np.moveaxis(tensor, 1, -1).reshape(-1, tensor.shape[1])
     mask, rows = batch.mask, tensor.reshape(-1, tensor.shape[-1])
@@ -153,6 +166,8 @@ def _watched_axes(prepared: Prepared) -> dict[str, int]:
     passive = between(Editor(prepared.proto, prepared.scratch), convs)
     axes = {name: 1 for layer in convs for name in (layer.inputs[0], layer.sites[0].end)}
     axes |= {name_of(result): 1 for _, result in passive}
+    vocabularies = [layer for layer in prepared.layers if layer.kind == "table" and layer.rows >= LEAST_ROWS]
+    axes |= {site.input: _IDS for layer in vocabularies for site in layer.lookups}
     return axes | {name: -1 for layer in prepared.layers if layer.kind == "matmul" for name in layer.inputs}
 
 

@@ -1,12 +1,13 @@
 """The first stages: make the model easy to edit, and see what it does with the data."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
 
+from bitwright.cache import Cache
 from bitwright.data.decoding import decode_step, timing_inputs
 from bitwright.data.split import Split
 from bitwright.errors import InputError
@@ -52,10 +53,11 @@ def prepare(loaded: Loaded, scratch: Scratch, target: Target, keep_float: Sequen
 
 
 def _matching(layers: Sequence[Layer], pattern: str) -> list[Layer]:
-    """A pattern is a glob, or a part of a layer's or its weight's name."""
+    """A pattern is a glob, or a part of one of a layer's names or of its weight's."""
     glob = pattern if any(char in pattern for char in "*?[") else f"*{pattern}*"
-    exact = [layer for layer in layers if pattern in (layer.name, layer.weight)]
-    if found := exact or [x for x in layers if fnmatchcase(x.name, glob) or fnmatchcase(x.weight, glob)]:
+    known = {layer: (layer.name, layer.weight, *layer.aliases) for layer in layers}
+    exact = [layer for layer in layers if pattern in known[layer]]
+    if found := exact or [x for x in layers if any(fnmatchcase(name, glob) for name in known[x])]:
         return found
     names = ", ".join(repr(layer.name) for layer in layers[:4])
     raise InputError(
@@ -102,12 +104,19 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
     return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1])
 
 
-def study(prepared: Prepared, split: Split, task: Task, settings: Settings) -> None:
+def study(prepared: Prepared, split: Split, task: Task, settings: Settings, cache: Cache) -> None:
     """Show the float model's answers on the calibration set to a metric whose bound gains from them."""
+    batches = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)
+
+    def answers() -> Mapping[int, Tensors]:
+        found, run = prepared.scratch.cache(), Session.of(prepared.reference, prepared.scratch)
+        results = track(run_all(run, batches, task.state), "find the close calls", len(batches))
+        for index, (_, outputs) in enumerate(results):
+            found[index] = {name: outputs[name] for name in task.metric.outputs}
+        return found
+
     if task.metric.studies:
-        batches = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)
-        results = run_all(Session.of(prepared.reference, prepared.scratch), batches, task.state)
-        for batch, outputs in track(results, "find the close calls", len(batches)):
+        for batch, outputs in zip(batches, cache.kept("answers", answers).values(), strict=True):
             task.metric.study(batch, outputs)
 
 
@@ -116,6 +125,7 @@ def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shape
     # The output of a convolution and the input of a product give their sizes, and keep fusions whole.
     names = [name for layer in prepared.layers for name in layer.inputs]
     names += [layer.sites[0].end for layer in prepared.layers if layer.kind == "conv"]
+    names += [site.input for layer in prepared.layers if layer.kind == "table" for site in layer.lookups]
     shapes = {name: editor.op("Shape", editor.values[name]) for name in names if name in editor.values}
     editor.graph.outputs.extend(shapes.values())
     session = Session.of(editor.finish(), prepared.scratch)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from bitwright.cache import Cache
 from bitwright.calibration.activations import Statistics, row_weights
 from bitwright.calibration.static import Activation
 from bitwright.events import fall_back, step
@@ -24,15 +26,16 @@ from bitwright.weights.smoothing import Consumer, choose_factors
 _WORTH_FOLDING, _WORTH_A_MUL = 1.1, 2.0
 
 
-def smooth(prepared: Prepared, statistics: Statistics, task: Task) -> Smoothed:
+def smooth(prepared: Prepared, statistics: Statistics, task: Task, cache: Cache) -> Smoothed:
     with step("smooth"):
-        folded, scaled, grouped = _fold_all(prepared, statistics)
-        factors = _explicit_factors(folded, scaled, grouped)
+        folded, scaled, grouped = _fold_all(prepared, statistics, cache)
+        factors = cache.kept("factors", partial(_explicit_factors, folded, scaled, grouped))
         outputs = Session.of(freeze(folded.proto, folded.scratch), folded.scratch)(task.batch.inputs)
         if change := disagreement(task.outputs, outputs, prepared.half):  # it only looked foldable
             fall_back(__name__, f"{change} when smoothing was folded into the weights, so it is not folded.")
             folded, scaled = prepared, statistics
-        return Smoothed(folded, scaled, factors, _activations(folded, scaled, factors))
+        ranges = cache.kept("ranges", partial(_activations, folded, scaled, factors))
+        return Smoothed(folded, scaled, factors, ranges)
 
 
 def _channel_of_weights(layer: Layer) -> Array:
@@ -73,16 +76,20 @@ def _fold(editor: Editor, group: Group, factors: Array) -> None:
         editor.assign(value, layer.from_matrix(matrix * factors[_channel_of_weights(layer)]))
 
 
-def _fold_all(prepared: Prepared, statistics: Statistics) -> tuple[Prepared, Statistics, set[str]]:
+def _fold_all(
+    prepared: Prepared, statistics: Statistics, cache: Cache
+) -> tuple[Prepared, Statistics, set[str]]:
     """An equal float model, its statistics, and the tensors that could be rescaled for free."""
     editor = Editor(prepared.proto, prepared.scratch)
     # Rescaled, a half-precision model's weights would no longer be stored in float16 without loss.
     groups = [] if prepared.half else find_groups(editor, prepared.layers)
-    chosen = in_parallel(
-        lambda g: _factors(prepared, statistics, g.readers, g.tensors, _WORTH_FOLDING), groups
-    )
+
+    def choose(group: Group) -> Array | None:
+        return _factors(prepared, statistics, group.readers, group.tensors, _WORTH_FOLDING)
+
+    chosen = cache.kept("folded factors", lambda: list(in_parallel(choose, groups)))
     folded: dict[str, Array] = {}
-    for group, factors in zip(groups, list(chosen), strict=True):
+    for group, factors in zip(groups, chosen, strict=True):
         if factors is not None:
             _fold(editor, group, factors)
             folded |= dict.fromkeys(group.tensors, factors)

@@ -1,16 +1,18 @@
 """Checks a ladder of plans on held-out data, each as a saved file loaded afresh."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import onnx
 
+from bitwright.cache import Cache
 from bitwright.data.split import Split
 from bitwright.errors import BudgetError
 from bitwright.events import report, step
 from bitwright.graph.endings import with_map_types
-from bitwright.graph.load import MAX_FILE_BYTES, load
+from bitwright.graph.load import load
 from bitwright.graph.noise import draws_random_numbers, freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.graph.save import embed_weights, save
@@ -18,7 +20,7 @@ from bitwright.metrics import Panel
 from bitwright.metrics.evaluation import EvaluationSet
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Benchmark, Trial, Verified
+from bitwright.recipes.costs import Benchmark, Rung, Trial, Verified
 from bitwright.records import Batch, Score, Settings
 from bitwright.records.settings import EFFORTS
 from bitwright.runtime.memory import footprint, release_memory
@@ -30,7 +32,9 @@ MOST_HELD_OUT = 1024  # the split's default cap
 # What a confirmed budget may cost in bytes. On small classifiers, this left under half as many unconfirmed as
 # paying nothing, for about 1% of the mean size.
 _NEARLY_AS_SMALL = 1.08
-_FASTER = 1.05  # set by hand, to be past what a noisy clock shows by chance
+_THIRD_SESSION_BYTES = 10**9  # past this, another float session would set the job's peak memory
+_FASTER, _MISWEIGHED = 1.05, 1.01  # set by hand, to be past the errors in two like plans' estimates
+_INTERIM = 2.4  # margins of the 90% bound in Haybittle and Peto's boundary, which is one chance in a thousand
 
 
 def _open(path: Path, prepared: Prepared) -> Session:
@@ -51,35 +55,63 @@ def to_score(split: Split, task: Task, settings: Settings) -> Sequence[Batch]:
 
 
 def verify(
-    ladder: Sequence[Choices], build: Build, prepared: Prepared, split: Split, task: Task, settings: Settings
+    ladder: Sequence[Rung],
+    build: Build,
+    prepared: Prepared,
+    split: Split,
+    task: Task,
+    settings: Settings,
+    cache: Cache,
 ) -> Verified:
-    """Safest first, stopping at the first failure, so that trying several does not wear the data out."""
-    held_out = EvaluationSet.record(prepared, task, to_score(split, task, settings), "run on held-out data")
-    external, rungs, passed = prepared.original.nbytes > MAX_FILE_BYTES, list[Trial](), list[Path]()
-    for number, choices in enumerate(ladder, 1):
-        report(stage := f"verify plan {number} of {len(ladder)}", 0, 1)
+    batches, metric, strict = to_score(split, task, settings), task.metric, settings.strict
+    held_out = EvaluationSet.record(prepared, task, batches, "run on held-out data", cache)
+    scored, paths, last = dict[int, Trial](), dict[int, Path](), len(ladder) - 1
+
+    def passes(at: int) -> bool:
+        report(stage := f"verify plan {at + 1} of {len(ladder)}", 0, 1)
         (folder := prepared.scratch.new_path()).mkdir()
-        model = with_map_types(embed_weights(build(choices), prepared.scratch), prepared.original.map_types)
-        save(model, path := folder / "model.onnx", external, {})
+        model = embed_weights(build(ladder[at].choices), prepared.scratch)
+        save(with_map_types(model, prepared.original.map_types), path := folder / "model.onnx", {})
         del model
-        score, loss = held_out.evaluate(_open(path, prepared), stage)
-        rungs.append(Trial(choices, score, loss, sum(file.stat().st_size for file in folder.iterdir())))
-        if task.metric.objections(score, settings.strict):
-            break
-        passed.append(path)
+        # The figure that is reported should rest on every sample, so a plan that may ship is scored whole.
+        halt = partial(settled, metric, may_pass=strict and at < last)
+        score, loss = held_out.evaluate(_open(path, prepared), stage, halt if at else None)
+        nbytes = sum(file.stat().st_size for file in folder.iterdir())
+        scored[at], paths[at] = Trial(ladder[at].choices, score, loss, nbytes), path
+        return not metric.objections(score, strict)
+
+    if strict:  # safest first, up to a failure, so that trying several does not wear the bound out
+        passed = list(itertools.takewhile(passes, range(len(ladder))))
+    else:
+        passed = list(itertools.islice(filter(passes, range(last, -1, -1)), 1))
+        if passed:
+            bold = scored[passed[0]]
+            reach = ladder[passed[0]].nbytes * (_NEARLY_AS_SMALL if bold.score.upper > metric.budget else 1)
+            rivals = (at for at in range(passed[0]) if ladder[at].nbytes <= _MISWEIGHED * reach)
+            passed = [*filter(passes, rivals), *passed]
+    places = sorted(scored)
+    rungs = tuple(scored[at] for at in places)
     if not passed:
-        closest = task.metric.objections(score, settings.strict)[0][1].drop
-        raise NonePassedError(_refusal(task.metric, score, settings.strict), closest, rungs)
+        closest = metric.objections(score := scored[0].score, strict)[0][1].drop
+        raise NonePassedError(_refusal(metric, score, strict), closest, rungs)
+    best, compared = pick(
+        [scored[at] for at in passed], [ladder[at].seconds for at in passed], metric.budget, settings.prefer
+    )
+    chosen = scored[passed[best]]
+    if chosen.nbytes > (most := settings.max_size or chosen.nbytes):
+        message = f"The plan takes {chosen.nbytes:,} bytes, which is over the limit of {most:,}."
+        raise NonePassedError(message, chosen.nbytes, rungs)
+    seconds = {places.index(passed[at]): ladder[passed[at]].seconds for at in compared}
+    return Verified(rungs, chosen, paths[passed[best]], seconds, _reach(held_out, split, settings))
 
-    def time(*places: int) -> list[float]:
-        return latencies([partial(Session(passed[at], settings.threads), task.timed) for at in places], 1)
 
-    best, seconds = pick(rungs[: len(passed)], task.metric.budget, settings.prefer, time)
-    if (nbytes := rungs[best].nbytes) > (most := settings.max_size or nbytes):
-        message = f"The plan takes {nbytes:,} bytes, which is over the limit of {most:,}."
-        raise NonePassedError(message, nbytes, rungs)
-    return Verified(
-        tuple(rungs), rungs[best], passed[best], external, seconds, _reach(held_out, split, settings)
+def settled(metric: Panel, score: Score, may_pass: bool) -> bool:
+    """Whether half of the samples decide it, by a margin so wide that the look costs no confidence."""
+    spans = [
+        (own.drop, _INTERIM * (own.upper - own.drop), judge.budget) for judge, own in metric.verdicts(score)
+    ]
+    return any(drop - margin > budget for drop, margin, budget in spans) or (
+        may_pass and all(drop + margin <= budget for drop, margin, budget in spans)
     )
 
 
@@ -93,14 +125,14 @@ def _refusal(metric: Panel, score: Score, strict: bool) -> str:
 
 
 def pick(
-    passed: Sequence[Trial], budget: float, prefer: str, time: Callable[..., list[float]]
-) -> tuple[int, dict[int, float]]:
-    """The place of the plan to ship, and the latencies that were measured to choose it.
+    passed: Sequence[Trial], seconds: Sequence[float], budget: float, prefer: str
+) -> tuple[int, set[int]]:
+    """The place of the plan to ship, and those of the plans whose estimated `seconds` had a say.
 
     That is the boldest, unless a safer one loses less, is about as fast, and is either smaller, or nearly as
     small with a bound that keeps the budget where the bolder one's does not.
     """
-    best, seconds = len(passed) - 1, dict[int, float]()
+    best, compared = len(passed) - 1, set[int]()
     ceiling = _NEARLY_AS_SMALL * passed[best].nbytes
     for at in reversed(range(best)):
         safer, bold = passed[at], passed[best]
@@ -108,10 +140,9 @@ def pick(
         rivals = [bold, *(rung for rung in passed[at:] if rung.nbytes < safer.nbytes)]
         better = all(safer.score.drop <= rival.score.drop for rival in rivals)
         if better and safer.nbytes <= (ceiling if surer else bold.nbytes):
-            if prefer != "size":
-                seconds[at], seconds[best] = time(at, best)
+            compared |= {at, best} if prefer != "size" else set()
             best = at if prefer == "size" or seconds[at] <= _FASTER * seconds[best] else best
-    return best, seconds
+    return best, compared
 
 
 def _reach(held_out: EvaluationSet, split: Split, settings: Settings) -> dict[str, int]:
@@ -125,13 +156,25 @@ def _reach(held_out: EvaluationSet, split: Split, settings: Settings) -> dict[st
     }
 
 
-def benchmark(path: Path, prepared: Prepared, task: Task, settings: Settings) -> Benchmark:
-    """The saved result beside the user's own file."""
+def benchmark(
+    verified: Verified, exact: onnx.ModelProto, prepared: Prepared, task: Task, settings: Settings
+) -> Benchmark:
+    """The saved result beside the user's own file, and beside that with only our `exact` rewrites."""
     original, scratch, threads = prepared.original, prepared.scratch, settings.threads
+    path = verified.path
     with step("time the result"):
         release_memory(scratch)
         sessions = [Session.of(original.proto, scratch, threads), Session(path, threads)]
-        before, after = latencies([partial(session, task.timed) for session in sessions])
+        sessions += [Session.of(exact, scratch, threads)] if original.nbytes < _THIRD_SESSION_BYTES else []
+        before, after, *rewritten = latencies([partial(session, task.timed) for session in sessions])
         del sessions
         release_memory(scratch)
-        return Benchmark(before, after, footprint(original.files[0]), footprint(path), threads)
+        loading = [footprint(file, task.timed, scratch) for file in (original.files[0], path)]
+    if (peak := loading[1]["peak_bytes"] or 0) > (most := settings.max_memory or peak):
+        raise NonePassedError(
+            f"The plan peaks at {peak:,} bytes, which is over the limit of {most:,}. Raise the limit; or, "
+            "since the search goes by estimates, give one that is lower by a little more than the excess.",
+            peak,
+            verified.rungs,
+        )
+    return Benchmark(before, after, next(iter(rewritten), None), loading[0], loading[1], threads)

@@ -1,13 +1,16 @@
 """Rounds weights to an even grid with a searched scale for each run of 32 rows, as MatMulNBits reads them."""
 
+from functools import partial
+
 import numpy as np
 
 from bitwright.records import Array
+from bitwright.tensor.kernels.jit import kernel, round_code
 from bitwright.tensor.qparams import QParamsArray
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.tensor.rounding import to_codes
 from bitwright.tensor.scheme import QuantScheme
-from bitwright.weights.gptq import Gptq
+from bitwright.weights.gptq import Gptq, feed
 
 BLOCK = 32  # as in GGUF's Q4_0
 _SHRINKS = (1.06, 1.0, 0.95, 0.9, 0.84)  # of the scale that just holds a block: a short search, set by hand
@@ -25,6 +28,18 @@ def _scales(block: Array, pivots: Array, half: int) -> Array:
     return np.asarray(best)
 
 
+@kernel
+def _round_rows(
+    scales: Array, half: int, codes: Array, rows: Array, wanted: Array, errors: Array, spread: Array
+) -> None:
+    for step, row in enumerate(rows):
+        values, scale = feed(wanted, errors, spread, step), scales[row // BLOCK]
+        for n in range(len(values)):
+            code = round_code(values[n], scale[n], -half, half - 1)
+            codes[row, n] = np.int8(code)
+            errors[step, n] -= code * scale[n]
+
+
 def round_blocks(weights: Array, bits: int, gptq: Gptq) -> tuple[NdArrayQTensor, np.float32]:
     """From [rows, columns] to its transpose in blocks, and the power of two that multiplies their scales."""
     half = 2 ** (bits - 1)
@@ -34,11 +49,6 @@ def round_blocks(weights: Array, bits: int, gptq: Gptq) -> tuple[NdArrayQTensor,
     starts = range(0, len(weights), BLOCK)
     scales = np.stack([_scales(weights[i : i + BLOCK], pivots[i : i + BLOCK], half) for i in starts])
     codes = np.zeros(weights.shape, np.int8)
-
-    def rounder(row: int, values: Array) -> Array:
-        codes[row] = rounded = to_codes(values, scales[row // BLOCK], -half, half - 1)
-        return np.asarray(rounded * scales[row // BLOCK])
-
-    gptq.round(weights, rounder)
+    gptq.round(weights, partial(_round_rows, scales, half, codes))
     scheme = QuantScheme(f"q{bits}f", "f16", block=(1, BLOCK))
     return NdArrayQTensor(codes.T, scheme, QParamsArray(scales.T)), unit

@@ -8,16 +8,17 @@ searched after GPTQ has moved its values, whatever order the rows go in.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from bitwright.records import Array
-from bitwright.tensor.kernels.jit import inline, kernel_with
+from bitwright.tensor.kernels.jit import inline, kernel, kernel_with, round_code
 from bitwright.tensor.rounding import to_codes
-from bitwright.weights.gptq import Gptq
-from bitwright.weights.int8 import PAIR_LIMIT, Grid, room
+from bitwright.weights.gptq import Gptq, feed
+from bitwright.weights.int8 import PAIR_LIMIT, Grid, partners, room
 
 BLOCK = 32
 _PAIRS = BLOCK // 2
@@ -26,6 +27,7 @@ _PAIRS = BLOCK // 2
 SIZES = (2.0 ** (np.arange(61) / 8 - 1) * (-1.0) ** np.arange(61)).astype(np.float32)
 OFFSETS = np.array([-11, -7, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 9, 14, 20], np.int32)  # set by hand
 _COVERED = 0.97  # of the distribution that places the points: the best for weights from Student's t to normal
+_SPIKY = 3.3  # times the usual step: past it, a byte for each weight buys more there than anywhere else
 _SPAN = 4.5  # in deviations: the reach of the lookup of the nearest point
 
 
@@ -81,12 +83,18 @@ class Coded:
     gain: Array
     """[rows]."""
     run: int
+    spiky: Array
+    """The few columns that are kept in int8, since one large weight would leave the rest no precision."""
+    exact: Array
+    """int8 [rows, spiky]."""
 
     def integers(self, columns: int) -> Array:
         """int8 [rows, columns]."""
         sizes = (self.gain[:, None].astype(np.int32) + OFFSETS[self.picks]) << 2 * self.bits
         pairs = codebook(self.bits).view(np.int16).ravel().take(sizes[..., None] + self.codes)
-        return in_order(pairs.view(np.int8), self.run).reshape(len(pairs), -1)[:, :columns]
+        whole = in_order(pairs.view(np.int8), self.run).reshape(len(pairs), -1)[:, :columns]
+        whole[:, self.spiky] = self.exact
+        return whole
 
 
 def by_block(matrix: Array, run: int) -> Array:
@@ -171,8 +179,25 @@ def _round_row(
     return gain
 
 
-def column_scales(weights: Array, bits: int, grid: Grid) -> Array:
-    """[columns]: int8 scales that make the columns alike in size, so that one size suits a whole block.
+@kernel
+def _round_rows(
+    book: Array, nearest: Array, state: Any, rows: Array, wanted: Array, errors: Array, spread: Array
+) -> None:
+    real, spiky, paired, gains, picks, codes, whole = state
+    for step, row in enumerate(rows):
+        values, partner = feed(wanted, errors, spread, step), partners(whole, row, paired).copy()
+        apart, beside = values[spiky], partner[spiky]
+        values[spiky], partner[spiky] = 0, 0
+        gains[row] = _round_row(values, book, nearest, partner, picks[row], codes[row], whole[row])
+        for n, column in enumerate(spiky):
+            low, high = room(beside[n])
+            whole[row, column] = np.int8(round_code(apart[n], 1, low, high))
+        for n in range(len(values)):
+            errors[step, n] -= whole[row, n] * real[n]
+
+
+def column_scales(weights: Array, bits: int, grid: Grid) -> tuple[Array, Array]:
+    """[columns] int8 scales that make the columns alike, so that one size suits a block; and the spiky ones.
 
     A spiky column needs a coarser scale than its size asks for. All others follow it only as far as pays.
     """
@@ -181,27 +206,27 @@ def column_scales(weights: Array, bits: int, grid: Grid) -> Array:
     by_column = (1 / np.maximum(by_row, 1e-4 * by_row.mean() + 1e-30)) @ squares
     size = np.maximum(np.sqrt(by_column * by_row.mean() / len(weights), dtype=np.float64) * peak, 1e-30)
     live = np.abs(weights).max(axis=0) >= 32 * grid.scale  # the others have a floor for their bias's sake
-    needed = (grid.scale / size)[live] if live.any() else np.ones(1)
+    ratio = np.where(live, grid.scale / size, 0)
+    worst = np.argsort(-ratio, kind="stable")[: len(ratio) // 64]
+    spiky = np.sort(worst[ratio[worst] > _SPIKY * np.quantile(ratio, 0.75)])
+    live[spiky] = False
+    needed = ratio[live] if live.any() else np.ones(1)
     steps = np.quantile(needed, np.linspace(0, 1, 21))[:, None]
     tried = np.maximum(needed, steps) ** 2
     errors = tried.mean(axis=1) * (1.5 * 4.0**-bits * (1 / tried).mean(axis=1) + 1 / 12)
-    return np.asarray(np.maximum(grid.scale, size * steps[errors.argmin()]), np.float32)
+    return np.asarray(np.maximum(grid.scale, size * steps[errors.argmin()]), np.float32), spiky
 
 
-def round_coded(weights: Array, bits: int, run: int, gptq: Gptq, grid: Grid) -> Coded:
+def round_coded(weights: Array, bits: int, run: int, gptq: Gptq, grid: Grid, spiky: Array) -> Coded:
     """`weights` is [rows, columns]. GPTQ makes up for the rounding of the points to int8 too."""
     values = by_block(weights / grid.scale, run).reshape(len(weights), -1)
-    real = by_block(np.ones((1, weights.shape[1]), np.float32), run).ravel()
+    numbers = by_block(np.arange(1, weights.shape[1] + 1)[None], run).ravel()  # padding is 0
+    real, places = (numbers > 0).astype(np.float32), np.argsort(numbers)[-weights.shape[1] :][spiky]
     whole, codes = np.zeros(values.shape, np.int8), np.zeros((len(values), values.shape[1] // 2), np.uint16)
     picks, gains = (
         np.zeros((len(values), values.shape[1] // BLOCK), np.uint8),
         np.zeros(len(values), np.uint8),
     )
-    tables = codebook(bits), _nearest(bits)
-
-    def rounder(row: int, wanted: Array) -> Array:
-        gains[row] = _round_row(wanted, *tables, grid.partner(whole, row), picks[row], codes[row], whole[row])
-        return np.asarray(whole[row] * real)
-
-    gptq.round(values, rounder)
-    return Coded(bits, codes.reshape(*picks.shape, _PAIRS), picks, gains, run)
+    state = real, places, grid.paired, gains, picks, codes, whole
+    gptq.round(values, partial(_round_rows, codebook(bits), _nearest(bits), state))
+    return Coded(bits, codes.reshape(*picks.shape, _PAIRS), picks, gains, run, spiky, whole[:, places])

@@ -11,10 +11,25 @@ from scipy.linalg import lapack
 
 from bitwright.events import fall_back
 from bitwright.records import Array
+from bitwright.tensor.kernels.jit import inline
 
-Rounder = Callable[[int, Array], Array]
-"""Given a row's number and the values wanted for it, records codes and returns what they stand for."""
-_CHUNK = 64  # rows whose earlier errors arrive in one matrix product
+Rounder = Callable[[Array, Array, Array, Array], None]
+"""Rounds some rows in turn, given their numbers, the values wanted, `errors` and their part of `spread`.
+
+It calls `feed` before each row. `errors` comes holding the rows' weights, and it subtracts what they became.
+"""
+_PANEL, _CHUNK = 256, 16  # rows whose earlier errors arrive in one matrix product
+
+
+@inline
+def feed(wanted: Array, errors: Array, spread: Array, step: int) -> Array:
+    """[columns]: a row's values, once it has its share of the errors before it in its chunk."""
+    values: Array = wanted[step]
+    for earlier in range(step if len(spread) else 0):
+        share, error = spread[step, earlier], errors[earlier]
+        for column in range(len(values)):
+            values[column] += share * error[column]
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,18 +77,20 @@ class Gptq:
         """The same for weights whose rows are multiplied by `factors`."""
         ordered = factors[self.order]
         spread = self.spread * ordered[:, None] / ordered if self.spread.size else self.spread
-        return Gptq(self.order, self.pivots / factors**2, spread)
+        return Gptq(self.order, self.pivots / factors / factors, spread)
 
     def round(self, weights: Array, rounder: Rounder) -> None:
-        """Hand each row of `weights`, [rows, columns], to `rounder`."""
+        """Hand the rows of `weights`, [rows, columns], to `rounder`."""
+        errors = weights[self.order]
         if not self.spread.size:
-            for row, values in enumerate(weights):
-                rounder(row, values)
+            rounder(self.order, errors.copy(), errors, self.spread)
             return
-        errors = np.empty_like(weights)
-        for start in range(0, len(weights), _CHUNK):
-            rows = self.order[start : start + _CHUNK]
-            wanted = weights[rows] + self.spread[start : start + _CHUNK, :start] @ errors[:start]
-            for step, row in enumerate(rows.tolist(), start):
-                values = wanted[step - start] + self.spread[step, start:step] @ errors[start:step]
-                errors[step] = weights[row] - rounder(row, values)
+        for start in range(0, len(weights), _PANEL):  # large products are the efficient ones
+            panel = slice(start, start + _PANEL)
+            wanted = errors[panel] + self.spread[panel, :start] @ errors[:start]
+            for first in range(start, min(panel.stop, len(weights)), _CHUNK):
+                rows = slice(first, first + _CHUNK)
+                values = (
+                    wanted[first - start :][:_CHUNK] + self.spread[rows, start:first] @ errors[start:first]
+                )
+                rounder(self.order[rows], values, errors[rows], np.ascontiguousarray(self.spread[rows, rows]))

@@ -5,6 +5,7 @@ cannot saturate if the two codes add up to at most 128 either way, which is what
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from bitwright.tensor.kernels.jit import inline, kernel, round_code
 from bitwright.tensor.qparams import QParamsArray
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.tensor.scheme import QuantScheme
-from bitwright.weights.gptq import Gptq
+from bitwright.weights.gptq import Gptq, feed
 
 PAIR_LIMIT = 128
 _SMALLEST_SCALE = 1e-30
@@ -35,11 +36,6 @@ class Grid:
             scale = np.maximum(scale, np.maximum(sums.max(axis=0), -sums.min(axis=0)) / PAIR_LIMIT)
         return cls(np.maximum(scale, np.maximum(least, _SMALLEST_SCALE)).astype(np.float32), paired)
 
-    def partner(self, codes: Array, row: int) -> Array:
-        """The codes that share a sum with this row's: zeros if there are none yet."""
-        other: Array = codes[row ^ 1] if self.paired and row ^ 1 < len(codes) else np.zeros_like(codes[row])
-        return other
-
 
 @inline
 def room(partner: int) -> tuple[np.float32, np.float32]:
@@ -47,15 +43,25 @@ def room(partner: int) -> tuple[np.float32, np.float32]:
     return np.float32(max(-127, -PAIR_LIMIT - partner)), np.float32(min(127, PAIR_LIMIT - partner))
 
 
+@inline
+def partners(codes: Array, row: int, paired: bool) -> Array:
+    """The codes that share a sum with this row's. Rows not yet rounded hold zeros, as does this one."""
+    other: Array = codes[row ^ 1 if paired and row ^ 1 < len(codes) else row]
+    return other
+
+
 @kernel
-def _round_row(values: Array, scale: Array, partner: Array, codes: Array) -> Array:
-    restored = np.empty_like(values)
-    for n in range(len(values)):
-        low, high = room(partner[n])
-        code = round_code(values[n], scale[n], low, high)
-        codes[n] = np.int8(code)
-        restored[n] = code * scale[n]
-    return restored
+def _round_rows(
+    scale: Array, paired: bool, codes: Array, rows: Array, wanted: Array, errors: Array, spread: Array
+) -> None:
+    for step in range(len(rows)):
+        values, own, error = feed(wanted, errors, spread, step), codes[rows[step]], errors[step]
+        partner = partners(codes, rows[step], paired).copy()
+        for n in range(len(values)):
+            low, high = room(partner[n])
+            code = round_code(values[n], scale[n], low, high)
+            own[n] = np.int8(code)
+            error[n] -= code * scale[n]
 
 
 def by_column(codes: Array, scale: Array) -> NdArrayQTensor:
@@ -66,8 +72,5 @@ def by_column(codes: Array, scale: Array) -> NdArrayQTensor:
 def round_int8(weights: Array, grid: Grid, gptq: Gptq) -> NdArrayQTensor:
     """[rows, columns] in and out."""
     codes = np.zeros(weights.shape, np.int8)
-    gptq.round(
-        weights,
-        lambda row, values: _round_row(values, grid.scale, grid.partner(codes, row), codes[row]),
-    )
+    gptq.round(weights, partial(_round_rows, grid.scale, grid.paired, codes))
     return by_column(codes, grid.scale)

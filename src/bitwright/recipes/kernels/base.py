@@ -12,6 +12,7 @@ from bitwright.graph.editor import Editor, operand
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Encoding, Form, Storage
 from bitwright.records import OLDEST_RUNTIME, Array, Layer, Site
+from bitwright.runtime.speeds import Work
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +35,14 @@ class Kernel(ABC):
     """Why a layer would get it. {gain} is its gain in accuracy over the layer's first integer kernel."""
     reads: ClassVar[Form] = Form.INTEGERS
     domain: ClassVar[str] = ""
-    overhead: ClassVar[float] = 1.0
-    """Its least time, in times of the layer's first integer kernel, whatever a noisy clock says."""
+    smooths: ClassVar[bool] = True
+    """Whether it pays a Mul for smoothing factors that could not be folded, if it reads int8."""
     batch_invariant: ClassVar[bool] = True
     """Whether a sample's result is the same beside any others."""
     for_decoding: ClassVar[bool] = False
     """Whether it only pays where weights are read for one token at a time."""
+    unfolds_tables: ClassVar[bool] = False
+    """Whether a table is widened at load too, and not row by row."""
     joint: ClassVar[bool] = False
     """Whether all its layers must be written in one call."""
 
@@ -49,6 +52,14 @@ class Kernel(ABC):
     @abstractmethod
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         """`alone` says that one layer stands in for a run of such layers, to be measured."""
+
+    @abstractmethod
+    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
+        """What it does for so many rows of input, or of a table."""
+
+    def input_work(self, layer: Layer, smoothed: Smoothed, values: float) -> Work:
+        """What it does to an input of so many values: once, for all layers that read it with this kernel."""
+        return {}
 
     def partners(self, layer: Layer, smoothed: Smoothed) -> list[Layer]:
         """The other layers that its one node computes: all of them have this kernel, or none."""

@@ -11,8 +11,9 @@ from bitwright.graph.layers import rectified
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present
 from bitwright.recipes.kernels.matmul import mapping
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.recipes.storage.base import IntegerEncoding
+from bitwright.recipes.storage.base import IntegerEncoding, Storage
 from bitwright.records import Array, Layer
+from bitwright.runtime.speeds import Work
 from bitwright.tensor.params import QuantizationParams
 
 # These have integer kernels too. Left in float, each would cost two conversions.
@@ -74,7 +75,7 @@ def _quantize_result(editor: Editor, result: Value, params: QuantizationParams) 
 def _weights(editor: Editor, node: ir.Node, encoded: Encoded, input_scale: float) -> None:
     layer, weights = encoded.layer, encoded.weights
     assert isinstance(weights, IntegerEncoding)
-    codes, zeros = weights.integers_in_layout(editor, layer), np.zeros(layer.columns, np.int8)
+    codes, zeros = weights.integers_in_layout(editor, layer), editor.zero_point(layer.columns)
     node.replace_input_with(1, editor.op("DequantizeLinear", codes, weights.scales(editor), zeros, axis=0))
     if (bias := corrected_bias(editor, layer.sites[0], encoded)) is not None:
         scale = np.float32(input_scale) * weights.scale
@@ -93,6 +94,15 @@ class StaticConv(Kernel):
 
     def nbytes(self, layer: Layer) -> int:
         return 4 * layer.columns + 400
+
+    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
+        kind, patches = ("depthwise", 0) if layer.depthwise else ("conv", math.prod(layer.shape[2:]) > 1)
+        work = {
+            f"int8 {kind}": positions * layer.size,
+            "rescale": positions * layer.columns,
+            "byte": layer.size,
+        }
+        return work | {"patch": patches * positions * layer.rows, "call": 1}
 
     def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array:
         """The bias is an int32 in units of the input's scale times the weights'."""

@@ -10,8 +10,9 @@ from bitwright.graph.editor import MICROSOFT, Editor, Value
 from bitwright.graph.prepare import Prepared
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.recipes.storage.base import IntegerEncoding
+from bitwright.recipes.storage.base import IntegerEncoding, Storage
 from bitwright.records import Array, Layer
+from bitwright.runtime.speeds import Work
 from bitwright.tensor.rounding import to_codes
 from bitwright.weights.int8 import PAIR_LIMIT
 
@@ -38,7 +39,7 @@ def _operands(editor: Editor, weight: Array, encoded: Encoded | None) -> list[Va
         assert isinstance(encoded.weights, IntegerEncoding)
         codes, scale = encoded.weights.integers_in_layout(editor, encoded.layer), encoded.weights.scale
     scales = np.resize(scale, weight.shape[:2])
-    zeros = editor.constant(np.zeros(scales.shape, np.int8))
+    zeros = editor.zero_point(*scales.shape)
     return [editor.op("Transpose", codes, perm=[0, 2, 1]), editor.constant(scales), zeros]
 
 
@@ -56,7 +57,10 @@ class DynamicLstm(Kernel):
         return [other for other in smoothed.prepared.layers if other.weight in weights and other != layer]
 
     def nbytes(self, layer: Layer) -> int:
-        return 5 * layer.shape[0] * layer.shape[1] - 4 * layer.columns + 100
+        return 5 * layer.shape[0] * layer.shape[1] - 4 * layer.columns + 150
+
+    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
+        return {"int8 step": positions * layer.size, "byte": layer.size, "call": 1}
 
     def least_scale(self, layer: Layer, smoothed: Smoothed) -> float:
         """Narrow weights share one scale, and their matrix does not pair them as the kernel does."""

@@ -11,8 +11,9 @@ from bitwright.calibration.static import Activation, covering
 from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.recipes.storage.base import Form, IntegerEncoding
+from bitwright.recipes.storage.base import Form, IntegerEncoding, Storage
 from bitwright.records import Array, Layer
+from bitwright.runtime.speeds import Work
 from bitwright.tensor.params import QuantizationParams
 from bitwright.tensor.qtensor import NdArrayQTensor
 
@@ -44,15 +45,17 @@ class MatMulKernel(Kernel):
     def activation_error(self, layer: Layer, smoothed: Smoothed) -> float:
         """Round the sampled input, and let the weights carry each channel's error on."""
         rows, weights = smoothed.statistics.sample(layer.inputs).rows, smoothed.prepared.matrix(layer)
-        factors = smoothed.factors.get(layer.source, 1) if self.reads is Form.INTEGERS else 1
-        error = (self.rounded(rows / factors, smoothed.input_of(layer)) - rows / factors) * factors
+        factors = smoothed.factors.get(layer.source, 1) if self.reads is Form.INTEGERS and self.smooths else 1
+        error = (
+            self.rounded(rows / factors, smoothed.input_of(layer, self.smooths)) - rows / factors
+        ) * factors
         by_channel = np.einsum("kn,kn->k", weights, weights, dtype=np.float64)
         return float(row_weights(rows) ** 2 @ np.square(error, dtype=np.float64) @ by_channel)
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
         for site, node in present(editor, encoded.layer.sites):
-            bias, seen = corrected_bias(editor, site, encoded), smoothed.input_of(encoded.layer)
+            bias, seen = corrected_bias(editor, site, encoded), smoothed.input_of(encoded.layer, self.smooths)
             result, bias = self.product(editor, operand(node, 0), encoded, bias, seen)
             editor.rename_like(result, node)
             editor.replace(
@@ -64,9 +67,26 @@ class MatMulKernel(Kernel):
 class Static(MatMulKernel):
     name, operator = "static", "MatMulIntegerToFloat"
     reason = "a fixed 8-bit range for activations is the fastest"
+    passes = 0.0  # over the input, to find its range
 
     def rounded(self, x: Array, seen: Activation) -> Array:
         return np.asarray(seen.params.dequantize(seen.params.quantize(x)))
+
+    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
+        return {
+            "int8 product": positions * layer.size,
+            "rescale": positions * layer.columns,
+            "byte": layer.size,
+            "call": 1,
+        }
+
+    def input_work(self, layer: Layer, smoothed: Smoothed, values: float) -> Work:
+        evened = self.smooths and layer.source in smoothed.factors
+        return {
+            "quantize": values,
+            "pass": (evened + self.passes) * values,
+            "call": 1 + evened + 2 * self.passes,
+        }
 
     def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
         scale, zero = mapping(editor, seen.params)
@@ -85,7 +105,7 @@ class Static(MatMulKernel):
     def multiply(self, editor: Editor, x: Quantized, weights: IntegerEncoding, bias: Array | None) -> Product:
         """The fused operator is written out, since whether the runtime fuses it depends on the neighbours."""
         codes, scale, zero, by_row = x
-        inside = (None, bias) if bias is not None and by_row is None else ()
+        inside = (bias,) if bias is not None and by_row is None else ()
         result = editor.op(
             "MatMulIntegerToFloat",
             codes,
@@ -93,6 +113,7 @@ class Static(MatMulKernel):
             scale,
             weights.scales(editor),
             zero,
+            editor.zero_point(),
             *inside,
             domain=MICROSOFT,
         )
@@ -105,16 +126,24 @@ class StandardStatic(Static):
     domain = ""
 
     def multiply(self, editor: Editor, x: Quantized, weights: IntegerEncoding, bias: Array | None) -> Product:
-        zeros = np.zeros(len(weights.scale), np.int8)
+        zeros = editor.zero_point(len(weights.scale))
         restored = editor.op(
             "DequantizeLinear", weights.integers(editor), weights.scales(editor), zeros, axis=1
         )
         return editor.op("MatMul", editor.op("DequantizeLinear", *x[:3]), restored), bias
 
 
+class Direct(Static):
+    name, smooths = "direct", False
+    reason = "a fixed 8-bit range will do without the Mul that would even out its input"
+
+    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
+        return super().takes(layer, smoothed) and layer.source in smoothed.factors and len(layer.sites) == 1
+
+
 class Dynamic(Static):
     name, operator, batch_invariant = "dynamic", "DynamicQuantizeMatMul", False
-    overhead = 1.06  # set by hand, for one more pass over the input
+    passes = 0.4
     reason = "a range for each batch loses less than a fixed one"
 
     def rounded(self, x: Array, seen: Activation) -> Array:
@@ -127,7 +156,10 @@ class Dynamic(Static):
 
 class PerToken(Static):
     name, reason = "token", "a range for each token loses {gain} less than a fixed one"
-    overhead = 1.15  # set by hand, for three more passes over the input and one over the output
+    passes = 2.5
+
+    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
+        return {**super().work(layer, storage, positions), "pass": 2 * positions * layer.columns, "call": 3}
 
     def rounded(self, x: Array, seen: Activation) -> Array:
         return NdArrayQTensor.quantize(x, "q8s,block=row").dequantize()

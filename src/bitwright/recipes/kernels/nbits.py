@@ -6,7 +6,8 @@ from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.kernels.matmul import MatMulKernel, Product
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import InBlocks
-from bitwright.records import Array
+from bitwright.records import Array, Layer
+from bitwright.runtime.speeds import Work
 from bitwright.runtime.versions import NBITS_INT8_COMPUTE, NBITS_SINCE
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.blocks import BLOCK
@@ -18,6 +19,15 @@ class NBits(MatMulKernel):
 
     def since(self, storage: Storage) -> tuple[int, int]:
         return NBITS_SINCE[int(storage.bits)]
+
+    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
+        read = layer.size * (storage.bits / 8 + 4 / BLOCK)
+        return {
+            "nbits product": positions * layer.size,
+            "quantize": positions * layer.rows,
+            "byte": read,
+            "call": 1,
+        }
 
     def rounded(self, x: Array, seen: Activation) -> Array:
         return NdArrayQTensor.quantize(x, f"q8s,block=1x{BLOCK}").dequantize()

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from bitwright.graph.editor import Editor, Value, ints
 from bitwright.records import Array, Layer
+from bitwright.runtime.speeds import Work
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid
 
@@ -90,6 +91,14 @@ def scaled_rows(editor: Editor, codes: Value, scale: Value, indices: Value) -> V
     return editor.op("Mul", editor.cast(editor.op("Gather", codes, indices)), factors)
 
 
+def shaped_like(editor: Editor, rows: Value, indices: Value, columns: int) -> Value:
+    """From [count, columns] to what Gather gives for these indices."""
+    # Reshape reads a 0 as "copy this axis", unless it is told otherwise, which opset 13 cannot do.
+    zero: dict[str, Any] = {"allowzero": 1} if editor.opset >= 14 else {}
+    shape = editor.op("Concat", editor.op("Shape", indices), ints(columns), axis=0)
+    return editor.op("Reshape", rows, shape, **zero)
+
+
 def in_layout(editor: Editor, layer: Layer, matrix: Value) -> Value:
     """From [rows, columns] back to the weight's own shape."""
     if len(layer.shape) != 2 or layer.columns != layer.shape[layer.order[1]]:
@@ -109,17 +118,29 @@ class Storage(ABC):
     unpacks: ClassVar[bool] = False
     """Whether it is widened at load, which takes time and memory."""
 
-    @property
-    def bytes_read(self) -> float:
-        """For each weight, by a kernel that reads it as it is stored."""
-        return self.bits / 8
-
     @abstractmethod
     def nbytes(self, layer: Layer) -> int:
         """Exact for the tensors, and approximate for the nodes around them."""
 
     @abstractmethod
     def encode(self, matrix: Matrix) -> Encoding: ...
+
+    @property
+    def shared_bytes(self) -> int:
+        """About what a file holds once for all layers in this storage, such as a codebook."""
+        return 0
+
+    def lookup_work(self, positions: float, columns: int) -> Work:
+        """To read so many rows of a table."""
+        passes, calls = (4, 30) if self.unpacks else (1.2, 5) if self.bits < 32 else (0.3, 1)
+        return {
+            "pass": passes * positions * columns,
+            "index": positions * (1 + self.unpacks * 0.4 * columns),
+            "call": calls,
+        }
+
+    def takes(self, layer: Layer) -> bool:
+        return True
 
     def recipe_name(self, kernel: str) -> str:
         return f"{self.bits:g}bit-{kernel}"

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, ints
-from bitwright.recipes.storage.base import Encoding, Form, Matrix, Storage
+from bitwright.recipes.storage.base import Encoding, Form, Matrix, Storage, shaped_like
 from bitwright.records import Array, Layer
 from bitwright.tensor.packing import pack_bits
 from bitwright.tensor.qtensor import NdArrayQTensor
@@ -48,16 +48,11 @@ class InBlocks(Encoding):
 
     def columns(self, editor: Editor, indices: Value) -> Value:
         chosen = (editor.op("Gather", stored, indices) for stored in self.stored(editor))
-        shape = editor.op("Concat", editor.op("Shape", indices), ints(self.tensor.shape[1]), axis=0)
-        return editor.op("Reshape", self._decode(editor, *chosen), shape)
+        return shaped_like(editor, self._decode(editor, *chosen), indices, self.tensor.shape[1])
 
 
 class Blocks(Storage):
     gives = (Form.BLOCKS,)
-
-    @property
-    def bytes_read(self) -> float:
-        return self.bits / 8 + 4 / BLOCK
 
     def nbytes(self, layer: Layer) -> int:
         return -(-layer.rows // BLOCK) * layer.columns * (BLOCK * int(self.bits) // 8 + 2) + 350

@@ -8,13 +8,12 @@ across a row.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, ints
-from bitwright.recipes.storage.base import Encoding, Form, IntegerEncoding, Matrix, Storage
+from bitwright.recipes.storage.base import Encoding, Form, IntegerEncoding, Matrix, Storage, shaped_like
 from bitwright.recipes.storage.int8 import ByColumn
 from bitwright.records import Array, Layer
 from bitwright.tensor.packing import pack_bits
@@ -34,8 +33,10 @@ from bitwright.weights.int8 import Grid, by_column
 _SYMBOLS = {2: (4, 0), 3: (4, 4), 4: (2, 0), 5: (2, 2), 6: (2, 4)}
 # At the lowest widths GPTQ moves weights by much of their size, and layers' errors more than add up.
 # Set by hand, from whole models' losses.
-_OVERLOAD = {2: 2.0, 3: 1.4}
-_POWERS = (2.0 ** (np.arange(-255, 1) / 8)).astype(np.float32)
+_OVERLOAD = {2: 1.5, 3: 1.1}
+_OCTAVES = (2.0 ** np.arange(-31, 1)).astype(np.float32)[:, None]
+_STEPS = (2.0 ** (np.arange(-7, 1) / 8)).astype(np.float32)
+_POWERS = (_OCTAVES * _STEPS).ravel()
 _INT32 = ir.DataType.INT32
 Select = Callable[[Array], Value]
 """Stores an array with one entry for each row, and gives the entries that are wanted."""
@@ -58,9 +59,9 @@ class _Factors:
         return np.asarray(_POWERS[self.codes] * self.largest)
 
     def nodes(self, editor: Editor, select: Select) -> Value:
-        return editor.op(
-            "Mul", editor.op("Gather", _POWERS, editor.cast(select(self.codes), _INT32)), self.largest
-        )
+        powers = editor.once("powers", lambda: editor.reshape(editor.op("Mul", _OCTAVES, _STEPS), -1))
+        chosen = editor.op("Gather", powers, editor.cast(select(self.codes), _INT32))
+        return editor.op("Mul", chosen, self.largest)
 
 
 def _digits(editor: Editor, bits: int, count: int) -> Value:
@@ -130,7 +131,12 @@ def _unpack(editor: Editor, coded: Coded, columns: int, select: Select, planes: 
         )
         places = editor.op("Add", places, editor.cast(planes(symbols.astype(np.uint8)), _INT32))
     weights = editor.op("Gather", editor.once(("codebook", bits), lambda: _codebook(editor, bits)), places)
-    return _columns(editor, weights, columns, coded.picks.shape[1] * BLOCK)
+    weights = _columns(editor, weights, columns, coded.picks.shape[1] * BLOCK)
+    if not coded.spiky.size:
+        return weights
+    exact = select(coded.exact)
+    places = editor.op("Expand", coded.spiky.astype(np.int32), editor.op("Shape", exact))
+    return editor.op("ScatterElements", weights, places, exact, axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,11 +196,7 @@ class _Floats(Encoding):
 
         values = editor.cast(_unpack(editor, self.inner.coded, columns, select, select))
         values = self._finish(editor, editor.op("Mul", values, self.inner.scales(editor)), select)
-        # Reshape reads a 0 as "copy this axis", unless it is told otherwise, which opset 13 cannot do.
-        zero: dict[str, Any] = {"allowzero": 1} if editor.opset >= 14 else {}
-        return editor.op(
-            "Reshape", values, editor.op("Concat", editor.op("Shape", indices), ints(columns), axis=0), **zero
-        )
+        return shaped_like(editor, values, indices, columns)
 
 
 class Packed(Storage):
@@ -205,12 +207,18 @@ class Packed(Storage):
         by_row = blocks * BLOCK * int(self.bits) // 8 + -(-blocks // 2) + 2 + (not layer.sites)
         return layer.rows * by_row + layer.columns * (5 if layer.kind == "table" else 1) + nodes
 
+    @property
+    def shared_bytes(self) -> int:
+        return 1800 + (36 << int(self.bits))
+
     def _on_grid(self, matrix: Matrix, grid: Grid) -> _Integers:
         bits, (width, upper) = int(self.bits), _SYMBOLS[int(self.bits)]
-        scales = _Factors.above(column_scales(matrix.values, bits, grid))
+        wanted, spiky = column_scales(matrix.values, bits, grid)
+        scales = _Factors.above(wanted)
         run = width * (8 // upper if upper else 1)  # the weights that one leading byte serves
         return _Integers(
-            round_coded(matrix.values, bits, run, matrix.gptq, replace(grid, scale=scales.values)), scales
+            round_coded(matrix.values, bits, run, matrix.gptq, replace(grid, scale=scales.values), spiky),
+            scales,
         )
 
     def encode(self, matrix: Matrix) -> Encoding:

@@ -8,7 +8,7 @@ import numpy as np
 from bitwright.events import fall_back
 from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Builder, Costs, LayerCosts, Trial, Verdict
-from bitwright.records import AnalysisConfig
+from bitwright.records import AnalysisConfig, Settings
 from bitwright.stages.choose.guard_rails import judge
 from bitwright.stages.choose.prefer import Preference
 from bitwright.stages.choose.program import Point, Program
@@ -37,9 +37,10 @@ class Estimates:
     config: AnalysisConfig
     verdicts: dict[str, Verdict]
     trials: tuple[Trial, ...]
+    spends: bool
 
     def preference(self, prefer: str) -> Preference:
-        return Preference(self.program, self.config, prefer, self.rate.drop)
+        return Preference(self.program, self.config, prefer, self.rate.drop, self.spends)
 
     def knowing_size(self, choices: Choices, nbytes: int) -> "Estimates":
         other = self.program.other_bytes + (nbytes - self.program.point(choices).nbytes)
@@ -61,7 +62,7 @@ class Estimates:
         return float(drop * (point.loss / loss) ** self.rate.exponent)
 
 
-def estimate(costs: Costs, builder: Builder, config: AnalysisConfig) -> Estimates:
+def estimate(costs: Costs, builder: Builder, config: AnalysisConfig, settings: Settings) -> Estimates:
     """One plan's run turns losses into drops, and so into each layer's sensitivity."""
     trials = _eight_bit_trials(costs, builder)
     last, exponent = trials[-1], costs.power / 2
@@ -69,8 +70,15 @@ def estimate(costs: Costs, builder: Builder, config: AnalysisConfig) -> Estimate
     rate = Rate(float(last.score.drop / 100 / last.loss**exponent) if usable else 1.0, exponent)
     costs = _with_activations_of(last, costs)
     verdicts = {name: judge(layer, rate.drop, config) for name, layer in costs.layers.items()}
-    program = Program(costs, {name: verdict.allowed for name, verdict in verdicts.items()})
-    return Estimates(program, rate, config, verdicts, tuple(trials)).knowing_size(last.choices, last.nbytes)
+    program = Program(
+        costs,
+        {name: verdict.allowed for name, verdict in verdicts.items()},
+        0,
+        settings.max_memory or math.inf,
+    )
+    return Estimates(program, rate, config, verdicts, tuple(trials), not settings.configured).knowing_size(
+        last.choices, last.nbytes
+    )
 
 
 def _eight_bit_trials(costs: Costs, builder: Builder) -> list[Trial]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bitwright.recipes.catalog import Choices, Recipe
+from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Cost, Explanation, FrontPoint
 from bitwright.records import Layer
 from bitwright.stages.choose.estimates import Estimates
@@ -16,7 +16,15 @@ def explain(
     estimates: Estimates, layers: Sequence[Layer], chosen: Choices | None, prefer: str
 ) -> Explanation:
     reasons = {x.name: _reason(estimates, x, chosen[x.name], prefer) for x in layers} if chosen else {}
-    return Explanation(estimates.verdicts, reasons, _front(estimates, chosen), estimates.trials)
+    by_width = {
+        name: {
+            r.bits: estimates.rate.drop(x.costs[r].loss)
+            for r in IN_FLOAT.values()
+            if r in x.costs and r.bits <= 8
+        }
+        for name, x in estimates.program.costs.layers.items()
+    }
+    return Explanation(estimates.verdicts, reasons, _front(estimates, chosen), estimates.trials, by_width)
 
 
 def _front(estimates: Estimates, chosen: Choices | None) -> tuple[FrontPoint, ...]:
@@ -29,8 +37,8 @@ def _front(estimates: Estimates, chosen: Choices | None) -> tuple[FrontPoint, ..
         FrontPoint(
             x.choices,
             estimates.drop(x),
-            program.costs.float_bytes / x.nbytes,
-            program.float_seconds / x.seconds,
+            program.costs.in_float.nbytes / x.nbytes,
+            program.costs.in_float.seconds / x.seconds,
         )
         for x in (*others.values(), *([program.point(chosen)] if chosen else []))
     )
@@ -72,7 +80,7 @@ def _compute(estimates: Estimates, layer: Layer, recipe: Recipe) -> str:
         return f"Float compute: this {layer.op} cannot run on an integer kernel."
     if estimates.verdicts[layer.name].level == "high":
         return "Float compute: it is over the sensitivity threshold."
-    if first.planned >= costs[recipe].planned:
+    if first.seconds >= costs[recipe].seconds:
         return "Float compute: the integer kernel is no faster for this shape."
     return f"Float compute: 8-bit activations would {_alone(estimates, first)}, for too little time."
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from bitwright.errors import BudgetError
 from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Builder, Costs, Trial
+from bitwright.recipes.costs import Builder, Costs, Rung, Trial
 from bitwright.records import AnalysisConfig, Score, Settings
 from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
@@ -33,6 +33,10 @@ class Ladder:
     """From safe to bold."""
     estimates: Estimates
 
+    @property
+    def estimated(self) -> list[Rung]:
+        return [Rung(x.choices, x.nbytes, x.seconds) for x in map(self.estimates.program.point, self.rungs)]
+
 
 def choose(
     costs: Costs, builder: Builder, config: AnalysisConfig, settings: Settings, held_out: int | None = None
@@ -41,7 +45,7 @@ def choose(
 
     A strict search aims the upper bound that so many `held_out` samples will give.
     """
-    floor = _safest(estimates := estimate(costs, builder, config))
+    floor = _safest(estimates := estimate(costs, builder, config, settings))
     if settings.max_size is not None:
         return _within(estimates, builder, settings.max_size, settings.prefer)
     doubt = partial(_bound_margin, held_out) if settings.strict else _standard_error
@@ -59,6 +63,14 @@ def choose(
 def _safest(estimates: Estimates) -> Point:
     if estimates.program.can_shrink and (point := estimates.program.safest()):
         return point
+    if estimates.program.can_shrink and (most := estimates.program.most_memory) < math.inf:
+        least = replace(estimates.program, most_memory=math.inf).solve(Totals(0, 0, 0, 1))
+        assert least is not None
+        raise BudgetError(
+            f"No plan peaks under {most:,.0f} bytes: the lightest is estimated at {least.memory:,.0f}. "
+            "Raise the limit, or give a smaller batch size.",
+            least.memory,
+        )
     critical = [v.sensitivity or 0 for v in estimates.verdicts.values() if v.level == "critical"]
     if not critical:
         raise BudgetError("Every layer has to stay in float, so there is no quantized plan.")
@@ -96,10 +108,13 @@ def _best(
 ) -> tuple[Estimates, Point | None]:
     """Weighing a plan is cheap beside running it, and a plan aimed at a size should land on it."""
     point = estimates.preference(prefer).best(limit)
-    aimed = estimates.program.costs.float_bytes / estimates.config.normalization_factors.max_size_reduction
+    aimed = (
+        estimates.program.costs.in_float.nbytes / estimates.config.normalization_factors.max_size_reduction
+    )
     if (
         point
         and prefer == "balanced"
+        and not estimates.spends
         and 0.98 * aimed < point.nbytes <= aimed < (actual := builder.weigh(point.choices))
     ):
         estimates = estimates.knowing_size(point.choices, actual)

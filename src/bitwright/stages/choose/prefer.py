@@ -7,7 +7,9 @@ from bitwright.records import AnalysisConfig
 from bitwright.stages.choose.program import UNLIMITED, Point, Program, Totals
 
 _NEAR_FASTEST = 1.1
-"""A plan may be 15% slower than the fastest. The rest of that is kept back for what timings miss."""
+"""A plan may be 15% slower than the fastest. The rest of that is kept back for what estimates miss."""
+_TIME_IN_BYTES = 2
+"""Set by hand: where the budget is spent, a percent of the time is worth so many of the size."""
 
 
 @dataclass(frozen=True)
@@ -17,28 +19,52 @@ class Preference:
     prefer: str
     drop: Callable[[float], float]
     """From a loss to the share of the metric that it costs."""
+    spends: bool = False
+    """Without a config there is no efficiency to rank by: all of the budget buys size and speed."""
 
-    def _prices(self, loss: float, nbytes: float, planned: float, limit: float) -> Totals:
+    def _prices(self, loss: float, nbytes: float, seconds: float, limit: float) -> Totals:
         """From prices for the whole limit, the whole float file and the whole float latency."""
         program = self.program
         return Totals(
-            loss / max(limit, 1e-300), nbytes / program.costs.float_bytes, planned / program.float_seconds
+            loss / max(limit, 1e-300),
+            nbytes / program.costs.in_float.nbytes,
+            seconds / program.costs.in_float.seconds,
         )
 
     def _gains(self, point: Point) -> tuple[float, float]:
-        return self.program.costs.float_bytes / point.nbytes, self.program.float_seconds / point.planned
+        return (
+            self.program.costs.in_float.nbytes / point.nbytes,
+            self.program.costs.in_float.seconds / point.seconds,
+        )
 
     def efficiency(self, point: Point) -> float:
         return self.config.efficiency(1 - self.drop(point.loss), *self._gains(point))
 
     def best(self, loss: float) -> Point | None:
-        limits = UNLIMITED._replace(loss=loss)
+        """Where integer kernels hold most weights, the default keeps under the float model's peak too."""
+        found, costs = self._best(limits := UNLIMITED._replace(loss=loss)), self.program.costs
+        if found and self.prefer == "balanced" and found.memory > costs.in_float.memory:
+            held = sum(
+                x.costs[x.unchanged].nbytes for name, x in costs.layers.items() if found.choices[name].integer
+            )
+            if 2 * held > costs.in_float.nbytes:
+                return self._best(limits._replace(memory=costs.in_float.memory)) or found
+        return found
+
+    def _best(self, limits: Totals) -> Point | None:
         if self.prefer == "size":
-            return self.program.solve(self._prices(1e-4, 1, 1e-3, loss), limits)
-        fastest = self.program.solve(self._prices(1e-3, 0.1, 1, loss), limits)
+            return self.program.solve(self._prices(1e-4, 1, 1e-3, limits.loss), limits)
+        fastest = self.program.solve(self._prices(1e-3, 0.1, 1, limits.loss), limits)
         if self.prefer == "speed" or fastest is None:
             return fastest
-        return self._most_efficient(fastest, limits._replace(planned=_NEAR_FASTEST * fastest.planned))
+        limits = limits._replace(seconds=_NEAR_FASTEST * fastest.seconds)
+        if not self.spends:
+            return self._most_efficient(fastest, limits)
+        smaller, faster = self._gains(fastest)
+        return (
+            self.program.solve(self._prices(1e-4, smaller, _TIME_IN_BYTES * faster, limits.loss), limits)
+            or fastest
+        )
 
     def _most_efficient(self, fastest: Point, limits: Totals) -> Point:
         """Efficiency is not linear, so take the best of the plans that its slopes and its caps point to."""
@@ -60,7 +86,7 @@ class Preference:
             if self._gains(found)[0] > caps.max_size_reduction:  # fewer bytes earn nothing more
                 prices = self._prices(weights.accuracy * self.drop(loss), 1e-6, by_speed, loss)
                 capped = limits._replace(
-                    nbytes=0.997 * self.program.costs.float_bytes / caps.max_size_reduction
+                    nbytes=0.997 * self.program.costs.in_float.nbytes / caps.max_size_reduction
                 )
                 points += [found, self.program.solve(prices, capped) or found]
                 break
@@ -75,5 +101,5 @@ class Preference:
         """The most accurate plan of at most this size; with `speed`, among the nearly fastest of them."""
         limits = UNLIMITED._replace(nbytes=nbytes)
         if self.prefer == "speed" and (fastest := self.program.solve(Totals(0, 0, 1), limits)):
-            limits = limits._replace(planned=_NEAR_FASTEST * fastest.planned)
+            limits = limits._replace(seconds=_NEAR_FASTEST * fastest.seconds)
         return self.program.safest(limits)

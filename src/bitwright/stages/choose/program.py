@@ -1,4 +1,4 @@
-"""One recipe for each layer: a multiple-choice knapsack on loss, bytes and time (as in HAWQ-V3)."""
+"""One recipe for each layer: a multiple-choice knapsack on loss, bytes, time and memory (as in HAWQ-V3)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import highspy
 import numpy as np
 from scipy import sparse
 
-from bitwright.recipes.catalog import FLOAT, Choices, Recipe
+from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.recipes.costs import Costs
 from bitwright.records import Array
 
@@ -24,10 +24,11 @@ class Totals(NamedTuple):
 
     loss: float
     nbytes: float
-    planned: float
+    seconds: float
+    memory: float = 0.0
 
 
-UNLIMITED = Totals(math.inf, math.inf, math.inf)
+UNLIMITED = Totals(math.inf, math.inf, math.inf, math.inf)
 
 
 def _minimize(
@@ -57,7 +58,7 @@ class Point:
     loss: float
     nbytes: float
     seconds: float
-    planned: float
+    memory: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,18 +67,7 @@ class Program:
     allowed: Mapping[str, Sequence[Recipe]]
     other_bytes: float = 0.0
     """What the file holds beside its layers, learnt from the plans that were built."""
-
-    @cached_property
-    def _layer_seconds(self) -> float:
-        return sum((x.costs.get(FLOAT) or x.costs[x.unchanged]).seconds for x in self.costs.layers.values())
-
-    @property
-    def other_seconds(self) -> float:
-        return max(self.costs.float_seconds - self._layer_seconds, 0.03 * self.costs.float_seconds)
-
-    @property
-    def float_seconds(self) -> float:
-        return self.other_seconds + self._layer_seconds
+    most_memory: float = math.inf
 
     @property
     def can_shrink(self) -> bool:
@@ -92,66 +82,87 @@ class Program:
         sizes = [[self._totals(name, r).nbytes for r in recipes] for name, recipes in self.allowed.items()]
         return sum(max(each) - _LEAST_SAVING * (max(each) - min(each)) for each in sizes)
 
+    @cached_property
+    def _linked(self) -> set[str]:
+        return {name for link in self.costs.links for name in (link.first, link.second)}
+
     def _totals(self, name: str, recipe: Recipe) -> Totals:
         cost = self.costs.layers[name].costs[recipe]
-        return Totals(cost.loss, cost.nbytes, cost.planned)
+        return Totals(cost.loss, cost.nbytes, cost.seconds, cost.memory)
 
     def _undominated(self, name: str, recipes: Sequence[Recipe]) -> list[Recipe]:
         kept: dict[Recipe, Totals] = {}
         for recipe in sorted(recipes, key=lambda recipe: self._totals(name, recipe)):
             own = self._totals(name, recipe)
-            rivals = (totals for other, totals in kept.items() if other.integer == recipe.integer)
-            if not any(rival.nbytes <= own.nbytes and rival.planned <= own.planned for rival in rivals):
+            rivals = (
+                totals
+                for other, totals in kept.items()
+                if other.kernel == recipe.kernel or name not in self._linked
+            )
+            if not any(
+                rival.nbytes <= own.nbytes and rival.seconds <= own.seconds and rival.memory <= own.memory
+                for rival in rivals
+            ):
                 kept[recipe] = own
         return list(kept)
 
     @cached_property
     def _structure(self) -> tuple[Any, Array, Array]:
-        """Each layer takes one recipe, and a link's variable is at least 1 if just one end is integer."""
+        """Each layer takes one recipe, and a link's variable is at least 1 if its ends' kernels differ."""
         links, count = self.costs.links, len(self.options)
         row = {name: index for index, name in enumerate(self.allowed)}
-        places = ([row[name] for name, _ in self.options], range(count))
-        shape = (len(row), count + len(links))
-        one_each = sparse.csr_array((np.ones(count), places), shape)
-        integer = sparse.csr_array(([float(recipe.integer) for _, recipe in self.options], places), shape)
-        differ = integer[[row[link.first] for link in links]] - integer[[row[link.second] for link in links]]
-        own = sparse.eye_array(len(links), shape[1], k=count)
-        low, high = np.repeat([(1, 1), (0, math.inf)], [len(row), 2 * len(links)], axis=0).T
-        return sparse.vstack([one_each, own - differ, own + differ]), low, high
+        places, shape = (
+            ([row[name] for name, _ in self.options], range(count)),
+            (len(row), count + len(links)),
+        )
+        rows, own = (
+            [sparse.csr_array((np.ones(count), places), shape)],
+            sparse.eye_array(len(links), shape[1], k=count),
+        )
+        for kernel in dict.fromkeys(recipe.kernel for name, recipe in self.options if name in self._linked):
+            has = sparse.csr_array(
+                ([float(recipe.kernel == kernel) for _, recipe in self.options], places), shape
+            )
+            rows.append(
+                own - has[[row[link.first] for link in links]] + has[[row[link.second] for link in links]]
+            )
+        low, high = np.repeat([(1, 1), (0, math.inf)], [len(row), (len(rows) - 1) * len(links)], axis=0).T
+        return sparse.vstack(rows), low, high
+
+    @cached_property
+    def _table(self) -> Array:
+        """[4, variables]: each one's totals. That of a link which may not be crossed is infinite."""
+        links = [Totals(0, 0, link.seconds) for link in self.costs.links]
+        return np.array([*(self._totals(*option) for option in self.options), *links]).T
+
+    @property
+    def _outside(self) -> Totals:
+        return Totals(0, self.other_bytes, self.costs.other.seconds, self.costs.other.memory)
 
     def point(self, choices: Choices) -> Point:
-        costs = [self.costs.layers[name].costs[recipe] for name, recipe in choices.items()]
-        crossed = (
-            x.seconds for x in self.costs.links if choices[x.first].integer != choices[x.second].integer
-        )
-        other = self.other_seconds + sum(crossed)
-        return Point(
-            choices,
-            sum(cost.loss for cost in costs),
-            self.other_bytes + sum(cost.nbytes for cost in costs),
-            other + sum(cost.seconds for cost in costs),
-            other + sum(cost.planned for cost in costs),
-        )
+        crossed = [
+            Totals(0, 0, x.seconds)
+            for x in self.costs.links
+            if choices[x.first].kernel != choices[x.second].kernel
+        ]
+        parts = [self._outside, *crossed, *(self._totals(*choice) for choice in choices.items())]
+        return Point(choices, *np.sum(parts, axis=0).tolist())
 
     def solve(self, prices: Totals, limits: Totals = UNLIMITED) -> Point | None:
         """The cheapest plan within the limits, or None if there is none."""
-        links = np.array([link.seconds for link in self.costs.links])
-        binding, links = np.isinf(links), np.nan_to_num(links, posinf=0).reshape(1, -1) * [[0], [0], [1]]
-        rows = np.hstack([np.array([self._totals(*option) for option in self.options]).T, links])
-        room = np.array(limits) - (0, self.other_bytes, self.other_seconds)
+        room = np.minimum(limits, UNLIMITED._replace(memory=self.most_memory)) - self._outside
         room[1] = min(room[1], self._most_bytes)
         if (room < 0).any():
             return None
         room = np.maximum(room, 1e-300)
-        usable = (rows <= room[:, None]).all(axis=0)
-        usable[len(self.options) :] = ~binding
-        rows = rows * usable
-        objective, limited, (structure, low, high) = (
-            np.array(prices) @ rows,
+        usable = (np.isfinite(self._table) & (self._table <= room[:, None])).all(axis=0)
+        rows, limited, (structure, low, high) = (
+            np.where(usable, self._table, 0),
             np.isfinite(room),
             self._structure,
         )
         # Scaled so that the solver's absolute tolerances are far below one byte in a file.
+        objective = np.array(prices) @ rows
         objective *= 1000 / max(objective.max(), 1e-300)
         matrix = sparse.vstack([structure, 1e4 * (rows[limited] / room[limited, None])])
         low, high = np.append(low, [-math.inf] * limited.sum()), np.append(high, [1e4] * limited.sum())

@@ -106,7 +106,7 @@ def trace(
     theirs, outputs = b.sketch([name for name, shape in b.shapes.items() if shape in shapes], batches, state)
     pairs = match(ours, theirs)
     worst: dict[str, float] = {}
-    found = []
+    found, levels = [], []
     for node in a.prober.nodes:
         before = min((worst.get(name, EXACT_DB) for name in protos.reads(node)), default=EXACT_DB)
         for name in filter(None, node.output):
@@ -115,9 +115,13 @@ def trace(
                 one, other = ours[name], theirs[pairs[name]]
                 fitted, raw = fitted_snr(one, other), snr(one.flat(), other.flat())
                 worst[name] = min(before, max(fitted or 0, 0))
-                fall = max(min(before, _CLEAN_DB) - worst[name], 0)
-                found.append(Tensor(name, node.name, node.op_type, pairs[name], fitted, raw, fall))
-    return found, len(wanted), outputs
+                found.append((name, node.name, node.op_type, pairs[name], fitted, raw))
+                levels.append((before, worst[name]))
+    for clean in (_CLEAN_DB, DIFFERENT_DB):  # a slight difference comes from somewhere too
+        falls = [max(min(before, clean) - after, 0) for before, after in levels]
+        if max(falls, default=0) >= _LEAST_JUMP_DB:
+            break
+    return [Tensor(*row, fall) for row, fall in zip(found, falls, strict=True)], len(wanted), outputs
 
 
 def first_difference(tensors: Sequence[Tensor]) -> Tensor | None:

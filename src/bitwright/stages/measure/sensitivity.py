@@ -1,24 +1,30 @@
-"""Runs the model with one layer quantized, starting from the float activations before that layer."""
+"""What each layer's rounding costs, from runs of the model with that layer alone disturbed."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
 
 from bitwright.cluster import world
-from bitwright.events import report
-from bitwright.metrics import Metric, Reference
+from bitwright.events import track
+from bitwright.graph import protos
+from bitwright.metrics import Metric
 from bitwright.recipes.catalog import FLOAT, IN_FLOAT, Recipe
 from bitwright.recipes.encoder import Encoder
+from bitwright.recipes.kernels.base import Kernel
 from bitwright.recipes.rewrite import rewrite
-from bitwright.records import Batch, Layer, Tensors
-from bitwright.runtime.session import RunError, Session
+from bitwright.records import Array, Batch, Layer
 from bitwright.runtime.slices import Slice, cut
+from bitwright.stages.measure.propagation import Change, Propagator, Reach
 from bitwright.threads import in_parallel
 
-_WIDE, _NARROW = IN_FLOAT[8], IN_FLOAT[4]
+_WIDE = IN_FLOAT[8]
 _FASTEST_WITHIN = 8
 """Set by hand: a layer is probed on its fastest kernel, unless that rounds so much worse than its finest."""
+_LARGE = 0.1  # a layer with this share of the weights is worth following to the end
+_MIXED, _FOLLOWED = 2, 8  # slices until a layer's error is measured, and from there until a slice's is
 
 
 @dataclass(frozen=True)
@@ -28,34 +34,73 @@ class Losses:
     by_recipe: Mapping[Recipe, float]
 
 
-def _losses(
-    layer: Layer, menu: Sequence[Recipe], encoder: Encoder, probe: Callable[[Recipe], float]
-) -> Losses:
-    """Rounded weights and rounded activations harm the output in different ways, so each gets a run.
+@dataclass(frozen=True)
+class _Errors:
+    """In a layer's own output, estimated without running the model."""
 
-    A run gives the gain from the layer's local error to the model's loss, and the other recipes scale by it.
-    """
+    by_kernel: Mapping[Kernel, float]
+    by_weights: Mapping[Recipe, float]
+    probed: Recipe
+    stored: Recipe
+    """The recipe whose weights are probed: of 4 bits, if those are offered."""
+
+
+def _errors(layer: Layer, menu: Sequence[Recipe], encoder: Encoder) -> _Errors:
     by_kernel = {
         kernel: kernel.activation_error(layer, encoder.smoothed) for kernel in {r.kernel for r in menu}
     }
-    by_weights = encoder.weight_errors(layer, [*menu, _WIDE, _NARROW])
-    integer = [recipe.loaded for recipe in menu if recipe.on_grid] or [_WIDE]
-    coarse = by_kernel[integer[0].kernel] > _FASTEST_WITHIN * by_kernel[integer[-1].kernel]
-    probed = integer[-1 if coarse else 0]
-    stored = _NARROW if any(recipe.bits < 8 for recipe in menu) else _WIDE
-    stored_loss = probe(stored)
-    gain = stored_loss / by_weights[stored] if by_weights[stored] else 0.0
-    loss = stored_loss if probed == stored else probe(probed)
+    by_weights = encoder.weight_errors(layer, [*menu, _WIDE])
+    integer = [recipe for recipe in menu if recipe.on_grid and recipe.bits == 8] or [_WIDE]
+    probed = integer[
+        -1 if by_kernel[integer[0].kernel] > _FASTEST_WITHIN * by_kernel[integer[-1].kernel] else 0
+    ]
+    narrow = (recipe for recipe in menu if recipe.bits == 4 and recipe.kernel == probed.kernel)
+    return _Errors(by_kernel, by_weights, probed, next(narrow, probed))
+
+
+def _disturbed(layers: Mapping[Layer, _Errors], encoder: Encoder) -> Change:
+    """Float compute on rounded weights. Several layers' errors are turned down, to be as loud as one's."""
+
+    def weights(layer: Layer) -> Array:
+        exact, encoded = encoder.smoothed.prepared.matrix(layer), encoder.encode(layer, layers[layer].stored)
+        rounded = encoded.weights.restore() / (1 if encoded.factors is None else encoded.factors[:, None])
+        loud = exact + (rounded - exact) / np.float32(len(layers) ** 0.5)
+        return layer.from_matrix(loud).astype(f"f{layer.itemsize}", copy=False)
+
+    def change(part: Slice) -> onnx.ModelProto | None:
+        if not (held := {layer.weight: layer for layer in layers if part.holds(layer)}):
+            return None
+        model = protos.copy_of(part.proto)
+        for tensor in model.graph.initializer:
+            if tensor.name in held:
+                protos.embed(tensor, weights(held[tensor.name]).tobytes())
+        return model
+
+    return change
+
+
+def _on_kernel(layer: Layer, recipe: Recipe, encoder: Encoder) -> Change:
+    choices = {each.name: recipe for each in (layer, *recipe.kernel.partners(layer, encoder.smoothed))}
+    return lambda part: rewrite(part.proto, choices, encoder, alone=True) if part.holds(layer) else None
+
+
+def _losses(menu: Sequence[Recipe], errors: _Errors, stored_loss: float, loss: float) -> Losses:
+    """Rounded weights and rounded activations harm the output in different ways, so each got a run.
+
+    A run gives the gain from the layer's local error to the model's loss, and the other recipes scale by it.
+    """
+    probed, by_weights, unit = errors.probed, errors.by_weights, errors.by_kernel[errors.probed.kernel]
+    gain = stored_loss / by_weights[errors.stored] if by_weights[errors.stored] else 0.0
     if not math.isfinite(gain) and math.isfinite(loss):  # 4 bits break the model outright, and 8 do not
         gain = loss / by_weights[probed] if by_weights[probed] else 0.0
         by_weights = {r: error if r.bits >= 8 else math.inf for r, error in by_weights.items()}
     # What the activations alone cost. The floor covers a probe that came out low by chance.
     rounding = max(loss - gain * by_weights[probed], loss / 4) if math.isfinite(gain) else math.inf
-    estimates, unit = {FLOAT: 0.0}, by_kernel[probed.kernel]
+    estimates = {FLOAT: 0.0}
     for recipe in menu:
         estimate = gain * by_weights[recipe] if by_weights[recipe] else 0.0
         if recipe.integer:
-            estimate += rounding * (by_kernel[recipe.kernel] / unit if unit else 1)
+            estimate += rounding * (errors.by_kernel[recipe.kernel] / unit if unit else 1)
         # No change at all at 4 bits means that the data did not reach the layer, not that it is harmless.
         untested = recipe.bits < 8 and stored_loss == 0
         if math.isfinite(estimate) and not untested:
@@ -63,67 +108,72 @@ def _losses(
     return Losses(probed, loss, estimates)
 
 
-Tail = Sequence[tuple[Slice, Session]]
-"""The slices from some point to the end of the model."""
+def _to_loss(gains: Sequence[Sequence[Reach]], end: int) -> Callable[[Reach], float]:
+    """From errors followed from one cut to a later one. Each cut's gain comes from those after it."""
+    known = {end: 1.0}
 
+    def loss(reach: Reach) -> float:
+        return (
+            reach.size
+            and reach.size
+            * known[min(known, key=lambda cut: ((cut == end) != (reach.cut == end), abs(cut - reach.cut)))]
+        )
 
-def _run(tail: Tail, tensors: Tensors) -> Tensors:
-    for part, session in tail:
-        tensors = {name: x for name, x in {**tensors, **session(tensors)}.items() if name in part.carried}
-    return tensors
-
-
-@dataclass(frozen=True, eq=False)
-class _Probe:
-    batch: Batch
-    reference: Reference
-    tensors: Tensors
-    """Its float activations where the tail starts."""
-
-
-def _loss(
-    tail: Tail, probes: Sequence[_Probe], metric: Metric, encoder: Encoder, layer: Layer, recipe: Recipe
-) -> float:
-    """Errors at 8 bits are spread evenly, so half of the probes will do for them."""
-    probes = probes if recipe.bits < 8 else probes[: -(-len(probes) // 2)]
-    together = [layer, *recipe.kernel.partners(layer, encoder.smoothed)]
-
-    def changed(part: Slice) -> Session:
-        model = rewrite(part.proto, {each.name: recipe for each in together}, encoder, alone=True)
-        return Session.of(model, encoder.smoothed.prepared.scratch)
-
-    try:
-        tail = [(part, changed(part) if part.holds(layer) else session) for part, session in tail]
-        total = sum(x.batch.size * metric.loss(x.batch, x.reference, _run(tail, x.tensors)) for x in probes)
-    except RunError:  # the float model ran, so it is this recipe that the runtime cannot do here
-        return math.inf
-    return total / len(together) / sum(probe.batch.size for probe in probes)
+    for near, far in sorted(gains, key=lambda pair: -pair[0].cut):
+        if 0 < near.size < math.inf and 0 < loss(far) < math.inf:
+            known.setdefault(near.cut, loss(far) / near.size)
+    return loss
 
 
 def measure_losses(
-    encoder: Encoder, metric: Metric, batches: Sequence[Batch], menus: Mapping[str, Sequence[Recipe]]
+    encoder: Encoder,
+    metric: Metric,
+    batches: Sequence[Batch],
+    menus: Mapping[str, Sequence[Recipe]],
+    whole: bool,
 ) -> dict[str, Losses]:
-    """Ranks share out the layers."""
+    """With `whole`, every run goes on to the end. Ranks share out the slices."""
     prepared, cluster = encoder.smoothed.prepared, world()
-    mine = [layer for layer in prepared.layers if len(menus[layer.name]) > 1][cluster.rank :: cluster.size]
-    tail = [(part, Session.of(part.proto, prepared.scratch)) for part in cut(prepared)]
-    # The slices' own answers are the baseline, so that float rounding between graphs is not counted.
-    probes = list(
-        in_parallel(lambda b: _Probe(b, metric.reference(b, _run(tail, b.inputs)), b.inputs), batches)
-    )
-    found: dict[str, Losses] = {}
+    runner = Propagator(slices := cut(prepared), batches, metric, prepared.scratch)
+    first = {
+        x: next((n for n, part in enumerate(slices) if part.holds(x)), -1)
+        for x in prepared.layers
+        if menus[x.name][1:]
+    }
+    mine = [layer for layer, start in first.items() if start >= 0 and start % cluster.size == cluster.rank]
+    total = sum(layer.size for layer in prepared.layers)
+    mixed, count = len(slices) if whole else _MIXED, len(batches)
 
-    def measure(layer: Layer) -> Losses:
-        return _losses(
-            layer, menus[layer.name], encoder, partial(_loss, tail, probes, metric, encoder, layer)
+    def probe(layer: Layer) -> tuple[_Errors, Reach, Reach]:
+        """Errors at 8 bits are spread evenly, so half of the batches will do for them."""
+        errors, start = _errors(layer, menus[layer.name], encoder), first[layer]
+        stops = [len(slices) if layer.size > _LARGE * total else start + mixed]
+        (stored,) = runner.follow(_disturbed({layer: errors}, encoder), start, stops, 1, count)
+        if not errors.probed.integer and math.isfinite(stored.size):
+            share = errors.by_weights[errors.probed] / (errors.by_weights[errors.stored] or 1)
+            return errors, stored, Reach(stored.cut, stored.size * share)
+        (found,) = runner.follow(_on_kernel(layer, errors.probed, encoder), start, stops, 1, -(-count // 2))
+        return (
+            errors,
+            stored,
+            Reach(found.cut, found.size / (1 + len(errors.probed.kernel.partners(layer, encoder.smoothed)))),
         )
 
-    report("measure sensitivity", 0, len(mine))
-    while tail and len(found) < len(mine):
-        here = [layer for layer in mine if layer.name not in found and tail[0][0].holds(layer)]
-        for layer, losses in zip(here, in_parallel(measure, here), strict=True):
-            found[layer.name] = losses
-            report("measure sensitivity", len(found), len(mine))
-        probes = list(in_parallel(lambda x: replace(x, tensors=_run(tail[:1], x.tensors)), probes))
-        del tail[0]
-    return {name: losses for rank in cluster.allgather(found) for name, losses in rank.items()}
+    def gain(start: int) -> list[Reach]:
+        layers = {
+            x: errors
+            for x, (errors, stored, _) in probes.items()
+            if first[x] == start and stored.cut < len(slices)
+        }
+        stops = [start + mixed, start + mixed + _FOLLOWED]
+        return runner.follow(_disturbed(layers, encoder), start, stops, count, count) if layers else []
+
+    probes = dict(zip(mine, track(in_parallel(probe, mine), "measure sensitivity", len(mine)), strict=True))
+    gains = list(filter(None, track(in_parallel(gain, range(len(slices))), "follow errors on", len(slices))))
+    ranks = cluster.allgather((probes, gains))
+    loss = _to_loss([pair for _, gains in ranks for pair in gains], len(slices))
+    return {
+        layer.name: _losses(menus[layer.name], errors, loss(stored), loss(found))
+        for probes, _ in ranks
+        for layer, (errors, stored, found) in probes.items()
+    }

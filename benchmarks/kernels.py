@@ -1,0 +1,101 @@
+"""Fits the cost model in runtime/speeds.py to this processor, and prints the figures to put there.
+
+    python benchmarks/kernels.py
+
+It times small synthetic models on one thread, each under several recipes, and finds the price of each kind of
+work that predicts those times best.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from common import print_table
+from scipy.optimize import least_squares
+from synthetic import Model, chain, convolutions, encoder, lookup, recurrent
+
+from bitwright.cache import Cache
+from bitwright.graph.save import embed_weights
+from bitwright.jobs.inputs import open_inputs
+from bitwright.jobs.options import request_of
+from bitwright.recipes.catalog import FLOAT
+from bitwright.recipes.encoder import Encoder
+from bitwright.runtime.processor import processor
+from bitwright.runtime.session import Session
+from bitwright.runtime.speeds import Processor, processor_class
+from bitwright.runtime.timing import latencies, profile
+from bitwright.stages import build, calibrate, prepare, smooth
+from bitwright.stages.measure.latency import Latency
+
+PRODUCTS = ("8bit-static", "8bit-token", "8bit-nbits")
+MODELS: list[tuple[Callable[[], Model], tuple[str, ...]]] = [
+    *((partial(encoder, 2, *shape), PRODUCTS) for shape in ((256, 32), (320, 256), (512, 96), (1024, 160))),
+    (partial(encoder, 6, 640, 1), PRODUCTS),  # which waits for memory
+    (partial(encoder, 4, 64, 2), PRODUCTS[:1]),  # and this one for calls
+    *(
+        (partial(chain, op), PRODUCTS[:1])
+        for op in ("Add", "Transpose", "LayerNormalization", "Gelu", "Softmax")
+    ),
+    *((partial(convolutions, *shape), PRODUCTS[:1]) for shape in ((64, 48, 3), (256, 12, 3), (96, 48, 1))),
+    *((partial(convolutions, *shape), PRODUCTS[:1]) for shape in ((640, 12, 1), (192, 32, 3, 192))),
+    (recurrent, ("8bit-dynamic",)),
+    (lookup, ("8bit-float", "3bit-float")),
+]
+Predict = Callable[[Processor], float]
+
+
+def observations(make: Callable[[], Model], names: tuple[str, ...]) -> Iterator[tuple[Predict, float]]:
+    model, data = make()
+    request = request_of({"effort": "quick"}, "error")
+    with (
+        open_inputs(model, data, request, None) as (_, prepared, split),
+        tempfile.TemporaryDirectory() as home,
+    ):
+        task, none = prepare.survey(prepared, split, request.metric, 1), Cache(prepared.scratch)
+        statistics = calibrate.calibrate(prepared, split, task, request.settings, none).statistics
+        coder = Encoder(smoothed := smooth.smooth(prepared, statistics, task, none), request.target, none)
+        nodes = profile(build.build(coder, {}), task.timed, prepared.scratch)
+        latency = Latency(smoothed, task.shapes, nodes, processor_class(), 1)
+        menus = {layer.name: request.target.menu(layer, smoothed) for layer in prepared.layers}
+        plans = [
+            {layer: menu.get(name, FLOAT) for layer, menu in menus.items()} for name in ("float", *names)
+        ]
+        sessions = []
+        for choices in plans:
+            onnx.save(
+                embed_weights(build.build(coder, choices), prepared.scratch), path := Path(home, "model.onnx")
+            )
+            sessions.append(Session(path, 1))
+
+        def predict(choices: dict, kind: Processor) -> float:
+            priced = replace(latency, processor=kind)
+            return priced.other_seconds() + sum(priced.seconds(x, choices[x.name]) for x in prepared.layers)
+
+        seconds = latencies([partial(session, task.timed) for session in sessions], 1.0)
+        yield from zip([partial(predict, choices) for choices in plans], seconds, strict=True)
+
+
+def main() -> None:
+    seen, own = [pair for row in MODELS for pair in observations(*row)], processor_class()
+    start = np.log(list(own.nanoseconds.values()))
+
+    def misses(logs: np.ndarray) -> np.ndarray:
+        kind = replace(own, nanoseconds=dict(zip(own.nanoseconds, np.exp(logs), strict=True)))
+        return np.log([predict(kind) / seconds for predict, seconds in seen])
+
+    # A slight pull towards today's figures settles the prices that these models cannot tell apart.
+    fitted = least_squares(lambda logs: np.append(misses(logs), 0.04 * (logs - start)), start).x
+    print(f"{processor()}, class {own.name}: {len(seen)} timings\n")
+    rows = zip(own.nanoseconds, np.exp(start), np.exp(fitted), strict=True)
+    print_table(("work", "ns today", "ns fitted"), [(x, f"{old:.3g}", f"{new:.3g}") for x, old, new in rows])
+    for name, logs in (("today", start), ("fitted", fitted)):
+        off = np.expm1(np.abs(misses(logs)))
+        print(f"{name}: off by {np.median(off):.0%} in the median, and {off.max():.0%} at most")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bitwright.records import Array, Batch
+from bitwright.records import Array, Batch, Tensors
 from bitwright.scratch import DiskCache
 
 MAX_HESSIAN_WIDTH = 8192
@@ -139,6 +139,8 @@ class Calibrated:
     origins: tuple[Origin, ...]
     unseen: Sequence[Batch] = ()
     """Calibration batches that the statistics did not see. Plans are tried on these: GPTQ fits the others."""
+    answers: Sequence[Tensors] = ()
+    """The float model's decisions on those others, if the pass was made. They are not saved."""
 
     @property
     def samples(self) -> int:

@@ -1,6 +1,7 @@
 """Inputs to time or probe a model on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,14 +59,27 @@ def first_tokens(signature: Signature, batch: Batch, count: int) -> Batch:
         return batch
     shape = batch.inputs[tokens.name].shape
     inputs = {name: x[:, :count].copy() if x.shape == shape else x for name, x in batch.inputs.items()}
-    return Batch(inputs, batch.ids, None, None if batch.mask is None else batch.mask[:, :count])
+    label = batch.label[:, :count] if batch.label is not None and batch.label.shape == shape else batch.label
+    return replace(
+        batch, inputs=inputs, label=label, mask=None if batch.mask is None else batch.mask[:, :count]
+    )
 
 
-def first_sample(signature: Signature, batch: Batch) -> Batch:
-    """The batch cut down to one sample; as it is, unless every input has its samples along a free axis 0."""
+def without_padding(signature: Signature, batch: Batch) -> Batch:
+    """The batch without the last positions, which are padding in all of its texts."""
+    if batch.mask is None or batch.mask[:, -1].any() or not batch.mask.any():
+        return batch
+    return first_tokens(signature, batch, 1 + int(np.flatnonzero(batch.mask.any(axis=0))[-1]))
+
+
+def some_samples(signature: Signature, batch: Batch, which: slice | Array) -> Batch:
+    """Part of the batch; all of it, unless every input has its samples along a free axis 0."""
     for x in signature.inputs:
         if batch.inputs[x.name].shape[:1] != (batch.size,) or batch_axis(signature, x) or fixed(x, 0):
             return batch
-    inputs = {name: array[:1] for name, array in batch.inputs.items()}
-    label, mask = (None if array is None else array[:1] for array in (batch.label, batch.mask))
-    return Batch(inputs, batch.ids[:1], label, mask)
+    inputs = {name: array[which] for name, array in batch.inputs.items()}
+
+    def part(array: Array | None) -> Array | None:
+        return None if array is None else array[which]
+
+    return Batch(inputs, batch.ids[which], part(batch.label), part(batch.mask), part(batch.group))

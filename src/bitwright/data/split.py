@@ -41,6 +41,12 @@ class Split:
     def state(self) -> StatePairs:
         return self.reading.state_pairs
 
+    def calibrating_on(self, change: Callable[[Batch], Batch]) -> "Split":
+        """With each calibration batch changed as it is loaded."""
+        batches = self.calibration
+        places = [[place] for place in range(len(batches))]
+        return replace(self, calibration=_LazyBatches(places, lambda at: change(batches[at[0]])))
+
 
 @dataclass(frozen=True, eq=False)
 class _LazyBatches(Sequence[Batch]):

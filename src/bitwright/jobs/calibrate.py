@@ -16,7 +16,7 @@ from bitwright.jobs.options import Paths, request_of
 from bitwright.jobs.protected import each_file, input_files
 from bitwright.models.sources import Source, resolve_model
 from bitwright.stages import calibrate as stage
-from bitwright.stages.prepare import survey
+from bitwright.stages.prepare import survey, unpadded
 
 
 def calibrate(
@@ -54,7 +54,11 @@ def calibrate(
     with open_inputs(model, data, alone, progress, preflight) as (source, prepared, split):
         task = survey(prepared, split, request.metric, settings.batch_size)
         made = stage.calibrate(
-            prepared, split, task, settings, caches(prepared, split, task.metric, alone).statistics
+            prepared,
+            unpadded(prepared, split, task),
+            task,
+            settings,
+            caches(prepared, split, task.metric, alone).statistics,
         )
         if files:
             archive.save(own := prepared.scratch.new_path(), made, prepared.original.fingerprint)

@@ -129,11 +129,12 @@ def _first_stages(
 ) -> tuple[Task, Cache, Calibrated, Encoder]:
     task = prepare.survey(prepared, split, request.metric, request.settings.batch_size)
     kept = caches(prepared, split, task.metric, request)
-    if world().is_root:
-        prepare.study(prepared, split, task, request.settings, kept.scores)
+    split = prepare.unpadded(prepared, split, task)
     calibrated = calibrate.calibrate(
         prepared, split, task, request.settings, kept.statistics, request.calibrations
     )
+    if world().is_root:
+        prepare.study(prepared, split, calibrated.answers, task, request.settings, kept.scores)
     smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)
     return task, kept.scores, calibrated, Encoder(smoothed, request.target, kept.weights)
 

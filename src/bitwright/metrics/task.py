@@ -9,6 +9,11 @@ from bitwright.records import Batch, StatePairs, Tensors
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def decisions(outputs: Tensors) -> Tensors:
+    """The outputs that a metric may study: those with no more than a row for each sample."""
+    return {name: array for name, array in outputs.items() if array.ndim < 3}
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     metric: Panel

@@ -29,7 +29,7 @@ class Node:
     seconds: float
 
 
-def latencies(runs: Sequence[Callable[[], object]], seconds: float = 3.0) -> list[float]:
+def latencies(runs: Sequence[Callable[[], object]], seconds: float = 1.5) -> list[float]:
     """Each run's median time. They are taken in turn, so that a busy moment hits all alike."""
     times: list[list[float]] = []
     begun = time.perf_counter()

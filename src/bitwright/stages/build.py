@@ -27,7 +27,6 @@ from bitwright.runtime.versions import lower_ir_version
 
 def build(encoder: Encoder, choices: Choices) -> onnx.ModelProto:
     """The model as it will be saved, but for the weights that are still in the scratch store."""
-    release_memory(encoder.smoothed.prepared.scratch)
     model = rewrite(encoder.smoothed.prepared.proto, choices, encoder)
     model.metadata_props.add(key=MARK, value="quantized")
     lower_ir_version(model)

@@ -18,7 +18,7 @@ from bitwright.events import fall_back, track
 from bitwright.files import PathLike
 from bitwright.graph.editor import Editor, name_of
 from bitwright.graph.prepare import Prepared
-from bitwright.metrics.task import Task
+from bitwright.metrics.task import Task, decisions
 from bitwright.recipes.kernels.conv import between
 from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.records import Array, Batch, Layer, Settings, Tensors, Window
@@ -50,14 +50,14 @@ def calibrate(
     share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
     seen = task.affordable(share, settings.work.calibration)
     load = partial(Session.of, prepared.reference, prepared.scratch)
-    statistics = cache.kept(
+    statistics, answers = cache.kept(
         "statistics", lambda: _collect(prepared, record_feeds(load, seen, task.state), settings.seed), world()
     )
     ids = tuple(int(i) for batch in seen for i in batch.ids)
     origin = Origin(split.fingerprint, settings.seed, ids, split.keys(seen))
     if len(seen) == len(batches):
         fall_back(__name__, "There is one batch to calibrate on, so plans are tried on that one too.")
-    return Calibrated(statistics, (origin,), batches[len(seen) :] or batches)
+    return Calibrated(statistics, (origin,), batches[len(seen) :] or batches, answers)
 
 
 def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: int) -> Calibrated:
@@ -171,16 +171,21 @@ def _watched_axes(prepared: Prepared) -> dict[str, int]:
     return axes | {name: -1 for layer in prepared.layers if layer.kind == "matmul" for name in layer.inputs}
 
 
-def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> Statistics:
+def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> tuple[Statistics, list[Tensors]]:
     """Ranks share out the batches. Between slices, each batch's activations wait on disk."""
     scratch, cluster, unseen = prepared.scratch, world(), _watched_axes(prepared)
     statistics = Statistics(scratch.cache(), scratch.cache())
     waiting, rows_taken, mine = scratch.cache(), scratch.cache(), cluster.share(len(batches))
+    outputs, answers = (
+        {value.name for value in prepared.proto.graph.output},
+        {index: dict[str, Array]() for index in mine},
+    )
 
     def step(part: Slice, sampler: _Sampler, session: Session, index: int) -> Samples:
         batch = batches[index]
         tensors = waiting[index] if index in waiting else dict(batch.inputs)
         tensors |= session(tensors)
+        answers[index] |= decisions({name: tensors[name] for name in outputs & tensors.keys()})
         waiting[index] = {name: tensors[name] for name in part.carried - part.finished}
         return sampler.take(tensors, batch, index)
 
@@ -208,4 +213,4 @@ def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> Statist
                 statistics.tensors[name] = Sample.merge(parts)
         each = in_parallel if cluster.size == 1 else map  # collectives must go in order
         list(each(keep_moments, enumerate(sampler.layers)))
-    return statistics
+    return statistics, [found for rank in cluster.allgather(answers) for found in rank.values()]

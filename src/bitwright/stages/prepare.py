@@ -1,14 +1,16 @@
 """The first stages: make the model easy to edit, and see what it does with the data."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 
 from bitwright.cache import Cache
-from bitwright.data.decoding import decode_step, timing_inputs
+from bitwright.data.decoding import decode_step, timing_inputs, without_padding
 from bitwright.data.split import Split
 from bitwright.errors import InputError
 from bitwright.events import fall_back, track
@@ -18,13 +20,14 @@ from bitwright.graph.load import Loaded
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics import Evidence, Goal, choose_metric
-from bitwright.metrics.task import Shapes, Task
+from bitwright.metrics.task import Shapes, Task, decisions
 from bitwright.recipes.targets import Target
 from bitwright.records import Batch, Layer, Settings, Signature, Tensors
 from bitwright.runtime.agreement import disagreement
 from bitwright.runtime.driver import Run, run_all, run_in_order
 from bitwright.runtime.session import RunError, Session
 from bitwright.scratch import Scratch
+from bitwright.threads import CORES
 
 _EVIDENCE_SAMPLES, _LEAST_EVIDENCE = 32, 4  # set by hand: enough to see the outputs' ranges, and any at all
 _STUDY_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
@@ -93,7 +96,9 @@ def try_out(
 def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Task:
     """Also checks that the prepared model still computes the same, and counts its work."""
     scratch, signature = prepared.scratch, prepared.original.signature
-    found = try_out(Session.of(prepared.reference, scratch), signature, split, goal, batch_size, scratch)
+    found = try_out(
+        Session.of(prepared.reference, scratch, CORES), signature, split, goal, batch_size, scratch
+    )
     run = _with_shapes(prepared)
     outputs, shapes = run(found.batch.inputs)
     if change := disagreement(found.outputs, outputs, prepared.half):
@@ -104,19 +109,35 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
     return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1])
 
 
-def study(prepared: Prepared, split: Split, task: Task, settings: Settings, cache: Cache) -> None:
-    """Show the float model's answers on the calibration set to a metric whose bound gains from them."""
-    batches = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)
+def unpadded(prepared: Prepared, split: Split, task: Task) -> Split:
+    """Spares the search the padding that changes no output. Held-out samples stay as they were given."""
+    trim = partial(without_padding, prepared.original.signature)
+    if not task.metric.readings or (short := trim(task.batch)) is task.batch:  # a user's metric may need it
+        return split
+    with suppress(RunError):
+        found = Session.of(prepared.reference, prepared.scratch, CORES)(short.inputs)
+        wanted = {name: task.outputs[name][tuple(map(slice, x.shape))] for name, x in found.items()}
+        if not disagreement(wanted, found, prepared.half):
+            return split.calibrating_on(trim)
+    return split
 
-    def answers() -> Mapping[int, Tensors]:
-        found, run = prepared.scratch.cache(), Session.of(prepared.reference, prepared.scratch)
-        results = track(run_all(run, batches, task.state), "find the close calls", len(batches))
-        for index, (_, outputs) in enumerate(results):
-            found[index] = {name: outputs[name] for name in task.metric.outputs}
-        return found
+
+def study(
+    prepared: Prepared, split: Split, known: Sequence[Tensors], task: Task, settings: Settings, cache: Cache
+) -> None:
+    """Show the float model's answers on the calibration set to a metric whose bound gains from them.
+
+    Those to its first batches are `known`.
+    """
+    more = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)[len(known) :]
+
+    def answers() -> list[Tensors]:
+        results = run_all(Session.of(prepared.reference, prepared.scratch), more, task.state)
+        return [decisions(outputs) for _, outputs in track(results, "find the close calls", len(more))]
 
     if task.metric.studies:
-        for batch, outputs in zip(batches, cache.kept("answers", answers).values(), strict=True):
+        rest = cache.kept("answers", answers) if more else []
+        for batch, outputs in zip(split.calibration, [*known, *rest], strict=False):
             task.metric.study(batch, outputs)
 
 
@@ -128,7 +149,7 @@ def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shape
     names += [site.input for layer in prepared.layers if layer.kind == "table" for site in layer.lookups]
     shapes = {name: editor.op("Shape", editor.values[name]) for name in names if name in editor.values}
     editor.graph.outputs.extend(shapes.values())
-    session = Session.of(editor.finish(), prepared.scratch)
+    session = Session.of(editor.finish(), prepared.scratch, CORES)
 
     def run(inputs: Tensors) -> tuple[Tensors, Shapes]:
         outputs = session(inputs)

@@ -70,6 +70,7 @@ def verify(
     def passes(at: int) -> bool:
         report(stage := f"verify plan {at + 1} of {len(ladder)}", 0, 1)
         (folder := prepared.scratch.new_path()).mkdir()
+        release_memory(prepared.scratch)
         model = embed_weights(build(ladder[at].choices), prepared.scratch)
         save(with_map_types(model, prepared.original.map_types), path := folder / "model.onnx", {})
         del model

@@ -1,13 +1,14 @@
 """The table of costs: each recipe's loss, bytes and time, for each layer."""
 
 import logging
+import math
 from collections.abc import Sequence
 from functools import partial
 
 from bitwright.cache import Cache
 from bitwright.calibration.activations import MAX_HESSIAN_WIDTH
 from bitwright.cluster import world
-from bitwright.data.decoding import first_sample, first_tokens
+from bitwright.data.decoding import first_tokens, some_samples
 from bitwright.events import fall_back
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
@@ -26,6 +27,7 @@ from bitwright.stages.measure.latency import Latency
 from bitwright.stages.measure.sensitivity import Losses, measure_losses
 
 _SHORT_TOKENS = 32
+_STEADY_ROWS = 96  # set by hand: enough tokens or pixels to tell the size of an error in the hidden state
 # Set by hand, as a share of the layers' time: a table that is read sooner is not worth its memory in float.
 _SLOW_LOOKUP = 0.1
 _WHOLE_RUNS = 0.02  # the share of the allowance for probes under which each may run on to the model's end
@@ -97,14 +99,26 @@ def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[R
 
 
 def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: Settings) -> Sequence[Batch]:
-    """Each slice's error is followed on these, through about eight more slices."""
+    """A layer's error is measured on the first, which is small, and the metric's loss on all of them."""
     work, signature = settings.work, prepared.original.signature
     load = partial(Session.of, prepared.reference, prepared.scratch)
     allowance = work.probes / 16
     probes = task.affordable(batches, allowance, least=1)
     if allowance >= task.work / 3 or task.state:
-        return record_feeds(load, probes[: max(work.probe_samples // task.batch.size, 1)], task.state)
-    probe = first_sample(signature, probes[0])
+        first, *rest = record_feeds(load, probes[: max(work.probe_samples // task.batch.size, 1)], task.state)
+        weights = sum(layer.size for layer in prepared.layers if layer.kind != "table")
+        rows = (
+            task.work * 1e9 / max(weights, 1) / first.size if first.mask is None else first.mask.sum(1).mean()
+        )
+        count = math.ceil(_STEADY_ROWS / max(rows, 1))
+        if count >= first.size or (head := some_samples(signature, first, slice(count))) is first:
+            return [first, *rest]
+        try:
+            load()(head.inputs)
+        except RunError:  # its axes claim more freedom than its operators have
+            return [first, *rest]
+        return [head, some_samples(signature, first, slice(count, None)), *rest]
+    probe = some_samples(signature, probes[0], slice(1))
     if settings.effort == "quick" and task.metric.name == "perplexity":  # each token is a sample
         try:
             load()((short := first_tokens(signature, probe, _SHORT_TOKENS)).inputs)

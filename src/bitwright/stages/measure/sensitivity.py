@@ -24,7 +24,7 @@ _WIDE = IN_FLOAT[8]
 _FASTEST_WITHIN = 8
 """Set by hand: a layer is probed on its fastest kernel, unless that rounds so much worse than its finest."""
 _LARGE = 0.1  # a layer with this share of the weights is worth following to the end
-_MIXED, _FOLLOWED = 2, 8  # slices until a layer's error is measured, and from there until a slice's is
+_MIXED, _FOLLOWED = 2, 4  # slices until a layer's error is measured, and from there until a slice's is
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,9 @@ def measure_losses(
             if first[x] == start and stored.cut < len(slices)
         }
         stops = [start + mixed, start + mixed + _FOLLOWED]
-        return runner.follow(_disturbed(layers, encoder), start, stops, count, count) if layers else []
+        return (
+            runner.follow(_disturbed(layers, encoder), start, stops, min(count, 2), count) if layers else []
+        )
 
     probes = dict(zip(mine, track(in_parallel(probe, mine), "measure sensitivity", len(mine)), strict=True))
     gains = list(filter(None, track(in_parallel(gain, range(len(slices))), "follow errors on", len(slices))))

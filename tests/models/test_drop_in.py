@@ -13,12 +13,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from graphs import deep, kernels, replay
 from models.tiny import outputs
 
 import bitwright
 from bitwright.data.tokenizer import Tokenizer
+from bitwright.graph import folding
 from bitwright.hub import download
 from bitwright.models.folder import companions
 
@@ -54,6 +57,15 @@ for (const ids of JSON.parse(rows)) {
   found.push(Array.from(last_hidden_state.data));
 }
 console.log(JSON.stringify(found));
+"""
+COUNT_NODES = """
+import { readFileSync } from 'node:fs';
+import * as ort from 'onnxruntime-web';
+const lines = [], print = console.log;
+console.log = console.error = console.warn = (...words) => lines.push(words.join(' '));
+Object.assign(ort.env, { logLevel: 'verbose' }).wasm.numThreads = 1;
+await ort.InferenceSession.create(readFileSync(process.argv[1]), { logSeverityLevel: 0 });
+print(lines.join(' ').match(/All nodes placed on .*?Number of nodes: (\\d+)/)[1]);
 """
 
 
@@ -137,3 +149,9 @@ def test_transformers_js(dtype, folder, ours, node):
 def test_onnxruntime_web(folder, rows, ours, node):
     found = node(RUNTIME_WEB, folder / "onnx/model.onnx", json.dumps(rows))
     assert cosines([np.reshape(each, (-1, ours.shape[1])).mean(0) for each in found], ours).min() > 0.9999
+
+
+def test_onnxruntime_web_leaves_nothing_to_unpack_on_a_call(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(folding, "_LEAST_WEIGHTS", 1)
+    onnx.save(model := replay(deep(), "3bit-static").model, path := tmp_path / "model.onnx")
+    assert node(COUNT_NODES, path) == kernels(model).total() < len(model.graph.node) / 3

@@ -32,7 +32,7 @@ from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.plan import Plan, plan_of
 from bitwright.records import AnalysisConfig
 from bitwright.report import contents
-from bitwright.stages import build, calibrate, prepare, smooth, verify
+from bitwright.stages import build, calibrate, prepare, refit, smooth, verify
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
 from bitwright.stages.choose.ladder import choose
@@ -155,11 +155,15 @@ def _quantize(
     held_out = (
         sum(batch.size for batch in verify.to_score(split, task, settings)) if settings.strict else None
     )
+
+    def finish(choices: Choices) -> onnx.ModelProto:
+        return build.build(encoder, choices, refit.refit(encoder, choices, split.calibration, task, settings))
+
     try:
         builder = partial(build.builder, encoder, calibrated.unseen, task, settings, cache)
         ladder = costs and choose(costs, builder(), config, settings, held_out)
         rungs = ladder.estimated if ladder else [Rung(build.replay(request.plan or Plan({}), encoder))]
-        verified = verify.verify(rungs, partial(build.build, encoder), prepared, split, task, settings, cache)
+        verified = verify.verify(rungs, finish, prepared, split, task, settings, cache)
         encoder.clear()
         benchmark = verify.benchmark(verified, build.build(encoder, {}), prepared, task, settings)
     except BudgetError as error:

@@ -62,6 +62,10 @@ class Trial:
     score: Score
     loss: float
     nbytes: int
+    rare: Score | None = None
+    """On the samples with the rarest tokens, if it packs a vocabulary and was verified."""
+    rejected: bool = False
+    """Whether those ruled it out."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -109,14 +108,29 @@ class Encoder:
         return Matrix(layer, values, gptq, grid)
 
     def _encode(self, layer: Layer, recipe: Recipe) -> Encoded:
-        gptq, mean = self._gptq(layer) if recipe.storage.quantized else (Gptq.none(np.empty(0)), None)
+        mean = self._gptq(layer)[1] if recipe.storage.quantized else None
+        return self.refitted(layer, recipe, self.smoothed.prepared.matrix(layer), mean, mean)
+
+    def refitted(
+        self, layer: Layer, recipe: Recipe, weights: Array, wanted: Array | None, given: Array | None
+    ) -> Encoded:
+        """With these `weights`, [rows, columns], and a bias that keeps the layer's mean output.
+
+        The mean input, [groups, rows], is `wanted` in the float model, and will be `given`.
+        """
+        gptq = self._gptq(layer)[0] if recipe.storage.quantized else Gptq.none(np.empty(0))
         least, factors = recipe.kernel.least_scale(layer, self.smoothed), self._factors(layer, recipe)
-        matrix = self._for_kernel(
-            Matrix(layer, self.smoothed.prepared.matrix(layer), gptq), recipe, factors, least
+        stored = recipe.storage.encode(self._for_kernel(Matrix(layer, weights, gptq), recipe, factors, least))
+        biased = len(layer.sites) == 1 and (layer.kind != "matmul" or layer.sites[0].bias)
+        if wanted is None or given is None or not biased:
+            return Encoded(layer, stored, factors=factors)
+
+        def output(mean: Array, matrix: Array) -> Array:
+            grouped = matrix.reshape(layer.rows, len(mean), -1)
+            return np.asarray(np.einsum("gk,kgn->gn", mean, grouped, dtype=np.float64).reshape(-1))
+
+        exact = weights if wanted is given else self.smoothed.prepared.matrix(layer)
+        shift = output(wanted, exact) - output(
+            given if factors is None else given / factors, stored.restore()
         )
-        encoded = Encoded(layer, recipe.storage.encode(matrix), factors=factors)
-        if mean is None or len(layer.sites) != 1 or (layer.kind == "matmul" and not layer.sites[0].bias):
-            return encoded
-        error = (matrix.values - encoded.weights.restore()).reshape(layer.rows, len(mean), -1)
-        shift = np.einsum("gk,kgn->gn", mean if factors is None else mean / factors, error)
-        return replace(encoded, shift=shift.reshape(-1))
+        return Encoded(layer, stored, shift.astype(np.float32), factors)

@@ -1,5 +1,6 @@
 """Applies a recipe to each layer of a graph."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx
@@ -17,15 +18,21 @@ _FRUGAL_BYTES = 10**9  # past this, a plan's weights in a graph and its copies w
 
 
 def rewrite(
-    model: onnx.ModelProto, choices: Choices, encoder: Encoder, *, unpacked: bool = False, alone: bool = False
+    model: onnx.ModelProto,
+    choices: Choices,
+    encoder: Encoder,
+    *,
+    fitted: Mapping[str, Encoded] | None = None,
+    unpacked: bool = False,
+    alone: bool = False,
 ) -> onnx.ModelProto:
-    """`model` is the prepared model or a slice of it.
+    """`model` is the prepared model or a slice of it. `fitted` has layers that are encoded already.
 
     `unpacked` writes narrow weights as the int8 that they unfold to, which is equal and loads sooner.
     """
 
     def encode(layer: Layer) -> Encoded:
-        encoded = encoder.encode(layer, choices[layer.name])
+        encoded = (fitted or {}).get(layer.name) or encoder.encode(layer, choices[layer.name])
         return replace(encoded, weights=encoded.weights.unpacked()) if unpacked else encoded
 
     smoothed, prepared = encoder.smoothed, encoder.smoothed.prepared

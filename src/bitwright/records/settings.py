@@ -20,13 +20,14 @@ class Effort:
     verification: float
     probe_samples: int
     corrections: int
+    refit: float = 0
 
 
 # Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
 EFFORTS = {
     "quick": Effort(300, 500, 280, 600, 16, 2),
     "normal": Effort(1500, 5000, 1400, 3000, 48, 5),
-    "thorough": Effort(6000, 25000, 6000, 20000, 128, 7),
+    "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 1500),
 }
 CHOICES = {
     "prefer": ("balanced", "size", "speed"),

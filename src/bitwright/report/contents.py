@@ -198,9 +198,12 @@ def _certainty(metric: Panel, score: Score, reach: Mapping[str, int], effort: st
 def _rung(trial: Trial, metric: Panel, strict: bool) -> Data:
     scores = accuracy(metric, trial.score)
     judges = [{key: judge[key] for key in ("metric", "drop", "upper_bound")} for judge in scores["judges"]]
-    passed = not metric.objections(trial.score, strict)
+    passed = not (metric.objections(trial.score, strict) or trial.rejected)
+    rare = trial.rare and {
+        key: accuracy(metric, trial.rare)[key] for key in ("drop", "upper_bound", "samples")
+    }
     own = {"bytes": trial.nbytes, "passed": passed, "chosen": False, "seconds": None, "judges": judges}
-    return {"drop": scores["drop"], "upper_bound": scores["upper_bound"]} | own
+    return {"drop": scores["drop"], "upper_bound": scores["upper_bound"], "rare_tokens": rare} | own
 
 
 def result(

@@ -38,7 +38,7 @@ def exposing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
     return copy
 
 
-def cut(prepared: Prepared) -> list[Slice]:
+def cut(prepared: Prepared, at_every_layer: bool = False) -> list[Slice]:
     model = freeze(prepared.proto, prepared.scratch)
     graph = model.graph
     fixed = {tensor.name for tensor in graph.initializer}
@@ -54,7 +54,7 @@ def cut(prepared: Prepared) -> list[Slice]:
     last |= {value.name: len(nodes) for value in graph.output if value.name in born}
     types = {value.name: value for value in graph.input}
     slices, start = [], 0
-    for stop in (*_cuts(prepared.layers, nodes, born, last), len(nodes)):
+    for stop in (*_cuts(prepared.layers, nodes, born, last, at_every_layer), len(nodes)):
         carried = [name for name, index in last.items() if born[name] < stop <= index]
         outputs = [name for name in carried if born[name] >= start]
         if stop == len(nodes):
@@ -70,7 +70,11 @@ def cut(prepared: Prepared) -> list[Slice]:
 
 
 def _cuts(
-    layers: Sequence[Layer], nodes: list[onnx.NodeProto], born: dict[str, int], last: dict[str, int]
+    layers: Sequence[Layer],
+    nodes: list[onnx.NodeProto],
+    born: dict[str, int],
+    last: dict[str, int],
+    every: bool,
 ) -> list[int]:
     """Cut before a layer, where few tensors cross, and never inside what one kernel will compute."""
     sizes = {layer.weight: layer.size for layer in layers}
@@ -88,6 +92,9 @@ def _cuts(
             default=0,
         )
         if not size or index in inside or index == 0:
+            continue
+        if every:
+            cuts.append(index)
             continue
         window.append(index)
         weights += size

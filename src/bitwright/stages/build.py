@@ -1,7 +1,7 @@
 """From a plan's choices to a model: to try, to weigh or to save."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import onnx
@@ -17,6 +17,7 @@ from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, unchanged
 from bitwright.recipes.costs import Builder, Trial
 from bitwright.recipes.encoder import Encoder
+from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.plan import Plan, recipes_for
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records import Batch, Score, Settings
@@ -25,9 +26,9 @@ from bitwright.runtime.session import Session
 from bitwright.runtime.versions import lower_ir_version
 
 
-def build(encoder: Encoder, choices: Choices) -> onnx.ModelProto:
+def build(encoder: Encoder, choices: Choices, fitted: Mapping[str, Encoded] | None = None) -> onnx.ModelProto:
     """The model as it will be saved, but for the weights that are still in the scratch store."""
-    model = rewrite(encoder.smoothed.prepared.proto, choices, encoder)
+    model = rewrite(encoder.smoothed.prepared.proto, choices, encoder, fitted=fitted)
     model.metadata_props.add(key=MARK, value="quantized")
     lower_ir_version(model)
     return model

@@ -1,6 +1,5 @@
 """The calibration pass: a slice of the model at a time, over a stream of batches."""
 
-import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import numpy as np
 from bitwright.cache import Cache
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated, Moments, Origin, Sample, Statistics, sample_rows
+from bitwright.calibration.rows import IDS, drawn, finite, layer_rows, positions
 from bitwright.cluster import world
 from bitwright.data.split import Split
 from bitwright.errors import InputError
@@ -21,18 +21,14 @@ from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task, decisions
 from bitwright.recipes.kernels.conv import between
 from bitwright.recipes.storage.graded import LEAST_ROWS
-from bitwright.records import Array, Batch, Layer, Settings, Tensors, Window
+from bitwright.records import Array, Batch, Layer, Settings, Tensors
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.session import Session
 from bitwright.runtime.slices import Slice, cut, exposing
 from bitwright.scratch import DiskCache
 from bitwright.threads import in_parallel
 
-# Set by hand. A Hessian is of full rank, and steady, with several rows for each of its columns.
-_ROWS_PER_WIDTH, _LEAST_ROWS = 8, 8192
-_MOST_VALUES = 48_000_000  # of one Hessian's rows in memory
 _OBSERVED_SHARE = 2 / 3  # the rest of the calibration set is for probes and trial plans
-_IDS = 0  # in place of a channel axis: the rows that a vocabulary is asked for
 Samples = dict[str, Sample | None]
 
 
@@ -79,49 +75,6 @@ def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: in
     return replace(found, unseen=split.calibration[start:])
 
 
-def _positions(tensor: Array, axis: int, batch: Batch) -> Array:
-    """[positions, channels], without padding, from a tensor with its channels on `axis`."""
-    if axis == _IDS:
-        tensor = tensor[..., None].astype(np.float32)
-    if axis == 1:
-        return np.moveaxis(tensor, 1, -1).reshape(-1, tensor.shape[1])
-    mask, rows = batch.mask, tensor.reshape(-1, tensor.shape[-1])
-    if mask is not None and mask.any():
-        if tensor.shape[:-1][:2] == mask.shape:
-            return np.asarray(tensor[mask].reshape(-1, tensor.shape[-1]))
-        if tensor.shape[:-1] == mask.shape[::-1]:
-            return np.asarray(rows[mask.T.ravel()])
-        if tensor.shape[:-1] == (mask.size,):
-            return np.asarray(rows[mask.ravel()])
-    return rows
-
-
-def _drawn(count: int, most: int, rng: np.random.Generator) -> Array:
-    return np.arange(count) if count <= most else np.sort(rng.choice(count, most, replace=False))
-
-
-def _patches(tensor: Array, window: Window, most: int, rng: np.random.Generator) -> Array:
-    """From [batch, channels, ...] to some patches that a convolution sees, [count, group * tap * channel]."""
-    spatial = len(window.kernel)
-    padding = [(0, 0), *zip(window.pads[:spatial], window.pads[spatial:], strict=True), (0, 0)]
-    spans = [(length - 1) * step + 1 for length, step in zip(window.kernel, window.dilations, strict=True)]
-    padded = np.moveaxis(tensor, 1, -1)
-    padded = np.pad(padded, padding) if any(window.pads) else padded
-    if any(span > length for span, length in zip(spans, padded.shape[1:], strict=False)):
-        return np.empty((0, math.prod(window.kernel) * tensor.shape[1]), np.float32)
-    views = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, spatial + 1)))
-    every = [slice(None, None, step) for step in (1, *window.strides, 1, *window.dilations)]
-    views = views[tuple(every)]
-    grid = views.shape[: spatial + 1]
-    chosen = views[np.unravel_index(_drawn(math.prod(grid), most, rng), grid)]
-    grouped = chosen.reshape(len(chosen), window.groups, tensor.shape[1] // window.groups, -1)
-    return np.asarray(grouped.swapaxes(2, 3).reshape(len(chosen), -1))
-
-
-def _finite(rows: Array) -> Array:
-    return rows if np.isfinite(rows).all() else np.asarray(rows[np.isfinite(rows).all(axis=1)])
-
-
 @dataclass(frozen=True, eq=False)
 class _Sampler:
     """What to take from each batch in one slice. Samples are keyed by batch, so ranks do not change them."""
@@ -138,20 +91,14 @@ class _Sampler:
         return np.random.default_rng([self.seed, zlib.crc32(key.encode()), index])
 
     def sample(self, name: str, tensor: Array, batch: Batch, index: int) -> Sample | None:
-        if not tensor.size or not len(rows := _finite(_positions(tensor, self.axes[name], batch))):
+        if not tensor.size or not len(rows := finite(positions(tensor, self.axes[name], batch))):
             return None
         most = -(-sample_rows(rows.shape[1]) // self.batches)
-        sample = rows[_drawn(len(rows), most, self._rng(name, index))]
+        sample = rows[drawn(len(rows), most, self._rng(name, index))]
         return Sample(rows.min(axis=0), rows.max(axis=0), sample, np.array(len(rows)))
 
     def rows(self, layer: Layer, tensor: Array, batch: Batch, index: int) -> Array:
-        width = layer.rows * (layer.window.groups if layer.window else 1)
-        wanted = min(max(_ROWS_PER_WIDTH * layer.rows, _LEAST_ROWS), _MOST_VALUES // width)
-        most, rng = -(-wanted // (self.batches * len(layer.sites))), self._rng(layer.source, index)
-        if layer.window:
-            return _finite(_patches(tensor, layer.window, most, rng))
-        rows = _positions(tensor, -1, batch)
-        return _finite(rows[_drawn(len(rows), most, rng)])
+        return finite(layer_rows(layer, tensor, batch, self.batches, self._rng(layer.source, index)))
 
     def take(self, tensors: Tensors, batch: Batch, index: int) -> Samples:
         for number, layer in enumerate(self.layers):
@@ -167,7 +114,7 @@ def _watched_axes(prepared: Prepared) -> dict[str, int]:
     axes = {name: 1 for layer in convs for name in (layer.inputs[0], layer.sites[0].end)}
     axes |= {name_of(result): 1 for _, result in passive}
     vocabularies = [layer for layer in prepared.layers if layer.kind == "table" and layer.rows >= LEAST_ROWS]
-    axes |= {site.input: _IDS for layer in vocabularies for site in layer.lookups}
+    axes |= {site.input: IDS for layer in vocabularies for site in layer.lookups}
     return axes | {name: -1 for layer in prepared.layers if layer.kind == "matmul" for name in layer.inputs}
 
 
@@ -176,10 +123,8 @@ def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> tuple[S
     scratch, cluster, unseen = prepared.scratch, world(), _watched_axes(prepared)
     statistics = Statistics(scratch.cache(), scratch.cache())
     waiting, rows_taken, mine = scratch.cache(), scratch.cache(), cluster.share(len(batches))
-    outputs, answers = (
-        {value.name for value in prepared.proto.graph.output},
-        {index: dict[str, Array]() for index in mine},
-    )
+    outputs = {value.name for value in prepared.proto.graph.output}
+    answers = {index: dict[str, Array]() for index in mine}
 
     def step(part: Slice, sampler: _Sampler, session: Session, index: int) -> Samples:
         batch = batches[index]

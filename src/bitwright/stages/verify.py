@@ -1,13 +1,16 @@
 """Checks a ladder of plans on held-out data, each as a saved file loaded afresh."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import onnx
 
 from bitwright.cache import Cache
+from bitwright.data.rarity import rarest
 from bitwright.data.split import Split
 from bitwright.errors import BudgetError
 from bitwright.events import report, step
@@ -21,10 +24,11 @@ from bitwright.metrics.evaluation import EvaluationSet
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Benchmark, Rung, Trial, Verified
+from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.records import Batch, Score, Settings
 from bitwright.records.settings import EFFORTS
 from bitwright.runtime.memory import footprint, release_memory
-from bitwright.runtime.session import Session
+from bitwright.runtime.session import RunError, Session
 from bitwright.runtime.timing import latencies
 
 Build = Callable[[Choices], onnx.ModelProto]
@@ -34,6 +38,7 @@ MOST_HELD_OUT = 1024  # the split's default cap
 _NEARLY_AS_SMALL = 1.08
 _THIRD_SESSION_BYTES = 10**9  # past this, another float session would set the job's peak memory
 _FASTER, _MISWEIGHED = 1.05, 1.01  # set by hand, to be past the errors in two like plans' estimates
+_RARE_BUDGETS = 2  # set by hand: what the hardest eighth of the texts may lose
 _INTERIM = 2.4  # margins of the 90% bound in Haybittle and Peto's boundary, which is one chance in a thousand
 
 
@@ -67,6 +72,9 @@ def verify(
     held_out = EvaluationSet.record(prepared, task, batches, "run on held-out data", cache)
     scored, paths, last = dict[int, Trial](), dict[int, Path](), len(ladder) - 1
 
+    vocabularies = [x.name for x in prepared.layers if x.kind == "table" and x.rows >= LEAST_ROWS]
+    rare_set = functools.cache(partial(_rare_set, held_out, prepared, split, cache))
+
     def passes(at: int) -> bool:
         report(stage := f"verify plan {at + 1} of {len(ladder)}", 0, 1)
         (folder := prepared.scratch.new_path()).mkdir()
@@ -76,10 +84,17 @@ def verify(
         del model
         # The figure that is reported should rest on every sample, so a plan that may ship is scored whole.
         halt = partial(settled, metric, may_pass=strict and at < last)
-        score, loss = held_out.evaluate(_open(path, prepared), stage, halt if at else None)
+        score, loss = held_out.evaluate(session := _open(path, prepared), stage, halt if at else None)
+        kept, rare = not metric.objections(score, strict), None
+        if kept and any(ladder[at].choices[x].bits < 8 for x in vocabularies) and (samples := rare_set()):
+            rare = samples.evaluate(session, f"{stage} on rare tokens")[0]
+        if harmed := bool(rare and _clearly_over(metric, rare, _RARE_BUDGETS)):
+            note = f"On the texts with the rarest tokens it loses over {_RARE_BUDGETS} times the budget."
+            score = replace(score, notes=(*score.notes, note))
+        rejected = harmed and at > 0  # the safest plan, or the only one, has nothing to give way to
         nbytes = sum(file.stat().st_size for file in folder.iterdir())
-        scored[at], paths[at] = Trial(ladder[at].choices, score, loss, nbytes), path
-        return not metric.objections(score, strict)
+        scored[at], paths[at] = Trial(ladder[at].choices, score, loss, nbytes, rare, rejected), path
+        return kept and not rejected
 
     if strict:  # safest first, up to a failure, so that trying several does not wear the bound out
         passed = list(itertools.takewhile(passes, range(len(ladder))))
@@ -104,6 +119,24 @@ def verify(
         raise NonePassedError(message, chosen.nbytes, rungs)
     seconds = {places.index(passed[at]): ladder[passed[at]].seconds for at in compared}
     return Verified(rungs, chosen, paths[passed[best]], seconds, _reach(held_out, split, settings))
+
+
+def _rare_set(
+    held_out: EvaluationSet, prepared: Prepared, split: Split, cache: Cache
+) -> EvaluationSet | None:
+    """Rare words get the fewest bits, and a mean over all texts could hide what that does to them."""
+    task, signature = held_out.task, prepared.original.signature
+    if task.state or not task.metric.readings:  # a stream cannot be thinned out, nor may a user's own samples
+        return None
+    try:
+        batches = rarest(signature, held_out.batches, split.calibration)
+        return EvaluationSet.record(prepared, task, batches, "run on rare tokens", cache) if batches else None
+    except RunError:  # its axes claim more freedom than its operators have
+        return None
+
+
+def _clearly_over(metric: Panel, score: Score, budgets: float) -> bool:
+    return any(2 * own.drop - own.upper > budgets * judge.budget for judge, own in metric.verdicts(score))
 
 
 def settled(metric: Panel, score: Score, may_pass: bool) -> bool:

@@ -41,6 +41,9 @@ test-heavy: .venv-heavy/.ready
 
 bench: .venv-heavy/.ready
 	$(HEAVY)/python benchmarks/models.py $(YARDSTICK)
+	$(HEAVY)/python benchmarks/ablations.py $(YARDSTICK)
+	$(HEAVY)/python benchmarks/kernels.py
+	$(HEAVY)/python benchmarks/depth.py
 	$(HEAVY)/python benchmarks/tasks.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/memory.py
 	$(HEAVY)/python benchmarks/tensors.py

@@ -1,6 +1,6 @@
 """bitwright beside ONNX Runtime's quantizer and NNCF on five real models.
 
-    python benchmarks/models.py YARDSTICK [CASE[:ROW] ...]
+    python benchmarks/models.py YARDSTICK [CASE ...]
 
 YARDSTICK is the folder of the reference suite, which builds the cases (build.py) and scores results on test
 data that no quantizer sees (score.py). Finished rows are kept in build/bench; delete one to measure it again.
@@ -10,33 +10,37 @@ import importlib
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-import numpy as np
 from common import BITWRIGHT, print_table, watch
 
 import bitwright
 
 FOLDER = Path("build", "bench")
+_OURS = ["default", "--effort=quick"]
 ROWS = {
     "minilm": [
-        "default",
+        *_OURS,
         "--prefer=speed",
         "--prefer=size",
-        "--effort=quick",
         "ort_dynamic",
         "ort_4bit",
-        "nncf",
+        "all_3bit",
+        "search_3bit",
     ],
-    "distilbert": ["default", "--prefer=speed", "--effort=quick", "ort_dynamic", "ort_4bit"],
-    "resnet50": ["default", "--prefer=speed", "--max-drop=2", "--effort=quick", "ort_static", "nncf"],
-    "vit": ["default", "--effort=quick", "ort_dynamic"],
-    "smollm": ["default", "--max-drop=5", "--effort=quick", "ort_dynamic", "ort_4bit"],
+    "distilbert": [*_OURS, "ort_dynamic", "ort_4bit"],
+    "resnet50": [*_OURS, "nncf"],
+    "vit": [*_OURS, "ort_dynamic"],
+    "smollm": [*_OURS, "ort_dynamic"],
 }
-# One recipe for all layers, each followed by the search at that file's size.
-for width in (3, 4):
-    ROWS["minilm"] += [f"all_{width}bit", f"search_{width}bit"]
+"""`all_3bit` is one recipe for all layers, and `search_3bit` the search at that file's size."""
+SCORES = {
+    "expected": "expected drop %",
+    "drop": "labelled drop %",
+    **{name: name for name in ("smaller", "faster", "lighter", "loads")},
+}
 
 
 def path_of(case: str, row: str) -> Path:
@@ -59,50 +63,43 @@ def command(case: str, row: str, source: Path) -> list[object]:
     return [*BITWRIGHT, "quantize", model, "--data", data, "-o", out, *flags]
 
 
-def measure(case: str, row: str, score: ModuleType) -> None:
-    out = path_of(case, row)
-    if not out.with_suffix(".result").exists():
-        found = watch(command(case, row, score.ROOT / case), out.with_suffix(".log"))
-        if found["exit"] == 0:
-            found |= list(score.score(case, [out]))[1]
-        out.with_suffix(".result").write_text(json.dumps(found))
-        print(case, row, found, file=sys.stderr, flush=True)
+def make(case: str, row: str, source: Path) -> dict[str, float]:
+    kept = path_of(case, row).with_suffix(".result")
+    if not kept.exists():
+        kept.write_text(json.dumps(watch(command(case, row, source), kept.with_suffix(".log"))))
+        print(case, row, kept.read_text(), file=sys.stderr, flush=True)
+    return json.loads(kept.read_text())
 
 
-def table_rows(case: str, score: ModuleType) -> list[list[object]]:
-    """Latencies are measured anew, all of a case's models in turn in one run."""
-    results = {row: path_of(case, row).with_suffix(".result") for row in ROWS[case]}
-    found = {row: json.loads(path.read_text()) for row, path in results.items() if path.exists()}
-    made = [row for row, result in found.items() if result["exit"] == 0]
-    with np.load(score.ROOT / case / "calib.npz") as data:
-        batch = {name: data[name][: score.TIMED_BATCH.get(case, 1)] for name in data}
-    seconds = score.latencies(
-        [score.ROOT / case / "model.onnx", *(path_of(case, row) for row in made)], batch
-    )
-    rows = [[case, f"`{row}`", "failed", "", "", "", "", ""] for row in found if row not in made]
-    for row, latency in zip(made, seconds[1:], strict=True):
-        result = found[row]
-        figures = result["expected"], result["drop"], result["smaller"], seconds[0] / latency
-        cost = f"{result['seconds']:.0f}", f"{result['peak'] / 2**30:.1f}"
-        rows.append([case, f"`{row}`", *(f"{figure:.2f}" for figure in figures), *cost])
-    return rows
+def table_rows(case: str, score: ModuleType) -> Iterator[list[object]]:
+    """All of a case's models are timed in turn, in one run."""
+    runs = {row: make(case, row, score.ROOT / case) for row in ROWS[case]}
+    made = [row for row, run in runs.items() if run["exit"] == 0]
+    _, *scores = score.score(case, [path_of(case, row) for row in made])
+    for row, found in zip(made, scores, strict=True):
+        cost = f"{runs[row]['seconds']:.0f}", f"{runs[row]['peak'] / 2**30:.1f}"
+        yield [case, f"`{row}`", *(f"{found[name]:.2f}" for name in SCORES), *cost]
+    yield from ([case, f"`{row}`", "failed"] for row in runs if row not in made)
+
+
+def in_its_report(case: str) -> list[object]:
+    report = json.loads(Path(f"{path_of(case, 'default')}.report.json").read_text())
+    speed, (chosen,) = report["speed"], (point for point in report["front"] if point["chosen"])
+    figures = speed["faster"], chosen["estimated_faster"], speed["float_seconds"] / speed["rewritten_seconds"]
+    return [case, *(f"{figure:.2f}" for figure in figures)]
 
 
 def main(yardstick: str, *wanted: str) -> None:
     sys.path.insert(0, yardstick)
     score = importlib.import_module("score")
     FOLDER.mkdir(parents=True, exist_ok=True)
-    asked = [name.partition(":") for name in wanted or ROWS]
-    for case, _, only in asked:
-        subprocess.run(
-            [sys.executable, Path(yardstick, "build.py"), case], check=True, stdout=subprocess.DEVNULL
-        )
-        for row in [only] if only else ROWS[case]:
-            measure(case, row, score)
-    rows = [row for case, _, only in asked if not only for row in table_rows(case, score)]
-    print_table(
-        ("case", "row", "expected drop %", "labelled drop %", "smaller", "faster", "seconds", "GiB"), rows
+    cases = wanted or list(ROWS)
+    subprocess.run(
+        [sys.executable, Path(yardstick, "build.py"), *cases], check=True, stdout=subprocess.DEVNULL
     )
+    rows = [row for case in cases for row in table_rows(case, score)]
+    print_table(("case", "row", *SCORES.values(), "seconds", "GiB"), rows)
+    print_table(("case", "faster", "estimated", "by exact rewrites alone"), list(map(in_its_report, cases)))
 
 
 if __name__ == "__main__":

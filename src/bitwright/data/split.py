@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,6 +36,7 @@ class Split:
     reading: Reading  # with the state resolved: what the metric should be chosen by
     keys: Callable[[Sequence[Batch]], tuple[int, ...] | None]  # by which these samples are known again
     seen: frozenset[int]  # the ids of those that saved calibrations saw, which lead the calibration part
+    ending_with: Callable[[Collection[int]], Sequence[Batch]]  # that part again, with these ids last
 
     @property
     def state(self) -> StatePairs:
@@ -43,9 +44,15 @@ class Split:
 
     def calibrating_on(self, change: Callable[[Batch], Batch]) -> "Split":
         """With each calibration batch changed as it is loaded."""
-        batches = self.calibration
-        places = [[place] for place in range(len(batches))]
-        return replace(self, calibration=_LazyBatches(places, lambda at: change(batches[at[0]])))
+
+        def changed(batches: Sequence[Batch]) -> Sequence[Batch]:
+            return _LazyBatches([[place] for place in range(len(batches))], lambda at: change(batches[at[0]]))
+
+        return replace(
+            self,
+            calibration=changed(self.calibration),
+            ending_with=lambda ids: changed(self.ending_with(ids)),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,6 +233,11 @@ def open_data(
         def keys(batches: Sequence[Batch]) -> tuple[int, ...] | None:
             return None if samples.keys is None else keys_of(batches, given, signature)
 
+        def ending_with(ids: Collection[int]) -> Sequence[Batch]:
+            sides = ([at for at in parts[0] if (ends[at] - 1 in ids) == last] for last in (False, True))
+            first, last = (_grouped(side, buckets, samples.fixed_batch) for side in sides)
+            return _LazyBatches(first + last if first and last else groups[0], load)
+
         skipped = not_finite + len(wanted) - len(buckets)
         if not_finite:
             reason = "for values that are not finite (NaN or infinite)"
@@ -240,5 +252,14 @@ def open_data(
         resolved = replace(reading, state=samples.state)
         known = frozenset(np.flatnonzero(np.repeat(seen.known, samples.sizes)).tolist())
         yield Split(
-            calibration, held_out, total, skipped, samples.fingerprint, tuple(notes), resolved, keys, known
+            calibration,
+            held_out,
+            total,
+            skipped,
+            samples.fingerprint,
+            tuple(notes),
+            resolved,
+            keys,
+            known,
+            ending_with,
         )

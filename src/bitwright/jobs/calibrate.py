@@ -10,13 +10,12 @@ from bitwright.errors import InputError
 from bitwright.events import Progress
 from bitwright.files import PathLike, check_writable
 from bitwright.graph.load import Loaded
-from bitwright.jobs.caching import caches
 from bitwright.jobs.inputs import load_model, open_inputs, workspace
 from bitwright.jobs.options import Paths, request_of
 from bitwright.jobs.protected import each_file, input_files
+from bitwright.jobs.surveying import survey
 from bitwright.models.sources import Source, resolve_model
 from bitwright.stages import calibrate as stage
-from bitwright.stages.prepare import survey, unpadded
 
 
 def calibrate(
@@ -52,14 +51,8 @@ def calibrate(
             return save(archive.load(files, loaded.fingerprint, scratch), loaded)
     alone = replace(request, calibrations=())  # the files are merged in, and do not steer the split
     with open_inputs(model, data, alone, progress, preflight) as (source, prepared, split):
-        task = survey(prepared, split, request.metric, settings.batch_size)
-        made = stage.calibrate(
-            prepared,
-            unpadded(prepared, split, task),
-            task,
-            settings,
-            caches(prepared, split, task.metric, alone).statistics,
-        )
+        task, split, kept = survey(prepared, split, alone)
+        made = stage.calibrate(prepared, split, task, settings, kept.statistics)
         if files:
             archive.save(own := prepared.scratch.new_path(), made, prepared.original.fingerprint)
             made = archive.load((own, *files), None, prepared.scratch)

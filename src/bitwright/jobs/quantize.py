@@ -18,11 +18,11 @@ from bitwright.events import Progress
 from bitwright.files import PathLike, check_apart, check_writable, make_folder
 from bitwright.graph.load import Loaded
 from bitwright.graph.prepare import Prepared
-from bitwright.jobs.caching import caches
 from bitwright.jobs.inputs import input_files, open_inputs
 from bitwright.jobs.options import Paths, Request, request_of
 from bitwright.jobs.protected import each_file
 from bitwright.jobs.result import Result, check_output
+from bitwright.jobs.surveying import survey
 from bitwright.metrics import MetricChoice
 from bitwright.metrics.task import Task
 from bitwright.models.sources import Source
@@ -127,9 +127,7 @@ def run(
 def _first_stages(
     prepared: Prepared, split: Split, request: Request
 ) -> tuple[Task, Cache, Calibrated, Encoder]:
-    task = prepare.survey(prepared, split, request.metric, request.settings.batch_size)
-    kept = caches(prepared, split, task.metric, request)
-    split = prepare.unpadded(prepared, split, task)
+    task, split, kept = survey(prepared, split, request)
     calibrated = calibrate.calibrate(
         prepared, split, task, request.settings, kept.statistics, request.calibrations
     )

@@ -53,6 +53,10 @@ class Metric(ABC):
         """What it judges, for people to read."""
         return self.judged
 
+    def margins(self) -> Mapping[int, float]:
+        """By each sample that it has studied: how far the float model was from deciding otherwise."""
+        return {}
+
     def study(self, batch: Batch, outputs: Tensors) -> None:  # noqa: B027 (few metrics do)
         """See the float model's outputs for one more batch."""
 

@@ -1,7 +1,7 @@
 """Classifiers: the float model's probability of the chosen class, lost."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -98,6 +98,9 @@ class ClassMetric(Metric):
         if heads and all(len(rows) == batch.size and np.isfinite(rows).all() for rows in heads):
             best = np.stack([np.sort(rows, axis=-1)[:, :-3:-1] for rows in heads], axis=1)
             self._best_two |= zip(batch.ids.tolist(), best, strict=True)
+
+    def margins(self) -> Mapping[int, float]:
+        return {at: float(np.ptp(best, axis=-1).min()) for at, best in self._best_two.items()}
 
     def _places(self, batch: Batch, grid: tuple[int, ...]) -> Array:
         """Which of the decisions, laid out in `grid`, count."""

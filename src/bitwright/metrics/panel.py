@@ -1,7 +1,7 @@
 """Several judges, each with its own budget, as the one metric that the search sees."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,6 +59,9 @@ class Panel(Metric):
     def study(self, batch: Batch, outputs: Tensors) -> None:
         for judge in self.judges:
             judge.metric.study(batch, outputs)
+
+    def margins(self) -> Mapping[int, float]:
+        return self.judges[0].metric.margins()
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[Reference]:
         return [judge.metric.reference(batch, outputs) for judge in self.judges]

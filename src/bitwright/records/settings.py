@@ -26,7 +26,7 @@ class Effort:
 # Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
 EFFORTS = {
     "quick": Effort(300, 500, 280, 600, 16, 2),
-    "normal": Effort(1500, 5000, 1400, 3000, 48, 5),
+    "normal": Effort(1500, 5000, 1400, 3000, 32, 3),
     "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 1500),
 }
 CHOICES = {

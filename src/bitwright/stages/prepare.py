@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from bitwright.cache import Cache
+from bitwright.cluster import world
 from bitwright.data.decoding import decode_step, timing_inputs, without_padding
 from bitwright.data.split import Split
 from bitwright.errors import InputError
@@ -122,6 +123,30 @@ def unpadded(prepared: Prepared, split: Split, task: Task) -> Split:
     return split
 
 
+def _answers(prepared: Prepared, batches: Sequence[Batch], task: Task, cache: Cache) -> list[Tensors]:
+    def run() -> list[Tensors]:
+        results = run_all(Session.of(prepared.reference, prepared.scratch), batches, task.state)
+        return [decisions(outputs) for _, outputs in track(results, "find the close calls", len(batches))]
+
+    return cache.kept(("answers", len(batches)), run) if batches else []
+
+
+def close_calls_last(prepared: Prepared, split: Split, task: Task, settings: Settings, cache: Cache) -> Split:
+    """Leaves the search the samples that a plan may decide otherwise. Any will do for the statistics.
+
+    A sure classifier has few, and they alone show what a plan loses. Finding them takes a run on all.
+    """
+    batches, metric = split.calibration, task.metric
+    if not metric.studies or task.state or len(batches) * task.work > settings.work.search:
+        return split
+    if world().is_root:
+        for batch, outputs in zip(batches, _answers(prepared, batches, task, cache), strict=True):
+            metric.study(batch, outputs)
+    margins = world().broadcast(metric.margins())
+    closest = sorted(margins.keys() - split.seen, key=lambda at: (margins[at], at))
+    return replace(split, calibration=split.ending_with(set(closest[: len(margins) // 3])))
+
+
 def study(
     prepared: Prepared, split: Split, known: Sequence[Tensors], task: Task, settings: Settings, cache: Cache
 ) -> None:
@@ -129,15 +154,10 @@ def study(
 
     Those to its first batches are `known`.
     """
-    more = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)[len(known) :]
-
-    def answers() -> list[Tensors]:
-        results = run_all(Session.of(prepared.reference, prepared.scratch), more, task.state)
-        return [decisions(outputs) for _, outputs in track(results, "find the close calls", len(more))]
-
-    if task.metric.studies:
-        rest = cache.kept("answers", answers) if more else []
-        for batch, outputs in zip(split.calibration, [*known, *rest], strict=False):
+    if task.metric.studies and not task.metric.margins():
+        more = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)[len(known) :]
+        answers = [*known, *_answers(prepared, more, task, cache)]
+        for batch, outputs in zip(split.calibration, answers, strict=False):
             task.metric.study(batch, outputs)
 
 

@@ -1,6 +1,7 @@
 """Says why each layer got its recipe, and which other plans there were, from the costs that were weighed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,7 +32,8 @@ def _front(estimates: Estimates, chosen: Choices | None) -> tuple[FrontPoint, ..
     """Plans that trade accuracy for size and for speed, from far under the budget to far over it."""
     program, budget = estimates.program, estimates.config.max_accuracy_drop_percent or 1
     limits = [estimates.rate.loss(share * budget / 100) for share in _FRONT if program.can_shrink]
-    best = (estimates.preference(prefer).best(limit) for limit in limits for prefer in ("size", "speed"))
+    rough = replace(estimates, program=replace(program, gap=0.01))
+    best = (rough.preference(prefer).best(limit) for limit in limits for prefer in ("size", "speed"))
     others = {tuple(point.choices.values()): point for point in best if point and point.choices != chosen}
     front = (
         FrontPoint(

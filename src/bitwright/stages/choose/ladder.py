@@ -18,7 +18,7 @@ from bitwright.stages.choose.program import Point, Totals
 _AIM = 0.9
 """The share of the budget that a plan's drop, plus its standard error, may reach on the search samples."""
 _CLOSE_ENOUGH = 0.85
-_RUNGS = (0.2, 0.65)
+_RUNGS = (0.2, 0.45, 0.7)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
 _WIDEST_MARGIN = 3.0

@@ -14,7 +14,7 @@ from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.recipes.costs import Costs
 from bitwright.records import Array
 
-_GAP, _NODES = 1e-3, 200  # the costs are estimates, so proving a plan the very best would buy nothing
+_NODES = 200  # the costs are estimates, so proving a plan the very best would buy nothing
 _LEAST_SAVING = 0.1
 """A plan counts as quantized if it takes at least this share off the layers that may change."""
 
@@ -32,14 +32,14 @@ UNLIMITED = Totals(math.inf, math.inf, math.inf, math.inf)
 
 
 def _minimize(
-    objective: Array, usable: Array, integers: int, rows: Any, low: Array, high: Array
+    objective: Array, usable: Array, integers: int, rows: Any, low: Array, high: Array, gap: float
 ) -> Array | None:
     """[variables], from 0 to `usable`, with `low <= rows @ x <= high`. The first `integers` are whole.
 
     SciPy has this solver too, but some of its builds print to stdout whatever the options say.
     """
     solver, rows = highspy.Highs(), sparse.csr_array(rows)
-    for option, value in {"output_flag": False, "mip_rel_gap": _GAP, "mip_max_nodes": _NODES}.items():
+    for option, value in {"output_flag": False, "mip_rel_gap": gap, "mip_max_nodes": _NODES}.items():
         solver.setOptionValue(option, value)
     solver.addVars(len(objective), np.zeros(len(objective)), usable)
     solver.changeColsCost(len(objective), np.arange(len(objective)), objective)
@@ -68,6 +68,8 @@ class Program:
     other_bytes: float = 0.0
     """What the file holds beside its layers, learnt from the plans that were built."""
     most_memory: float = math.inf
+    gap: float = 1e-3
+    """How far from the best a plan may be, as a share of its price."""
 
     @property
     def can_shrink(self) -> bool:
@@ -166,7 +168,7 @@ class Program:
         objective *= 1000 / max(objective.max(), 1e-300)
         matrix = sparse.vstack([structure, 1e4 * (rows[limited] / room[limited, None])])
         low, high = np.append(low, [-math.inf] * limited.sum()), np.append(high, [1e4] * limited.sum())
-        found = _minimize(objective, usable.astype(float), len(self.options), matrix, low, high)
+        found = _minimize(objective, usable.astype(float), len(self.options), matrix, low, high, self.gap)
         if found is None:
             return None
         return self.point(dict(option for option, x in zip(self.options, found, strict=False) if x > 0.5))

@@ -62,7 +62,8 @@ def _factors(
             _channel_of_weights(layer),
             seen.rows * quiet[:, None],
         )
-        consumers.append(Consumer(weights, channel, seen.low, seen.high, rows, per_token).thinned())
+        consumer = Consumer(weights, channel, seen.low, seen.high, rows, per_token, layer.kind == "matmul")
+        consumers.append(consumer.thinned())
     peaks = [statistics.sample([name]).peak for name in tensors if name in statistics.tensors]
     return choose_factors(consumers, np.max(peaks, axis=0), int(seen.count), worth)
 

@@ -1,7 +1,7 @@
 """Moves the spread between channels from activations into weights (SmoothQuant, Xiao et al. 2022)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from bitwright.weights.int8 import Grid
 
 _STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)  # the paper's alpha, around its usual 0.5
 _COLUMNS = 192  # enough of a layer to rank the strengths by
+_SPARSE = 8  # peak over deviation. A normal channel has 4 or 5, and one after ViT's Gelu over 10
 _GPTQ_LEAVES = 0.4
 """Set by hand: about the share of the weights' rounding error that GPTQ leaves in the output."""
 
@@ -27,12 +28,20 @@ class Consumer:
     sample: Array
     """[positions, channels], the very loud ones turned down."""
     per_token: bool
+    tokens: bool = False
+    """Whether its positions are tokens or samples, and not pixels."""
+
+    @property
+    def sparse(self) -> bool:
+        """Whether its channels are neurons that seldom fire. A quiet one, if amplified, would then clip."""
+        crest = np.maximum(self.high, -self.low) / (np.sqrt(np.square(self.sample).mean(axis=0)) + 1e-30)
+        return self.tokens and not self.per_token and bool(np.median(crest) > _SPARSE)
 
     def thinned(self) -> "Consumer":
         every = max(self.weights.shape[1] // _COLUMNS, 1)
         channel = self.channel[:, ::every] if self.channel.shape[1] > 1 else self.channel
         weights = np.ascontiguousarray(self.weights[:, ::every], np.float64)
-        return Consumer(weights, channel, self.low, self.high, self.sample[:512], self.per_token)
+        return replace(self, weights=weights, channel=channel, sample=self.sample[:512])
 
     def error(self, factors: Array) -> float:
         """The output's expected squared error at 8 bits, as a share of its power."""
@@ -64,7 +73,8 @@ def choose_factors(consumers: Sequence[Consumer], peak: Array, count: int, worth
         sizes = np.abs(consumer.weights) / np.maximum(np.abs(consumer.weights).max(axis=0), 1e-30)
         sizes = sizes if consumer.channel.shape[1] > 1 else sizes.max(axis=1, keepdims=True)
         np.maximum.at(heaviest, consumer.channel, sizes)
-    peak, heaviest = _floored(peak, float(np.clip(20 / count**0.5, 0.2, 1))), _floored(heaviest, 0.05)
+    floor = 1.0 if any(consumer.sparse for consumer in consumers) else float(np.clip(20 / count**0.5, 0.2, 1))
+    peak, heaviest = _floored(peak, floor), _floored(heaviest, 0.05)
     best, least = None, sum(consumer.error(np.ones(len(peak))) for consumer in consumers) / worth
     for strength in _STRENGTHS:
         factors = peak**strength / heaviest ** (1 - strength)

@@ -23,6 +23,7 @@ from bitwright.threads import in_parallel
 _WIDE = IN_FLOAT[8]
 _FASTEST_WITHIN = 8
 """Set by hand: a layer is probed on its fastest kernel, unless that rounds so much worse than its finest."""
+_CLIPS = 2  # set by hand: 8-bit activations seldom lose so many times what 4-bit weights do, unless they clip
 _LARGE = 0.1  # a layer with this share of the weights is worth following to the end
 _MIXED, _FOLLOWED = 2, 4  # slices until a layer's error is measured, and from there until a slice's is
 
@@ -84,23 +85,31 @@ def _on_kernel(layer: Layer, recipe: Recipe, encoder: Encoder) -> Change:
     return lambda part: rewrite(part.proto, choices, encoder, alone=True) if part.holds(layer) else None
 
 
-def _losses(menu: Sequence[Recipe], errors: _Errors, stored_loss: float, loss: float) -> Losses:
+def _losses(
+    menu: Sequence[Recipe], errors: _Errors, stored_loss: float, run: Mapping[Recipe, float]
+) -> Losses:
     """Rounded weights and rounded activations harm the output in different ways, so each got a run.
 
     A run gives the gain from the layer's local error to the model's loss, and the other recipes scale by it.
     """
-    probed, by_weights, unit = errors.probed, errors.by_weights, errors.by_kernel[errors.probed.kernel]
+    best, by_weights = min(run, key=run.__getitem__), errors.by_weights
+    probed = best if run[errors.probed] > _FASTEST_WITHIN * run[best] else errors.probed
+    loss, unit = run[probed], errors.by_kernel[probed.kernel]
     gain = stored_loss / by_weights[errors.stored] if by_weights[errors.stored] else 0.0
     if not math.isfinite(gain) and math.isfinite(loss):  # 4 bits break the model outright, and 8 do not
         gain = loss / by_weights[probed] if by_weights[probed] else 0.0
         by_weights = {r: error if r.bits >= 8 else math.inf for r, error in by_weights.items()}
     # What the activations alone cost. The floor covers a probe that came out low by chance.
-    rounding = max(loss - gain * by_weights[probed], loss / 4) if math.isfinite(gain) else math.inf
+    rounding = {
+        r.kernel: max(found - gain * by_weights[r], found / 4) if math.isfinite(gain) else math.inf
+        for r, found in run.items()
+    }
     estimates = {FLOAT: 0.0}
     for recipe in menu:
         estimate = gain * by_weights[recipe] if by_weights[recipe] else 0.0
         if recipe.integer:
-            estimate += rounding * (errors.by_kernel[recipe.kernel] / unit if unit else 1)
+            scaled = rounding[probed.kernel] * (errors.by_kernel[recipe.kernel] / unit if unit else 1)
+            estimate += rounding.get(recipe.kernel, scaled)
         # No change at all at 4 bits means that the data did not reach the layer, not that it is harmless.
         untested = recipe.bits < 8 and stored_loss == 0
         if math.isfinite(estimate) and not untested:
@@ -144,20 +153,25 @@ def measure_losses(
     total = sum(layer.size for layer in prepared.layers)
     mixed, count = len(slices) if whole else _MIXED, len(batches)
 
-    def probe(layer: Layer) -> tuple[_Errors, Reach, Reach]:
+    def probe(layer: Layer) -> tuple[_Errors, Reach, dict[Recipe, Reach]]:
         """Errors at 8 bits are spread evenly, so half of the batches will do for them."""
         errors, start = _errors(layer, menus[layer.name], encoder), first[layer]
         stops = [len(slices) if layer.size > _LARGE * total else start + mixed]
         (stored,) = runner.follow(_disturbed({layer: errors}, encoder), start, stops, 1, count)
         if not errors.probed.integer and math.isfinite(stored.size):
             share = errors.by_weights[errors.probed] / (errors.by_weights[errors.stored] or 1)
-            return errors, stored, Reach(stored.cut, stored.size * share)
-        (found,) = runner.follow(_on_kernel(layer, errors.probed, encoder), start, stops, 1, -(-count // 2))
-        return (
-            errors,
-            stored,
-            Reach(found.cut, found.size / (1 + len(errors.probed.kernel.partners(layer, encoder.smoothed)))),
-        )
+            return errors, stored, {errors.probed: Reach(stored.cut, stored.size * share)}
+
+        def on_kernel(recipe: Recipe) -> Reach:
+            (found,) = runner.follow(_on_kernel(layer, recipe, encoder), start, stops, 1, -(-count // 2))
+            sharing = 1 + len(recipe.kernel.partners(layer, encoder.smoothed))
+            return Reach(found.cut, found.size / sharing)
+
+        run = {errors.probed: (reach := on_kernel(errors.probed))}
+        # Clipping is missed by the estimates from calibration's samples, and says nothing of other kernels.
+        if errors.stored.bits < 8 and reach.cut == stored.cut and reach.size > _CLIPS * stored.size:
+            run |= {r: on_kernel(r) for r in menus[layer.name] if r.on_grid and r.bits == 8 and r not in run}
+        return errors, stored, run
 
     def gain(start: int) -> list[Reach]:
         layers = {
@@ -175,7 +189,7 @@ def measure_losses(
     ranks = cluster.allgather((probes, gains))
     loss = _to_loss([pair for _, gains in ranks for pair in gains], len(slices))
     return {
-        layer.name: _losses(menus[layer.name], errors, loss(stored), loss(found))
+        layer.name: _losses(menus[layer.name], errors, loss(stored), {r: loss(x) for r, x in found.items()})
         for probes, _ in ranks
         for layer, (errors, stored, found) in probes.items()
     }

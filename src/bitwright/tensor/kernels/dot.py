@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from bitwright.tensor.kernels import byte_dot, table_dot, vectors
 from bitwright.tensor.kernels.blocks import Blocks
 from bitwright.tensor.kernels.instructions import LANES, look_up_floats
-from bitwright.tensor.kernels.simd import Pointer, Value, Variable, constant, routine, steps
+from bitwright.tensor.kernels.simd import Pointer, Value, Variable, constant, routine, steps, when
 from bitwright.tensor.kernels.threads import Work, first_task, next_task, vector_kernel
 from bitwright.tensor.kernels.vectors import GROUP, REGISTER, Digits, Form, Vectors
 
 INT8, E4M3, E5M2, EVEN_LEVELS, WHOLE_LEVELS, FLOAT_LEVELS = range(6)
 STREAMS = 4  # rows read side by side: one alone cannot keep the memory busy
-_AHEAD = 512  # bytes to prefetch in each stream; the best of 512 to 2,048 in benchmarks/tensors.py
+_AHEAD = 1024  # bytes to prefetch in each stream; the best of 512 to 2,048 in benchmarks/tensors.py
 
 
 class Layout(NamedTuple):
@@ -157,6 +157,9 @@ def _dot_rows(
             for line in range(0, layout.unit_bytes, 64):
                 (source + (_AHEAD + line)).prefetch()
         first_block = (reading.first_blocks + unit).load()
+        with when(matrix.affine):  # they are read in one burst at the row's end, which would wait for memory
+            for cell in cells:
+                (matrix.zero_points + cell + first_block).prefetch()
         sums = _sums(
             layout, sources, levels, x.digits + here * (layout.digits.lines * layout.digits.line_bytes)
         )

@@ -58,7 +58,7 @@ class Workspace(NamedTuple):
     partial: Array  # (part, bin)
     narrow: Array  # (thread, bin)
     scratch: Array  # (thread, entry)
-    sums: Array  # (thread, 4, bin of a feature): what `splitting` reads, and its keys
+    sums: Array  # (thread, 4, bin of a feature): what `splitting` reads, and its scratch
     found: Array  # (leaf or sibling, feature)
     found_masks: Array  # (leaf or sibling, bin)
     leaves: Array
@@ -160,7 +160,7 @@ def _search(space: Workspace, plan: Any, feature: int, thread: int) -> None:
             mask, keys = space.found_masks[side, begin:end], space.sums[thread, 3]
             split_categories(sums, leaf, rules, split, mask, space.scratch[thread], keys)
         else:
-            split_numbers(sums, leaf, rules, space.directions[feature], split)
+            split_numbers(sums, leaf, rules, space.directions[feature], split, space.sums[thread, 3])
 
 
 @helper

@@ -15,6 +15,7 @@ RULES = record(
     "min_rows min_group max_categories max_onehot max_depth", "l1 l2 cat_l2 cat_smooth rare min_hess min_gain"
 )
 SPLIT = record("cut missing_left", "gain")
+_MAGNITUDE = (1 << 63) - 1
 
 
 @inline
@@ -38,39 +39,51 @@ def _bounded_score(grad: float, hess: float, leaf: Any, l1: float, l2: float, di
 
 
 @helper
-def split_numbers(sums: Any, leaf: Any, rules: Any, direction: int, split: Any) -> None:
-    """Try each cut, with the missing values on either side. `direction` is the feature's constraint."""
+def _first_largest(scores: Array) -> int:
+    """Floats are compared as integers of the same order, since only a maximum of integers vectorizes."""
+    bits, top, first = scores.view(np.int64), np.int64(-1 << 63), scores.size
+    for index in range(bits.size):
+        top = max(top, bits[index] ^ (bits[index] >> 63 & _MAGNITUDE))
+    top ^= top >> 63 & _MAGNITUDE
+    for index in range(bits.size):
+        first = min(first, index if bits[index] == top else bits.size)
+    return first
+
+
+@helper
+def split_numbers(sums: Any, leaf: Any, rules: Any, direction: int, split: Any, scores: Array) -> None:
+    """Try each cut, with the missing values on either side. `direction` is the feature's constraint.
+
+    It overwrites `sums` with running totals. Every cut is then scored with no branch, a vector at a time.
+    """
     grads, hessians, tallies = sums
     size, l1, l2, all_grad, all_hess = grads.size - 1, rules.l1, rules.l2, leaf.grad, leaf.hess
     least, most = float(leaf.least), float(leaf.tally - leaf.least)
     low, bounded = rules.min_hess, direction != 0 or leaf.low > -np.inf or leaf.high < np.inf
     whole = output(all_grad, all_hess, leaf, l1, l2)[1]
     best = floor = whole + rules.min_gain
+    grad = hess = tally = 0.0
+    for cut in range(size):
+        grad, hess, tally = grad + grads[cut], hess + hessians[cut], tally + tallies[cut]
+        grads[cut], hessians[cut], tallies[cut] = grad, hess, tally
     any_missing = grads[size] != 0 or hessians[size] != 0 or tallies[size] != 0
     for missing_left in range(1 + any_missing):
-        grad, hess, tally = (
-            grads[size] * missing_left,
-            hessians[size] * missing_left,
-            tallies[size] * missing_left,
-        )
+        more_grad, more_hess = grads[size] * missing_left, hessians[size] * missing_left
+        more = tallies[size] * missing_left
         for cut in range(size):
-            grad, hess, tally = grad + grads[cut], hess + hessians[cut], tally + tallies[cut]
-            if tally > most or all_hess - hess < low:
-                break
-            if tally >= least and hess >= low:
-                if bounded:
-                    score = _bounded_score(grad, hess, leaf, l1, l2, direction)
-                else:  # the same, with one division
-                    a, b, c, d = (
-                        _shrunk(grad, l1),
-                        hess + l2,
-                        _shrunk(all_grad - grad, l1),
-                        all_hess - hess + l2,
-                    )
-                    score = (a * a * d + c * c * b) / (b * d)
-                if score > best:
-                    best, split.cut = score, cut
-                    split.missing_left = missing_left if any_missing else 2 * tally > leaf.tally
+            grad, hess, tally = grads[cut] + more_grad, hessians[cut] + more_hess, tallies[cut] + more
+            a, b, c, d = _shrunk(grad, l1), hess + l2, _shrunk(all_grad - grad, l1), all_hess - hess + l2
+            allowed = (tally >= least) & (tally <= most) & (hess >= low) & (all_hess - hess >= low)
+            score = (a * a * d + c * c * b) / (b * d)
+            scores[cut] = score if allowed else -np.inf
+        for cut in range(size if bounded else 0):
+            if scores[cut] > -np.inf:
+                grad, hess = grads[cut] + more_grad, hessians[cut] + more_hess
+                scores[cut] = _bounded_score(grad, hess, leaf, l1, l2, direction)
+        chosen = _first_largest(scores[:size])
+        if scores[chosen] > best:
+            best, split.cut = scores[chosen], chosen
+            split.missing_left = missing_left if any_missing else 2 * tallies[chosen] > leaf.tally
     split.gain = best - whole if best > floor else 0.0
 
 

@@ -20,7 +20,7 @@ YARDSTICK ?= ../shared/yardstick
 
 .venv-heavy/.ready: pyproject.toml
 	test -x $(HEAVY)/python || $(PYTHON) -m venv .venv-heavy
-	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]'
+	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]' 'sentence-transformers>=6'
 	touch $@
 
 demo: .venv/.base

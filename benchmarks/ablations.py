@@ -116,14 +116,13 @@ def _residual(g: Graph, width: int, apart: bool) -> str:
     return g.norm(g.op("Sum" if apart else "Add", "x", g.op("Neg", "x")), width)
 
 
-def rewrites(embedder: Embedder) -> None:
+def rewrites(home: Path) -> None:
     def gains(make: Callable[[Graph, int, bool], str]) -> Iterator[str]:
         for shape in ((8, 64, 384), (8, 64, 768), (1, 197, 768)):
             runs = []
             for changed in (False, True):
                 model, data = (g := Graph()).finish(make(g, shape[2], changed), g.random(*shape))
-                model.opset_import.add(domain="com.microsoft", version=1)
-                onnx.save(model, path := embedder.home / "part.onnx")
+                onnx.save(model, path := home / "part.onnx")
                 runs.append(partial(Session(path, 1), data))
             yield "{:.2f} to {:.2f}".format(*(1e3 * x for x in latencies(runs)))
 
@@ -135,12 +134,15 @@ def rewrites(embedder: Embedder) -> None:
 def main(yardstick: str, *wanted: str) -> None:
     sys.path.insert(0, yardstick)
     warnings.simplefilter("ignore", bitwright.BitwrightWarning)
-    subprocess.run([sys.executable, Path(yardstick, "build.py"), "minilm", "distilbert"], check=True)
+    wanted = wanted or ("vocabulary", "refit", "rewrites")
     with tempfile.TemporaryDirectory() as home:
-        embedder = Embedder(importlib.import_module("score"), Path(home))
-        for section in (vocabulary, refit, rewrites):
-            if section.__name__ in wanted or not wanted:
+        if sections := [section for section in (vocabulary, refit) if section.__name__ in wanted]:
+            subprocess.run([sys.executable, Path(yardstick, "build.py"), "minilm", "distilbert"], check=True)
+            embedder = Embedder(importlib.import_module("score"), Path(home))
+            for section in sections:
                 section(embedder)
+        if "rewrites" in wanted:
+            rewrites(Path(home))
 
 
 if __name__ == "__main__":

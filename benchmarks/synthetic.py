@@ -40,7 +40,9 @@ class Graph:
         graph = helper.make_graph(
             self.nodes, "synthetic", [given], [onnx.ValueInfoProto(name=y)], self.weights
         )
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+        opsets = {"": 20} | {node.domain: 1 for node in self.nodes if node.domain}
+        imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
+        model = helper.make_model(graph, opset_imports=imports, ir_version=9)
         return onnx.shape_inference.infer_shapes(model), {"x": samples}
 
 

@@ -5,6 +5,7 @@ import pytest
 from scipy.special import expit, softmax
 from scoring import Case, pictures, tones, transcripts
 
+from bitwright.data.roles import PAIR_SCORE
 from bitwright.metrics import Goal
 
 RNG = np.random.default_rng(0)
@@ -52,6 +53,8 @@ def config(**entries):
         ("embedding error", {"last_hidden_state": STATES}, SOUND),
         ("embedding error", {"pooler_output": VECTORS, "last_hidden_state": STATES}, IMAGES),
         ("perplexity", {"out": RNG.normal(size=(16, 6, 9000)), "present.0.key": VECTORS}, TEXT),
+        ("embedding", {"logits": RNG.normal(size=(16, 6, 9000)), "sentence_embedding": VECTORS}, TEXT),
+        ("rank", {"logits": RNG.normal(size=(16, 6, 9000)), PAIR_SCORE: LONE}, TEXT | QUERIES),
         ("rank", {"logits": LONE}, TEXT | QUERIES),
         ("rank error", {"logits": LONE}, TEXT),
         ("rank error", {"logits": LONE}, TEXT | QUERIES | config(problem_type="regression")),

@@ -5,7 +5,7 @@ from scipy.linalg import lapack
 
 from bitwright.records import Array
 
-# The share of the correction that is made is the paper's. The ridge is from benchmarks/ablations.py's minilm.
+# The share of the correction that is made is the paper's. The ridge was set by hand.
 _STRENGTH, _RIDGE = 0.5, 0.05
 
 

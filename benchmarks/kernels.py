@@ -88,7 +88,7 @@ def main() -> None:
         return np.log([predict(kind) / seconds for predict, seconds in seen])
 
     # A slight pull towards today's figures settles the prices that these models cannot tell apart.
-    fitted = least_squares(lambda logs: np.append(misses(logs), 0.04 * (logs - start)), start).x
+    fitted = least_squares(lambda logs: np.append(misses(logs), 0.1 * (logs - start)), start).x
     print(f"{processor()}, class {own.name}: {len(seen)} timings\n")
     rows = zip(own.nanoseconds, np.exp(start), np.exp(fitted), strict=True)
     print_table(("work", "ns today", "ns fitted"), [(x, f"{old:.3g}", f"{new:.3g}") for x, old, new in rows])

@@ -35,7 +35,7 @@ def bits(result):
 @pytest.mark.parametrize("make", [mlp, resnet])
 def test_speed_means_integer_kernels_within_the_budget(make):
     net = make()
-    result = quantize(net, 8, prefer="speed")
+    result = quantize(net, 8, prefer="speed", tune_for="vnni")
     found = kernels(result.model)
     assert found["MatMulIntegerToFloat"] + found["QLinearConv"] == len(result.plan.layers)
     inputs = net.data()

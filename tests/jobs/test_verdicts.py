@@ -17,6 +17,7 @@ from scipy.stats import pearsonr
 import bitwright
 from bitwright import BitwrightWarning, BudgetError, InputError, Plan
 from bitwright.data.split import open_data
+from bitwright.recipes.catalog import FLOAT, RECIPES
 from bitwright.recipes.costs import Rung, Trial
 from bitwright.records import Score
 from bitwright.records.settings import EFFORTS
@@ -228,8 +229,9 @@ def test_the_faster_rung_shows_its_time():
         original = verify.verify
 
         def both(rungs, build, *rest):
-            encoder = build.args[0]
-            plans = [bitwright.stages.build.replay(plan, encoder) for plan in ladder]
+            named = {str(recipe): recipe for recipe in reversed(RECIPES)}
+            in_float = dict.fromkeys(rungs[0].choices, FLOAT)
+            plans = [in_float | {x: named[recipe] for x, recipe in plan.layers.items()} for plan in ladder]
             return original([Rung(plans[0], 1, 2.0), Rung(plans[1], 2, 1.0)], build, *rest)
 
         patch.setattr(verify, "verify", both)

@@ -56,7 +56,8 @@ def test_a_projection_by_einsum_gets_an_integer_kernel(equation, x, weight, y):
     net.output(net.op("Einsum", net.input("x", "N", *x), net.random(*weight), equation=equation), "N", *y)
     inputs = net.data(3)
     assert relative(run(rewritten(net), inputs), wanted := run(net.model(), inputs)) < 1e-5
-    model = bitwright.quantize(net.model(), net.data(), metric="error", prefer="speed", batch_size=64).model
+    options = {"metric": "error", "prefer": "speed", "batch_size": 64, "tune_for": "vnni"}
+    model = bitwright.quantize(net.model(), net.data(), **options).model
     assert kernels(model)["MatMulIntegerToFloat"] == 1
     assert relative(run(model, inputs), wanted) < 0.03
 

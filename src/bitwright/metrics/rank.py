@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import rankdata
+import scipy  # which loads its slow `stats` only if it is used
 
 from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, jackknife, ratio
 from bitwright.metrics.evidence import Evidence
@@ -21,7 +21,7 @@ class _Scores(NamedTuple):
 
 
 def _spearman(left: Array, right: Array) -> float:
-    first, second = (ranks - ranks.mean() for ranks in (rankdata(left), rankdata(right)))
+    first, second = (ranks - ranks.mean() for ranks in map(scipy.stats.rankdata, (left, right)))
     spread = np.sqrt((first @ first) * (second @ second))
     return float(first @ second / spread) if spread else float(np.array_equal(first, second))
 
@@ -95,7 +95,7 @@ def _retrieved(lists: Sequence[Array], wanted: Floats, found: Floats, label: Flo
     """NDCG@10 and MRR. As the truth, the float model's ten best gain 10 to 1, and its first is relevant."""
     figures: dict[str, list[tuple[float, float]]] = {}
     for rows in lists:
-        place = rankdata(-wanted[rows], "min")
+        place = scipy.stats.rankdata(-wanted[rows], "min")
         figures.setdefault("", []).append(
             _retrieval(np.maximum(_TOP + 1 - place, 0), place == 1, found[rows])
         )

@@ -26,39 +26,46 @@ class Processor:
 
 
 # One thread's nanoseconds for a multiply-add, for an element, a byte from memory or a call of a node.
+# Fitted by benchmarks/kernels.py on a Skylake Xeon at 2 GHz.
 _AVX512 = {
-    "float product": 0.0352,
-    "int8 product": 0.0215,
-    "nbits product": 0.04,
-    "batched product": 0.06,
-    "float conv": 0.03,
-    "int8 conv": 0.022,
-    "float depthwise": 0.2,
-    "int8 depthwise": 0.15,
-    "float step": 0.18,
-    "int8 step": 0.055,
-    "patch": 0.3,
-    "pass": 0.9,
-    "quantize": 0.5,
-    "rescale": 0.4,
-    "move": 1.7,
-    "norm": 1.8,
-    "exp": 2.0,
-    "softmax": 6.0,
-    "index": 20.0,
-    "byte": 0.12,
-    "call": 3000.0,
+    "float product": 0.0424,
+    "int8 product": 0.0239,
+    "nbits product": 0.0794,
+    "batched product": 0.0484,
+    "float conv": 0.0304,
+    "int8 conv": 0.0155,
+    "float depthwise": 0.172,
+    "int8 depthwise": 0.162,
+    "float step": 0.462,
+    "int8 step": 0.232,
+    "patch": 0.0773,
+    "pass": 0.993,
+    "quantize": 0.364,
+    "rescale": 1.02,
+    "move": 0.869,
+    "norm": 2.74,
+    "exp": 2.16,
+    "softmax": 1.44,
+    "index": 19.9,
+    "byte": 0.178,
+    "call": 3190.0,
 }
+
+
+_NBITS = 2.15  # times the int8 product, as timed on a Zen 3
 
 
 def _scaled(int8_gain: float) -> dict[str, float]:
     """The measured figures, with int8 products so many times as fast as float ones."""
     change = _AVX512["float product"] / int8_gain / _AVX512["int8 product"]
-    return _AVX512 | {kind: _AVX512[kind] * change for kind in ("int8 product", "int8 conv", "nbits product")}
+    found = _AVX512 | {kind: _AVX512[kind] * change for kind in ("int8 product", "int8 conv")}
+    return found | {"nbits product": _NBITS * found["int8 product"]}
 
 
+# Intel and Arm publish four times float's peak for their dot-product instructions, of which a kernel is taken
+# to reach four fifths. Without them, 1.9 is as timed on a Zen 3.
 PROCESSORS = (
-    Processor("avx2", "scaled from published figures", _scaled(1.9)),
+    Processor("avx2", "scaled from one timing", _scaled(1.9)),
     Processor("avx512", "measured", _AVX512),
     Processor("vnni", "scaled from published figures", _scaled(3.25)),
     Processor("arm", "scaled from published figures", _scaled(3.25)),

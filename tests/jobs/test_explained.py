@@ -46,7 +46,7 @@ def test_the_exporters_names_still_work():
 def test_each_width_has_a_loss_and_each_point_of_the_front_a_plan(tmp_path):
     net = exported("bias")
     found = bitwright.analyze(model := net.model(), data := net.data(), 10, metric="error", plans=tmp_path)
-    drops = {x["bits"]: x["drop"] for x in found["layers"][1]["by_width"]}
+    drops = {x["bits"]: x["sensitivity"] for x in found["layers"][1]["by_width"]}
     assert sorted(drops, key=drops.get) == [8, 6, 5, 4, 3, 2]
     alone = bitwright.quantize(model, data, 90, metric="error", plan=Plan({NAMES[1]: "3bit-float"}))
     assert 100 * drops[3] == pytest.approx(alone.report["accuracy"]["drop"], rel=0.3)

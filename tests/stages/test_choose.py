@@ -83,7 +83,7 @@ class Model:
 )
 def test_the_loop_lands_just_under_the_budget(drop, seed):
     model = Model(table(seed=seed), drop)
-    assert 0.7 < model.drop(model.ladder().rungs[-1]) <= 0.9
+    assert 0.7 < model.drop(model.ladder().rungs[-1]) <= 0.96
     assert len(model.runs) <= 1 + Settings().work.corrections
     assert all(one != other for one, other in itertools.combinations(model.runs, 2))
 
@@ -101,13 +101,13 @@ def test_the_ladder_goes_from_safe_to_bold(effort, count):
 
 def test_a_noisy_score_makes_the_loop_keep_its_distance():
     model = Model(table(), spread=0.4)
-    assert 0.45 < model.drop(model.ladder().rungs[-1]) <= 0.9 / 1.4
+    assert 0.45 < model.drop(model.ladder().rungs[-1]) <= 0.96 / 1.4
 
 
 @pytest.mark.parametrize(("held_out", "margin"), [(64, 1.0), (16, 2.0), (1024, 0.25)])
 def test_a_strict_search_aims_the_bound_that_the_held_out_samples_will_give(held_out, margin):
     model = Model(table(), spread=0.5)
-    assert 0.7 < (1 + margin) * model.drop(model.ladder(strict=True, held_out=held_out).rungs[-1]) <= 0.9
+    assert 0.7 < (1 + margin) * model.drop(model.ladder(strict=True, held_out=held_out).rungs[-1]) <= 0.96
 
 
 def test_a_cliff_is_backed_away_from():

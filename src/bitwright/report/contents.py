@@ -128,7 +128,9 @@ def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Rec
         "sensitivity": verdict and verdict.sensitivity,
         "class": verdict and verdict.level,
         "advice": verdict and verdict.advice,
-        "by_width": [{"bits": b, "drop": x} for b, x in explained.by_width.get(layer.name, {}).items()],
+        "by_width": [
+            {"bits": b, "sensitivity": x} for b, x in explained.by_width.get(layer.name, {}).items()
+        ],
     }
     if recipe:
         pinned, reason = (

@@ -15,7 +15,8 @@ _PLACE = re.compile(r"(.*?\d+(?:\.(?:layers\.|blocks\.)?\d+)?)[./](.+)")
 
 def drops(row: Data) -> dict[float, float]:
     """By width. One that is not finite was written as null."""
-    return {x["bits"]: math.inf if x["drop"] is None else x["drop"] for x in row.get("by_width", ())}
+    found = {x["bits"]: x["sensitivity"] for x in row.get("by_width", ())}
+    return {bits: math.inf if share is None else share for bits, share in found.items()}
 
 
 def _cell(row: Data, top: float) -> Data:

@@ -63,7 +63,7 @@ class Floating(Kernel):
 
 
 class Unpacked(Floating):
-    """A table that unfolds to floats at load, for a model so small that unpacking rows would slow it down."""
+    """A table that unfolds to floats at load, where that costs less than unpacking its rows on each call."""
 
     name, unfolds_tables = "unpacked", True
 

@@ -1,5 +1,6 @@
 """What every storage, and every matrix encoded in one, can answer."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
@@ -101,6 +102,11 @@ def shaped_like(editor: Editor, rows: Value, indices: Value, columns: int) -> Va
 
 def in_layout(editor: Editor, layer: Layer, matrix: Value) -> Value:
     """From [rows, columns] back to the weight's own shape."""
+    if layer.window:  # the runtime moves one axis at a time about ten times as fast as all at once
+        matrix, taps = editor.op("Transpose", matrix, perm=[1, 0]), math.prod(layer.shape[2:])
+        if taps > 1:
+            matrix = editor.op("Transpose", editor.reshape(matrix, layer.columns, taps, -1), perm=[0, 2, 1])
+        return editor.reshape(matrix, *layer.shape)
     if len(layer.shape) != 2 or layer.columns != layer.shape[layer.order[1]]:
         matrix = editor.reshape(matrix, *(layer.shape[axis] for axis in layer.order))
     if list(layer.order) != sorted(layer.order):

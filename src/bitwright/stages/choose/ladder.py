@@ -15,7 +15,7 @@ from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
 
 # Set by hand, to spend most of a budget and still pass on held-out data.
-_AIM = 0.9
+_AIM = 0.96
 """The share of the budget that a plan's drop, plus its standard error, may reach on the search samples."""
 _CLOSE_ENOUGH = 0.85
 _RUNGS = (0.2, 0.45, 0.7)

@@ -28,8 +28,9 @@ from bitwright.stages.measure.sensitivity import Losses, measure_losses
 
 _SHORT_TOKENS = 32
 _STEADY_ROWS = 96  # set by hand: enough tokens or pixels to tell the size of an error in the hidden state
-# Set by hand, as a share of the layers' time: a table that is read sooner is not worth its memory in float.
-_SLOW_LOOKUP = 0.1
+# Set by hand, as shares of the layers' time and weights. A table is worth its memory in float only if it is
+# slow to read, or small.
+_SLOW_LOOKUP, _SMALL_TABLE = 0.1, 0.02
 _WHOLE_RUNS = 0.02  # the share of the allowance for probes under which each may run on to the model's end
 
 
@@ -143,7 +144,8 @@ def _price(
             continue
         nbytes = recipe.nbytes(layer) + recipe.storage.shared_bytes // sharers
         costs[recipe] = Cost(loss, nbytes, latency.seconds(layer, recipe), recipe.memory(layer))
-    if max(cost.seconds for cost in costs.values()) < _SLOW_LOOKUP * float_seconds:
+    small = layer.size < _SMALL_TABLE * sum(each.size for each in prepared.layers)
+    if not small and max(cost.seconds for cost in costs.values()) < _SLOW_LOOKUP * float_seconds:
         costs = {recipe: cost for recipe, cost in costs.items() if not recipe.kernel.unfolds_tables}
     return LayerCosts(
         losses.probed, losses.loss, costs, unchanged(prepared), prepared.pinned.get(layer.name, "")

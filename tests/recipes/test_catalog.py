@@ -36,6 +36,11 @@ def uneven_product():
     return net
 
 
+def product_in_blocks():
+    net = Net()
+    return net.output(net.linear(net.input("x", "N", 3, 160), 160, 96), "N", 3, 96)
+
+
 def convolution():
     net = Net()
     return net.output(net.conv(net.input("x", "N", 24, 6, 6), 96, 24, 3, 3), "N", 96, 4, 4)
@@ -56,7 +61,8 @@ def vocabulary():
 def smoothed_models():
     with ExitStack() as stack:
         found, request = [], request_of({})
-        for net in (make() for make in (product, uneven_product, convolution, table, vocabulary, recurrent)):
+        makers = product, uneven_product, product_in_blocks, convolution, table, vocabulary, recurrent
+        for net in (make() for make in makers):
             _, prepared, split = stack.enter_context(open_inputs(net.model(), net.data(256), request, None))
             task = prepare.survey(prepared, split, request.metric, 1)
             statistics = calibrate.calibrate(
@@ -72,8 +78,7 @@ def twin(smoothed, encodings, inputs):
     model.CopyFrom(smoothed.prepared.proto)
     tensors = {t.name: t for t in embed_weights(model, smoothed.prepared.scratch).graph.initializer}
     for encoded in encodings:
-        layer, values = encoded.layer, encoded.weights.restore()
-        values = values if encoded.factors is None else values / encoded.factors[:, None]
+        layer, values = encoded.layer, encoded.restore()
         tensors[layer.weight].CopyFrom(numpy_helper.from_array(layer.from_matrix(values), layer.weight))
         if encoded.shift is not None:
             bias = tensors[layer.sites[0].bias]
@@ -106,7 +111,7 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         assert relative(found, twin(smoothed, encodings, inputs)) < (0.05 if recipe.integer else 1e-5)
         if isinstance(kernel, MatMulKernel) and kernel.batch_invariant:
             factors = 1 if encodings[0].factors is None else encodings[0].factors
-            even = inputs["x"].reshape(-1, 150) / factors
+            even = inputs["x"].reshape(-1, layers[0].rows) / factors
             seen = kernel.rounded(even, smoothed.input_of(layers[0], kernel.smooths)) * factors
             assert relative(found, twin(smoothed, encodings, {"x": seen.reshape(inputs["x"].shape)})) < 5e-4
         shared = made.ByteSize() - sum(map(recipe.nbytes, layers))  # codebooks, biases and the graph
@@ -117,7 +122,8 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         if recipe.integer:
             ran = kernels(made)
             assert kernel.operator in ran
-            assert not ran.keys() & {layers[0].op, "Gather", "Cast"}, "unpacking must fold away at load"
+            assert not ran.keys() & {"Gather", "Cast"}, "unpacking must fold away at load"
+            assert ran[layers[0].op] == kernel.rotates
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,7 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
     ids=str,
 )
 def test_a_storage_estimates_its_error(smoothed_models, recipe):
-    smoothed, inputs = smoothed_models[0]
+    smoothed, inputs = smoothed_models[2 if recipe.kernel.rotates else 0]
     encoder, (layer,) = (
         Encoder(smoothed, TARGETS[0], Cache(smoothed.prepared.scratch)),
         smoothed.prepared.layers,

@@ -69,12 +69,21 @@ def test_small_storage_with_float_compute(recipe, most):
     assert 0 < error(net.model(), result.model, net.data(8)) < most
 
 
-@pytest.mark.parametrize("recipe", ["8bit-token", "5bit-static", "4bit-nbits", "4bit-float"])
+@pytest.mark.parametrize("recipe", ["8bit-token", "5bit-static", "6bit-rotated", "4bit-nbits", "4bit-float"])
 def test_a_tied_embedding_is_stored_once(recipe):
     net, bits = language_model(), int(recipe[0])
     result = replay(net, recipe)
     assert result.model.ByteSize() < net.model().ByteSize() * (bits + 1.6) / 32
     assert error(net.model(), result.model, net.data(8)) < MOST_ERROR[bits]
+
+
+def test_rotation_tames_outliers_that_move_between_channels():
+    net = Net()
+    net.output(net.linear(net.input("x", "N", 512), 512, 64), "N", 64)
+    x = net.random(256, 512)
+    x[np.arange(256), net.rng.integers(0, 512, 256)] *= 60
+    token, rotated = (replay(net, f"8bit-{kernel}", {"x": x}).model for kernel in ("token", "rotated"))
+    assert error(net.model(), rotated, {"x": x}) < 0.5 * error(net.model(), token, {"x": x})
 
 
 @pytest.mark.parametrize("bits", [8, 6, 5, 4, 3, 2])

@@ -34,6 +34,7 @@ KERNELS = (
     matmul.Direct(),
     matmul.Dynamic(),
     matmul.PerToken(),
+    matmul.Rotated(),
     nbits.NBits(),
     conv.StaticConv(),
     lstm.DynamicLstm(),

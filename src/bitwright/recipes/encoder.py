@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,7 @@ from bitwright.scratch import DiskCache
 from bitwright.weights.frequency import frequencies
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid
+from bitwright.weights.rotation import rotate_hessian, rotate_rows
 
 _CACHED_WEIGHTS = 600_000_000  # a byte each
 _COLUMNS, _ESTIMATED = 96, 25_000  # set by hand: enough of a layer to estimate its error from
@@ -27,13 +29,14 @@ _COLUMNS, _ESTIMATED = 96, 25_000  # set by hand: enough of a layer to estimate 
 class Encoder:
     def __init__(self, smoothed: Smoothed, target: Target, cache: Cache) -> None:
         self.smoothed, self.target, self._cache = smoothed, target, cache
-        self._solved: DiskCache[str, tuple[Gptq, Array]] = smoothed.prepared.scratch.cache()
+        self._solved: DiskCache[tuple[str, bool], tuple[Gptq, Array]] = smoothed.prepared.scratch.cache()
         self._locks = {layer.source: threading.Lock() for layer in smoothed.prepared.layers}
-        self._encoded: OrderedDict[tuple[Layer, Storage, Form, bool], Encoded] = OrderedDict()
+        self._encoded: OrderedDict[tuple[Layer, Storage, Form, bool, bool], Encoded] = OrderedDict()
         self._lock = threading.Lock()
 
     def encode(self, layer: Layer, recipe: Recipe) -> Encoded:
-        key = layer, recipe.storage, recipe.kernel.reads, self._factors(layer, recipe) is None
+        kernel = recipe.kernel
+        key = layer, recipe.storage, kernel.reads, self._factors(layer, recipe) is None, kernel.rotates
         with self._lock:
             found = self._encoded.pop(key, None)
         found = found or self._cache.kept(key, partial(self._encode, layer, recipe))
@@ -48,7 +51,10 @@ class Encoder:
         self._encoded.clear()
 
     def weight_errors(self, layer: Layer, recipes: Iterable[Recipe]) -> dict[Recipe, float]:
-        """The squared error that each recipe's storage leaves in the output, from some of the weights."""
+        """The squared error that each recipe's storage leaves in the output, from some of the weights.
+
+        Rotation is taken to change nothing, which spares a second factorization of each Hessian.
+        """
         weights, pivots = self.smoothed.prepared.matrix(layer), self._gptq(layer)[0].pivots
         if layer.kind != "table" and layer.sites:
             weights = weights[:, :: max(layer.columns // _COLUMNS, 1)][:, :_COLUMNS]
@@ -75,8 +81,8 @@ class Encoder:
             errors[recipe] = known[key]
         return errors
 
-    def _gptq(self, layer: Layer) -> tuple[Gptq, Array | None]:
-        """With the mean input, [groups, rows]."""
+    def _gptq(self, layer: Layer, rotated: bool = False) -> tuple[Gptq, Array | None]:
+        """With the mean input, [groups, rows]. A `rotated` one is for weights that are smoothed already."""
         if layer.kind == "table" and layer.rows >= LEAST_ROWS:
             tensors = self.smoothed.statistics.tensors
             ids = [tensors[site.input].rows for site in layer.lookups if site.input in tensors]
@@ -84,13 +90,15 @@ class Encoder:
         if layer.source not in self.smoothed.statistics.sources:
             return Gptq.none(np.ones(layer.rows, np.float32)), None
         with self._locks[layer.source]:
-            if layer.source not in self._solved:
-                self._solved[layer.source] = self._cache.kept(layer.source, partial(self._solve, layer))
-        return self._solved[layer.source]
+            if (key := (layer.source, rotated)) not in self._solved:
+                self._solved[key] = self._cache.kept(key, partial(self._solve, layer, rotated))
+        return self._solved[key]
 
-    def _solve(self, layer: Layer) -> tuple[Gptq, Array]:
+    def _solve(self, layer: Layer, rotated: bool) -> tuple[Gptq, Array]:
         moments = self.smoothed.statistics.moments(layer.source, layer.inputs[0])
-        return Gptq.solve(moments.hessian, int(moments.count), repr(layer.inputs[0])), moments.mean
+        factors = self.smoothed.factors.get(layer.source)
+        hessian = rotate_hessian(moments.hessian, factors) if rotated else moments.hessian
+        return Gptq.solve(hessian, int(moments.count), repr(layer.inputs[0])), moments.mean
 
     def _factors(self, layer: Layer, recipe: Recipe) -> Array | None:
         return self.smoothed.factors.get(layer.source) if recipe.on_grid and recipe.kernel.smooths else None
@@ -120,17 +128,20 @@ class Encoder:
         """
         gptq = self._gptq(layer)[0] if recipe.storage.quantized else Gptq.none(np.empty(0))
         least, factors = recipe.kernel.least_scale(layer, self.smoothed), self._factors(layer, recipe)
-        stored = recipe.storage.encode(self._for_kernel(Matrix(layer, weights, gptq), recipe, factors, least))
+        if rotates := recipe.kernel.rotates:
+            turned = rotate_rows(weights if factors is None else weights * factors[:, None])
+            matrix = self._for_kernel(Matrix(layer, turned, self._gptq(layer, True)[0]), recipe, None, least)
+        else:
+            matrix = self._for_kernel(Matrix(layer, weights, gptq), recipe, factors, least)
+        encoded = Encoded(layer, recipe.storage.encode(matrix), None, factors, rotates)
         biased = len(layer.sites) == 1 and (layer.kind != "matmul" or layer.sites[0].bias)
         if wanted is None or given is None or not biased:
-            return Encoded(layer, stored, factors=factors)
+            return encoded
 
         def output(mean: Array, matrix: Array) -> Array:
             grouped = matrix.reshape(layer.rows, len(mean), -1)
             return np.asarray(np.einsum("gk,kgn->gn", mean, grouped, dtype=np.float64).reshape(-1))
 
         exact = weights if wanted is given else self.smoothed.prepared.matrix(layer)
-        shift = output(wanted, exact) - output(
-            given if factors is None else given / factors, stored.restore()
-        )
-        return Encoded(layer, stored, shift.astype(np.float32), factors)
+        shift = output(wanted, exact) - output(given, encoded.restore())
+        return replace(encoded, shift=shift.astype(np.float32))

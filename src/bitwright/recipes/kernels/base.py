@@ -8,11 +8,12 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, operand
+from bitwright.graph.editor import Editor, Value, operand
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Encoding, Form, Storage
 from bitwright.records import OLDEST_RUNTIME, Array, Layer, Site
 from bitwright.runtime.speeds import Work
+from bitwright.weights.rotation import BLOCK, FACTORS, rotate_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,13 @@ class Encoded:
     """[columns]: the mean output that rounding took away, to be added to the bias."""
     factors: Array | None = None
     """[rows]: what the weights were multiplied by, and their input must be divided by."""
+    rotated: bool = False
+    """Whether they were then rotated, as their input must be."""
+
+    def restore(self) -> Array:
+        """[rows, columns]: what stands in for the float model's weights."""
+        stored = rotate_rows(self.weights.restore()) if self.rotated else self.weights.restore()
+        return stored if self.factors is None else stored / self.factors[:, None]
 
 
 @dataclass(frozen=True)
@@ -37,10 +45,12 @@ class Kernel(ABC):
     domain: ClassVar[str] = ""
     smooths: ClassVar[bool] = True
     """Whether it pays a Mul for smoothing factors that could not be folded, if it reads int8."""
+    rotates: ClassVar[bool] = False
+    """Whether it rotates its input, and so reads rotated weights."""
     batch_invariant: ClassVar[bool] = True
     """Whether a sample's result is the same beside any others."""
     for_decoding: ClassVar[bool] = False
-    """Whether it only pays where weights are read for one token at a time."""
+    """Whether it only pays in language models, which read weights for one token and have wild outliers."""
     unfolds_tables: ClassVar[bool] = False
     """Whether a table is widened at load too, and not row by row."""
     joint: ClassVar[bool] = False
@@ -95,6 +105,17 @@ def corrected_bias(editor: Editor, site: Site, encoded: Encoded) -> Array | None
     return np.asarray(encoded.shift if bias is None else bias + encoded.shift, np.float32)
 
 
+def rotation(editor: Editor, x: Value) -> Value:
+    """The nodes for `weights.rotation.rotate`."""
+
+    def matrix() -> Value:
+        outer, inner = FACTORS
+        return editor.reshape(editor.op("Mul", outer[:, None, :, None], inner[:, None]), BLOCK, BLOCK)
+
+    blocks = editor.op("MatMul", editor.reshape(x, -1, BLOCK), editor.once("hadamard", matrix))
+    return editor.reshape_to(blocks, editor.op("Shape", x))
+
+
 def write_lookups(editor: Editor, encoded: Encoded) -> None:
     """Read an embedding from the one stored copy. A tied MatMul holds its rows as columns."""
     weights, factors = encoded.weights, encoded.factors
@@ -102,4 +123,5 @@ def write_lookups(editor: Editor, encoded: Encoded) -> None:
     for _, node in present(editor, encoded.layer.lookups):
         if (rows := read(editor, operand(node, 1))) is not None:
             editor.rename_like(rows, node)
+            rows = rotation(editor, rows) if encoded.rotated else rows
             editor.replace(node.outputs[0], rows if factors is None else editor.op("Div", rows, factors))

@@ -9,13 +9,14 @@ import numpy as np
 from bitwright.calibration.activations import row_weights
 from bitwright.calibration.static import Activation, covering
 from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
-from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
+from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, rotation, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, IntegerEncoding, Storage
 from bitwright.records import Array, Layer
-from bitwright.runtime.speeds import Work
+from bitwright.runtime.speeds import Work, total
 from bitwright.tensor.params import QuantizationParams
 from bitwright.tensor.qtensor import NdArrayQTensor
+from bitwright.weights.rotation import BLOCK, rotate
 
 Quantized = tuple[Value, Value, Value, Value | None]
 """Codes, their scale and zero point, and what to multiply each row of the result by."""
@@ -170,3 +171,22 @@ class PerToken(Static):
         scale, zero = editor.constant(np.float32(1 / 127)), editor.constant(np.uint8(128))
         unit = editor.op("Mul", x, editor.op("Reciprocal", peak))
         return editor.op("QuantizeLinear", unit, scale, zero), scale, zero, peak
+
+
+class Rotated(PerToken):
+    name, rotates, for_decoding = "rotated", True, True
+    reason = "rotating its input spreads the outliers, which loses {gain} less than a fixed range"
+
+    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
+        return super().takes(layer, smoothed) and layer.rows % BLOCK == 0
+
+    def input_work(self, layer: Layer, smoothed: Smoothed, values: float) -> Work:
+        return total(
+            [super().input_work(layer, smoothed, values), {"batched product": BLOCK * values, "call": 4}]
+        )
+
+    def rounded(self, x: Array, seen: Activation) -> Array:
+        return rotate(super().rounded(rotate(x), seen))
+
+    def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
+        return super().quantize(editor, rotation(editor, x), seen)

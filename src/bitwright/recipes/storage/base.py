@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -94,10 +94,7 @@ def scaled_rows(editor: Editor, codes: Value, scale: Value, indices: Value) -> V
 
 def shaped_like(editor: Editor, rows: Value, indices: Value, columns: int) -> Value:
     """From [count, columns] to what Gather gives for these indices."""
-    # Reshape reads a 0 as "copy this axis", unless it is told otherwise, which opset 13 cannot do.
-    zero: dict[str, Any] = {"allowzero": 1} if editor.opset >= 14 else {}
-    shape = editor.op("Concat", editor.op("Shape", indices), ints(columns), axis=0)
-    return editor.op("Reshape", rows, shape, **zero)
+    return editor.reshape_to(rows, editor.op("Concat", editor.op("Shape", indices), ints(columns), axis=0))
 
 
 def in_layout(editor: Editor, layer: Layer, matrix: Value) -> Value:

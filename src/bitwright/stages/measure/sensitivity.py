@@ -46,12 +46,17 @@ class _Errors:
     """The recipe whose weights are probed: of 4 bits, if those are offered."""
 
 
+def _probeable(menu: Sequence[Recipe]) -> list[Recipe]:
+    """Rotated weights would each cost a factorization, for a loss that is small and well estimated."""
+    return [recipe for recipe in menu if recipe.on_grid and recipe.bits == 8 and not recipe.kernel.rotates]
+
+
 def _errors(layer: Layer, menu: Sequence[Recipe], encoder: Encoder) -> _Errors:
     by_kernel = {
         kernel: kernel.activation_error(layer, encoder.smoothed) for kernel in {r.kernel for r in menu}
     }
     by_weights = encoder.weight_errors(layer, [*menu, _WIDE])
-    integer = [recipe for recipe in menu if recipe.on_grid and recipe.bits == 8] or [_WIDE]
+    integer = _probeable(menu) or [_WIDE]
     probed = integer[
         -1 if by_kernel[integer[0].kernel] > _FASTEST_WITHIN * by_kernel[integer[-1].kernel] else 0
     ]
@@ -63,8 +68,8 @@ def _disturbed(layers: Mapping[Layer, _Errors], encoder: Encoder) -> Change:
     """Float compute on rounded weights. Several layers' errors are turned down, to be as loud as one's."""
 
     def weights(layer: Layer) -> Array:
-        exact, encoded = encoder.smoothed.prepared.matrix(layer), encoder.encode(layer, layers[layer].stored)
-        rounded = encoded.weights.restore() / (1 if encoded.factors is None else encoded.factors[:, None])
+        exact = encoder.smoothed.prepared.matrix(layer)
+        rounded = encoder.encode(layer, layers[layer].stored).restore()
         loud = exact + (rounded - exact) / np.float32(len(layers) ** 0.5)
         return layer.from_matrix(loud).astype(f"f{layer.itemsize}", copy=False)
 
@@ -170,7 +175,7 @@ def measure_losses(
         run = {errors.probed: (reach := on_kernel(errors.probed))}
         # Clipping is missed by the estimates from calibration's samples, and says nothing of other kernels.
         if errors.stored.bits < 8 and reach.cut == stored.cut and reach.size > _CLIPS * stored.size:
-            run |= {r: on_kernel(r) for r in menus[layer.name] if r.on_grid and r.bits == 8 and r not in run}
+            run |= {r: on_kernel(r) for r in _probeable(menus[layer.name]) if r not in run}
         return errors, stored, run
 
     def gain(start: int) -> list[Reach]:

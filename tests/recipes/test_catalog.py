@@ -38,7 +38,7 @@ def uneven_product():
 
 def product_in_blocks():
     net = Net()
-    return net.output(net.linear(net.input("x", "N", 3, 160), 160, 96), "N", 3, 96)
+    return net.output(net.linear(net.input("x", "N", 24, 160), 160, 200), "N", 24, 200)
 
 
 def convolution():

@@ -77,7 +77,10 @@ class Recipe:
             or (layer.kind == "table" and not self.kernel.unfolds_tables)
         ):
             return int(stored * (1.1 if self == FLOAT and layer.kind != "table" else 2))
-        return stored + layer.size * (1 + self.storage.unpacks if self.on_grid else 3 * layer.itemsize // 2)
+        if self.on_grid:
+            return stored + layer.size * (1 + self.storage.unpacks)
+        # A tied embedding is widened, scaled and turned twice in one pass of folding, which keeps all four.
+        return stored + int(layer.size * layer.itemsize * (4 if layer.lookups and layer.sites else 1.5))
 
     def __str__(self) -> str:
         return self.storage.recipe_name(self.kernel.name)

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from bitwright.weights.rotation import rotate_hessian, rotate_rows
 
 _CACHED_WEIGHTS = 600_000_000  # a byte each
 _COLUMNS, _ESTIMATED = 96, 25_000  # set by hand: enough of a layer to estimate its error from
+_Form = tuple[Storage, Form, bool, bool]
+"""What tells one encoding of a layer from another: with whether it is unsmoothed, and rotated."""
 
 
 class Encoder:
@@ -31,12 +33,11 @@ class Encoder:
         self.smoothed, self.target, self._cache = smoothed, target, cache
         self._solved: DiskCache[tuple[str, bool], tuple[Gptq, Array]] = smoothed.prepared.scratch.cache()
         self._locks = {layer.source: threading.Lock() for layer in smoothed.prepared.layers}
-        self._encoded: OrderedDict[tuple[Layer, Storage, Form, bool, bool], Encoded] = OrderedDict()
+        self._encoded: OrderedDict[tuple[Layer, _Form], Encoded] = OrderedDict()
         self._lock = threading.Lock()
 
     def encode(self, layer: Layer, recipe: Recipe) -> Encoded:
-        kernel = recipe.kernel
-        key = layer, recipe.storage, kernel.reads, self._factors(layer, recipe) is None, kernel.rotates
+        key = layer, self._form(layer, recipe)
         with self._lock:
             found = self._encoded.pop(key, None)
         found = found or self._cache.kept(key, partial(self._encode, layer, recipe))
@@ -51,14 +52,36 @@ class Encoder:
         self._encoded.clear()
 
     def weight_errors(self, layer: Layer, recipes: Iterable[Recipe]) -> dict[Recipe, float]:
-        """The squared error that each recipe's storage leaves in the output, from some of the weights.
+        """The squared error that each recipe's storage leaves in the output, from some of the weights."""
+        sample, errors = cache(partial(self._sample, layer)), {}
+        known = {(unchanged(self.smoothed.prepared).storage, Form.FLOATS, True, False): 0.0}
+        for recipe in recipes:
+            if (key := self._form(layer, recipe)) not in known:
+                some, factors = sample(recipe.kernel.rotates)
+                factors = None if self._factors(layer, recipe) is None else factors
+                known[key] = recipe.storage.error(self._for_kernel(some, recipe, factors, 0.0))
+            errors[recipe] = known[key]
+        return errors
 
-        Rotation is taken to change nothing, which spares a second factorization of each Hessian.
-        """
-        weights, pivots = self.smoothed.prepared.matrix(layer), self._gptq(layer)[0].pivots
+    def _form(self, layer: Layer, recipe: Recipe) -> _Form:
+        kernel = recipe.kernel
+        return recipe.storage, kernel.reads, self._factors(layer, recipe) is None, kernel.rotates
+
+    def _matrix(self, layer: Layer, weights: Array, rotated: bool) -> tuple[Matrix, Array | None]:
+        """With the smoothing factors that are still to be applied. Rotation comes after them."""
+        factors, gptq = self.smoothed.factors.get(layer.source), self._gptq(layer, rotated)[0]
+        if not rotated:
+            return Matrix(layer, weights, gptq), factors
+        return Matrix(
+            layer, rotate_rows(weights if factors is None else weights * factors[:, None]), gptq
+        ), None
+
+    def _sample(self, layer: Layer, rotated: bool) -> tuple[Matrix, Array | None]:
+        weights = self.smoothed.prepared.matrix(layer)
         if layer.kind != "table" and layer.sites:
             weights = weights[:, :: max(layer.columns // _COLUMNS, 1)][:, :_COLUMNS]
-        factors = self.smoothed.factors.get(layer.source)
+        matrix, factors = self._matrix(layer, weights, rotated)
+        weights, pivots = matrix.values, matrix.gptq.pivots
         power = np.einsum("ij,ij->i", weights, weights, dtype=np.float64) + 1e-100
         power = np.ones_like(power) if layer.kind == "table" else power  # its rows go by frequency alone
         # One row stands for each run of rows that matter about alike.
@@ -68,18 +91,7 @@ class Encoder:
         )
         rows, stands_for = order[starts], np.add.reduceat((pivots * power)[order], starts)
         some = Matrix(layer, np.ascontiguousarray(weights[rows]), Gptq.none(stands_for / power[rows]))
-        factors = None if factors is None else factors[rows]
-        known = {(unchanged(self.smoothed.prepared).storage, Form.FLOATS, True): 0.0}
-        errors = {}
-        for recipe in recipes:
-            if (
-                key := (recipe.storage, recipe.kernel.reads, self._factors(layer, recipe) is None)
-            ) not in known:
-                known[key] = recipe.storage.error(
-                    self._for_kernel(some, recipe, None if key[2] else factors, 0.0)
-                )
-            errors[recipe] = known[key]
-        return errors
+        return some, None if factors is None else factors[rows]
 
     def _gptq(self, layer: Layer, rotated: bool = False) -> tuple[Gptq, Array | None]:
         """With the mean input, [groups, rows]. A `rotated` one is for weights that are smoothed already."""
@@ -129,8 +141,7 @@ class Encoder:
         gptq = self._gptq(layer)[0] if recipe.storage.quantized else Gptq.none(np.empty(0))
         least, factors = recipe.kernel.least_scale(layer, self.smoothed), self._factors(layer, recipe)
         if rotates := recipe.kernel.rotates:
-            turned = rotate_rows(weights if factors is None else weights * factors[:, None])
-            matrix = self._for_kernel(Matrix(layer, turned, self._gptq(layer, True)[0]), recipe, None, least)
+            matrix = self._for_kernel(self._matrix(layer, weights, rotates)[0], recipe, None, least)
         else:
             matrix = self._for_kernel(Matrix(layer, weights, gptq), recipe, factors, least)
         encoded = Encoded(layer, recipe.storage.encode(matrix), None, factors, rotates)

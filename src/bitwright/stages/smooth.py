@@ -24,6 +24,7 @@ from bitwright.weights.smoothing import Consumer, choose_factors
 
 # Set by hand: by how much factors must cut the estimated error, if they are free and if they cost a Mul.
 _WORTH_FOLDING, _WORTH_A_MUL = 1.1, 2.0
+_WIDE = 8192  # outputs, beside whose products a Mul is as good as free
 
 
 def smooth(prepared: Prepared, statistics: Statistics, task: Task, cache: Cache) -> Smoothed:
@@ -103,9 +104,12 @@ def _explicit_factors(prepared: Prepared, statistics: Statistics, grouped: set[s
     for layer in prepared.layers:
         if layer.kind == "matmul" and grouped.isdisjoint(layer.inputs):
             sharing.setdefault(layer.source, []).append(layer)
-    found = in_parallel(
-        lambda x: _factors(prepared, statistics, x, x[0].inputs, _WORTH_A_MUL), sharing.values()
-    )
+
+    def choose(layers: Sequence[Layer]) -> Array | None:
+        worth = _WORTH_FOLDING if sum(layer.columns for layer in layers) > _WIDE else _WORTH_A_MUL
+        return _factors(prepared, statistics, layers, layers[0].inputs, worth)
+
+    found = in_parallel(choose, sharing.values())
     return {source: factors for source, factors in zip(sharing, found, strict=True) if factors is not None}
 
 

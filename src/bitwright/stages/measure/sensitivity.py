@@ -47,7 +47,7 @@ class _Errors:
 
 
 def _probeable(menu: Sequence[Recipe]) -> list[Recipe]:
-    """Rotated weights would each cost a factorization, for a loss that is small and well estimated."""
+    """A rotated input loses little, and its loss is scaled from another kernel's."""
     return [recipe for recipe in menu if recipe.on_grid and recipe.bits == 8 and not recipe.kernel.rotates]
 
 

@@ -15,9 +15,7 @@ from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
 
 # Set by hand, to spend most of a budget and still pass on held-out data.
-_AIM = 0.96
-"""The share of the budget that a plan's drop, plus its standard error, may reach on the search samples."""
-_CLOSE_ENOUGH = 0.85
+_CLOSE_ENOUGH = 0.85  # of the aim
 _RUNGS = (0.2, 0.45, 0.7)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
@@ -49,7 +47,7 @@ def choose(
     if settings.max_size is not None:
         return _within(estimates, builder, settings.max_size, settings.prefer)
     doubt = partial(_bound_margin, held_out) if settings.strict else _standard_error
-    aim = _AIM * config.max_accuracy_drop_percent
+    aim = settings.work.aim * config.max_accuracy_drop_percent
     estimates, bold = _boldest(estimates, builder, aim, doubt, floor, settings)
     preference, shares = (
         estimates.preference(settings.prefer),

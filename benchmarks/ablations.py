@@ -109,7 +109,8 @@ def _attention(g: Graph, width: int, integer: bool) -> str:
 
     heads = g.op("Reshape", "x", [0, 0, width // 64, 64])
     rows, columns = (g.op("Transpose", heads, perm=order) for order in ([0, 2, 1, 3], [0, 2, 3, 1]))
-    return product(g.op("Softmax", product(rows, columns)), rows)
+    scores = g.op("Mul", product(rows, columns), np.float32(1 / 8))  # unscaled, they would give denormals
+    return product(g.op("Softmax", scores), rows)
 
 
 def _residual(g: Graph, width: int, apart: bool) -> str:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 Shares = Mapping[str, float]
 """Each stage's usual part of a job's time, in order, by how the stage's name begins."""
 # Rounded, from the stages' times for the models of benchmarks/models.py.
-_FIRST = {"prepare": 4, "find the close calls": 3, "calibrate": 14, "smooth": 5}
+_FIRST = {"prepare": 3, "find the close calls": 5, "calibrate": 19, "smooth": 3}
 ANALYZE = _FIRST | {
-    "measure sensitivity": 18,
-    "follow errors on": 8,
-    "run the float model": 5,
-    "try plan 1": 5,
+    "measure sensitivity": 24,
+    "follow errors on": 4,
+    "run the float model": 4,
+    "try plan 1": 4,
 }
-_LAST = {"run on held-out data": 8, "verify plan": 8, "time the result": 6}
-QUANTIZE = ANALYZE | {"try plan 2": 8, "try plan 3": 5, "try plan 4": 3} | _LAST
+_LAST = {"run on held-out data": 5, "verify plan": 8, "time the result": 8}
+QUANTIZE = ANALYZE | {"try plan 2": 7, "try plan 3": 4, "try plan 4": 2} | _LAST
 REPLAY = _FIRST | _LAST
 _LEAST_SEEN = 0.1  # of the job, before its pace says anything
 

@@ -7,6 +7,7 @@ BITWRIGHT_NODE_PROJECT may name a folder where the npm packages are installed al
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,14 +59,12 @@ for (const ids of JSON.parse(rows)) {
 }
 console.log(JSON.stringify(found));
 """
-COUNT_NODES = """
+LOG_A_LOAD = """
 import { readFileSync } from 'node:fs';
 import * as ort from 'onnxruntime-web';
-const lines = [], print = console.log;
-console.log = console.error = console.warn = (...words) => lines.push(words.join(' '));
 Object.assign(ort.env, { logLevel: 'verbose' }).wasm.numThreads = 1;
 await ort.InferenceSession.create(readFileSync(process.argv[1]), { logSeverityLevel: 0 });
-print(lines.join(' ').match(/All nodes placed on .*?Number of nodes: (\\d+)/)[1]);
+console.log(true);
 """
 
 
@@ -151,7 +150,9 @@ def test_onnxruntime_web(folder, rows, ours, node):
     assert cosines([np.reshape(each, (-1, ours.shape[1])).mean(0) for each in found], ours).min() > 0.9999
 
 
-def test_onnxruntime_web_leaves_nothing_to_unpack_on_a_call(node, tmp_path, monkeypatch):
+def test_onnxruntime_web_leaves_nothing_to_unpack_on_a_call(node, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(folding, "_LEAST_WEIGHTS", 1)
     onnx.save(model := replay(deep(), "3bit-static").model, path := tmp_path / "model.onnx")
-    assert node(COUNT_NODES, path) == kernels(model).total() < len(model.graph.node) / 3
+    node(LOG_A_LOAD, path)
+    (count,) = re.findall(r"All nodes placed on .*Number of nodes: (\d+)", capfd.readouterr().err)
+    assert int(count) == kernels(model).total() < len(model.graph.node) / 3

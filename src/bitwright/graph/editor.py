@@ -162,8 +162,8 @@ class Editor:
     def cast(self, value: Operand, to: ir.DataType = ir.DataType.FLOAT) -> Value:
         return self.op("Cast", value, to=int(to))
 
-    def reduce(self, kind: str, value: Value, axis: int) -> Value:
-        return self.op(kind, value, ints(axis)) if self.opset >= 18 else self.op(kind, value, axes=[axis])
+    def reduce(self, kind: str, value: Value, *axes: int) -> Value:
+        return self.op(kind, value, ints(*axes)) if self.opset >= 18 else self.op(kind, value, axes=list(axes))
 
     def replace(self, old: Value, new: Value) -> None:
         """Give `new` the uses, name and type of `old`. The two nodes that lead to `new` may read `old`."""

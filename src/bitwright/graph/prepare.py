@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -17,6 +18,7 @@ from bitwright.graph.layers import find_layers
 from bitwright.graph.load import Loaded, tensor_bytes
 from bitwright.graph.names import as_authored, modules_of
 from bitwright.graph.noise import draws_random_numbers, freeze
+from bitwright.graph.products import find_products
 from bitwright.graph.rows import prune_rows
 from bitwright.graph.tensors import read_tensor
 from bitwright.graph.widen import is_half, widen
@@ -47,6 +49,8 @@ class Prepared:
     """The float model that results are judged against: the original, with fixed noise for random draws."""
     pinned: Mapping[str, str]
     """Why layers must stay in float, by their names."""
+    products: tuple[Layer, ...] = ()
+    """Attention's own. Those that a job offers a kernel join the layers."""
 
     @cached_property
     def _tensors(self) -> dict[str, onnx.TensorProto]:
@@ -57,7 +61,7 @@ class Prepared:
 
     def matrix(self, layer: Layer) -> Array:
         """[rows, columns]."""
-        return layer.to_matrix(self.constant(layer.weight))
+        return layer.to_matrix(np.empty(0) if layer.product else self.constant(layer.weight))
 
 
 def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
@@ -76,14 +80,15 @@ def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
     einsums_to_matmuls(editor)
     prune_rows(editor, onnx.shape_inference.infer_shapes(editor.finish(), data_prop=True).graph)
     proto = editor.finish()
-    layers = as_authored(find_layers(Editor(proto, scratch)), modules_of(loaded.proto))
+    editor, modules = Editor(proto, scratch), modules_of(loaded.proto)
+    layers = as_authored(find_layers(editor), modules)
     if not layers:
         raise InputError(
             "The model has no float weights large enough to quantize, so it cannot be made smaller."
         )
     reference = freeze(proto, scratch) if draws_random_numbers(loaded.proto) else loaded.proto
     pinned = {layer.name: layer.pinned for layer in layers if layer.pinned}
-    return Prepared(proto, scratch, layers, half, loaded, reference, pinned)
+    return Prepared(proto, scratch, layers, half, loaded, reference, pinned, find_products(editor, layers, modules))
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:

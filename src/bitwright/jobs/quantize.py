@@ -29,7 +29,7 @@ from bitwright.models.sources import Source
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Explanation, Rung
 from bitwright.recipes.encoder import Encoder
-from bitwright.recipes.plan import Plan, plan_of
+from bitwright.recipes.plan import Plan, plan_of, recipes_for
 from bitwright.records import AnalysisConfig
 from bitwright.report import contents
 from bitwright.stages import build, calibrate, prepare, refit, smooth, verify
@@ -99,9 +99,7 @@ def analyze(
         settings, config = request.settings, request.config_for(task.metric)
         if costs := measure(encoder, calibrated.unseen, task, settings, cache):
             builder = build.builder(encoder, calibrated.unseen, task, settings, cache)
-            explained = explain(
-                estimate(costs, builder, config, settings), prepared.layers, None, settings.prefer
-            )
+            explained = explain(estimate(costs, builder, config, settings), (), None, settings.prefer)
             found = contents.setup(source.name, task, split, calibrated, config, settings)
             found = contents.analysis(
                 found, encoder.smoothed, explained, None, planner := _planner(request, task)
@@ -133,6 +131,8 @@ def _first_stages(
     )
     if world().is_root:
         prepare.study(prepared, split, calibrated.answers, task, request.settings, kept.scores)
+    planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
+    prepared = prepare.with_products(prepared, task, request.settings, planned)
     smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)
     return task, kept.scores, calibrated, Encoder(smoothed, request.target, kept.weights)
 
@@ -145,6 +145,7 @@ def _quantize(
     source: Source, prepared: Prepared, split: Split, request: Request, inputs: tuple[PathLike, ...]
 ) -> Result | None:
     task, cache, calibrated, encoder = _first_stages(prepared, split, request)
+    prepared = replace(prepared, layers=encoder.smoothed.prepared.layers)
     settings, config, planner = request.settings, request.config_for(task.metric), _planner(request, task)
     costs = None if request.plan else measure(encoder, calibrated.unseen, task, settings, cache)
     if not world().is_root:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitwright.graph.prepare import Prepared
-from bitwright.recipes.kernels import conv, floating, lstm, matmul, nbits
+from bitwright.recipes.kernels import attention, conv, floating, lstm, matmul, nbits
 from bitwright.recipes.kernels.base import Kernel
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import Blocks
-from bitwright.recipes.storage.floats import Float16, Float32
+from bitwright.recipes.storage.floats import Float16, Float32, Weightless
 from bitwright.recipes.storage.graded import Graded
 from bitwright.recipes.storage.int8 import Int8
 from bitwright.recipes.storage.packed import Packed
@@ -24,6 +24,7 @@ STORAGES = (
     Blocks(4),
     Blocks(8),
     *map(Graded, (3.25, 2.5, 2.25, 2.1)),
+    Weightless(8),
 )
 # A layer's integer kernels go from the fastest to the finest. Of two with one name, a target takes the first.
 KERNELS = (
@@ -38,6 +39,7 @@ KERNELS = (
     nbits.NBits(),
     conv.StaticConv(),
     lstm.DynamicLstm(),
+    attention.Attention(),
 )
 
 

@@ -2,7 +2,7 @@
 
 from bitwright.records.batch import Array, Batch, Tensors
 from bitwright.records.config import AnalysisConfig, check_number
-from bitwright.records.layer import Layer, Site, Window
+from bitwright.records.layer import Layer, Product, Site, Window
 from bitwright.records.reading import MAX_SIDE, Reading, StatePairs
 from bitwright.records.score import LEAST_FOR_BOUND, Score
 from bitwright.records.settings import OLDEST_RUNTIME, Settings, parse_runtime, parse_size
@@ -16,6 +16,7 @@ __all__ = [
     "Array",
     "Batch",
     "Layer",
+    "Product",
     "Reading",
     "Score",
     "Settings",

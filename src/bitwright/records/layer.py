@@ -8,7 +8,7 @@ import numpy as np
 
 from bitwright.records.batch import Array
 
-Kind = Literal["matmul", "conv", "table", "constant"]
+Kind = Literal["matmul", "conv", "table", "constant", "product"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,17 @@ class Site:
     end: str
     """The output after the bias (MatMul) or the Relu (Conv) that an integer kernel takes in."""
     bias: str | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """A MatMul of two activations."""
+
+    left: str
+    right: str
+    result: str
+    probabilities: bool
+    """Whether the left one is a Softmax's result."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,8 @@ class Layer:
     """Used in a branch or a loop, which the data may seldom reach."""
     aliases: tuple[str, ...] = ()
     """Other names that it answers to. The first is its name in the graph."""
+    product: Product | None = None
+    """What it computes, if it is one of attention's own products and so has no weight."""
 
     @property
     def size(self) -> int:

@@ -122,7 +122,7 @@ def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Rec
         "name": layer.name,
         "node": layer.aliases[0],
         "op": layer.op,
-        "shape": layer.shape,
+        "shape": () if layer.product else layer.shape,
         "bytes_before": layer.size * (2 if prepared.half else layer.itemsize),
         "smoothed": explicit or not smoothed.statistics.factors.keys().isdisjoint(layer.inputs),
         "sensitivity": verdict and verdict.sensitivity,
@@ -176,7 +176,7 @@ def analysis(
 
 def _left_in_float(rows: list[Data], bits: int, nbytes: int) -> list[Data]:
     groups: dict[str, Data] = {}
-    for row in (row for row in rows if row["bits"] >= bits):
+    for row in (row for row in rows if row["bits"] >= bits and row["bytes_before"]):
         group = groups.setdefault(row["reason"], {"reason": row["reason"], "bytes": 0, "layers": []})
         group["bytes"] += row["bytes_after"]
         group["layers"].append(row["name"])

@@ -25,6 +25,8 @@ class Slice:
     """Those of them that no later slice reads."""
 
     def holds(self, layer: Layer) -> bool:
+        if layer.product:
+            return layer.product.result in self.makes()
         return any(tensor.name == layer.weight for tensor in self.proto.graph.initializer)
 
     def makes(self) -> set[str]:

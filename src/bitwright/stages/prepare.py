@@ -1,7 +1,7 @@
 """The first stages: make the model easy to edit, and see what it does with the data."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -22,16 +22,19 @@ from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics import Evidence, Goal, choose_metric
 from bitwright.metrics.task import Shapes, Task, decisions
+from bitwright.recipes.kernels.attention import product_work
 from bitwright.recipes.targets import Target
-from bitwright.records import Batch, Layer, Settings, Signature, Tensors
+from bitwright.records import Batch, Layer, Product, Settings, Signature, Tensors
 from bitwright.runtime.agreement import disagreement
 from bitwright.runtime.driver import Run, run_all, run_in_order
 from bitwright.runtime.session import RunError, Session
+from bitwright.runtime.speeds import processor_class
 from bitwright.scratch import Scratch
 from bitwright.threads import CORES
 
 _EVIDENCE_SAMPLES, _LEAST_EVIDENCE = 32, 4  # set by hand: enough to see the outputs' ranges, and any at all
 _STUDY_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
+_WORTH_INTEGERS = 1.15  # times as fast; set by hand, to be past the cost model's errors
 _LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products
 
 
@@ -51,7 +54,7 @@ def prepare(loaded: Loaded, scratch: Scratch, target: Target, keep_float: Sequen
     kept = {
         layer.name: f"it matches the keep-float pattern {pattern!r}"
         for pattern in keep_float
-        for layer in _matching(prepared.layers, pattern)
+        for layer in _matching(prepared.layers + prepared.products, pattern)
     }
     return replace(prepared, pinned={**prepared.pinned, **kept})
 
@@ -108,6 +111,18 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
             "random (Dropout in training mode?): export it for inference."
         )
     return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1])
+
+
+def with_products(prepared: Prepared, task: Task, settings: Settings, planned: Collection[str]) -> Prepared:
+    """Attention's products join the layers where a plan names them, or an integer kernel is worth a probe."""
+
+    def pays(product: Product) -> bool:
+        seconds = processor_class(settings.tune_for).seconds
+        floating, integer = (seconds(product_work(product, task.shapes, x), settings.threads) for x in (False, True))
+        return _WORTH_INTEGERS * integer < floating
+
+    offered = [x for x in prepared.products if x.name in planned or (x.product and pays(x.product))]
+    return replace(prepared, layers=(*prepared.layers, *offered))
 
 
 def unpadded(prepared: Prepared, split: Split, task: Task) -> Split:
@@ -167,6 +182,7 @@ def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shape
     names = [name for layer in prepared.layers for name in layer.inputs]
     names += [layer.sites[0].end for layer in prepared.layers if layer.kind == "conv"]
     names += [site.input for layer in prepared.layers if layer.kind == "table" for site in layer.lookups]
+    names += [name for x in prepared.products if (p := x.product) for name in (p.left, p.right, p.result)]
     shapes = {name: editor.op("Shape", editor.values[name]) for name in names if name in editor.values}
     editor.graph.outputs.extend(shapes.values())
     session = Session.of(editor.finish(), prepared.scratch, CORES)

@@ -43,7 +43,9 @@ class Floating(Kernel):
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
-        layer, weight = encoded.layer, editor.values[encoded.layer.weight]
+        if (layer := encoded.layer).product:
+            return
+        weight = editor.values[layer.weight]
         for site, node in present(editor, layer.sites if encoded.shift is not None else ()):
             bias = corrected_bias(editor, site, encoded)
             assert bias is not None

@@ -21,6 +21,7 @@ class Form(Enum):
     FLOATS = "float32"
     INTEGERS = "int8, with a scale for each column"
     BLOCKS = "the runtime's packed blocks"
+    ACTIVATIONS = "none: the kernel rounds an activation in their place"
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +144,7 @@ class Storage(ABC):
         }
 
     def takes(self, layer: Layer) -> bool:
-        return True
+        return not (self.quantized and layer.product)
 
     def recipe_name(self, kernel: str) -> str:
         return f"{self.bits:g}bit-{kernel}"

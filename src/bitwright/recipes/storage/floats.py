@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.graph.editor import Editor, Value
-from bitwright.recipes.storage.base import Encoding, Matrix, Storage
+from bitwright.recipes.storage.base import Encoding, Form, Matrix, Storage
 from bitwright.records import Array, Layer
 
 
@@ -36,6 +36,18 @@ class Float32(Storage):
 
     def nbytes(self, layer: Layer) -> int:
         return layer.size * layer.itemsize
+
+    def encode(self, matrix: Matrix) -> Encoding:
+        return _Floats(matrix.values, np.float32(1))
+
+
+class Weightless(Storage):
+    """For a product of two activations."""
+
+    gives, quantized = (Form.ACTIVATIONS,), False
+
+    def nbytes(self, layer: Layer) -> int:
+        return 0
 
     def encode(self, matrix: Matrix) -> Encoding:
         return _Floats(matrix.values, np.float32(1))

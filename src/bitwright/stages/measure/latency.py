@@ -8,8 +8,9 @@ from functools import cached_property
 
 from bitwright.graph.editor import Editor, is_op
 from bitwright.graph.weighted import multiplies
-from bitwright.recipes.catalog import Recipe
+from bitwright.recipes.catalog import FLOAT, Recipe
 from bitwright.recipes.costs import Link
+from bitwright.recipes.kernels.attention import product_work
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Layer
 from bitwright.runtime.speeds import Processor, Work, total
@@ -74,6 +75,8 @@ class Latency:
         return self._seconds(recipe.kernel.input_work(layer, self.smoothed, self._values(*layer.inputs)))
 
     def seconds(self, layer: Layer, recipe: Recipe) -> float:
+        if layer.product:
+            return self._seconds(product_work(layer.product, self.shapes, recipe.integer))
         own = self._seconds(recipe.kernel.work(layer, recipe.storage, self._positions(layer)))
         return own + self._input_seconds(layer, recipe) / self._readers[layer.source]
 
@@ -84,7 +87,8 @@ class Latency:
         ]
         biases = sum(self._positions(layer) * layer.columns for layer in layers)
         work = total(map(node_work, self.nodes))
-        return self._seconds({**work, "pass": max(work.get("pass", 0) - biases, 0)})
+        priced = sum(self.seconds(layer, FLOAT) for layer in self.smoothed.prepared.layers if layer.product)
+        return max(self._seconds({**work, "pass": max(work.get("pass", 0) - biases, 0)}) - priced, 0)
 
     def links(self, menus: Mapping[str, Sequence[Recipe]]) -> Iterator[Link]:
         """Layers that pay for having different kernels."""

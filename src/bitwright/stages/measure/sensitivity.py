@@ -52,6 +52,8 @@ def _probeable(menu: Sequence[Recipe]) -> list[Recipe]:
 
 
 def _errors(layer: Layer, menu: Sequence[Recipe], encoder: Encoder) -> _Errors:
+    if layer.product:
+        return _Errors({menu[-1].kernel: 1.0}, dict.fromkeys(menu, 0.0), menu[-1], menu[-1])
     by_kernel = {
         kernel: kernel.activation_error(layer, encoder.smoothed) for kernel in {r.kernel for r in menu}
     }
@@ -162,7 +164,9 @@ def measure_losses(
         """Errors at 8 bits are spread evenly, so half of the batches will do for them."""
         errors, start = _errors(layer, menus[layer.name], encoder), first[layer]
         stops = [len(slices) if layer.size > _LARGE * total else start + mixed]
-        (stored,) = runner.follow(_disturbed({layer: errors}, encoder), start, stops, 1, count)
+        stored = Reach(len(slices), 0.0)
+        if layer.size:
+            (stored,) = runner.follow(_disturbed({layer: errors}, encoder), start, stops, 1, count)
         if not errors.probed.integer and math.isfinite(stored.size):
             share = errors.by_weights[errors.probed] / (errors.by_weights[errors.stored] or 1)
             return errors, stored, {errors.probed: Reach(stored.cut, stored.size * share)}

@@ -13,11 +13,13 @@ _MOST_VALUES = 48_000_000  # of one Hessian's rows in memory
 
 
 def positions(tensor: Array, axis: int, batch: Batch) -> Array:
-    """[positions, channels], without padding, from a tensor with its channels on `axis`."""
-    if axis == IDS:
-        tensor = tensor[..., None].astype(np.float32)
+    """[images, pixels, channels] or [1, positions, channels], from a tensor with its channels on `axis`."""
     if axis == 1:
-        return np.moveaxis(tensor, 1, -1).reshape(-1, tensor.shape[1])
+        return tensor.reshape(*tensor.shape[:2], -1).swapaxes(1, 2)
+    return _unpadded(tensor[..., None].astype(np.float32) if axis == IDS else tensor, batch)[None]
+
+
+def _unpadded(tensor: Array, batch: Batch) -> Array:
     mask, rows = batch.mask, tensor.reshape(-1, tensor.shape[-1])
     if mask is not None and mask.any():
         if tensor.shape[:-1][:2] == mask.shape:
@@ -62,5 +64,5 @@ def layer_rows(layer: Layer, tensor: Array, batch: Batch, batches: int, rng: np.
     most = -(-wanted // (batches * len(layer.sites)))
     if layer.window:
         return _patches(tensor, layer.window, most, rng)
-    rows = positions(tensor, -1, batch)
+    rows = _unpadded(tensor, batch)
     return np.asarray(rows[drawn(len(rows), most, rng)])

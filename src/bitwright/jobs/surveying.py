@@ -13,5 +13,5 @@ def survey(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Sp
     task = prepare.survey(prepared, split, request.metric, request.settings.batch_size)
     split = prepare.unpadded(prepared, split, task)
     answers = caches(prepared, split, task.metric, request).scores
-    split = prepare.close_calls_last(prepared, split, task, request.settings, answers)
+    task, split = prepare.close_calls_last(prepared, split, task, request.settings, answers)
     return task, split, caches(prepared, split, task.metric, request)

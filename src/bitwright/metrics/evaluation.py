@@ -4,14 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from bitwright.cache import Cache
 from bitwright.events import report, track
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.base import Reference
 from bitwright.metrics.task import Task
-from bitwright.records import Batch, Score
-from bitwright.runtime.driver import Run, run_all
+from bitwright.records import Batch, Score, Tensors
+from bitwright.runtime.driver import Results, Run, run_all
 from bitwright.runtime.session import Session
+
+
+def _answers(prepared: Prepared, task: Task, batches: Sequence[Batch]) -> Results:
+    def known(batch: Batch) -> tuple[Batch, Tensors]:
+        return batch, {name: np.stack([task.answers[at][name] for at in batch.ids]) for name in task.outputs}
+
+    if all(at in task.answers for batch in batches for at in batch.ids):
+        return map(known, batches)
+    return run_all(Session.of(prepared.reference, prepared.scratch), batches, task.state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +38,8 @@ class EvaluationSet:
         cls, prepared: Prepared, task: Task, batches: Sequence[Batch], stage: str, cache: Cache
     ) -> Self:
         def references() -> Mapping[int, Reference]:
-            run, found = Session.of(prepared.reference, prepared.scratch), prepared.scratch.cache()
-            results = track(run_all(run, batches, task.state), stage, len(batches))
-            for index, (batch, outputs) in enumerate(results):
+            found = prepared.scratch.cache()
+            for index, (batch, outputs) in enumerate(track(_answers(prepared, task, batches), stage, len(batches))):
                 found[index] = task.metric.reference(batch, outputs)
             return found
 

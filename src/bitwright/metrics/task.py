@@ -1,7 +1,7 @@
 """The model's task, as a few runs of the float model showed it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bitwright.metrics.panel import Panel
 from bitwright.records import Batch, StatePairs, Tensors
@@ -28,6 +28,8 @@ class Task:
     shapes: Shapes
     """Of the layers' inputs and outputs, for those."""
     decoding: bool
+    answers: Mapping[int, Tensors] = field(default_factory=dict)
+    """The float model's outputs for single samples, by their places in the data, where they are at hand."""
 
     def affordable(self, batches: Sequence[Batch], allowance: float, least: int = 2) -> Sequence[Batch]:
         """As many of the batches as an allowance of work pays for."""

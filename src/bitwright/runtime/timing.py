@@ -33,7 +33,7 @@ def latencies(runs: Sequence[Callable[[], object]], seconds: float = 1.5) -> lis
     """Each run's median time. They are taken in turn, so that a busy moment hits all alike."""
     times: list[list[float]] = []
     begun = time.perf_counter()
-    while len(times) < 6 or (len(times) < 200 and time.perf_counter() - begun < seconds):
+    while len(times) < 4 or (len(times) < 200 and time.perf_counter() - begun < seconds):
         times.append([])
         for run in runs:
             start = time.perf_counter()

@@ -1,5 +1,6 @@
 """The calibration pass: a slice of the model at a time, over a stream of batches."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -91,11 +92,16 @@ class _Sampler:
         return np.random.default_rng([self.seed, zlib.crc32(key.encode()), index])
 
     def sample(self, name: str, tensor: Array, batch: Batch, index: int) -> Sample | None:
-        if not tensor.size or not len(rows := finite(positions(tensor, self.axes[name], batch))):
+        if not tensor.size:
             return None
-        most = -(-sample_rows(rows.shape[1]) // self.batches)
-        sample = rows[drawn(len(rows), most, self._rng(name, index))]
-        return Sample(rows.min(axis=0), rows.max(axis=0), sample, np.array(len(rows)))
+        grid = positions(tensor, self.axes[name], batch)
+        if not np.isfinite(extremes := (grid.min(axis=(0, 1)), grid.max(axis=(0, 1)))).all():
+            if not (grid := finite(grid.reshape(-1, grid.shape[-1]))[None]).size:
+                return None
+            extremes = grid.min(axis=(0, 1)), grid.max(axis=(0, 1))
+        count, most = math.prod(grid.shape[:2]), -(-sample_rows(grid.shape[2]) // self.batches)
+        places = np.divmod(drawn(count, most, self._rng(name, index)), grid.shape[1])
+        return Sample(*extremes, grid[places], np.array(count))
 
     def rows(self, layer: Layer, tensor: Array, batch: Batch, index: int) -> Array:
         return finite(layer_rows(layer, tensor, batch, self.batches, self._rng(layer.source, index)))

@@ -146,20 +146,24 @@ def _answers(prepared: Prepared, batches: Sequence[Batch], task: Task, cache: Ca
     return cache.kept(("answers", len(batches)), run) if batches else []
 
 
-def close_calls_last(prepared: Prepared, split: Split, task: Task, settings: Settings, cache: Cache) -> Split:
+def close_calls_last(prepared: Prepared, split: Split, task: Task, settings: Settings, cache: Cache) -> tuple[Task, Split]:
     """Leaves the search the samples that a plan may decide otherwise. Any will do for the statistics.
 
     A sure classifier has few, and they alone show what a plan loses. Finding them takes a run on all.
     """
     batches, metric = split.calibration, task.metric
     if not metric.studies or task.state or len(batches) * task.work > settings.work.search:
-        return split
+        return task, split
+    answers = {}
     if world().is_root:
         for batch, outputs in zip(batches, _answers(prepared, batches, task, cache), strict=True):
             metric.study(batch, outputs)
+            if all(name in outputs and outputs[name].shape[:1] == (batch.size,) for name in task.outputs):
+                answers |= {at: {n: x[row] for n, x in outputs.items()} for row, at in enumerate(batch.ids)}
     margins = world().broadcast(metric.margins())
     closest = sorted(margins.keys() - split.seen, key=lambda at: (margins[at], at))
-    return replace(split, calibration=split.ending_with(set(closest[: len(margins) // 3])))
+    reordered = split.ending_with(set(closest[: len(margins) // 3]))
+    return replace(task, answers=answers), replace(split, calibration=reordered)
 
 
 def study(

@@ -1,5 +1,6 @@
 """Says why each layer got its recipe, and which other plans there were, from the costs that were weighed."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Cost, Explanation, FrontPoint
 from bitwright.records import Layer
 from bitwright.stages.choose.estimates import Estimates
+from bitwright.threads import in_parallel
 
 _FRONT = (0.03, 0.1, 0.3, 0.6, 1, 2, 5)  # in budgets
 
@@ -33,7 +35,8 @@ def _front(estimates: Estimates, chosen: Choices | None) -> tuple[FrontPoint, ..
     program, budget = estimates.program, estimates.config.max_accuracy_drop_percent or 1
     limits = [estimates.rate.loss(share * budget / 100) for share in _FRONT if program.can_shrink]
     rough = replace(estimates, program=replace(program, gap=0.01))
-    best = (rough.preference(prefer).best(limit) for limit in limits for prefer in ("size", "speed"))
+    asked = itertools.product(limits, map(rough.preference, ("size", "speed")))
+    best = in_parallel(lambda question: question[1].best(question[0]), asked)
     others = {tuple(point.choices.values()): point for point in best if point and point.choices != chosen}
     front = (
         FrontPoint(

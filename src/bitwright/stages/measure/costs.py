@@ -31,6 +31,8 @@ _STEADY_ROWS = 96  # set by hand: enough tokens or pixels to tell the size of an
 # Set by hand, as shares of the layers' time and weights. A table is worth its memory in float only if it is
 # slow to read, or small.
 _SLOW_LOOKUP, _SMALL_TABLE = 0.1, 0.02
+_WIDE_OUTPUT = 256  # classes or features; by hand: the loss of a sample is then a steady mean of many terms
+_COSTLY = 1  # billions of multiply-adds a sample, from which fewer probes are worth having
 _WHOLE_RUNS = 0.02  # the share of the allowance for probes under which each may run on to the model's end
 
 
@@ -106,7 +108,11 @@ def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: 
     allowance = work.probes / 16
     probes = task.affordable(batches, allowance, least=1)
     if allowance >= task.work / 3 or task.state:
-        first, *rest = record_feeds(load, probes[: max(work.probe_samples // task.batch.size, 1)], task.state)
+        values = sum(task.outputs[name].size for name in task.metric.outputs) / task.batch.size
+        wide = values >= _WIDE_OUTPUT and task.metric.name in ("class", "embedding")
+        wide &= task.work / task.batch.size > _COSTLY
+        wanted = work.probe_samples // (4 if wide else 1) // task.batch.size
+        first, *rest = record_feeds(load, probes[: max(wanted, 1)], task.state)
         weights = sum(layer.size for layer in prepared.layers if layer.kind != "table")
         rows = (
             task.work * 1e9 / max(weights, 1) / first.size if first.mask is None else first.mask.sum(1).mean()

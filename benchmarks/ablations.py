@@ -18,16 +18,23 @@ from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
+import numba
 import numpy as np
 import onnx
 from common import print_table
 from scipy.stats import spearmanr
-from synthetic import Graph
+from synthetic import Graph, encoder
 
 import bitwright
+from bitwright.recipes.storage.base import Matrix
+from bitwright.recipes.storage.packed import Packed
+from bitwright.records import Layer
 from bitwright.records.settings import EFFORTS
 from bitwright.runtime.session import Session
 from bitwright.runtime.timing import latencies
+from bitwright.weights.codebook import BLOCK, spiral
+from bitwright.weights.gptq import Gptq
+from bitwright.weights.int8 import Grid
 
 TEXTS = 800
 
@@ -80,6 +87,39 @@ def refit(embedder: Embedder) -> None:
     print_table(("the matrices alone", "MB", "STS-B, % lost", "reviews, % lost"), rows)
 
 
+@numba.njit(fastmath=True)
+def _viterbi(pairs: np.ndarray, book: np.ndarray, step: int) -> float:
+    """The least squared error of a row under a bitshift trellis (QTIP, Tseng et al. 2024), from any start."""
+    states = book.shape[1] >> step
+    best = np.zeros(states, np.float32)
+    for x, y in pairs:
+        errors = (book[0] - x) ** 2 + (book[1] - y) ** 2
+        reached = np.full(states, np.inf, np.float32)
+        for window in range(book.shape[1]):
+            last = window & (states - 1)
+            reached[last] = min(reached[last], best[window >> step] + errors[window])
+        best = reached
+    return best.min()
+
+
+def trellis(embedder: Embedder) -> None:
+    """On 64 rows of a feed-forward matrix, without GPTQ. A gain of 6.02 dB is one bit."""
+    tensors = onnx.load(embedder.model).graph.initializer
+    weights = onnx.numpy_helper.to_array(next(x for x in tensors if list(x.dims) == [384, 1536]))
+    weights = (weights / weights.std(axis=0))[:64]
+    weights, rows = weights / weights.std(axis=1, keepdims=True), []
+    layer = Layer("w", "MatMul", "matmul", "w", weights.shape, (0, 1), weights.shape[1])
+    matrix = Matrix(layer, weights, Gptq.none(np.ones(len(weights))), Grid.around(weights, paired=False))
+    for bits in (2, 3, 4):
+        ours, cells = np.square(Packed(bits).encode(matrix).restore() - weights).sum(), []
+        for window in (10, 12):
+            book = np.ascontiguousarray(np.random.default_rng(0).permutation(spiral(window // 2)).T * 0.8)
+            lost = sum(_viterbi(row.reshape(-1, 2), book, 2 * bits) for row in weights)
+            cells.append(f"{np.log2(ours / lost) / 2 + 4 / BLOCK:.2f}")
+        rows.append([bits, *cells])
+    print_table(("bits", "bits saved by a trellis of 10", "of 12"), rows)
+
+
 def _integer_product(g: Graph, x: str, weights: str | np.ndarray, scales: np.ndarray) -> str:
     codes = g.op("QuantizeLinear", x, np.float32(0.03), np.uint8(128))
     given = codes, weights, np.float32(0.03), scales, np.uint8(128), np.int8(0)
@@ -97,22 +137,6 @@ def _siblings(g: Graph, width: int, joined: bool) -> str:
     return g.op("Sum", *(g.op("Slice", whole, [at], [at + width], [2]) for at in range(0, 3 * width, width)))
 
 
-def _attention(g: Graph, width: int, integer: bool) -> str:
-    """Keys and values get 7 bits, since their products would saturate without VNNI."""
-
-    def product(x: str, y: str) -> str:
-        if not integer:
-            return g.op("MatMul", x, y)
-        return _integer_product(
-            g, x, g.op("QuantizeLinear", y, np.float32(0.08), np.int8(0)), np.float32(0.08)
-        )
-
-    heads = g.op("Reshape", "x", [0, 0, width // 64, 64])
-    rows, columns = (g.op("Transpose", heads, perm=order) for order in ([0, 2, 1, 3], [0, 2, 3, 1]))
-    scores = g.op("Mul", product(rows, columns), np.float32(1 / 8))  # unscaled, they would give denormals
-    return product(g.op("Softmax", scores), rows)
-
-
 def _residual(g: Graph, width: int, apart: bool) -> str:
     return g.norm(g.op("Sum" if apart else "Add", "x", g.op("Neg", "x")), width)
 
@@ -127,23 +151,40 @@ def rewrites(home: Path) -> None:
                 runs.append(partial(Session(path, 1), data))
             yield "{:.2f} to {:.2f}".format(*(1e3 * x for x in latencies(runs)))
 
-    ways = {"Q, K and V as one product": _siblings, "attention in int8": _attention, "Sum for Add": _residual}
+    ways = {"Q, K and V as one product": _siblings, "Sum for Add": _residual}
     rows = [[name, *gains(make)] for name, make in ways.items()]
     print_table(("ms for one block", "8 x 64 x 384", "8 x 64 x 768", "1 x 197 x 768"), rows)
+
+
+def attention(home: Path) -> None:
+    """One block, with its other products in int8."""
+    rows = []
+    for width, tokens in ((384, 64), (768, 197), (384, 1500)):
+        model, data = encoder(1, width, tokens, samples=8)
+        products = [node for node in model.graph.node if node.op_type == "MatMul"]
+        plan, runs = {node.name: "8bit-static" for node in products if node.input[1].startswith("w")}, []
+        for count in range(3):
+            own = {node.name: "8bit-attention" for node in products[3 : 3 + count]}
+            result = bitwright.quantize(model, data, 1000, metric="error", plan=bitwright.Plan(plan | own))
+            onnx.save(result.model, path := home / "block.onnx")
+            runs.append(partial(Session(path, 1), {"x": data["x"][:1]}))
+        rows.append([f"{tokens} x {width}", *(f"{1e3 * x:.2f}" for x in latencies(runs, 4))])
+    print_table(("ms for tokens x width", "attention in float", "scores in int8", "both products"), rows)
 
 
 def main(yardstick: str, *wanted: str) -> None:
     sys.path.insert(0, yardstick)
     warnings.simplefilter("ignore", bitwright.BitwrightWarning)
-    wanted = wanted or ("vocabulary", "refit", "rewrites")
+    wanted = wanted or ("vocabulary", "refit", "trellis", "rewrites", "attention")
     with tempfile.TemporaryDirectory() as home:
-        if sections := [section for section in (vocabulary, refit) if section.__name__ in wanted]:
+        if sections := [section for section in (vocabulary, refit, trellis) if section.__name__ in wanted]:
             subprocess.run([sys.executable, Path(yardstick, "build.py"), "minilm", "distilbert"], check=True)
             embedder = Embedder(importlib.import_module("score"), Path(home))
             for section in sections:
                 section(embedder)
-        if "rewrites" in wanted:
-            rewrites(Path(home))
+        for section in (rewrites, attention):
+            if section.__name__ in wanted:
+                section(Path(home))
 
 
 if __name__ == "__main__":

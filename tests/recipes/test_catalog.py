@@ -18,6 +18,7 @@ from bitwright.jobs.options import request_of
 from bitwright.recipes.catalog import IN_FLOAT, RECIPES
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.matmul import MatMulKernel
+from bitwright.recipes.storage.base import Form
 from bitwright.recipes.targets import TARGETS
 from bitwright.runtime.versions import oldest_runtime
 from bitwright.stages import build, calibrate, prepare, smooth
@@ -92,7 +93,7 @@ def twin(smoothed, encodings, inputs):
         pytest.param(target, recipe, id=f"{target.name}-{type(recipe.kernel).__name__}-{recipe}")
         for target in TARGETS
         for recipe in RECIPES
-        if target.admits(recipe)
+        if target.admits(recipe) and recipe.kernel.reads is not Form.ACTIVATIONS  # see test_attention.py
     ],
 )
 def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):

@@ -163,7 +163,9 @@ class Editor:
         return self.op("Cast", value, to=int(to))
 
     def reduce(self, kind: str, value: Value, *axes: int) -> Value:
-        return self.op(kind, value, ints(*axes)) if self.opset >= 18 else self.op(kind, value, axes=list(axes))
+        return (
+            self.op(kind, value, ints(*axes)) if self.opset >= 18 else self.op(kind, value, axes=list(axes))
+        )
 
     def replace(self, old: Value, new: Value) -> None:
         """Give `new` the uses, name and type of `old`. The two nodes that lead to `new` may read `old`."""

@@ -88,7 +88,9 @@ def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
         )
     reference = freeze(proto, scratch) if draws_random_numbers(loaded.proto) else loaded.proto
     pinned = {layer.name: layer.pinned for layer in layers if layer.pinned}
-    return Prepared(proto, scratch, layers, half, loaded, reference, pinned, find_products(editor, layers, modules))
+    return Prepared(
+        proto, scratch, layers, half, loaded, reference, pinned, find_products(editor, layers, modules)
+    )
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:

@@ -16,7 +16,9 @@ def _nearest(
 ) -> ir.Node | None:
     near = [start]
     for _ in range(_MOST_HOPS):
-        near = list(dict.fromkeys(x for node in near for x in neighbours(node) if x and x.graph is start.graph))
+        near = list(
+            dict.fromkeys(x for node in near for x in neighbours(node) if x and x.graph is start.graph)
+        )
         if found := [node for node in near if is_op(node, "MatMul")]:
             return next((node for node in found if varying.issuperset(node.inputs)), None)
     return None
@@ -47,5 +49,7 @@ def find_products(editor: Editor, layers: Sequence[Layer], modules: Mapping[str,
             if taken.isdisjoint((own, name)):
                 taken.update((own, name))
                 product = Product(left, right, result, role == "context")
-                found[node] = Layer(name, "MatMul", "product", "", (0,), (0,), 1, aliases=(own,), product=product)
+                found[node] = Layer(
+                    name, "MatMul", "product", "", (0,), (0,), 1, aliases=(own,), product=product
+                )
     return tuple(found.values())

@@ -56,7 +56,9 @@ def open_inputs(
                 preflight(source, loaded)
             prepared = prepare(loaded, scratch, request.target, settings.keep_float)
         if request.plan:
-            recipes_for(request.plan, prepared.layers + prepared.products)  # refused now, before the long work
+            recipes_for(
+                request.plan, prepared.layers + prepared.products
+            )  # refused now, before the long work
         names = [spec.name for spec in loaded.signature.inputs]
         saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
         with open_data(source.data, loaded.signature, source.reading, settings.seed, saved) as split:

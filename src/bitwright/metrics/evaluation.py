@@ -39,7 +39,9 @@ class EvaluationSet:
     ) -> Self:
         def references() -> Mapping[int, Reference]:
             found = prepared.scratch.cache()
-            for index, (batch, outputs) in enumerate(track(_answers(prepared, task, batches), stage, len(batches))):
+            for index, (batch, outputs) in enumerate(
+                track(_answers(prepared, task, batches), stage, len(batches))
+            ):
                 found[index] = task.metric.reference(batch, outputs)
             return found
 

@@ -28,6 +28,8 @@ class Task:
     shapes: Shapes
     """Of the layers' inputs and outputs, for those."""
     decoding: bool
+    ample: int | None = None
+    """The batches past which more would add little to the statistics."""
     answers: Mapping[int, Tensors] = field(default_factory=dict)
     """The float model's outputs for single samples, by their places in the data, where they are at hand."""
 

@@ -24,6 +24,7 @@ from bitwright.recipes.plan import Plan
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import AnalysisConfig, Layer, Score, Settings
 from bitwright.runtime.processor import processor
+from bitwright.runtime.speeds import processor_class
 from bitwright.runtime.versions import oldest_runtime
 
 VERSION = 1
@@ -98,6 +99,7 @@ def setup(
         "budget": config.max_accuracy_drop_percent,
         "config": asdict(config),
         "settings": asdict(settings),
+        "cost_model": {"class": settings.tune_for, "source": processor_class(settings.tune_for).source},
     }
 
 
@@ -261,7 +263,8 @@ def disappointments(
     elif _MISJUDGED * faster < estimated and timed.float_seconds > _BRIEF_SECONDS:
         notes.append(
             f"The result is {faster:.2f}x as fast here, where {estimated:.2f}x was estimated for the "
-            f"processor class {settings.tune_for}. The machine may be busy, or of another class (--tune-for)."
+            f"processor class {settings.tune_for} ({processor_class(settings.tune_for).source}). The machine may "
+            "be busy, or of another class (--tune-for)."
         )
     before, after = (side["peak_bytes"] or 0 for side in (timed.float_loading, timed.loading))
     if before and after > before + _PEAK_NOISE:

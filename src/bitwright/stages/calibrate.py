@@ -30,6 +30,7 @@ from bitwright.scratch import DiskCache
 from bitwright.threads import in_parallel
 
 _OBSERVED_SHARE = 2 / 3  # the rest of the calibration set is for probes and trial plans
+_CHEAP_SHARE = 1 / 3  # of the allowance, which is spent even on more than ample data
 Samples = dict[str, Sample | None]
 
 
@@ -45,7 +46,8 @@ def calibrate(
         return _reuse(prepared, split, saved, settings.seed)
     batches = split.calibration
     share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
-    seen = task.affordable(share, settings.work.calibration)
+    allowance, cheap = settings.work.calibration, int(_CHEAP_SHARE * settings.work.calibration / task.work)
+    seen = task.affordable(share, allowance)[: task.ample and max(task.ample, cheap)]
     load = partial(Session.of, prepared.reference, prepared.scratch)
     statistics, answers = cache.kept(
         "statistics", lambda: _collect(prepared, record_feeds(load, seen, task.state), settings.seed), world()

@@ -1,7 +1,7 @@
 """The first stages: make the model easy to edit, and see what it does with the data."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -34,6 +34,7 @@ from bitwright.threads import CORES
 
 _EVIDENCE_SAMPLES, _LEAST_EVIDENCE = 32, 4  # set by hand: enough to see the outputs' ranges, and any at all
 _STUDY_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
+_AMPLE_ROWS, _AMPLE_SAMPLES = 3, 32  # set by hand: for each column of a Hessian, and for the ranges
 _WORTH_INTEGERS = 1.15  # times as fast; set by hand, to be past the cost model's errors
 _LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products
 
@@ -110,7 +111,9 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
             f"{change} before anything was quantized, so no drop can be measured. The model is unstable or "
             "random (Dropout in training mode?): export it for inference."
         )
-    return replace(found, work=_work(prepared, shapes), shapes=run(found.timed)[1])
+    positions = _positions(prepared, shapes)
+    work, ample = _work(prepared, shapes, positions), _ample(prepared, found.batch, positions)
+    return replace(found, work=work, ample=ample, shapes=run(found.timed)[1])
 
 
 def with_products(prepared: Prepared, task: Task, settings: Settings, planned: Collection[str]) -> Prepared:
@@ -118,7 +121,9 @@ def with_products(prepared: Prepared, task: Task, settings: Settings, planned: C
 
     def pays(product: Product) -> bool:
         seconds = processor_class(settings.tune_for).seconds
-        floating, integer = (seconds(product_work(product, task.shapes, x), settings.threads) for x in (False, True))
+        floating, integer = (
+            seconds(product_work(product, task.shapes, x), settings.threads) for x in (False, True)
+        )
         return _WORTH_INTEGERS * integer < floating
 
     offered = [x for x in prepared.products if x.name in planned or (x.product and pays(x.product))]
@@ -146,7 +151,9 @@ def _answers(prepared: Prepared, batches: Sequence[Batch], task: Task, cache: Ca
     return cache.kept(("answers", len(batches)), run) if batches else []
 
 
-def close_calls_last(prepared: Prepared, split: Split, task: Task, settings: Settings, cache: Cache) -> tuple[Task, Split]:
+def close_calls_last(
+    prepared: Prepared, split: Split, task: Task, settings: Settings, cache: Cache
+) -> tuple[Task, Split]:
     """Leaves the search the samples that a plan may decide otherwise. Any will do for the statistics.
 
     A sure classifier has few, and they alone show what a plan loses. Finding them takes a run on all.
@@ -198,9 +205,9 @@ def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shape
     return run
 
 
-def _work(prepared: Prepared, shapes: Shapes) -> float:
-    """Billions of multiply-adds in one run. Layers that are only stored are guessed from the others."""
-    positions = {
+def _positions(prepared: Prepared, shapes: Shapes) -> dict[str, float]:
+    """The rows of input that each layer gets in one run."""
+    return {
         layer.name: sum(
             math.prod(shapes.get(site.end, ())) / layer.columns
             if layer.kind == "conv"
@@ -210,6 +217,20 @@ def _work(prepared: Prepared, shapes: Shapes) -> float:
         for layer in prepared.layers
         if layer.sites
     }
+
+
+def _ample(prepared: Prepared, batch: Batch, positions: Mapping[str, float]) -> int | None:
+    """The batches that give the Hessians of nine tenths of the weights enough rows."""
+    if not (layers := [layer for layer in prepared.layers if positions.get(layer.name)]):
+        return None
+    real = 1 if batch.mask is None else max(batch.mask.mean(), 0.01)
+    needed = [_AMPLE_ROWS * layer.rows / (real * positions[layer.name]) for layer in layers]
+    most = np.quantile(needed, 0.9, weights=[layer.size for layer in layers], method="inverted_cdf")
+    return math.ceil(max(most, _AMPLE_SAMPLES / batch.size))
+
+
+def _work(prepared: Prepared, shapes: Shapes, positions: Mapping[str, float]) -> float:
+    """Billions of multiply-adds in one run. Layers that are only stored are guessed from the others."""
     usual = float(np.median(list(positions.values()))) if positions else 256
     computing = (layer for layer in prepared.layers if layer.kind != "table")
     total = sum(

@@ -15,7 +15,9 @@ from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
 
 # Set by hand, to spend most of a budget and still pass on held-out data.
-_CLOSE_ENOUGH = 0.85  # of the aim
+_TARGET = 0.95  # of the aim
+_NEAR = (0.75, 1.25)
+"""From a trial within these shares of the aim, the last step is short enough to be taken without another."""
 _RUNGS = (0.2, 0.45, 0.7)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
@@ -92,9 +94,14 @@ def _boldest(
         seen.append((point.loss, found := _cautious(trial, estimates, doubt)))
         if found <= aim:
             passed = point
-            slack = point.loss < 0.5 * limit and turn > 1  # something other than the budget stops it
-            if found > _CLOSE_ENOUGH * aim or slack:
-                break
+        if best and _NEAR[0] * aim < found < _NEAR[1] * aim:
+            step = (_TARGET * aim / found) ** (1 / estimates.rate.exponent)
+            estimates, last = _best(estimates, builder, point.loss * step, settings.prefer)
+            return estimates, last or passed or floor
+        if (
+            point is passed and point.loss < 0.5 * limit and turn > 1
+        ):  # something other than the budget stops it
+            break
         if (passed and turn >= settings.work.corrections) or (point is floor and not passed):
             break
         limit = _next_limit(seen, aim, 1 / estimates.rate.exponent, limit)
@@ -147,7 +154,7 @@ def _cautious(trial: Trial, estimates: Estimates, doubt: Doubt) -> float:
 
 def _next_limit(seen: list[tuple[float, float]], aim: float, exponent: float, limit: float) -> float:
     """From the trials' estimated losses and real drops: interpolate if they bracket the aim, else scale."""
-    target = (1 + _CLOSE_ENOUGH) / 2 * aim
+    target = _TARGET * aim
     low = max(((loss, drop) for loss, drop in seen if drop <= aim), default=None)
     high = min(((loss, drop) for loss, drop in seen if drop > aim), default=None)
     if low and high and min(low) > 0 and low[0] < high[0]:

@@ -73,7 +73,9 @@ class Program:
 
     @property
     def can_shrink(self) -> bool:
-        return any(recipes[1:] and self._totals(name, recipes[0]).nbytes for name, recipes in self.allowed.items())
+        return any(
+            recipes[1:] and self._totals(name, recipes[0]).nbytes for name, recipes in self.allowed.items()
+        )
 
     @cached_property
     def options(self) -> list[tuple[str, Recipe]]:

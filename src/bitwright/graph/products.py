@@ -35,8 +35,8 @@ def _after(node: ir.Node) -> Iterable[ir.Node]:
 def find_products(editor: Editor, layers: Sequence[Layer], modules: Mapping[str, str]) -> tuple[Layer, ...]:
     """Each as a layer without weights, named after its module if that is known."""
     varying = set(editor.graph.inputs)
-    for node in editor.graph:
-        varying.update(() if varying.isdisjoint(node.inputs) else node.outputs)
+    for each in editor.graph:
+        varying.update(() if varying.isdisjoint(each.inputs) else each.outputs)
     taken, found = {name for layer in layers for name in (layer.name, *layer.aliases)}, dict[ir.Node, Layer]()
     for softmax in (node for node in editor.graph if is_op(node, "Softmax")):
         pair = _nearest(softmax, _before, varying), _nearest(softmax, _after, varying)

@@ -114,6 +114,7 @@ class Rung:
     choices: Choices
     nbytes: float = 0.0
     seconds: float = 0.0
+    drop: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,22 +34,26 @@ class Encoder:
         self._solved: DiskCache[tuple[str, bool], tuple[Gptq, Array]] = smoothed.prepared.scratch.cache()
         self._locks = {layer.source: threading.Lock() for layer in smoothed.prepared.layers}
         self._encoded: OrderedDict[tuple[Layer, _Form], Encoded] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock, self._held = threading.Lock(), 0
 
     def encode(self, layer: Layer, recipe: Recipe) -> Encoded:
         key = layer, self._form(layer, recipe)
         with self._lock:
-            found = self._encoded.pop(key, None)
-        found = found or self._cache.kept(key, partial(self._encode, layer, recipe))
+            if found := self._encoded.get(key):
+                self._encoded.move_to_end(key)
+                return found
+        found = self._cache.kept(key, partial(self._encode, layer, recipe))
         with self._lock:
+            self._held += layer.size * (key not in self._encoded)
             self._encoded[key] = found
-            while sum(kept.size for kept, *_ in self._encoded) > max(_CACHED_WEIGHTS, layer.size):
-                self._encoded.popitem(last=False)
+            while self._held > max(_CACHED_WEIGHTS, layer.size):
+                self._held -= self._encoded.popitem(last=False)[1].layer.size
         return found
 
     def clear(self) -> None:
         """Free the encoded weights."""
         self._encoded.clear()
+        self._held = 0
 
     def weight_errors(self, layer: Layer, recipes: Iterable[Recipe]) -> dict[Recipe, float]:
         """The squared error that each recipe's storage leaves in the output, from some of the weights."""

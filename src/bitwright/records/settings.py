@@ -22,15 +22,17 @@ class Effort:
     corrections: int
     aim: float
     """The share of the budget that a plan's drop, plus its standard error, may reach in the search."""
+    trust: float
+    """From a trial within this factor of the aim, the last step is taken without another."""
     refit: float = 0
 
 
 # Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
 # `quick` has few samples and trials to catch a bold plan with, so it keeps further from the budget.
 EFFORTS = {
-    "quick": Effort(300, 500, 280, 600, 16, 2, 0.65),
-    "normal": Effort(1500, 5000, 1400, 3000, 32, 3, 0.96),
-    "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 0.96, 1500),
+    "quick": Effort(140, 500, 140, 300, 16, 2, 0.85, 2.5),
+    "normal": Effort(1500, 5000, 1400, 3000, 32, 3, 0.96, 1.3),
+    "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 0.96, 1.1, 1500),
 }
 CHOICES = {
     "prefer": ("balanced", "size", "speed"),

@@ -9,7 +9,7 @@ import onnx
 
 from bitwright.graph import protos
 from bitwright.graph.weighted import LOOKUPS, Weighted, multiplies
-from bitwright.runtime.session import Session, options
+from bitwright.runtime.session import Session, brief
 from bitwright.runtime.versions import NBITS_INT8_COMPUTE
 from bitwright.scratch import Scratch
 
@@ -42,12 +42,11 @@ def _kernel(node: onnx.NodeProto) -> Kernel:
 
 def optimized(model: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
     """The graph, without its weights, that the runtime makes of a model on this processor by default."""
-    path, chosen = scratch.new_path(".onnx"), options(1)
+    path, chosen = scratch.new_path(".onnx"), brief(1)
     chosen.optimized_model_filepath = str(path)
     chosen.add_session_config_entry(
         "session.optimized_model_external_initializers_file_name", f"{path.name}.data"
     )
-    chosen.add_session_config_entry("session.disable_prepacking", "1")
     Session.of(model, scratch, chosen=chosen)
     return onnx.load(path, load_external_data=False)
 

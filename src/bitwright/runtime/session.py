@@ -30,11 +30,17 @@ def options(threads: int) -> ort.SessionOptions:
     return chosen
 
 
+def brief(threads: int = CORES) -> ort.SessionOptions:
+    """Options for a few runs. Unpacked, weights are mapped and not read, and sessions share them."""
+    chosen = options(threads)
+    chosen.add_session_config_entry("session.disable_prepacking", "1")
+    return chosen
+
+
 def unoptimized(threads: int) -> ort.SessionOptions:
     """Options to run a graph as its file spells it out."""
-    chosen = options(threads)
+    chosen = brief(threads)
     chosen.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    chosen.add_session_config_entry("session.disable_prepacking", "1")
     return chosen
 
 

@@ -27,10 +27,9 @@ from bitwright.recipes.targets import Target
 from bitwright.records import Batch, Layer, Product, Settings, Signature, Tensors
 from bitwright.runtime.agreement import disagreement
 from bitwright.runtime.driver import Run, run_all, run_in_order
-from bitwright.runtime.session import RunError, Session
+from bitwright.runtime.session import RunError, Session, brief
 from bitwright.runtime.speeds import processor_class
 from bitwright.scratch import Scratch
-from bitwright.threads import CORES
 
 _EVIDENCE_SAMPLES, _LEAST_EVIDENCE = 32, 4  # set by hand: enough to see the outputs' ranges, and any at all
 _STUDY_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
@@ -102,7 +101,7 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
     """Also checks that the prepared model still computes the same, and counts its work."""
     scratch, signature = prepared.scratch, prepared.original.signature
     found = try_out(
-        Session.of(prepared.reference, scratch, CORES), signature, split, goal, batch_size, scratch
+        Session.of(prepared.reference, scratch, chosen=brief()), signature, split, goal, batch_size, scratch
     )
     run = _with_shapes(prepared)
     outputs, shapes = run(found.batch.inputs)
@@ -136,7 +135,7 @@ def unpadded(prepared: Prepared, split: Split, task: Task) -> Split:
     if not task.metric.readings or (short := trim(task.batch)) is task.batch:  # a user's metric may need it
         return split
     with suppress(RunError):
-        found = Session.of(prepared.reference, prepared.scratch, CORES)(short.inputs)
+        found = Session.of(prepared.reference, prepared.scratch, chosen=brief())(short.inputs)
         wanted = {name: task.outputs[name][tuple(map(slice, x.shape))] for name, x in found.items()}
         if not disagreement(wanted, found, prepared.half):
             return split.calibrating_on(trim)
@@ -161,7 +160,7 @@ def close_calls_last(
     batches, metric = split.calibration, task.metric
     if not metric.studies or task.state or len(batches) * task.work > settings.work.search:
         return task, split
-    answers = {}
+    answers = dict[int, Tensors]()
     if world().is_root:
         for batch, outputs in zip(batches, _answers(prepared, batches, task, cache), strict=True):
             metric.study(batch, outputs)
@@ -196,7 +195,7 @@ def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shape
     names += [name for x in prepared.products if (p := x.product) for name in (p.left, p.right, p.result)]
     shapes = {name: editor.op("Shape", editor.values[name]) for name in names if name in editor.values}
     editor.graph.outputs.extend(shapes.values())
-    session = Session.of(editor.finish(), prepared.scratch, CORES)
+    session = Session.of(editor.finish(), prepared.scratch, chosen=brief())
 
     def run(inputs: Tensors) -> tuple[Tensors, Shapes]:
         outputs = session(inputs)

@@ -18,8 +18,8 @@ from bitwright.metrics.task import Task
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Array, Layer
 from bitwright.runtime.agreement import disagreement
-from bitwright.runtime.session import Session
-from bitwright.threads import CORES, in_parallel
+from bitwright.runtime.session import Session, brief
+from bitwright.threads import in_parallel
 from bitwright.weights.smoothing import Consumer, choose_factors
 
 # Set by hand: by how much factors must cut the estimated error, if they are free and if they cost a Mul.
@@ -31,7 +31,9 @@ def smooth(prepared: Prepared, statistics: Statistics, task: Task, cache: Cache)
     with step("smooth"):
         folded, scaled, grouped = _fold_all(prepared, statistics, cache)
         factors = cache.kept("factors", partial(_explicit_factors, folded, scaled, grouped))
-        outputs = Session.of(freeze(folded.proto, folded.scratch), folded.scratch, CORES)(task.batch.inputs)
+        outputs = Session.of(freeze(folded.proto, folded.scratch), folded.scratch, chosen=brief())(
+            task.batch.inputs
+        )
         if change := disagreement(task.outputs, outputs, prepared.half):  # it only looked foldable
             fall_back(__name__, f"{change} when smoothing was folded into the weights, so it is not folded.")
             folded, scaled = prepared, statistics

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -101,9 +102,8 @@ def verify(
     else:
         passed = list(itertools.islice(filter(passes, range(last, -1, -1)), 1))
         if passed:
-            bold = scored[passed[0]]
-            reach = ladder[passed[0]].nbytes * (_NEARLY_AS_SMALL if bold.score.upper > metric.budget else 1)
-            rivals = (at for at in range(passed[0]) if ladder[at].nbytes <= _MISWEIGHED * reach)
+            bold, excess = ladder[passed[0]], scored[passed[0]].score.upper / (metric.budget or math.inf)
+            rivals = (at for at in range(passed[0]) if _may_be_chosen(ladder[at], bold, excess))
             passed = [*filter(passes, rivals), *passed]
     places = sorted(scored)
     rungs = tuple(scored[at] for at in places)
@@ -119,6 +119,12 @@ def verify(
         raise NonePassedError(message, chosen.nbytes, rungs)
     seconds = {places.index(passed[at]): ladder[passed[at]].seconds for at in compared}
     return Verified(rungs, chosen, paths[passed[best]], seconds, _reach(held_out, split, settings))
+
+
+def _may_be_chosen(safer: Rung, bold: Rung, excess: float) -> bool:
+    """`excess` is the bold one's bound over the budget. A bound falls about as the root of its drop."""
+    surer = excess > 1 and excess**2 * safer.drop <= bold.drop
+    return safer.nbytes <= _MISWEIGHED * bold.nbytes * (_NEARLY_AS_SMALL if surer else 1)
 
 
 def _rare_set(

@@ -35,9 +35,9 @@ def _unit(editor: Editor, x: Value, *axes: int) -> tuple[Value, Value]:
 def _scaled(editor: Editor, result: Value) -> tuple[Value, float]:
     """The value after a constant factor, which the kernel can apply for nothing, and that factor."""
     node = sole_user(result)
-    if node and is_op(node, "Mul", "Div") and constant_shape(operand(node, 1)) == ():
-        if factor := float(editor.array(operand(node, 1))):
-            return node.outputs[0], factor if is_op(node, "Mul") else 1 / factor
+    scales = node and is_op(node, "Mul", "Div") and constant_shape(operand(node, 1)) == ()
+    if node and scales and (factor := float(editor.array(operand(node, 1)))):
+        return node.outputs[0], factor if is_op(node, "Mul") else 1 / factor
     return result, 1.0
 
 

@@ -45,13 +45,12 @@ class MatMulKernel(Kernel):
 
     def activation_error(self, layer: Layer, smoothed: Smoothed) -> float:
         """Round the sampled input, and let the weights carry each channel's error on."""
-        rows, weights = smoothed.statistics.sample(layer.inputs).rows, smoothed.prepared.matrix(layer)
+        rows = smoothed.statistics.sample(layer.inputs).rows
         factors = smoothed.factors.get(layer.source, 1) if self.reads is Form.INTEGERS and self.smooths else 1
         error = (
             self.rounded(rows / factors, smoothed.input_of(layer, self.smooths)) - rows / factors
         ) * factors
-        by_channel = np.einsum("kn,kn->k", weights, weights, dtype=np.float64)
-        return float(row_weights(rows) ** 2 @ np.square(error, dtype=np.float64) @ by_channel)
+        return float(row_weights(rows) ** 2 @ np.square(error, dtype=np.float64) @ smoothed.row_powers(layer))
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers

@@ -16,8 +16,6 @@ from bitwright.stages.choose.program import Point, Totals
 
 # Set by hand, to spend most of a budget and still pass on held-out data.
 _TARGET = 0.95  # of the aim
-_NEAR = (0.75, 1.25)
-"""From a trial within these shares of the aim, the last step is short enough to be taken without another."""
 _RUNGS = (0.2, 0.45, 0.7)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
@@ -35,7 +33,8 @@ class Ladder:
 
     @property
     def estimated(self) -> list[Rung]:
-        return [Rung(x.choices, x.nbytes, x.seconds) for x in map(self.estimates.program.point, self.rungs)]
+        points = map(self.estimates.program.point, self.rungs)
+        return [Rung(x.choices, x.nbytes, x.seconds, self.estimates.rate.drop(x.loss)) for x in points]
 
 
 def choose(
@@ -51,10 +50,7 @@ def choose(
     doubt = partial(_bound_margin, held_out) if settings.strict else _standard_error
     aim = settings.work.aim * config.max_accuracy_drop_percent
     estimates, bold = _boldest(estimates, builder, aim, doubt, floor, settings)
-    preference, shares = (
-        estimates.preference(settings.prefer),
-        _RUNGS[: 1 if settings.effort == "quick" else None],
-    )
+    preference, shares = estimates.preference(settings.prefer), _RUNGS[:: 1 + (settings.effort == "quick")]
     safer = [preference.best(bold.loss * share ** (1 / estimates.rate.exponent)) or floor for share in shares]
     rungs = [point.choices for point in (floor, *safer, bold)]
     return Ladder(tuple(rung for at, rung in enumerate(rungs) if rung not in rungs[at + 1 :]), estimates)
@@ -94,7 +90,7 @@ def _boldest(
         seen.append((point.loss, found := _cautious(trial, estimates, doubt)))
         if found <= aim:
             passed = point
-        if best and _NEAR[0] * aim < found < _NEAR[1] * aim:
+        if best and aim / settings.work.trust < found < aim * settings.work.trust:
             step = (_TARGET * aim / found) ** (1 / estimates.rate.exponent)
             estimates, last = _best(estimates, builder, point.loss * step, settings.prefer)
             return estimates, last or passed or floor

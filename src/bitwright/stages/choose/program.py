@@ -14,7 +14,9 @@ from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.recipes.costs import Costs
 from bitwright.records import Array
 
-_NODES = 200  # the costs are estimates, so proving a plan the very best would buy nothing
+# The costs are estimates, so proving a plan the very best would buy nothing.
+_SOLVER = {"output_flag": False, "mip_max_nodes": 200, "mip_allow_restart": False}
+_NEAR, _WHOLE = 120, 1e-6
 _LEAST_SAVING = 0.1
 """A plan counts as quantized if it takes at least this share off the layers that may change."""
 
@@ -32,22 +34,40 @@ UNLIMITED = Totals(math.inf, math.inf, math.inf, math.inf)
 
 
 def _minimize(
-    objective: Array, usable: Array, integers: int, rows: Any, low: Array, high: Array, gap: float
+    objective: Array, usable: Array, owner: Array, rows: Any, low: Array, high: Array, gap: float
 ) -> Array | None:
-    """[variables], from 0 to `usable`, with `low <= rows @ x <= high`. The first `integers` are whole.
+    """[variables], 0 unless `usable`, with `low <= rows @ x <= high`. The first are whole: each is an option
+    of the layer that is its `owner`.
+
+    The relaxation settles nearly every layer. So whole numbers are sought among the options that it uses or
+    nearly would, and those of layers that it splits; and among all only if that fails.
 
     SciPy has this solver too, but some of its builds print to stdout whatever the options say.
     """
-    solver, rows = highspy.Highs(), sparse.csr_array(rows)
-    for option, value in {"output_flag": False, "mip_rel_gap": gap, "mip_max_nodes": _NODES}.items():
+    solver, rows, options = highspy.Highs(), sparse.csr_array(rows), np.arange(len(owner))
+    for option, value in (_SOLVER | {"mip_rel_gap": gap}).items():
         solver.setOptionValue(option, value)
-    solver.addVars(len(objective), np.zeros(len(objective)), usable)
+
+    def solve() -> Array | None:
+        solver.run()
+        feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
+        return np.array(solver.getSolution().col_value) if feasible else None
+
+    solver.addVars(len(objective), np.zeros(len(objective)), 2.0 * usable)  # the rows keep them under 1
     solver.changeColsCost(len(objective), np.arange(len(objective)), objective)
-    solver.changeColsIntegrality(integers, np.arange(integers), np.ones(integers, np.uint8))
     solver.addRows(len(low), low, high, rows.nnz, rows.indptr, rows.indices, rows.data)
-    solver.run()
-    feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
-    return np.array(solver.getSolution().col_value) if feasible else None
+    if (relaxed := solve()) is None:
+        return None
+    share, allowed = relaxed[options], usable[options]
+    regret = np.where(allowed & (share < _WHOLE), np.array(solver.getSolution().col_dual)[options], np.inf)
+    near = (share > _WHOLE) | np.isin(owner, owner[np.abs(share - 0.5) < 0.5 - _WHOLE])
+    near[np.argsort(regret, kind="stable")[:_NEAR]] = True
+    solver.changeColsIntegrality(len(owner), options, np.ones(len(owner), np.uint8))
+    for opened in (near & allowed, allowed):
+        solver.changeColsBounds(len(owner), options, np.zeros(len(owner)), opened.astype(float))
+        if (found := solve()) is not None:
+            break
+    return found
 
 
 @dataclass(frozen=True)
@@ -170,7 +190,8 @@ class Program:
         objective *= 1000 / max(objective.max(), 1e-300)
         matrix = sparse.vstack([structure, 1e4 * (rows[limited] / room[limited, None])])
         low, high = np.append(low, [-math.inf] * limited.sum()), np.append(high, [1e4] * limited.sum())
-        found = _minimize(objective, usable.astype(float), len(self.options), matrix, low, high, self.gap)
+        owner = np.unique([name for name, _ in self.options], return_inverse=True)[1]
+        found = _minimize(objective, usable, owner, matrix, low, high, self.gap)
         if found is None:
             return None
         return self.point(dict(option for option, x in zip(self.options, found, strict=False) if x > 0.5))

@@ -20,7 +20,7 @@ from bitwright.recipes.rewrite import rewrite
 from bitwright.records import Batch, Layer, Settings
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.memory import activation_bytes
-from bitwright.runtime.session import RunError, Session
+from bitwright.runtime.session import RunError, Session, brief
 from bitwright.runtime.speeds import processor_class
 from bitwright.runtime.timing import profile
 from bitwright.stages.measure.latency import Latency
@@ -104,7 +104,7 @@ def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[R
 def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: Settings) -> Sequence[Batch]:
     """A layer's error is measured on the first, which is small, and the metric's loss on all of them."""
     work, signature = settings.work, prepared.original.signature
-    load = partial(Session.of, prepared.reference, prepared.scratch)
+    load = partial(Session.of, prepared.reference, prepared.scratch, chosen=brief())
     allowance = work.probes / 16
     probes = task.affordable(batches, allowance, least=1)
     if allowance >= task.work / 3 or task.state:

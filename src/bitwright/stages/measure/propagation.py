@@ -14,7 +14,7 @@ import onnx
 
 from bitwright.metrics import Metric, Reference
 from bitwright.records import Batch, Tensors
-from bitwright.runtime.session import RunError, Session, options
+from bitwright.runtime.session import RunError, Session, brief
 from bitwright.runtime.slices import Slice
 from bitwright.scratch import Scratch
 from bitwright.threads import CORES, WORKERS, in_parallel
@@ -56,10 +56,7 @@ class Propagator:
         self._references = list(in_parallel(self._record, range(len(batches))))
 
     def _open(self, model: onnx.ModelProto) -> Session:
-        chosen = options(
-            CORES // WORKERS
-        )  # unpacked, weights are mapped and not read, and sessions share them
-        chosen.add_session_config_entry("session.disable_prepacking", "1")
+        chosen = brief(CORES // WORKERS)
         chosen.enable_cpu_mem_arena = False
         return Session.of(model, self._scratch, chosen=chosen)
 

@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # torch and the peers are large, so they get an environment of their own.
 HEAVY := .venv-heavy/bin
-# sentence-transformers' ONNX backend needs an older transformers than the exporter's tests do.
-LOADERS := sentence-transformers==5.1.2 optimum-onnx==0.1.0 transformers==4.57.3
+# Optimum needs an older transformers than the exporter's tests do. jiwer and Piper are for the reference suite.
+LOADERS := .venv-loaders/bin
+PINNED := sentence-transformers==5.1.2 optimum-onnx==0.1.0 transformers==4.57.3 onnxscript jiwer piper-tts
 # The reference suite that builds and scores the benchmark's models, and the public data beside it.
 YARDSTICK ?= ../shared/yardstick
 
@@ -23,6 +24,11 @@ YARDSTICK ?= ../shared/yardstick
 	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]' 'sentence-transformers>=6'
 	touch $@
 
+.venv-loaders/.ready: pyproject.toml
+	test -x $(LOADERS)/python || $(PYTHON) -m venv .venv-loaders
+	$(LOADERS)/python -m pip install --quiet --editable . pytest $(PINNED)
+	touch $@
+
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
@@ -33,14 +39,14 @@ test: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2
 
-test-heavy: .venv-heavy/.ready
-	$(HEAVY)/pytest -q -m heavy -k 'not sentence_transformers'
-	test -x .venv-loaders/bin/python || $(PYTHON) -m venv .venv-loaders
-	.venv-loaders/bin/python -m pip install --quiet --editable . pytest $(LOADERS)
-	.venv-loaders/bin/pytest -q -m heavy tests/models/test_drop_in.py -k sentence_transformers
+test-heavy: .venv-heavy/.ready .venv-loaders/.ready
+	$(HEAVY)/pytest -q -m heavy -k 'not sentence_transformers and not optimum'
+	$(LOADERS)/pytest -q -m heavy tests/models -k '(test_drop_in and sentence_transformers) or optimum'
 
-bench: .venv-heavy/.ready
+bench: .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/models.py $(YARDSTICK)
+	$(HEAVY)/python benchmarks/generation.py $(YARDSTICK) $(LOADERS)/python
+	$(HEAVY)/python benchmarks/browser.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/ablations.py $(YARDSTICK)
 	$(HEAVY)/python benchmarks/kernels.py
 	$(HEAVY)/python benchmarks/depth.py

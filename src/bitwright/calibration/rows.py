@@ -20,8 +20,8 @@ def positions(tensor: Array, axis: int, batch: Batch) -> Array:
 
 
 def _unpadded(tensor: Array, batch: Batch) -> Array:
-    mask, rows = batch.mask, tensor.reshape(-1, tensor.shape[-1])
-    if mask is not None and mask.any():
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    for mask in filter(np.any, batch.masks):
         if tensor.shape[:-1][:2] == mask.shape:
             return np.asarray(tensor[mask].reshape(-1, tensor.shape[-1]))
         if tensor.shape[:-1] == mask.shape[::-1]:

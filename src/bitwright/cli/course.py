@@ -6,7 +6,13 @@ from collections.abc import Callable, Mapping
 Shares = Mapping[str, float]
 """Each stage's usual part of a job's time, in order, by how the stage's name begins."""
 # Rounded, from the stages' times for the models of benchmarks/models.py.
-_FIRST = {"prepare": 3, "find the close calls": 5, "calibrate": 19, "smooth": 3}
+_FIRST = {
+    "prepare": 3,
+    "write with the float model": 5,
+    "find the close calls": 5,
+    "calibrate": 19,
+    "smooth": 3,
+}
 ANALYZE = _FIRST | {
     "measure sensitivity": 24,
     "follow errors on": 4,

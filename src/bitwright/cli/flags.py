@@ -18,7 +18,7 @@ def option(text: str, metavar: str, *names: str) -> Any:
 
 
 Model = Annotated[str, Argument(help="An ONNX file, a model folder or a Hugging Face id.", metavar="MODEL")]
-DATA_HELP = "Samples: .npz, .npy, text, a table, or a folder of .npz batches or images."
+DATA_HELP = "Samples: .npz, .npy, text, a table, or a folder of .npz batches, images or audio."
 Data = Annotated[Path, option(DATA_HELP, "DATA", "--data")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, alone on stdout.")]
 Verbose = Annotated[bool, Option("--verbose", callback=show_fallbacks, help="Log each fallback on stderr.")]
@@ -35,8 +35,8 @@ Strict = Annotated[
 Metric = Annotated[
     str,
     option(
-        "auto, class, multilabel, entities, embedding, perplexity, error, detection, ctc, audio, rank, "
-        "several with commas, or FILE.py:FUNCTION.",
+        "auto, class, multilabel, entities, embedding, perplexity, generation, error, detection, ctc, audio, "
+        "rank, several with commas, or FILE.py:FUNCTION.",
         "NAME",
     ),
 ]
@@ -60,14 +60,14 @@ def search_flags(
         list[str] | None, option("Leave matching layers alone; repeatable.", "PATTERN")
     ] = None,
     target: Annotated[
-        str | None, option("`onnx` writes standard operators only.", "onnxruntime|onnx")
+        str | None, option("`onnx`: standard operators only. `web`: for a browser.", "onnxruntime|onnx|web")
     ] = None,
     runtime: Annotated[str | None, option("The oldest ONNX Runtime that must load it.", "VERSION")] = None,
     cpu: Annotated[
         str | None, option("`vnni` uses the full int8 range, unsafe on plain AVX2.", "any|vnni")
     ] = None,
     tune_for: Annotated[
-        str | None, option("The processor to be fast on. [default: this one]", "avx2|avx512|vnni|arm")
+        str | None, option("The processor to be fast on. [default: this one]", "avx2|avx512|vnni|arm|wasm")
     ] = None,
     max_memory: Annotated[
         str | None, option("The most that loading and one run may take, as 200MB.", "BYTES")

@@ -7,6 +7,7 @@ import numpy as np
 
 from bitwright.data.layout import batch_axis
 from bitwright.data.roles import fixed, is_cache, token_input, zeros
+from bitwright.graph.branches import FLAG
 from bitwright.records import Array, Batch, Signature, Tensors
 
 
@@ -16,7 +17,7 @@ def decode_step(signature: Signature, batch: Batch, past: int = 128) -> Tensors 
     caches = [spec for spec in signature.inputs if is_cache(spec.name)]
     if tokens is None or not caches or fixed(tokens, 1) not in (None, 1) or fixed(tokens, 0) not in (None, 1):
         return None
-    if any(fixed(spec, -2) for spec in caches):
+    if any(fixed(spec, -2) or ".encoder." in spec.name for spec in caches):
         return None
     step: dict[str, Array] = {}
     for spec in signature.inputs:
@@ -29,7 +30,7 @@ def decode_step(signature: Signature, batch: Batch, past: int = 128) -> Tensors 
             step[spec.name] = np.ones((1, past + 1), spec.dtype)
         elif spec.name == "position_ids":
             step[spec.name] = np.full((1, 1), past, spec.dtype)
-        elif spec.name == "use_cache_branch":
+        elif spec.name == FLAG:
             step[spec.name] = np.ones_like(given)
         elif given.shape == batch.inputs[tokens.name].shape:
             step[spec.name] = given[:1, :1].copy()
@@ -82,4 +83,11 @@ def some_samples(signature: Signature, batch: Batch, which: slice | Array) -> Ba
     def part(array: Array | None) -> Array | None:
         return None if array is None else array[which]
 
-    return Batch(inputs, batch.ids[which], part(batch.label), part(batch.mask), part(batch.group))
+    return Batch(
+        inputs, batch.ids[which], *map(part, (batch.label, batch.mask, batch.group, batch.source_mask))
+    )
+
+
+def is_cached_step(batch: Batch) -> bool:
+    """Whether it takes a merged decoder's branch for cached steps."""
+    return bool(np.any(batch.inputs.get(FLAG, False)))

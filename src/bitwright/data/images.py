@@ -1,7 +1,6 @@
 """A folder or list of images as samples."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,16 +12,12 @@ from bitwright.data.own_processor import own_processor
 from bitwright.data.preprocessing import Preprocessor, image_input, load_image
 from bitwright.data.processor_config import beyond_options
 from bitwright.data.roles import fixed
-from bitwright.data.samples import SampleSet, Unit, content_key
+from bitwright.data.samples import SampleSet, Unit, content_key, file_key
 from bitwright.errors import InputError
 from bitwright.events import assume
 from bitwright.records import Array, Reading, Signature, Tensors
 
 Images = Sequence[Path | Image.Image]
-# A file's key reads only some pages of it, so that a large collection is not read whole. By hand: in a
-# compressed file any change alters the length or what follows it, while a raw one can differ in a few rows.
-_PAGE, _COMPRESSED_PAGES, _RAW_PAGES = 4096, 2, 256
-_COMPRESSED = (".jpg", ".jpeg", ".jfif", ".png", ".gif", ".webp")
 
 
 def folder_labels(root: Path, files: Sequence[Path], signature: Signature, reading: Reading) -> Array | None:
@@ -52,22 +47,9 @@ def _fingerprint(images: Images, reading: Reading) -> str:
 
 
 def _key(image: Path | Image.Image) -> int:
-    """The same for a file and its copy under another name."""
     if isinstance(image, Image.Image):
         return content_key(repr((image.mode, image.size)).encode() + image.tobytes())
-    try:
-        if not image.is_file():  # opening a pipe would wait for ever
-            raise FileNotFoundError
-        with image.open("rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            pages = _COMPRESSED_PAGES if image.suffix.lower() in _COMPRESSED else _RAW_PAGES
-            parts = [str(size).encode()]
-            for end in range(size, 0, -max(-(-size // pages), _PAGE)):
-                start = file.seek(max(end - _PAGE, 0))
-                parts.append(file.read(end - start))
-        return content_key(b"".join(parts))
-    except OSError:  # it is skipped, and counted, if it is ever read
-        return content_key(os.fsencode(image))
+    return file_key(image)
 
 
 def image_samples(

@@ -10,6 +10,7 @@ from bitwright.tables.numbers import is_missing, readings
 from bitwright.tables.table import Table
 
 _USUAL_NAMES = ("label", "labels", "target", "class", "y", "score")
+_REFERENCES = ("reference", "target", "translation", "summary", "label")
 
 
 def _key(name: str) -> str:
@@ -46,7 +47,7 @@ def encode_labels(cells: Sequence[str], class_names: Sequence[str]) -> Array:
 def label_column(table: Table, reading: Reading, taken: Sequence[int] = ()) -> int | None:
     """The column that the user named, or the first with a usual name."""
     if reading.label_column is None:
-        found = (table.find(name) for name in _USUAL_NAMES)
+        found = (table.find(name) for name in (_REFERENCES if reading.generation_config else _USUAL_NAMES))
         return next((column for column in found if column is not None and column not in taken), None)
     column = table.column(reading.label_column)
     if column in taken:

@@ -20,11 +20,7 @@ def rarest(signature: Signature, batches: Sequence[Batch], calibration: Sequence
 
     def texts(batch: Batch) -> list[list[int]]:
         ids = batch.inputs[tokens.name]
-        real = (
-            batch.mask
-            if batch.mask is not None and batch.mask.shape == ids.shape
-            else np.ones_like(ids, bool)
-        )
+        real = np.ones_like(ids, bool) if (mask := batch.mask_of(ids.shape)) is None else mask
         return [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
 
     seen = Counter(token for batch in calibration for text in texts(batch) for token in text)

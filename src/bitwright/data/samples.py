@@ -1,8 +1,10 @@
 """What every kind of data offers to the split."""
 
 import hashlib
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,10 @@ from numpy.typing import NDArray
 from bitwright.records import Array, StatePairs, Tensors
 
 Keys = NDArray[np.uint64]
+# A file's key reads only some pages of it, so that a large collection is not read whole. By hand: in a
+# compressed file any change alters the length or what follows it, while a raw one can differ in a few rows.
+_PAGE, _COMPRESSED_PAGES, _RAW_PAGES = 4096, 2, 256
+_COMPRESSED = (".jpg", ".jpeg", ".jfif", ".png", ".gif", ".webp")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +46,23 @@ class SampleSet:
 
 def content_key(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def file_key(path: Path) -> int:
+    """The same for a file and its copy under another name."""
+    try:
+        if not path.is_file():  # opening a pipe would wait for ever
+            raise FileNotFoundError
+        with path.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            pages = _COMPRESSED_PAGES if path.suffix.lower() in _COMPRESSED else _RAW_PAGES
+            parts = [str(size).encode()]
+            for end in range(size, 0, -max(-(-size // pages), _PAGE)):
+                start = file.seek(max(end - _PAGE, 0))
+                parts.append(file.read(end - start))
+        return content_key(b"".join(parts))
+    except OSError:  # the reader deals with it, if it is ever read
+        return content_key(os.fsencode(path))
 
 
 def scramble(keys: Keys) -> Keys:

@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image
 
 from bitwright.data.arrays import ArrayReader
+from bitwright.data.audio import AUDIO_SUFFIXES, audio_samples
 from bitwright.data.documents import Corpus, open_corpus
 from bitwright.data.images import folder_labels, image_samples
 from bitwright.data.named_arrays import from_files, from_value, is_whole, size_in_bytes
@@ -70,7 +71,7 @@ def having(files: Sequence[Path], *suffixes: str) -> list[Path]:
 
 def sample_files(folder: Path) -> list[Path]:
     """The files below a folder that some model would read as data."""
-    return having(list_files(folder), ".npz", ".npy", *IMAGE_SUFFIXES, *TABLES, *_TEXTS)
+    return having(list_files(folder), ".npz", ".npy", *IMAGE_SUFFIXES, *AUDIO_SUFFIXES, *TABLES, *_TEXTS)
 
 
 def _takes_text(signature: Signature, reading: Reading) -> bool:
@@ -82,6 +83,8 @@ def _takes_text(signature: Signature, reading: Reading) -> bool:
 def _folder(folder: Path, signature: Signature, reading: Reading) -> SampleSet:
     files, name = list_files(folder), str(folder)
     archives, images, tables = having(files, ".npz"), having(files, *IMAGE_SUFFIXES), having(files, *TABLES)
+    if (clips := having(files, *AUDIO_SUFFIXES)) and not archives and not (images and image_input(signature)):
+        return audio_samples(name, clips, files, signature, reading)
     if images and not archives and (image_input(signature) or len(images) == len(files)):
         labels = folder_labels(folder, images, signature, reading)
         return image_samples(name, images, labels, signature, reading)
@@ -92,13 +95,16 @@ def _folder(folder: Path, signature: Signature, reading: Reading) -> SampleSet:
         return text_samples(name, open_corpus(texts, reading), signature, reading)
     if tables:
         return table_samples(name, tables, signature, reading)
-    raise InputError(f"{folder} has no samples for this model. Fill it with .npz files, images or text.")
+    raise InputError(
+        f"{folder} has no samples for this model. Fill it with .npz files, images, sound or text."
+    )
 
 
 def _file(path: Path, signature: Signature, reading: Reading) -> SampleSet:
     suffix, name = path.suffix.lower(), str(path)
-    if suffix in IMAGE_SUFFIXES:
-        raise InputError(f"{path} is one image. Name a folder with a few hundred.")
+    if suffix in (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES):
+        kind = "image" if suffix in IMAGE_SUFFIXES else "clip"
+        raise InputError(f"{path} is one {kind}. Name a folder with a few hundred.")
     if suffix in (".pt", ".pth", ".pkl", ".pickle"):
         raise InputError(f"{path} is a pickle, which is never loaded. Save the arrays with numpy.savez.")
     with path.open("rb") as file:
@@ -130,6 +136,9 @@ def _is_text(item: Any) -> bool:
 
 
 def _texts_or_images(items: list[Any], signature: Signature, reading: Reading) -> SampleSet:
+    paths = not token_input(signature) and all(isinstance(item, str | os.PathLike) for item in items)
+    if paths and len(clips := having(list(map(Path, items)), *AUDIO_SUFFIXES)) == len(items):
+        return audio_samples(_UNNAMED, clips, (), signature, reading)
     if image_input(signature) or isinstance(items[0], Image.Image):
         if not all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
             raise InputError("The data mixes images with other things. Give only images, or their paths.")

@@ -44,15 +44,26 @@ class Split:
 
     def calibrating_on(self, change: Callable[[Batch], Batch]) -> "Split":
         """With each calibration batch changed as it is loaded."""
-
-        def changed(batches: Sequence[Batch]) -> Sequence[Batch]:
-            return _LazyBatches([[place] for place in range(len(batches))], lambda at: change(batches[at[0]]))
-
         return replace(
             self,
-            calibration=changed(self.calibration),
-            ending_with=lambda ids: changed(self.ending_with(ids)),
+            calibration=_changed(self.calibration, change),
+            ending_with=lambda ids: _changed(self.ending_with(ids), change),
         )
+
+    def calibrating_where(self, wanted: Callable[[Batch], bool]) -> "Split":
+        batches = self.calibration
+        kept = _LazyBatches(
+            [[at] for at, batch in enumerate(batches) if wanted(batch)], lambda at: batches[at[0]]
+        )
+        return replace(self, calibration=kept, ending_with=lambda _: kept)
+
+    def with_each(self, change: Callable[[Batch], Batch]) -> "Split":
+        """With the held-out ones changed too."""
+        return replace(self.calibrating_on(change), held_out=_changed(self.held_out, change))
+
+
+def _changed(batches: Sequence[Batch], change: Callable[[Batch], Batch]) -> Sequence[Batch]:
+    return _LazyBatches([[place] for place in range(len(batches))], lambda at: change(batches[at[0]]))
 
 
 @dataclass(frozen=True, eq=False)

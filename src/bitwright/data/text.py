@@ -173,7 +173,13 @@ def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Readi
             if number in wanted
         ]
         cells = [label for _, _, label in chosen if label is not None]
-        labels = encode_labels(cells, reading.class_names) if len(cells) == len(chosen) else None
+        labels = None
+        if len(cells) == len(chosen):  # a model that writes has reference texts
+            labels = (
+                np.array(cells, str)
+                if reading.generation_config
+                else encode_labels(cells, reading.class_names)
+            )
         for at, (number, text, _) in enumerate(chosen):
             ids, segments = (kept(side, most) for side in tokenizer.encode(text, most))
             longest = max(longest, len(ids))

@@ -125,6 +125,9 @@ class Tokenizer:
             raise InputError(f"The tokenizer fails on {str(text)[:60]!r}: {error}.") from error
         return list(found.ids), list(found.type_ids)
 
+    def decode(self, ids: list[int]) -> str:
+        return str(self._compiled.decode(ids, skip_special_tokens=True))
+
     def opening(self) -> list[int]:
         """The tokens put before every text, such as a beginning-of-sequence mark."""
         marked, bare = self.encode("a")[0], self.encode("a", special=False)[0]

@@ -33,7 +33,7 @@ class Group:
 
 def find_groups(editor: Editor, layers: Sequence[Layer]) -> list[Group]:
     own = {layer.sites[0].output: layer for layer in layers if len(layer.sites) == 1 and not layer.lookups}
-    own = {name: layer for name, layer in own.items() if not layer.pinned}
+    own = {name: layer for name, layer in own.items() if not (layer.pinned or layer.twins)}
     groups, grouped = [], set[str]()
     for layer in own.values():
         if layer.inputs[0] not in grouped:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,8 +35,12 @@ class Loaded:
     nbytes: int
     files: tuple[Path, ...]
     fingerprint: str
+    graph_files: tuple[Path, ...]
+    """Those of the files that a runtime is given."""
     map_types: Types = field(default_factory=dict)
     """Of the outputs that hold maps. `proto` leaves them out, and a saved result gets them back."""
+    graphs: Mapping[str, "Loaded"] = field(default_factory=dict)
+    """By their files' stems, if the model has several. `proto` then joins them into one."""
 
 
 def load(path: Path, scratch: Scratch) -> Loaded:
@@ -48,8 +53,8 @@ def load(path: Path, scratch: Scratch) -> Loaded:
     digest.update(repr([(node.op_type, *node.input, *node.output) for node in model.graph.node]).encode())
     everything = (path, *dict.fromkeys(files.values()))
     nbytes = sum(file.stat().st_size for file in everything)
-    signature = _signature(model, path)
-    return Loaded(model, signature, nbytes, everything, digest.hexdigest(), take_map_types(model))
+    signature = signature_of(model, path)
+    return Loaded(model, signature, nbytes, everything, digest.hexdigest(), (path,), take_map_types(model))
 
 
 def parse(path: Path) -> onnx.ModelProto:
@@ -151,7 +156,7 @@ def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], scratch:
     return raw
 
 
-def _signature(model: onnx.ModelProto, path: Path) -> Signature:
+def signature_of(model: onnx.ModelProto, path: Path) -> Signature:
     graph = model.graph
     weights, last_ops = {tensor.name for tensor in graph.initializer}, last_operators(graph)
 

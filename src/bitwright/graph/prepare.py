@@ -36,6 +36,17 @@ MARK = "bitwright"
 
 
 @dataclass(frozen=True, eq=False)
+class Part:
+    """One file of a model that is not one plain graph: prepared, and with its branches side by side."""
+
+    name: str
+    proto: onnx.ModelProto
+    original: Loaded
+    prefix: str
+    """What its tensors' names begin with."""
+
+
+@dataclass(frozen=True, eq=False)
 class Prepared:
     """A float32 model with its layers. Its large tensors are in the store."""
 
@@ -51,10 +62,13 @@ class Prepared:
     """Why layers must stay in float, by their names."""
     products: tuple[Layer, ...] = ()
     """Attention's own. Those that a job offers a kernel join the layers."""
+    parts: tuple[Part, ...] = ()
+    """The files to write, if `proto` is not that itself."""
 
     @cached_property
     def _tensors(self) -> dict[str, onnx.TensorProto]:
-        return {tensor.name: tensor for tensor in self.proto.graph.initializer}
+        models = *(part.proto for part in self.parts), self.proto
+        return {tensor.name: tensor for model in models for tensor in model.graph.initializer}
 
     def constant(self, name: str) -> Array:
         return read_tensor(ir.serde.deserialize_tensor(self._tensors[name]), self.scratch)

@@ -1,6 +1,6 @@
 """Walks over a serialized graph and its subgraphs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx
 
@@ -105,22 +105,39 @@ def in_flow_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return ordered
 
 
+def needed(graph: onnx.GraphProto, results: Iterable[str]) -> set[str]:
+    """These names, and all that they are computed from."""
+    found = set(results)
+    for node in reversed(in_flow_order(graph)):
+        found.update(() if found.isdisjoint(node.output) else reads(node))
+    return found
+
+
+def renamed(graph: onnx.GraphProto, rename: Callable[[str], str]) -> onnx.GraphProto:
+    """A copy with new names for its tensors, at any depth."""
+    (copy := onnx.GraphProto()).CopyFrom(graph)
+    for each in (copy, *(inner for node in nodes_below(copy.node) for inner in subgraphs(node))):
+        sparse = (tensor.values for tensor in each.sparse_initializer)
+        for value in (*each.input, *each.output, *each.initializer, *each.value_info, *sparse):
+            value.name = rename(value.name)
+    for node in nodes_below(copy.node):
+        for names in (node.input, node.output):
+            names[:] = [name and rename(name) for name in names]
+    return copy
+
+
+def with_graph(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
+    (copy := copy_of(model)).graph.CopyFrom(graph)
+    return copy
+
+
 def tagged(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
     """A copy with a tag for each name, and the tensors' tags.
 
     The optimizer builds new names out of old ones, and a tag can be found again in those.
     """
-    copy, tags = copy_of(model), {"": ""}
-
-    def tag(name: str) -> str:
-        return tags.setdefault(name, f"<t{len(tags)}>")
-
-    for graph in (copy.graph, *(g for node in nodes_below(copy.graph.node) for g in subgraphs(node))):
-        sparse = (tensor.values for tensor in graph.sparse_initializer)
-        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info, *sparse):
-            value.name = tag(value.name)
+    tags = {"": ""}
+    copy = with_graph(model, renamed(model.graph, lambda name: tags.setdefault(name, f"<t{len(tags)}>")))
     for number, node in enumerate(nodes_below(copy.graph.node)):
         node.name = f"<n{number}>"
-        for names in (node.input, node.output):
-            names[:] = [tag(name) for name in names]
     return copy, tags

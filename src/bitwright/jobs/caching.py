@@ -43,8 +43,17 @@ def caches(prepared: Prepared, split: Split, metric: Panel, request: Request) ->
     )
     data = [[digest(batch) for batch in part] for part in (split.calibration, split.held_out)], split.state
     saved = [_file_digest(Path(path)) for path in request.calibrations]
+    writing = repr(split.reading.generation_config), split.reading.language
     statistics = cache.given(
-        machine, model, data, split.fingerprint, saved, settings.seed, settings.effort, bool(metric.readings)
+        machine,
+        model,
+        data,
+        writing,
+        split.fingerprint,
+        saved,
+        settings.seed,
+        settings.effort,
+        bool(metric.readings),
     )
     weights = statistics.given(request.target)
     if not metric.readings:  # there is no telling what the user's function depends on

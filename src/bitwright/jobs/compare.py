@@ -44,6 +44,8 @@ def compare(
         )
     request = request_of(options | {"evaluate": evaluate}, metric, None, max_drop)
     gate = max_drop is not None or request.settings.strict or request.metric.max_error is not None
+    if any(isinstance(each, Result) and len(each.graphs) > 1 for each in (a, b)):
+        raise InputError("`compare` takes one graph at a time. Give one of the result's `graphs`.")
     a, b = (each.model if isinstance(each, Result) else each for each in (a, b))
     with (
         workspace(progress) as scratch,
@@ -51,7 +53,7 @@ def compare(
         resolve_model(b, first.data, first.reading) as second,
     ):
         models, settings = (
-            pair.pair([load(source.onnx, scratch) for source in (first, second)], scratch),
+            pair.pair([load(source.alone("compare"), scratch) for source in (first, second)], scratch),
             request.settings,
         )
         with open_data(

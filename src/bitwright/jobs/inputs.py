@@ -1,5 +1,6 @@
 """Opens what a job works on, and cleans up however it ends."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,8 +11,11 @@ from threadpoolctl import threadpool_limits
 
 from bitwright.calibration.archive import observed
 from bitwright.cluster import world
+from bitwright.data.decoding import is_cached_step
 from bitwright.data.split import Split, open_data
-from bitwright.events import Progress, listening, step
+from bitwright.errors import BitwrightWarning, InputError
+from bitwright.events import Progress, fall_back, listening, step
+from bitwright.graph.joining import load_pair
 from bitwright.graph.load import Loaded, load
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.options import Request
@@ -19,6 +23,7 @@ from bitwright.jobs.protected import beside_model
 from bitwright.jobs.protected import input_files as input_files
 from bitwright.models.sources import Source, resolve_model
 from bitwright.recipes.plan import recipes_for
+from bitwright.records.generation import ENCODER, STATES
 from bitwright.scratch import Scratch, open_scratch
 from bitwright.stages.prepare import prepare
 from bitwright.threads import CORES, WORKERS
@@ -36,8 +41,25 @@ def workspace(progress: Progress | None) -> Iterator[Scratch]:
 
 def load_model(model: Any, source: Source, scratch: Scratch) -> Loaded:
     """With every file that came with the model among its `files`, after the graph."""
-    loaded = load(source.onnx, scratch)
+    loaded = (
+        load_pair(source.onnx, source.decoders, scratch) if source.decoders else load(source.onnx, scratch)
+    )
     return replace(loaded, files=(*loaded.files, *beside_model(model, source)))
+
+
+def _check_use(source: Source, loaded: Loaded) -> None:
+    if loaded.graphs:
+        return
+    if source.reading.language:
+        raise InputError("--language is for a model that writes text, named by its folder. Leave it out.")
+    inputs = [spec.name for spec in loaded.signature.inputs]
+    if source.onnx.stem == ENCODER or any(name == STATES or ".encoder." in name for name in inputs):
+        message = (
+            f"{source.onnx.name} is one graph of an encoder-decoder model, and is judged alone. To judge the "
+            "text that the model writes, name its folder."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=5)
+        fall_back(__name__, message)
 
 
 @contextmanager
@@ -55,11 +77,15 @@ def open_inputs(
             if preflight and world().is_root:
                 preflight(source, loaded)
             prepared = prepare(loaded, scratch, request.target, settings.keep_float)
-        if request.plan:
-            recipes_for(
-                request.plan, prepared.layers + prepared.products
-            )  # refused now, before the long work
-        names = [spec.name for spec in loaded.signature.inputs]
+        if request.plan:  # refused now, before the long work
+            recipes_for(request.plan, prepared.layers + prepared.products)
+        signature = loaded.graphs.get(ENCODER, loaded).signature
+        names = [spec.name for spec in signature.inputs]
         saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
-        with open_data(source.data, loaded.signature, source.reading, settings.seed, saved) as split:
+        _check_use(source, loaded)
+        with open_data(source.data, signature, source.reading, settings.seed, saved) as split:
+            if prepared.parts and not loaded.graphs:  # a merged decoder is measured in one of its branches
+                if cached := is_cached_step(split.calibration[0]):
+                    prepared = prepare(loaded, scratch, request.target, settings.keep_float, cached)
+                split = split.calibrating_where(lambda batch: is_cached_step(batch) == cached)
             yield source, prepared, split

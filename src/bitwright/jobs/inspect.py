@@ -12,7 +12,8 @@ from bitwright.errors import InputError
 from bitwright.events import Progress
 from bitwright.graph import protos
 from bitwright.graph.load import Loaded, load, tensor_bytes
-from bitwright.graph.prepare import MARK, is_quantized, prepare
+from bitwright.graph.parts import prepare
+from bitwright.graph.prepare import MARK, is_quantized
 from bitwright.graph.weighted import Weighted, find_weighted, join_tables, type_name
 from bitwright.jobs.inputs import workspace
 from bitwright.models.sources import resolve_model
@@ -30,7 +31,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
     `model` is an ONNX file or ModelProto, a model folder or a hub id, float or quantized by any tool.
     """
     with workspace(progress) as scratch, resolve_model(model, None, Reading()) as source:
-        loaded = load(source.onnx, scratch)
+        loaded = load(source.alone("inspect"), scratch)
         proto, notes = loaded.proto, []
         try:
             kernels = Kernels(proto, scratch)

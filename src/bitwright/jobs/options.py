@@ -79,13 +79,13 @@ def request_of(
             chosen[name] = parse(chosen[name])
     keep_float = tuple(map(str, _listed(chosen.pop("keep_float", None))))
     settings = Settings(**chosen, keep_float=keep_float, configured=configured)
-    settings = replace(settings, tune_for=processor_class(settings.tune_for).name)
+    target = target_of(settings)
+    processor = processor_class(settings.tune_for or target.processor).name
+    settings = replace(settings, tune_for=processor, max_memory=settings.max_memory or target.most_memory)
     # A size alone is a request for the most accurate model that fits.
     budget = config.max_accuracy_drop_percent if config else math.inf if settings.max_size else None
     goal = replace(goal, budget=budget, max_error=max_error)
-    return Request(
-        settings, Reading(**given), target_of(settings), goal, config, plan, files, plan_file, *caches[:1]
-    )
+    return Request(settings, Reading(**given), target, goal, config, plan, files, plan_file, *caches[:1])
 
 
 def _as_planned(goal: Goal, metric: Any, budget: Any) -> tuple[Goal, Any]:

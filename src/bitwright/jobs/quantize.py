@@ -27,12 +27,13 @@ from bitwright.metrics import MetricChoice
 from bitwright.metrics.task import Task
 from bitwright.models.sources import Source
 from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Explanation, Rung
+from bitwright.recipes.costs import Explanation, NonePassedError, Rung
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.plan import Plan, plan_of, recipes_for
 from bitwright.records import AnalysisConfig
+from bitwright.records.generation import ENCODER
 from bitwright.report import contents
-from bitwright.stages import build, calibrate, prepare, refit, smooth, verify
+from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, verify
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
 from bitwright.stages.choose.ladder import choose
@@ -95,7 +96,7 @@ def analyze(
             check_apart(folder.glob("*.plan.json"), inputs)
 
     with open_inputs(model, data, request, progress, preflight) as (source, prepared, split):
-        task, cache, calibrated, encoder = _first_stages(prepared, split, request)
+        task, split, cache, calibrated, encoder = _first_stages(prepared, split, request)
         settings, config = request.settings, request.config_for(task.metric)
         if costs := measure(encoder, calibrated.unseen, task, settings, cache):
             builder = build.builder(encoder, calibrated.unseen, task, settings, cache)
@@ -124,7 +125,7 @@ def run(
 
 def _first_stages(
     prepared: Prepared, split: Split, request: Request
-) -> tuple[Task, Cache, Calibrated, Encoder]:
+) -> tuple[Task, Split, Cache, Calibrated, Encoder]:
     task, split, kept = survey(prepared, split, request)
     calibrated = calibrate.calibrate(
         prepared, split, task, request.settings, kept.statistics, request.calibrations
@@ -134,7 +135,7 @@ def _first_stages(
     planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
     prepared = prepare.with_products(prepared, task, request.settings, planned)
     smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)
-    return task, kept.scores, calibrated, Encoder(smoothed, request.target, kept.weights)
+    return task, split, kept.scores, calibrated, Encoder(smoothed, request.target, kept.weights)
 
 
 def _planner(request: Request, task: Task) -> Callable[[Choices], Plan]:
@@ -144,7 +145,7 @@ def _planner(request: Request, task: Task) -> Callable[[Choices], Plan]:
 def _quantize(
     source: Source, prepared: Prepared, split: Split, request: Request, inputs: tuple[PathLike, ...]
 ) -> Result | None:
-    task, cache, calibrated, encoder = _first_stages(prepared, split, request)
+    task, split, cache, calibrated, encoder = _first_stages(prepared, split, request)
     prepared = replace(prepared, layers=encoder.smoothed.prepared.layers)
     settings, config, planner = request.settings, request.config_for(task.metric), _planner(request, task)
     costs = None if request.plan else measure(encoder, calibrated.unseen, task, settings, cache)
@@ -155,8 +156,8 @@ def _quantize(
         sum(batch.size for batch in verify.to_score(split, task, settings)) if settings.strict else None
     )
 
-    def finish(choices: Choices) -> onnx.ModelProto:
-        return build.build(encoder, choices, refit.refit(encoder, choices, split.calibration, task, settings))
+    def finish(choices: Choices) -> verify.Graphs:
+        return build.files(encoder, choices, refit.refit(encoder, choices, split.calibration, task, settings))
 
     try:
         builder = partial(build.builder, encoder, calibrated.unseen, task, settings, cache)
@@ -164,9 +165,9 @@ def _quantize(
         rungs = ladder.estimated if ladder else [Rung(build.replay(request.plan or Plan({}), encoder))]
         verified = verify.verify(rungs, finish, prepared, split, task, settings, cache)
         encoder.clear()
-        benchmark = verify.benchmark(verified, build.build(encoder, {}), prepared, task, settings)
+        timed = benchmark.benchmark(verified, partial(build.files, encoder, {}), prepared, task, settings)
     except BudgetError as error:
-        tried = error.rungs if isinstance(error, verify.NonePassedError) else ()
+        tried = error.rungs if isinstance(error, NonePassedError) else ()
         refusal = contents.jsonable(setup() | contents.refusal(error, tried, task.metric, settings.strict))
         raise BudgetError(str(error), error.closest, refusal) from None
     choices = verified.chosen.choices
@@ -174,11 +175,13 @@ def _quantize(
         explain(ladder.estimates, prepared.layers, choices, settings.prefer) if ladder else Explanation()
     )
     report = contents.analysis(setup(), encoder.smoothed, explained, choices, planner)
-    plan, model = planner(choices), onnx.load(verified.path)
+    plan, graphs = planner(choices), {path.stem: onnx.load(path) for path in verified.paths}
     report |= contents.result(report["layers"], prepared, explained, verified, task.metric, settings)
-    report |= contents.in_use(model, prepared, choices, benchmark, task) | {"plan": plan.to_dict()}
-    notes = [*verified.chosen.score.notes, *contents.disappointments(benchmark, explained, choices, settings)]
+    report |= contents.in_use(graphs.values(), prepared, choices, timed, task) | {"plan": plan.to_dict()}
+    notes = [*verified.chosen.score.notes, *contents.disappointments(timed, explained, choices, settings)]
     report["warnings"] = [*report["warnings"], *notes]
     for note in notes:
         warnings.warn(note, BitwrightWarning, stacklevel=4)
-    return Result(model, plan, contents.jsonable(report), _source=replace(source, data=None), _inputs=inputs)
+    *_, model = graphs.values()
+    source, encoding = replace(source, data=None), graphs.get(ENCODER)
+    return Result(model, plan, contents.jsonable(report), _source=source, _inputs=inputs, _encoder=encoding)

@@ -14,19 +14,21 @@ from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_write, check_apart, check_writable, keep_access
 from bitwright.graph.save import data_file, pointing_at, save
 from bitwright.jobs.protected import each_file
-from bitwright.models.output_folder import MODEL, check_folder, write_folder
+from bitwright.models.output_folder import check_folder, graph_files, in_browser, write_folder
 from bitwright.models.sources import Source
 from bitwright.recipes.plan import Plan
 from bitwright.records import Reading
+from bitwright.records.generation import ENCODER
 from bitwright.report.html import render_html
 from bitwright.report.summary import summarize
 
 SUFFIXES = (".report.json", ".report.html", ".plan.json")
-_BROWSER_NAME = "model_quantized.onnx"
 
 
 def wants_folder(source: Source, out: PathLike) -> bool:
-    return source.folder is not None and Path(out).suffix.lower() != ".onnx"
+    if (one := Path(out).suffix.lower() == ".onnx") and source.decoders:
+        raise InputError(f"{source.name} has several graphs, so {out} cannot hold the result. Name a folder.")
+    return not one and bool(source.folder or source.decoders)
 
 
 def _is_plan(path: Path) -> bool:
@@ -47,7 +49,7 @@ def check_output(source: Source, out: PathLike, inputs: tuple[PathLike, ...], ne
         files = [path for path in Path(out).rglob("*") if path.is_symlink() or not path.is_dir()]
         if odd := next((path for path in files if path.is_symlink() or not path.is_file()), None):
             raise InputError(f"{odd} is a link, a pipe or a device. Remove it, or choose another folder.")
-        _check_inputs(files, Path(out, MODEL), inputs)
+        _check_inputs(files, Path(out, graph_files(source)[-1]), inputs)
         return
     check_writable(out, needs_bytes=needs_bytes)
     beside = [Path(f"{Path(out)}{suffix}") for suffix in SUFFIXES]
@@ -67,6 +69,13 @@ class Result:
     report: dict[str, Any]
     _source: Source = field(kw_only=True)
     _inputs: tuple[PathLike, ...] = field(kw_only=True)
+    _encoder: onnx.ModelProto | None = field(default=None, kw_only=True)
+
+    @property
+    def graphs(self) -> dict[str, onnx.ModelProto]:
+        """By file name: the model, or an encoder and its decoder, which is then `model`."""
+        models = [self.model] if self._encoder is None else [self._encoder, self.model]
+        return {path.name: x for path, x in zip(graph_files(self._source), models, strict=True)}
 
     def save(self, path: PathLike) -> Path:
         """Write the model, with PATH.report.json, PATH.report.html and PATH.plan.json, and return its path.
@@ -82,15 +91,20 @@ class Result:
     def _write_folder(self, out: Path) -> Path:
         """A loader asks for the data file that is named after the model, so each name gets its own."""
 
-        def write(path: Path) -> None:
-            if data_file(self._write(path)).exists():
-                shutil.copyfile(data_file(path), data_file(path.with_name(_BROWSER_NAME)))
+        def write(main: Path) -> None:
+            if self._encoder is not None:
+                save(self._encoder, main.with_stem(ENCODER), {})
+            self._write(main)
+            for path in map(main.with_name, self.graphs):
+                if data_file(path).exists():
+                    shutil.copyfile(data_file(path), data_file(in_browser(path)))
 
         earlier = {path: path.stat() for path in (*out.rglob("*"), out) if path.exists()}
         model = write_folder(self._source, out, write)
-        if (data := data_file(twin := model.with_name(_BROWSER_NAME))).exists():
-            with atomic_write(twin) as file:
-                file.write(pointing_at(onnx.load(model, load_external_data=False), data))
+        for graph in map(model.with_name, self.graphs):
+            if (data := data_file(twin := in_browser(graph))).exists():
+                with atomic_write(twin) as file:
+                    file.write(pointing_at(onnx.load(graph, load_external_data=False), data))
         for path, status in earlier.items():
             keep_access(path, status)
         return model
@@ -111,13 +125,20 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         """Plain values only, so that a pickle names no private class."""
         source = self._source
-        return vars(self) | {"_source": (source.onnx, source.reading.pooling, source.folder, source.name)}
+        pair = (source.decoders, source.reading.model_config, source.reading.generation_config) * bool(
+            source.decoders
+        )
+        return vars(self) | {
+            "_source": (source.onnx, source.reading.pooling, source.folder, source.name, *pair)
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if isinstance(state["_source"], tuple):
-            path, pooling, folder, name = state["_source"]
-            vars(self)["_source"] = Source(path, Reading(pooling=pooling), folder, name, None)
+            path, pooling, folder, name, *pair = state["_source"]
+            decoders, config, generation = pair or ((), None, None)
+            reading = Reading(pooling=pooling, model_config=config, generation_config=generation)
+            vars(self)["_source"] = Source(path, reading, folder, name, None, decoders=decoders)
 
     def __str__(self) -> str:
         return summarize(self.report)

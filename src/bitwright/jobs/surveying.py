@@ -1,17 +1,32 @@
 """What every job that calibrates does first."""
 
+from dataclasses import replace
+
 from bitwright.data.split import Split
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.caching import Caches, caches
 from bitwright.jobs.options import Request
-from bitwright.metrics.task import Task
-from bitwright.stages import prepare
+from bitwright.metrics.task import Task, Writing
+from bitwright.stages import generate, prepare
 
 
 def survey(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
-    """With the calibration part as the later stages take it."""
+    """With the data as the later stages take it."""
+    if prepared.original.graphs:
+        return _with_texts(prepared, split, request)
     task = prepare.survey(prepared, split, request.metric, request.settings.batch_size)
     split = prepare.unpadded(prepared, split, task)
     answers = caches(prepared, split, task.metric, request).scores
     task, split = prepare.close_calls_last(prepared, split, task, request.settings, answers)
     return task, split, caches(prepared, split, task.metric, request)
+
+
+def _with_texts(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
+    rules, work = generate.rules_for(split.reading), request.settings.work
+    texts = generate.Texts(prepared.original, prepared.scratch, rules)
+    extended = split.with_each(texts.extend)
+    task = prepare.survey(prepared, extended, request.metric, request.settings.batch_size)
+    kept, step = caches(prepared, split, task.metric, request), texts.cached_step(task.timed)
+    allowances = (split.calibration, work.calibration + work.search), (split.held_out, work.verification)
+    steps = texts.write_ahead([task.affordable(*each) for each in allowances], kept.statistics)
+    return replace(task, writing=Writing(rules, steps, step)), extended, kept

@@ -20,6 +20,7 @@ from bitwright.metrics.entities import EntitiesMetric
 from bitwright.metrics.error import ErrorMetric, Output, Part
 from bitwright.metrics.evaluate import EvaluateMetric
 from bitwright.metrics.evidence import Evidence
+from bitwright.metrics.generation import GenerationMetric
 from bitwright.metrics.guess import guess, guess_output
 from bitwright.metrics.multilabel import MultilabelMetric
 from bitwright.metrics.panel import Judge, Panel
@@ -33,6 +34,7 @@ _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "entities": EntitiesMetric,
     "embedding": EmbeddingMetric,
     "perplexity": PerplexityMetric,
+    "generation": GenerationMetric,
     "error": ErrorMetric,
     "detection": DetectionMetric,
     "ctc": CtcMetric,
@@ -79,7 +81,7 @@ class Goal:
 
 def _fitted(name: str, evidence: Evidence) -> list[Metric]:
     """The metric, once for each output that reads as its task: a model may have several heads."""
-    if name in ("error", "detection", "perplexity"):
+    if name in ("error", "detection", "perplexity", "generation"):
         return [_METRICS[name](evidence)]
     guesses = {output: guess_output(evidence, output) for output in evidence.floats}
     heads = [output for output, found in guesses.items() if found and name in found.readings.split(",")]

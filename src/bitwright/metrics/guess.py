@@ -13,6 +13,7 @@ from bitwright.metrics.box_layouts import find_layout, pooled
 from bitwright.metrics.classes import class_axis, is_probability, joined_classes
 from bitwright.metrics.entities import names_entities
 from bitwright.metrics.evidence import CLASS_WORDS, EMBEDDING_WORDS, Evidence, says
+from bitwright.metrics.generation import generates
 from bitwright.records import Array
 
 _WIDER_THAN_HIDDEN, _SHORTEST_CLIP, _IMAGENET, _FEW_POSITIVES = 8192, 2048, (1000, 1001), 4
@@ -41,6 +42,8 @@ def _is_lone(evidence: Evidence, name: str) -> bool:
 
 
 def _language(evidence: Evidence) -> Guess | None:
+    if generates(evidence):
+        return Guess("generation", "The model is an encoder and a decoder, which writes text.")
     cached = any(is_cache(spec.name) for spec in evidence.signature.inputs)
     for name, array in evidence.floats.items():
         if not evidence.tokens or array.ndim != 3 or says(name, *EMBEDDING_WORDS):

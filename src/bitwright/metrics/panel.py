@@ -107,7 +107,7 @@ class Panel(Metric):
     def complaint(self, score: Score, strict: bool) -> str:
         """What is wrong with a score, to follow "The model". There must be an objection."""
         if score.failure:
-            return f"cannot be scored. {score.failure}"
+            return f"{'fails' if math.isfinite(score.drop) else 'cannot be scored'}. {score.failure}"
         judge, own = self.objections(score, strict)[0]
         what = f"{own.drop:.3g}% by the {judge.metric.name} metric"
         what += f" on {', '.join(map(repr, judge.metric.subjects[:3]))}" * (len(self.judges) > 1)

@@ -48,8 +48,9 @@ class PerplexityMetric(Metric):
     name = "perplexity"
     description = "the rise in perplexity, estimated as exp(KL) - 1"
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.outputs, self._tokens = (evidence.pick("perplexity", (2, 3), "logit"),), evidence.tokens
+    def __init__(self, evidence: Evidence, reads_text: bool = True) -> None:
+        self.outputs = (evidence.pick("perplexity", (2, 3), "logit"),)
+        self._tokens = evidence.tokens if reads_text else None
 
     def _flat(self, outputs: Tensors) -> Array:
         logits = outputs[self.outputs[0]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from bitwright.metrics.panel import Panel
 from bitwright.records import Batch, StatePairs, Tensors
+from bitwright.records.generation import Rules
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -12,6 +13,17 @@ Shapes = Mapping[str, tuple[int, ...]]
 def decisions(outputs: Tensors) -> Tensors:
     """The outputs that a metric may study: those with no more than a row for each sample."""
     return {name: array for name, array in outputs.items() if array.ndim < 3}
+
+
+@dataclass(frozen=True, eq=False)
+class Writing:
+    """How an encoder-decoder model is used."""
+
+    rules: Rules
+    steps: int
+    """In a typical text."""
+    step: Tensors
+    """The decoder's feeds for one cached step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +44,9 @@ class Task:
     """The batches past which more would add little to the statistics."""
     answers: Mapping[int, Tensors] = field(default_factory=dict)
     """The float model's outputs for single samples, by their places in the data, where they are at hand."""
+    writing: Writing | None = None
+    traced: Tensors | None = None
+    """What stands in for the timed inputs, where those take a branch that the stages do not see."""
 
     def affordable(self, batches: Sequence[Batch], allowance: float, least: int = 2) -> Sequence[Batch]:
         """As many of the batches as an allowance of work pays for."""

@@ -33,7 +33,7 @@ def _metadata(front_matter: str, repository: str | None) -> str:
     return str(CardData(**kept).to_yaml())
 
 
-def _results(report: Mapping[str, Any]) -> list[str]:
+def _results(report: Mapping[str, Any], graph: str) -> list[str]:
     accuracy, size, metric = report["accuracy"], report["size"], report["metric"]
     bound, budget = accuracy["upper_bound"], report["budget"]
     drop = f"{accuracy['drop']:.2f}% on {accuracy['samples']:,} held-out samples"
@@ -45,22 +45,28 @@ def _results(report: Mapping[str, Any]) -> list[str]:
         "ONNX Runtime": f"{report['runtime']['oldest']} or later",
     }
     # The others are about the user's own files, which a card that is published should not name.
-    told = ("tokens", "pooling", "prompt", "preprocessing")
+    told = ("tokens", "pooling", "prompt", "preprocessing", "decoding")
     rows |= {what.capitalize(): value for what, value in report.get("assumed", {}).items() if what in told}
     return [
         *("| | |", "|---|---|", *(f"| {what} | {_text(value)} |" for what, value in rows.items())),
-        "\nThe drop holds for data like those samples. The full report is `onnx/model.onnx.report.html`.",
+        f"\nThe drop holds for data like those samples. The full report is `{graph}.report.html`.",
     ]
 
 
-def model_card(name: str, repository: str | None, original: str, report: Mapping[str, Any] | None) -> str:
+def model_card(
+    name: str,
+    repository: str | None,
+    original: str,
+    report: Mapping[str, Any] | None,
+    graph: str = "onnx/model.onnx",
+) -> str:
     """`original` is the float model's card, which is kept below."""
     front = _FRONT_MATTER.match(original)
     lines = [
         f"---\n{_metadata(front[1] if front else '', repository)}\n---\n",
         f"# {_text(name)}, quantized\n",
         f"This is {_text(repository or name)}, quantized to ONNX by bitwright.\n",
-        *(_results(report) if report else ()),
+        *(_results(report, graph) if report else ()),
     ]
     if body := original[front.end() if front else 0 :].strip():
         warning = (

@@ -1,7 +1,8 @@
 """Exports PyTorch and transformers models to ONNX, and checks the export against the model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import onnxruntime
 from bitwright.data.libraries import INSTALL, installed, quietly
 from bitwright.data.roles import is_cache, quoted
 from bitwright.errors import InputError
-from bitwright.events import assume, report
+from bitwright.events import assume, step
 from bitwright.graph.names import SCOPES
 from bitwright.models.export_specs import ExportSpec, module_spec, tensors_for, transformers_spec
 from bitwright.records import Reading
@@ -71,34 +72,47 @@ def _export(model: Any, spec: ExportSpec, outputs: list[str], path: Path) -> Non
     program.save(path, external_data=sum(weight.nbytes for weight in model.parameters()) > LARGE_BYTES)
 
 
-def export_module(model: Any, data: Any, reading: Reading, path: Path, lacking: Sequence[str] = ()) -> Any:
-    """Write the model to `path`. Returns the data, whole again if an example was drawn from it.
-
-    `lacking` names weights that are NaN, for want of a value. That is no fault if no output needs them.
-    """
-    name, way_out = type(model).__name__, "Export it to ONNX yourself, and give that file."
-    require_torch(name, ("torch", "onnxscript"))
+@contextmanager
+def exporting(model: Any) -> Iterator[None]:
+    """With the model in evaluation mode, as it was afterwards."""
+    require_torch(name := type(model).__name__, ("torch", "onnxscript"))
     import torch
 
-    report("Exporting to ONNX", 0, 1)
-    with quietly(f"Cannot export {name}", way_out) as restore, torch.no_grad():
+    way_out = "Export it to ONNX yourself, and give that file."
+    with step("Exporting to ONNX"), quietly(f"Cannot export {name}", way_out) as restore, torch.no_grad():
         for module in model.modules():
             restore.callback(setattr, module, "training", module.training)
         model.eval()
+        yield
+
+
+def write_graph(model: Any, spec: ExportSpec, path: Path, lacking: Sequence[str]) -> list[str]:
+    """Returns the outputs' names.
+
+    `lacking` names weights that are NaN, for want of a value. That is no fault if no output needs them.
+    """
+    results = spec.call(model, tensors_for(model, spec.example))
+    if lacking and any(tensor.isnan().any() for tensor in results.values()):
+        raise InputError(
+            f"The checkpoint lacks weights that {type(model).__name__} needs, or has them in another shape "
+            f"({quoted(lacking, 4)}), so they would be random. Check `architectures` in its config.json, "
+            "or save the trained model again."
+        )
+    _export(model, spec, list(results), path)
+    _check(model, spec, path)
+    return list(results)
+
+
+def export_module(model: Any, data: Any, reading: Reading, path: Path, lacking: Sequence[str] = ()) -> Any:
+    """Write the model to `path`. Returns the data, whole again if an example was drawn from it."""
+    with exporting(model):
         spec = transformers_spec(model, reading)
         if spec is None:
             spec, data = module_spec(model, data, reading)
-        results = spec.call(model, tensors_for(model, spec.example))
-        if lacking and any(tensor.isnan().any() for tensor in results.values()):
-            raise InputError(
-                f"The checkpoint lacks weights that {name} needs, or has them in another shape "
-                f"({quoted(lacking, 4)}), so they would be random. Check `architectures` in its config.json, "
-                "or save the trained model again."
-            )
-        _export(model, spec, list(results), path)
-        _check(model, spec, path)
-    assume("export", f"{name}, with the outputs {quoted(x for x in results if not is_cache(x))}")
-    report("Exporting to ONNX", 1, 1)
+        outputs = write_graph(model, spec, path, lacking)
+    assume(
+        "export", f"{type(model).__name__}, with the outputs {quoted(x for x in outputs if not is_cache(x))}"
+    )
     return data
 
 

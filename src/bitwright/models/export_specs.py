@@ -21,8 +21,8 @@ from bitwright.errors import InputError
 from bitwright.npz import open_arrays
 from bitwright.records import Array, Reading
 
-_BATCH, _PAST = "batch_size", "past_sequence_length"
-_SEQUENCES = {0: _BATCH, 1: "sequence_length"}
+BATCH, PAST = "batch_size", "past_sequence_length"
+SEQUENCES = {0: BATCH, 1: "sequence_length"}
 # What transformers' models return of their workings. Any other tensor is taken for a head's.
 _WORKINGS = re.compile(
     r".*hidden_state.*|pooler_output|extract_features|(.*_)?(loss|attentions?)|mems|mask|ids_restore"
@@ -95,14 +95,14 @@ def _heads_spec(
     return ExportSpec(example, dict.fromkeys(example, axes), call, [trial])
 
 
-def _tokens(model: Any, samples: int, length: int, past: int = 0) -> dict[str, Array]:
+def some_tokens(model: Any, samples: int, length: int, past: int = 0) -> dict[str, Array]:
     ids = np.random.default_rng(0).integers(3, min(model.config.vocab_size, 1000), (samples, length))
     mask = np.ones((samples, past + length), np.int64)
     mask[1:, -1] = 0  # with no padding in the example, a model may drop its mask
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def _layers(cache: Any) -> list[tuple[Any, Any]]:
+def cache_layers(cache: Any) -> list[tuple[Any, Any]]:
     if hasattr(cache, "layers"):
         return [(layer.keys, layer.values) for layer in cache.layers]
     return [(layer[0], layer[1]) for layer in cache]
@@ -114,7 +114,7 @@ def _decoder_spec(model: Any) -> ExportSpec:
     from transformers import DynamicCache
 
     probe = torch.ones((1, 2), dtype=torch.int64, device=model.device)
-    layers = _layers(model(input_ids=probe, use_cache=True).past_key_values)
+    layers = cache_layers(model(input_ids=probe, use_cache=True).past_key_values)
     caches = {
         f"{number}.{side}": tensor.cpu().numpy()
         for number, layer in enumerate(layers)
@@ -122,7 +122,7 @@ def _decoder_spec(model: Any) -> ExportSpec:
     }
 
     def inputs(samples: int, length: int, past: int) -> dict[str, Array]:
-        made, rng = _tokens(model, samples, length, past), np.random.default_rng(0)
+        made, rng = some_tokens(model, samples, length, past), np.random.default_rng(0)
         made["position_ids"] = np.tile(np.arange(past, past + length), (samples, 1))
         for name, like in caches.items():
             shape = (samples, like.shape[1], past, like.shape[3])
@@ -141,12 +141,12 @@ def _decoder_spec(model: Any) -> ExportSpec:
             cache.update(*(given[f"past_key_values.{number}.{side}"] for side in ("key", "value")), number)
         tokens = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
         results = model(**tokens, past_key_values=cache, use_cache=True, return_dict=True)
-        present = chain.from_iterable(_layers(results.past_key_values))
+        present = chain.from_iterable(cache_layers(results.past_key_values))
         return {"logits": results.logits} | {f"present.{n}": x for n, x in zip(caches, present, strict=True)}
 
-    axes = dict.fromkeys(("input_ids", "position_ids"), _SEQUENCES)
-    axes["attention_mask"] = {0: _BATCH, 1: "total_sequence_length"}
-    axes |= {f"past_key_values.{name}": {0: _BATCH, 2: _PAST} for name in caches}
+    axes = dict.fromkeys(("input_ids", "position_ids"), SEQUENCES)
+    axes["attention_mask"] = {0: BATCH, 1: "total_sequence_length"}
+    axes |= {f"past_key_values.{name}": {0: BATCH, 2: PAST} for name in caches}
     return ExportSpec(inputs(2, 5, 3), axes, call, [inputs(3, 7, 0), inputs(1, 1, 9)])
 
 
@@ -154,7 +154,7 @@ def _generates(model: Any) -> bool:
     """Whether all that it gives is each next token's logits, and a cache."""
     if not model.can_generate() or any("MaskedLM" in kind.__name__ for kind in type(model).__mro__):
         return False
-    results = _run(model, tensors_for(model, _tokens(model, 1, 2)), cache=True)
+    results = _run(model, tensors_for(model, some_tokens(model, 1, 2)), cache=True)
     return _wanted(model, results) == ["logits"] and getattr(results, "past_key_values", None) is not None
 
 
@@ -164,18 +164,18 @@ def _encoder_spec(model: Any) -> ExportSpec:
     masked = "attention_mask" in parameters or (not _is_stock(model) and "kwargs" in parameters)
 
     def inputs(samples: int, length: int) -> dict[str, Array]:
-        made = _tokens(model, samples, length)
+        made = some_tokens(model, samples, length)
         if not masked:
             del made["attention_mask"]
         return made | ({"token_type_ids": made["input_ids"] % 2} if segmented else {})
 
     try:
-        return _heads_spec(model, inputs(2, 7), _SEQUENCES, inputs(1, 11))
+        return _heads_spec(model, inputs(2, 7), SEQUENCES, inputs(1, 11))
     except ValueError:
         if getattr(config, "pad_token_id", None) is not None:
             raise
     # Without a pad id, a decoder's classifier takes one text at a time.
-    return _heads_spec(model, inputs(1, 7), {1: _SEQUENCES[1]}, inputs(1, 11))
+    return _heads_spec(model, inputs(1, 7), {1: SEQUENCES[1]}, inputs(1, 11))
 
 
 def _frame(reading: Reading) -> tuple[int, int] | None:
@@ -184,11 +184,11 @@ def _frame(reading: Reading) -> tuple[int, int] | None:
     return both_sides(size) if (size := reading.crop or (exact and reading.resize)) else None
 
 
-def _noise(*shape: int) -> Array:
+def noise(*shape: int) -> Array:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def _image_sizes(reading: Reading, config: Any) -> list[tuple[int, ...]]:
+def image_sizes(reading: Reading, config: Any) -> list[tuple[int, ...]]:
     """Two sizes that the images may come in. They are equal if all images have one size."""
     try:
         if own := own_processor(reading.image_processor):
@@ -204,11 +204,6 @@ def _image_sizes(reading: Reading, config: Any) -> list[tuple[int, ...]]:
 def transformers_spec(model: Any, reading: Reading) -> ExportSpec | None:
     """None for a model that is not from transformers, or whose inputs only the data can show."""
     config, lead = getattr(model, "config", None), getattr(model, "main_input_name", None)
-    if lead and getattr(config, "is_encoder_decoder", False) and model.can_generate():
-        raise InputError(
-            f"{type(model).__name__} is an encoder and a decoder, which run as separate ONNX files. "
-            "Export them (optimum-cli export onnx), and quantize each by its own path."
-        )
     parameters = inspect.signature(model.forward).parameters.values()
     required = {x.name for x in parameters if x.default is x.empty and x.kind == x.POSITIONAL_OR_KEYWORD}
     if not required <= {lead, "attention_mask", "token_type_ids"}:
@@ -216,13 +211,13 @@ def transformers_spec(model: Any, reading: Reading) -> ExportSpec | None:
     if lead == "input_ids" and not hasattr(config, "vision_config"):
         return _decoder_spec(model) if _generates(model) else _encoder_spec(model)
     if lead == "pixel_values":
-        (first, second), channels = _image_sizes(reading, config), getattr(config, "num_channels", 3)
-        axes = {0: _BATCH} if first == second else {0: _BATCH, 2: "height", 3: "width"}
+        (first, second), channels = image_sizes(reading, config), getattr(config, "num_channels", 3)
+        axes = {0: BATCH} if first == second else {0: BATCH, 2: "height", 3: "width"}
         return _heads_spec(
-            model, {lead: _noise(2, channels, *first)}, axes, {lead: _noise(1, channels, *second)}
+            model, {lead: noise(2, channels, *first)}, axes, {lead: noise(1, channels, *second)}
         )
     if lead == "input_values":
-        return _heads_spec(model, {lead: _noise(2, 8000)}, _SEQUENCES, {lead: _noise(1, 9999)})
+        return _heads_spec(model, {lead: noise(2, 8000)}, SEQUENCES, {lead: noise(1, 9999)})
     return None
 
 
@@ -232,7 +227,7 @@ def _stored_example(path: Path, reading: Reading) -> Mapping[str, Array]:
         with open_arrays(archives[0]) as arrays:
             return {name: rows[:3] if rows.ndim else whole(rows) for name, rows in arrays.items()}
     if (frame := _frame(reading)) and having(files, *IMAGE_SUFFIXES):
-        return {"arr_0": _noise(2, 3, *frame)}
+        return {"arr_0": noise(2, 3, *frame)}
     raise InputError(
         f"{path} does not show the shapes of the module's inputs. Give arrays, or images with "
         "crop=N or resize=(H, W); or export the module to ONNX yourself."
@@ -288,5 +283,5 @@ def module_spec(model: Any, data: Any, reading: Reading) -> tuple[ExportSpec, An
     axes: dict[str, dict[int, str]] = {name: {} for name in given}
     for name in batched:
         others = range(1, given[name].ndim) if given[name].ndim <= 3 else ()
-        axes[name] = {0: _BATCH} | {axis: f"{name}_{axis}" for axis in others}
+        axes[name] = {0: BATCH} | {axis: f"{name}_{axis}" for axis in others}
     return ExportSpec(inputs(2), axes, call, [inputs(1), inputs(3)]), data

@@ -14,13 +14,16 @@ from bitwright.events import assume
 from bitwright.hub import read_config
 from bitwright.models import sentence_modules
 from bitwright.records import Reading
+from bitwright.records.generation import DECODER, ENCODER, FOLLOWED
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _USUAL_GRAPHS = ("onnx/model.onnx", "model.onnx")
+_DECODERS = ((DECODER,), ("decoder_model", "decoder_with_past_model"))
+_HALF_A_PAIR = re.compile(r"(^|/)(en|de)coder_\w*model")
 _QUANTIZED = re.compile(r"quant(?!ile)|(^|[/_.-])(q?u?int\d|q\d|bnb4|[iu]8\b)", re.IGNORECASE)
 _ALTERED = re.compile(r"(^|[/_.-])(b?fp?16|O\d\b)", re.IGNORECASE)
 _COMPANION = re.compile(
-    r"(?!quantize_|ort_)\w*config[\w-]*\.json|(vocab|merges)\.txt|[\w.]+\.(model|jinja)|bpe\.codes"
+    r"(?!quantize_|ort_)\w*config[\w-]*\.json|(vocab|merges)\.txt|[\w.]+\.(model|spm|jinja)|bpe\.codes"
     r"|(tokenizer|vocab|modules|special_tokens_map|added_tokens|normalizer|chat_template)\.json"
     r"|(README|LICEN[CS]E|NOTICE)[\w.]*"
 )
@@ -40,6 +43,29 @@ def companions(files: Sequence[str]) -> list[str]:
     return [name for name in files if _COMPANION.fullmatch(name)]
 
 
+def incomplete(name: str) -> InputError:
+    return InputError(
+        f"{name} is an encoder-decoder model, and lacks its encoder or a decoder with a cache. It needs "
+        f"{ENCODER}.onnx and {DECODER}.onnx, from `optimum-cli export onnx`; or name one file, to "
+        "quantize it alone."
+    )
+
+
+def find_pair(files: Sequence[str]) -> list[str]:
+    """An encoder's file and its decoder's one or two, as Optimum names them; or none."""
+    for home in ("onnx/", ""):
+        encoder = f"{home}{ENCODER}.onnx"
+        for stems in _DECODERS:
+            if {*files} >= {*(pair := [encoder, *(f"{home}{stem}.onnx" for stem in stems)])}:
+                return [] if {*files} & {*_USUAL_GRAPHS} else pair
+    return []
+
+
+def find_graphs(name: str, files: Sequence[str]) -> list[str]:
+    """None if the model must be exported."""
+    return find_pair(files) or list(filter(None, [find_graph(name, files)]))
+
+
 def find_graph(name: str, files: Sequence[str]) -> str | None:
     """The float ONNX file, or None if the model must be exported."""
     graphs = [file for file in files if file.lower().endswith(".onnx") and file.count("/") <= 1]
@@ -52,6 +78,10 @@ def find_graph(name: str, files: Sequence[str]) -> str | None:
     merged = [file for file in floats if file.endswith("decoder_model_merged.onnx")]
     if merged and not any("encoder" in file for file in floats):
         return merged[0]
+    if floats and all(_HALF_A_PAIR.search(file) for file in floats):
+        if exportable:
+            return None
+        raise incomplete(name)
     if floats:
         raise InputError(f"{name} has several ONNX files ({quoted(floats)}). Quantize each by its own path.")
     if exportable:
@@ -112,6 +142,20 @@ def _with_texts(reading: Reading, folder: Path) -> Reading:
     )
 
 
+def _audio_processor(folder: Path) -> dict[str, Any] | None:
+    nested = read_config(folder / "processor_config.json").get("feature_extractor")
+    found = nested or read_config(folder / "preprocessor_config.json")
+    return found if "sampling_rate" in found else None
+
+
+def with_generation(reading: Reading, folder: Path) -> Reading:
+    """Older models keep these settings in their config.json, or in its part for the decoder."""
+    config = read_config(folder / "config.json")
+    config = (config.get("decoder") or {}) | {key: x for key, x in config.items() if x is not None}
+    older = {key: config[key] for key in (*FOLLOWED, "num_beams") if key in config}
+    return reading.filled(generation_config=read_config(folder / "generation_config.json") or older)
+
+
 def fill_reading(reading: Reading, folder: Path | None, live: Mapping[str, Any] | None = None) -> Reading:
     """The user's options, and the model's wherever they gave none. `live` is the config of a loaded model."""
     config = live or (read_config(folder / "config.json") if folder else {})
@@ -124,6 +168,7 @@ def fill_reading(reading: Reading, folder: Path | None, live: Mapping[str, Any] 
             reading = replace(reading, prompt=sentence_modules.prompt(folder, reading.prompt))
         return reading.filled(
             model_config=config or None,
+            audio_processor=_audio_processor(folder) if folder else None,
             class_names=_class_names(config),
             blank=config.get("pad_token_id") if "ForCTC" in str(config.get("architectures")) else None,
         )

@@ -18,11 +18,22 @@ from bitwright.models.card import model_card
 from bitwright.models.folder import companions, folder_files
 from bitwright.models.sentence_modules import MODE_KEYS, MODES
 from bitwright.models.sources import Source
+from bitwright.records import Reading
+from bitwright.records.generation import DECODER, ENCODER
 
 MODEL = Path("onnx", "model.onnx")  # what sentence-transformers, Optimum and transformers.js under Node load
-_BROWSER_MODEL = Path("onnx", "model_quantized.onnx")  # what transformers.js loads in a browser
 _MANIFEST, _VERSION = ".bitwright.json", 1
 _HINTS = "transformers.js_config"
+
+
+def graph_files(source: Source) -> list[Path]:
+    """Within the folder. The reports lie beside the last."""
+    return [MODEL.with_stem(name) for name in (ENCODER, DECODER)] if source.decoders else [MODEL]
+
+
+def in_browser(graph: Path) -> Path:
+    """The name that transformers.js asks for there."""
+    return graph.with_stem(f"{graph.stem}_quantized")
 
 
 def _contents(folder: Path) -> list[str]:
@@ -91,26 +102,46 @@ def _copy_companions(source: Source, folder: Path, draft: Path) -> None:
         _write_pooling(source.reading.pooling, draft)
 
 
-def _write_loading_hints(draft: Path) -> None:
+def _write_loading_hints(draft: Path, graphs: list[Path]) -> None:
     """transformers.js's, which name the files of the original and their types."""
     config = read_config(draft / "config.json")
     old = config.get(_HINTS)
     hints = (
         {key: old[key] for key in old if key == "free_dimension_overrides"} if isinstance(old, dict) else {}
     )
-    if (draft / f"{MODEL}_data").exists():  # `fp32` means model.onnx, the only name that its data file fits
-        hints |= {"dtype": "fp32", "use_external_data_format": True}
+    # `fp32` means model.onnx, the only name that its data file fits.
+    if large := {graph.name: True for graph in graphs if (draft / f"{graph}_data").exists()}:
+        hints |= {"dtype": "fp32", "use_external_data_format": large if graphs[1:] else True}
     if config and (hints or _HINTS in config):
         others = {key: value for key, value in config.items() if key != _HINTS}
         _write_json(draft / "config.json", others | ({_HINTS: hints} if hints else {}))
 
 
 def _write_card(source: Source, draft: Path) -> None:
-    card, report = draft / "README.md", read_config(draft / f"{MODEL}.report.json")
+    main = graph_files(source)[-1].as_posix()
+    card, report = draft / "README.md", read_config(draft / f"{main}.report.json")
     original = card.read_text("utf-8-sig", errors="replace") if card.exists() else ""
     if original or report:
         repository = repository_of(source.folder) if source.folder else None
-        card.write_text(model_card(source.name, repository, original, report), "utf-8", errors="replace")
+        card.write_text(
+            model_card(source.name, repository, original, report, main), "utf-8", errors="replace"
+        )
+
+
+def _write_configs(reading: Reading, draft: Path) -> None:
+    """An encoder and a decoder cannot be run without them, and may have come from no folder."""
+    configs = {"config.json": reading.model_config, "generation_config.json": reading.generation_config}
+    for name, config in configs.items():
+        if config and reading.generation_config and not (draft / name).exists():
+            _write_json(draft / name, config)
+
+
+def _link(graph: Path, twin: Path) -> None:
+    try:
+        twin.hardlink_to(graph)
+    except OSError as error:
+        logging.getLogger(__name__).info("Copying the model, since it cannot be linked: %s", error)
+        shutil.copyfile(graph, twin)
 
 
 def _swap(draft: Path, out: Path) -> None:
@@ -126,22 +157,20 @@ def _swap(draft: Path, out: Path) -> None:
 
 
 def write_folder(source: Source, out: PathLike, write_model: Callable[[Path], object]) -> Path:
-    """`write_model` saves the model, and its reports beside it. Returns the model's final path."""
+    """`write_model` saves the model, and what lies beside it. Returns the model's final path."""
     check_folder(source, out)
-    target = Path(out).resolve()
+    target, graphs = Path(out).resolve(), graph_files(source)
     draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
     try:
         (draft / MODEL).parent.mkdir(parents=True)
         if source.folder:
             _copy_companions(source, source.folder, draft)
-        write_model(draft / MODEL)
-        _write_loading_hints(draft)
+        _write_configs(source.reading, draft)
+        write_model(draft / graphs[-1])
+        _write_loading_hints(draft, graphs)
         _write_card(source, draft)
-        try:
-            (draft / _BROWSER_MODEL).hardlink_to(draft / MODEL)
-        except OSError as error:
-            logging.getLogger(__name__).info("Copying the model, since it cannot be linked: %s", error)
-            shutil.copyfile(draft / MODEL, draft / _BROWSER_MODEL)
+        for graph in graphs:
+            _link(draft / graph, draft / in_browser(graph))
         _write_json(draft / _MANIFEST, {"version": _VERSION, "files": _contents(draft)})
         for name in _contents(draft):
             with (draft / name).open("rb+") as file:
@@ -154,4 +183,4 @@ def write_folder(source: Source, out: PathLike, write_model: Callable[[Path], ob
         raise OutputError(f"Cannot write {out}: {why}. Free some space or choose another place.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return Path(out) / MODEL
+    return Path(out) / graphs[-1]

@@ -18,9 +18,22 @@ from bitwright.graph.external import data_files, locations
 from bitwright.graph.load import parse
 from bitwright.hub import download, is_hub_id, read_config
 from bitwright.models import export, head, sentence_modules
-from bitwright.models.folder import INDEX, companions, fill_reading, find_graph, folder_files, weights
+from bitwright.models.export_pair import export_pair, writes
+from bitwright.models.folder import (
+    INDEX,
+    companions,
+    fill_reading,
+    find_graph,
+    find_graphs,
+    find_pair,
+    folder_files,
+    incomplete,
+    weights,
+    with_generation,
+)
 from bitwright.models.pretrained import load_pretrained
 from bitwright.records import Reading
+from bitwright.records.generation import DECODER, ENCODER
 from bitwright.scratch import open_scratch
 
 
@@ -32,27 +45,37 @@ class Source:
     name: str
     data: Any  # to read in place of the caller's, since an export may have drawn from a one-shot iterable
     originals: tuple[Path, ...] = ()  # the user's graph and its data, where `onnx` is an extended copy
+    decoders: tuple[
+        Path, ...
+    ] = ()  # if `onnx` is an encoder: its merged decoder, or its first and cached one
+
+    def alone(self, command: str) -> Path:
+        if self.decoders:
+            raise InputError(
+                f"{self.name} has several graphs, and `{command}` takes one. Name its ONNX file."
+            )
+        return self.onnx
 
 
 def _fetch(name: str) -> Path:
     """In three rounds, since the configs name the weights, and a graph names its data files."""
 
     def configs(files: Sequence[str], _: Path | None) -> list[str]:
-        if (graph := find_graph(name, files)) is None:
+        if not (graphs := find_graphs(name, files)):
             export.require_torch(name)  # before the weights are fetched
-        return [*companions(files), *([graph] if graph else {INDEX}.intersection(files))]
+        return [*companions(files), *(graphs or {INDEX}.intersection(files))]
 
     def modules(files: Sequence[str], folder: Path | None) -> list[str]:
         return [file for file in sentence_modules.module_files(folder) if file in files] if folder else []
 
     def tensors(files: Sequence[str], folder: Path | None) -> list[str]:
         assert folder is not None
-        if (graph := find_graph(name, files)) is None:
-            return weights(folder, files)
-        named = locations(parse(folder / graph), folder / graph)
-        return sorted(
-            {posixpath.normpath(posixpath.join(posixpath.dirname(graph), x)) for x in named} & {*files}
-        )
+        named = {
+            posixpath.normpath(posixpath.join(posixpath.dirname(graph), x))
+            for graph in (find_graphs(name, files))
+            for x in locations(parse(folder / graph), folder / graph)
+        }
+        return sorted(named & {*files}) if find_graphs(name, files) else weights(folder, files)
 
     return download(name, configs, modules, tensors)
 
@@ -110,7 +133,15 @@ def _loaded(model: Any, data: Any, reading: Reading, made: Path) -> Source:
         config = {"pretrained_cfg": model.pretrained_cfg}
     home = Path(getattr(model, "name_or_path", None) or made)
     reading = fill_reading(reading, home if home.is_dir() else None, config)
+    if writes(model):
+        reading = reading.filled(generation_config=model.generation_config.to_diff_dict())
+        return _pair(export_pair(model, reading, made.parent), reading, None, name, data)
     return Source(made, reading, None, name, export.export_module(model, data, reading, made))
+
+
+def _pair(graphs: Sequence[Path], reading: Reading, folder: Path | None, name: str, data: Any) -> Source:
+    reading = with_generation(reading, folder) if folder else reading
+    return Source(graphs[0], reading, folder, name, data, decoders=tuple(graphs[1:]))
 
 
 def _as_run(graph: Path, folder: Path, reading: Reading, made: Path) -> Path:
@@ -141,13 +172,19 @@ def _in_folder(name: str, folder: Path, data: Any, reading: Reading, made: Path)
             "Export the whole model to ONNX, and name that file."
         )
     files, reading = folder_files(folder), fill_reading(reading, folder)
+    if pair := find_pair(files):
+        return _pair([folder / file for file in pair], reading, folder, name, data)
     if graph := find_graph(name, files):
+        if Path(graph).stem in (ENCODER, DECODER) and (reading.model_config or {}).get("is_encoder_decoder"):
+            raise incomplete(name)
         whole = _as_run(folder / graph, folder, reading, made)
         return Source(whole, reading, folder, name, data, _originals(folder / graph, whole))
     export.require_torch(name)
     weights(folder, files)  # refuses an index that names anything but the folder's own shards
     pooled = bool(reading.pooling or sentence_modules.pooling_module(folder))
     model, lacking = load_pretrained(folder, name, pooled)
+    if writes(model):
+        return _pair(export_pair(model, reading, made.parent, lacking), reading, folder, name, data)
     data = export.export_module(model, data, reading, made, lacking)
     return Source(_as_run(made, folder, reading, made), reading, folder, name, data)
 

@@ -1,9 +1,10 @@
 """What was measured about recipes and plans: the values that the later stages hand on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bitwright.errors import BudgetError
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
 
@@ -68,6 +69,12 @@ class Trial:
     """Whether those ruled it out."""
 
 
+class NonePassedError(BudgetError):
+    def __init__(self, message: str, closest: float, rungs: Sequence[Trial] = ()) -> None:
+        super().__init__(message, closest)
+        self.rungs = rungs
+
+
 @dataclass(frozen=True)
 class Builder:
     """How the search reaches the model, which it knows nothing else about."""
@@ -122,8 +129,8 @@ class Verified:
     rungs: tuple[Trial, ...]
     """Those that were scored on held-out data, safest first."""
     chosen: Trial
-    path: Path
-    """The chosen plan's file, in the scratch store."""
+    paths: tuple[Path, ...]
+    """The chosen plan's files, in the scratch store."""
     seconds: Mapping[int, float] = field(default_factory=dict)
     """The estimated latencies of the rungs that were chosen between by those, by their places."""
     reach: Mapping[str, int] = field(default_factory=dict)

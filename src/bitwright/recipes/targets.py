@@ -23,6 +23,11 @@ class Target:
     """The oldest ONNX Runtime that must load it."""
     saturates: bool = True
     """Whether its processors may add two int8 products in 16 bits, as x86 does without VNNI."""
+    slow: tuple[str, ...] = ()
+    """Operators that it has, but that take longer there than float compute."""
+    processor: str | None = None
+    """The class to be fast on, if that is not this machine's."""
+    most_memory: int | None = None
 
     @property
     def folds_in_stages(self) -> bool:
@@ -30,7 +35,11 @@ class Target:
 
     def admits(self, recipe: Recipe) -> bool:
         in_time = not self.runtime or recipe.kernel.since(recipe.storage) <= self.runtime
-        return in_time and not (self.portable and recipe.kernel.domain)
+        return (
+            in_time
+            and not (self.portable and recipe.kernel.domain)
+            and recipe.kernel.operator not in self.slow
+        )
 
     def menu(self, layer: Layer, smoothed: Smoothed) -> dict[str, Recipe]:
         """Every recipe that can be written for the layer, by name."""
@@ -56,7 +65,12 @@ class Target:
             )
 
 
-TARGETS = (Target("onnxruntime"), Target("onnx", portable=True))
+TARGETS = (
+    Target("onnxruntime"),
+    Target("onnx", portable=True),
+    # WebAssembly can address 4 GiB. A page also holds the file, and the runtime a copy of it.
+    Target("web", slow=("MatMulNBits",), processor="wasm", most_memory=3 << 29),
+)
 
 
 def target_of(settings: Settings) -> Target:

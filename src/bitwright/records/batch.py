@@ -23,6 +23,16 @@ class Batch:
     """Samples by positions, False where a sequence is padding."""
     group: NDArray[np.uint64] | None = None
     """[samples]: equal for those that belong together, such as one query's pairs. None if all are apart."""
+    source_mask: NDArray[np.bool_] | None = None
+    """That of an encoder's input, where `mask` is its decoder's. Their lengths differ."""
+
+    @property
+    def masks(self) -> list[NDArray[np.bool_]]:
+        return [mask for mask in (self.mask, self.source_mask) if mask is not None]
+
+    def mask_of(self, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
+        """The mask of a tensor with a value for each position, if there is one."""
+        return next((mask for mask in self.masks if mask.shape == shape[:2]), None)
 
     @property
     def size(self) -> int:

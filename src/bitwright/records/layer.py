@@ -1,7 +1,7 @@
 """A layer: one constant weight, and the operators that use it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -69,6 +69,32 @@ class Layer:
     """Other names that it answers to. The first is its name in the graph."""
     product: Product | None = None
     """What it computes, if it is one of attention's own products and so has no weight."""
+    graph: str = ""
+    """The file that holds it, where the model has several."""
+    twins: tuple[Site, ...] = ()
+    """Its sites in a merged decoder's other branch, which are written but not observed."""
+    repeats: bool = False
+    """Whether it runs once for each token that is written."""
+
+    def within(self, graph: str, prefix: str) -> "Layer":
+        """As one of a model's several graphs holds it, whose tensors' names get a prefix."""
+
+        def moved(site: Site) -> Site:
+            bias = site.bias and prefix + site.bias
+            return Site(prefix + site.input, prefix + site.output, prefix + site.end, bias)
+
+        role, own = graph.partition("_")[0], self.product
+        return replace(
+            self,
+            name=f"{role}/{self.name}",
+            aliases=tuple(f"{role}/{name}" for name in self.aliases),
+            weight=self.weight and prefix + self.weight,
+            sites=tuple(map(moved, self.sites)),
+            lookups=tuple(map(moved, self.lookups)),
+            product=own
+            and Product(prefix + own.left, prefix + own.right, prefix + own.result, own.probabilities),
+            graph=graph,
+        )
 
     @property
     def size(self) -> int:

@@ -15,6 +15,7 @@ _RANGES = {
     "length_limit": (2, 1 << 31),
     "longest_side": (1, MAX_SIDE),
     "samples_per_run": (1, 4096),
+    "sample_rate": (1000, 384_000),
     "blank": (-(1 << 31), 1 << 31),
 }
 _CHOICES = {
@@ -58,6 +59,10 @@ class Reading:
     encoding: str | None = None  # of text files and tables
     prompt: str | None = None  # put before each text; or the name of one of the model's own prompts
     image_processor: Any = None  # the config of the model's own, or a loaded one from transformers
+    audio_processor: Mapping[str, Any] | None = None  # the config of the model's own
+    sample_rate: int | None = None
+    generation_config: Mapping[str, Any] | None = None  # of an encoder-decoder model
+    language: str | None = None
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -67,6 +72,8 @@ class Reading:
             object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
         if not isinstance(self.prompt, str | None):
             raise InputError(f"prompt is {self.prompt!r}. Give a text, or the name of one of the model's.")
+        if not isinstance(self.language, str | None):
+            raise InputError(f"language is {self.language!r}. Give a code, such as 'en'.")
         if not (isinstance(self.image_processor, Mapping | None) or hasattr(self.image_processor, "to_dict")):
             raise InputError(f"image_processor is {self.image_processor!r}. Give one of transformers'.")
         by_hand = (self.resize, self.crop, self.letterbox, self.mean, self.std, self.pixel_scale)

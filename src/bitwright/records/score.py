@@ -21,7 +21,7 @@ class Score:
     standard_error: float = 0.0
     details: Mapping[str, float] = field(default_factory=dict)
     failure: str | None = None
-    """Why the drop is infinite, if it is."""
+    """Why the drop is infinite, or the model fails whatever its drop."""
     notes: tuple[str, ...] = ()
     """What the user should know before trusting it."""
     parts: tuple["Score", ...] = ()

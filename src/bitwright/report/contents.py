@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -123,6 +123,7 @@ def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Rec
     row: Data = {
         "name": layer.name,
         "node": layer.aliases[0],
+        "graph": f"{layer.graph}.onnx" if layer.graph else None,
         "op": layer.op,
         "shape": () if layer.product else layer.shape,
         "bytes_before": layer.size * (2 if prepared.half else layer.itemsize),
@@ -280,6 +281,7 @@ def speed(task: Task, threads: int, before: float, after: float) -> Data:
     setting = {
         "threads": threads,
         "decoding": task.decoding,
+        "steps": task.writing and task.writing.steps,
         "input_shapes": shapes,
         "processor": processor(),
     }
@@ -287,7 +289,7 @@ def speed(task: Task, threads: int, before: float, after: float) -> Data:
 
 
 def in_use(
-    model: onnx.ModelProto, prepared: Prepared, choices: Choices, timed: Benchmark, task: Task
+    graphs: Iterable[onnx.ModelProto], prepared: Prepared, choices: Choices, timed: Benchmark, task: Task
 ) -> Data:
     """What the result takes to load and run."""
     times = {
@@ -299,7 +301,7 @@ def in_use(
     return {
         "speed": times | speed(task, timed.threads, timed.float_seconds, timed.seconds),
         "loading": {"float": timed.float_loading, "quantized": timed.loading, "unpacks": unpacks},
-        "runtime": versions(model) | {"verified_with": ort.__version__},
+        "runtime": versions(max(graphs, key=oldest_runtime)) | {"verified_with": ort.__version__},
     }
 
 

@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bitwright.report.summary import details_of, drop_rows, heading_rows, labelled, listed, some, table
+from bitwright.report.summary import (
+    details_of,
+    drop_rows,
+    heading_rows,
+    labelled,
+    listed,
+    setting,
+    some,
+    table,
+)
 from bitwright.report.units import duration, size
 
 Data = dict[str, Any]
@@ -34,9 +43,6 @@ def summarize_comparison(found: Data) -> str:
     accuracy, sizes, speed, apart = (found[key] for key in ("accuracy", "size", "speed", "divergence"))
     tensors = {row["name"]: row for row in apart["tensors"]}
     samples = f"{accuracy['samples']:,} of {found['data']['samples']:,} samples"
-    setting = (
-        f"{'one decoding step, ' * speed['decoding']}{speed['threads']} thread{'s' * (speed['threads'] > 1)}"
-    )
     times = f"{duration(speed['a_seconds'])} -> {duration(speed['b_seconds'])}"
     first = "No shared tensor differs." if tensors else "No tensor of A was found in B."
     if apart["first"] is not None:
@@ -56,7 +62,7 @@ def summarize_comparison(found: Data) -> str:
             {True: "B keeps the budget.", False: "B does not keep the budget.", None: ""}[found["passed"]],
         ),
         ("Size", f"{size(sizes['a_bytes'])} -> {size(sizes['b_bytes'])}, {sizes['smaller']:.2f}x smaller"),
-        ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting})"),
+        ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting(speed)})"),
         ("Outputs", some([f"{row['name']} {_decibels(row['snr_db'])}" for row in apart["outputs"]])),
         ("First", first),
         *listed("Jumps", jumps),

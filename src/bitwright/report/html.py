@@ -17,6 +17,7 @@ from bitwright.report.summary import (
     readings_note,
     rewrite_note,
     speed_note,
+    timed,
 )
 
 VERSION = 1
@@ -84,6 +85,7 @@ def render_html(report: dict[str, Any]) -> str:
         "judges": judges(report),
         "memory_note": memory_note(report),
         "rewrite_note": rewrite_note(report),
+        "timed": timed(report["speed"]),
         "notes": [note for note in notes if note],
     }
     return _page().render({"assumed": {}} | report | shown)

@@ -94,6 +94,16 @@ def details_of(accuracy: Data) -> str:
     )
 
 
+def timed(speed: Data) -> str:
+    """What was timed, where that is not one plain run."""
+    steps = speed.get("steps")
+    return f"one encoding and {steps} decoding steps" if steps else "one decoding step" * speed["decoding"]
+
+
+def setting(speed: Data) -> str:
+    return ", ".join(filter(None, [timed(speed), f"{speed['threads']} thread{'s' * (speed['threads'] > 1)}"]))
+
+
 def speed_note(report: Data) -> str | None:
     if report["speed"]["processor"]["dot_product"] is False and report["speed"]["faster"] < 1.5:
         return "This processor lacks int8 dot-product instructions (VNNI), which limits the speed-up."
@@ -131,9 +141,6 @@ def _fallbacks(found: Sequence[str]) -> str:
 
 def summarize(report: Data) -> str:
     accuracy, sizes, speed, loading = (report[key] for key in ("accuracy", "size", "speed", "loading"))
-    setting = (
-        f"{'one decoding step, ' * speed['decoding']}{speed['threads']} thread{'s' * (speed['threads'] > 1)}"
-    )
     times = f"{duration(speed['float_seconds'])} -> {duration(speed['seconds'])}"
     recipes = sorted(report["recipes"].items(), key=lambda item: -item[1])
     rows = [
@@ -142,7 +149,7 @@ def summarize(report: Data) -> str:
         ("", bound_warning(report) or ""),
         ("", details_of(accuracy)),
         ("Size", f"{size(sizes['float_bytes'])} -> {size(sizes['bytes'])}, {sizes['smaller']:.2f}x smaller"),
-        ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting})"),
+        ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting(speed)})"),
         ("", "That is slower than the float model." * (speed["faster"] < 0.995)),
         ("", rewrite_note(report) or ""),
         ("", speed_note(report) or ""),

@@ -22,12 +22,15 @@ _WORTH_RELEASING = 50_000_000  # bytes of weights: with fewer, collecting takes 
 # A fresh process, so that nothing else is counted.
 _SCRIPT = """
 import ctypes, json, sys, time, numpy, onnxruntime, psutil
-options, own, inputs = onnxruntime.SessionOptions(), psutil.Process(), dict(numpy.load(sys.argv[2]))
+options, own = onnxruntime.SessionOptions(), psutil.Process()
+feeds = [dict(numpy.load(file)) for file in sys.argv[2::2]]
 options.intra_op_num_threads, options.log_severity_level = 1, 4
 before, start = own.memory_info().rss, time.perf_counter()
-session = onnxruntime.InferenceSession(sys.argv[1], options, providers=["CPUExecutionProvider"])
+sessions = [onnxruntime.InferenceSession(x, options, ["CPUExecutionProvider"]) for x in sys.argv[1::2]]
 seconds, held, trimmed = time.perf_counter() - start, own.memory_info().rss, None
-session.run(None, {name: x.astype(object) if x.dtype.kind == "U" else x for name, x in inputs.items()})
+for session, inputs in zip(sessions, feeds):
+    taken = {x.name: inputs[x.name] for x in session.get_inputs()}
+    session.run(None, {name: x.astype(object) if x.dtype.kind == "U" else x for name, x in taken.items()})
 if sys.platform == "linux":  # where getrusage would count the parent's peak too
     peak = next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
@@ -40,22 +43,25 @@ print(json.dumps([seconds, *(x and max(x - before, 0) for x in (held, trimmed, p
 _FIGURES = ("load_seconds", "memory_bytes", "trimmed_bytes", "peak_bytes")
 
 
-def footprint(path: Path, inputs: Tensors, scratch: Scratch) -> dict[str, float | None]:
-    """Seconds to load; the resident bytes that it adds, those left once glibc returns what is free, and the
-    most that loading and one run take.
-    """
+def _saved(inputs: Tensors, scratch: Scratch) -> Path:
     arrays: dict[str, Any] = {name: x.astype(str) if x.dtype == object else x for name, x in inputs.items()}
     with zipfile.ZipFile(file := scratch.new_path(".npz"), "w") as archive:  # savez reserves some names
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
+    return file
+
+
+def footprint(graphs: Sequence[tuple[Path, Tensors]], scratch: Scratch) -> dict[str, float | None]:
+    """Seconds to load; the resident bytes that it adds, those left once glibc returns what is free, and the
+    most that loading and one run of each graph take.
+    """
+    files = [file for path, inputs in graphs for file in (path, _saved(inputs, scratch))]
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _SCRIPT, path, file], capture_output=True, check=True
-        )
+        done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, *files], capture_output=True, check=True)
         return dict(zip(_FIGURES, json.loads(done.stdout.splitlines()[-1]), strict=True))
     except (OSError, subprocess.CalledProcessError, ValueError, IndexError) as error:
-        logging.getLogger(__name__).info("Loading %s was not measured: %s", path.name, error)
+        logging.getLogger(__name__).info("Loading %s was not measured: %s", files[0].name, error)
         return dict.fromkeys(_FIGURES)
 
 

@@ -68,6 +68,7 @@ PROCESSORS = (
     Processor("avx2", "scaled from one timing", _scaled(1.9)),
     Processor("avx512", "measured", _AVX512),
     Processor("vnni", "scaled from published figures", _scaled(3.25)),
+    Processor("wasm", "scaled from one timing", _scaled(1.5)),
     Processor("arm", "scaled from published figures", _scaled(3.25)),
 )
 _FEATURES = {"avx512vnni": "vnni", "avxvnni": "vnni", "avx512bw": "avx512", "neon": "arm"}

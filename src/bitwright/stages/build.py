@@ -10,7 +10,8 @@ from bitwright.cache import Cache
 from bitwright.errors import InputError
 from bitwright.events import report
 from bitwright.graph.noise import freeze
-from bitwright.graph.prepare import MARK
+from bitwright.graph.parts import as_given, current
+from bitwright.graph.prepare import MARK, Part
 from bitwright.graph.save import standalone_bytes
 from bitwright.metrics.evaluation import EvaluationSet
 from bitwright.metrics.task import Task
@@ -28,10 +29,28 @@ from bitwright.runtime.versions import lower_ir_version
 
 def build(encoder: Encoder, choices: Choices, fitted: Mapping[str, Encoded] | None = None) -> onnx.ModelProto:
     """The model as it will be saved, but for the weights that are still in the scratch store."""
-    model = rewrite(encoder.smoothed.prepared.proto, choices, encoder, fitted=fitted)
+    return _marked(rewrite(encoder.smoothed.prepared.proto, choices, encoder, fitted=fitted))
+
+
+def _marked(model: onnx.ModelProto) -> onnx.ModelProto:
     model.metadata_props.add(key=MARK, value="quantized")
     lower_ir_version(model)
     return model
+
+
+def files(
+    encoder: Encoder, choices: Choices, fitted: Mapping[str, Encoded] | None = None
+) -> dict[str, onnx.ModelProto]:
+    """The same of any model: each of its graphs, by its file's stem."""
+    prepared = encoder.smoothed.prepared
+
+    def write(part: Part) -> onnx.ModelProto:
+        own = {x.name: choices[x.name] for x in prepared.layers if x.name in choices and x.graph == part.name}
+        return _marked(as_given(part, rewrite(current(part, prepared), own, encoder, fitted=fitted)))
+
+    return {part.name or "model": write(part) for part in prepared.parts} or {
+        "model": build(encoder, choices, fitted)
+    }
 
 
 def builder(
@@ -48,7 +67,7 @@ def builder(
     )
 
     def weigh(choices: Choices) -> int:
-        return standalone_bytes(build(encoder, choices))
+        return sum(map(standalone_bytes, files(encoder, choices).values()))
 
     def score(choices: Choices, stage: str) -> tuple[Score, float, int]:
         report(stage, 0, 1)

@@ -11,11 +11,11 @@ import numpy as np
 
 from bitwright.cache import Cache
 from bitwright.cluster import world
-from bitwright.data.decoding import decode_step, timing_inputs, without_padding
+from bitwright.data.decoding import decode_step, is_cached_step, timing_inputs, without_padding
 from bitwright.data.split import Split
 from bitwright.errors import InputError
 from bitwright.events import fall_back, track
-from bitwright.graph import prepare as passes
+from bitwright.graph import parts
 from bitwright.graph.editor import Editor
 from bitwright.graph.load import Loaded
 from bitwright.graph.noise import freeze
@@ -38,9 +38,11 @@ _WORTH_INTEGERS = 1.15  # times as fast; set by hand, to be past the cost model'
 _LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products
 
 
-def prepare(loaded: Loaded, scratch: Scratch, target: Target, keep_float: Sequence[str]) -> Prepared:
+def prepare(
+    loaded: Loaded, scratch: Scratch, target: Target, keep_float: Sequence[str], cached: bool = False
+) -> Prepared:
     try:
-        prepared = passes.prepare(loaded, scratch)
+        prepared = parts.prepare(loaded, scratch, cached)
     except (InputError, OSError, MemoryError):
         raise
     except Exception as error:  # the graph libraries meet a malformed model with errors of any kind
@@ -112,7 +114,9 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
         )
     positions = _positions(prepared, shapes)
     work, ample = _work(prepared, shapes, positions), _ample(prepared, found.batch, positions)
-    return replace(found, work=work, ample=ample, shapes=run(found.timed)[1])
+    unseen = prepared.parts and found.decoding and not is_cached_step(found.batch)
+    traced = decode_step(signature, found.batch, past=0) if unseen else None
+    return replace(found, work=work, ample=ample, shapes=run(traced or found.timed)[1], traced=traced)
 
 
 def with_products(prepared: Prepared, task: Task, settings: Settings, planned: Collection[str]) -> Prepared:

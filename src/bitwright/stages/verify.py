@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,7 @@ import onnx
 from bitwright.cache import Cache
 from bitwright.data.rarity import rarest
 from bitwright.data.split import Split
-from bitwright.errors import BudgetError
-from bitwright.events import report, step
+from bitwright.events import report
 from bitwright.graph.endings import with_map_types
 from bitwright.graph.load import load
 from bitwright.graph.noise import draws_random_numbers, freeze
@@ -24,36 +23,41 @@ from bitwright.metrics import Panel
 from bitwright.metrics.evaluation import EvaluationSet
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Benchmark, Rung, Trial, Verified
+from bitwright.recipes.costs import NonePassedError, Rung, Trial, Verified
 from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.records import Batch, Score, Settings
 from bitwright.records.settings import EFFORTS
-from bitwright.runtime.memory import footprint, release_memory
+from bitwright.runtime.driver import Run
+from bitwright.runtime.generation import Generator
+from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import RunError, Session
-from bitwright.runtime.timing import latencies
 
-Build = Callable[[Choices], onnx.ModelProto]
+Graphs = Mapping[str, onnx.ModelProto]
+Build = Callable[[Choices], Graphs]
 MOST_HELD_OUT = 1024  # the split's default cap
 # What a confirmed budget may cost in bytes. On small classifiers, this left under half as many unconfirmed as
 # paying nothing, for about 1% of the mean size.
 _NEARLY_AS_SMALL = 1.08
-_THIRD_SESSION_BYTES = 10**9  # past this, another float session would set the job's peak memory
 _FASTER, _MISWEIGHED = 1.05, 1.01  # set by hand, to be past the errors in two like plans' estimates
 _RARE_BUDGETS = 2  # set by hand: what the hardest eighth of the texts may lose
 _INTERIM = 2.4  # margins of the 90% bound in Haybittle and Peto's boundary, which is one chance in a thousand
 
 
-def _open(path: Path, prepared: Prepared) -> Session:
+def _save(graphs: Graphs, prepared: Prepared) -> tuple[Path, ...]:
+    (folder := prepared.scratch.new_path()).mkdir()
+    for name, model in graphs.items():
+        whole = with_map_types(embed_weights(model, prepared.scratch), prepared.original.map_types)
+        save(whole, folder / f"{name}.onnx", {})
+    return tuple(folder / f"{name}.onnx" for name in graphs)
+
+
+def _open(paths: Sequence[Path], prepared: Prepared, task: Task) -> Run:
     release_memory(scratch := prepared.scratch)
+    if task.writing:
+        return Generator(Session(paths[0]), Session(paths[1]), task.writing.rules)
     if draws_random_numbers(prepared.original.proto):
-        return Session.of(freeze(load(path, scratch).proto, scratch), scratch)
-    return Session(path)
-
-
-class NonePassedError(BudgetError):
-    def __init__(self, message: str, closest: float, rungs: Sequence[Trial] = ()) -> None:
-        super().__init__(message, closest)
-        self.rungs = rungs
+        return Session.of(freeze(load(paths[0], scratch).proto, scratch), scratch)
+    return Session(paths[0])
 
 
 def to_score(split: Split, task: Task, settings: Settings) -> Sequence[Batch]:
@@ -71,21 +75,20 @@ def verify(
 ) -> Verified:
     batches, metric, strict = to_score(split, task, settings), task.metric, settings.strict
     held_out = EvaluationSet.record(prepared, task, batches, "run on held-out data", cache)
-    scored, paths, last = dict[int, Trial](), dict[int, Path](), len(ladder) - 1
+    scored, paths, last = dict[int, Trial](), dict[int, tuple[Path, ...]](), len(ladder) - 1
 
     vocabularies = [x.name for x in prepared.layers if x.kind == "table" and x.rows >= LEAST_ROWS]
     rare_set = functools.cache(partial(_rare_set, held_out, prepared, split, cache))
 
     def passes(at: int) -> bool:
         report(stage := f"verify plan {at + 1} of {len(ladder)}", 0, 1)
-        (folder := prepared.scratch.new_path()).mkdir()
         release_memory(prepared.scratch)
-        model = embed_weights(build(ladder[at].choices), prepared.scratch)
-        save(with_map_types(model, prepared.original.map_types), path := folder / "model.onnx", {})
-        del model
+        paths[at] = _save(build(ladder[at].choices), prepared)
         # The figure that is reported should rest on every sample, so a plan that may ship is scored whole.
         halt = partial(settled, metric, may_pass=strict and at < last)
-        score, loss = held_out.evaluate(session := _open(path, prepared), stage, halt if at else None)
+        score, loss = held_out.evaluate(
+            session := _open(paths[at], prepared, task), stage, halt if at else None
+        )
         kept, rare = not metric.objections(score, strict), None
         if kept and any(ladder[at].choices[x].bits < 8 for x in vocabularies) and (samples := rare_set()):
             rare = samples.evaluate(session, f"{stage} on rare tokens")[0]
@@ -93,8 +96,8 @@ def verify(
             note = f"On the texts with the rarest tokens it loses over {_RARE_BUDGETS} times the budget."
             score = replace(score, notes=(*score.notes, note))
         rejected = harmed and at > 0  # the safest plan, or the only one, has nothing to give way to
-        nbytes = sum(file.stat().st_size for file in folder.iterdir())
-        scored[at], paths[at] = Trial(ladder[at].choices, score, loss, nbytes, rare, rejected), path
+        nbytes = sum(file.stat().st_size for file in paths[at][0].parent.iterdir())
+        scored[at] = Trial(ladder[at].choices, score, loss, nbytes, rare, rejected)
         return kept and not rejected
 
     if strict:  # safest first, up to a failure, so that trying several does not wear the bound out
@@ -194,27 +197,3 @@ def _reach(held_out: EvaluationSet, split: Split, settings: Settings) -> dict[st
         name: min(batches[name] * sum(sizes) // len(sizes), most)
         for name in efforts[efforts.index(settings.effort) :]
     }
-
-
-def benchmark(
-    verified: Verified, exact: onnx.ModelProto, prepared: Prepared, task: Task, settings: Settings
-) -> Benchmark:
-    """The saved result beside the user's own file, and beside that with only our `exact` rewrites."""
-    original, scratch, threads = prepared.original, prepared.scratch, settings.threads
-    path = verified.path
-    with step("time the result"):
-        release_memory(scratch)
-        sessions = [Session.of(original.proto, scratch, threads), Session(path, threads)]
-        sessions += [Session.of(exact, scratch, threads)] if original.nbytes < _THIRD_SESSION_BYTES else []
-        before, after, *rewritten = latencies([partial(session, task.timed) for session in sessions])
-        del sessions
-        release_memory(scratch)
-        loading = [footprint(file, task.timed, scratch) for file in (original.files[0], path)]
-    if (peak := loading[1]["peak_bytes"] or 0) > (most := settings.max_memory or peak):
-        raise NonePassedError(
-            f"The plan peaks at {peak:,} bytes, which is over the limit of {most:,}. Raise the limit; or, "
-            "since the search goes by estimates, give one that is lower by a little more than the excess.",
-            peak,
-            verified.rungs,
-        )
-    return Benchmark(before, after, next(iter(rewritten), None), loading[0], loading[1], threads)

@@ -43,10 +43,10 @@ class Floating(Kernel):
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
-        if (layer := encoded.layer).product:
+        if (weight := editor.values.get((layer := encoded.layer).weight)) is None:
             return
-        weight = editor.values[layer.weight]
-        for site, node in present(editor, layer.sites if encoded.shift is not None else ()):
+        sites = layer.sites + tuple(site for site in layer.twins if site.bias)
+        for site, node in present(editor, sites if encoded.shift is not None else ()):
             bias = corrected_bias(editor, site, encoded)
             assert bias is not None
             if is_op(node, "Conv"):

@@ -54,7 +54,7 @@ class MatMulKernel(Kernel):
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
-        for site, node in present(editor, encoded.layer.sites):
+        for site, node in present(editor, encoded.layer.sites + encoded.layer.twins):
             bias, seen = corrected_bias(editor, site, encoded), smoothed.input_of(encoded.layer, self.smooths)
             result, bias = self.product(editor, operand(node, 0), encoded, bias, seen)
             editor.rename_like(result, node)

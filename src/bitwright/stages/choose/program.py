@@ -191,7 +191,7 @@ class Program:
         matrix = sparse.vstack([structure, 1e4 * (rows[limited] / room[limited, None])])
         low, high = np.append(low, [-math.inf] * limited.sum()), np.append(high, [1e4] * limited.sum())
         owner = np.unique([name for name, _ in self.options], return_inverse=True)[1]
-        found = _minimize(objective, usable, owner, matrix, low, high, self.gap)
+        found = _minimize(objective, np.asarray(usable), owner, matrix, low, high, self.gap)
         if found is None:
             return None
         return self.point(dict(option for option, x in zip(self.options, found, strict=False) if x > 0.5))

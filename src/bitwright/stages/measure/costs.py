@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from bitwright.cache import Cache
@@ -18,6 +19,7 @@ from bitwright.recipes.costs import Cost, Costs, LayerCosts
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records import Batch, Layer, Settings
+from bitwright.records.generation import DECODER, TOKENS
 from bitwright.runtime.driver import record_feeds
 from bitwright.runtime.memory import activation_bytes
 from bitwright.runtime.session import RunError, Session, brief
@@ -53,11 +55,16 @@ def measure(
     if not world().is_root:
         return None
     nodes = profile(
-        freeze(rewrite(prepared.proto, {}, encoder), prepared.scratch), task.timed, prepared.scratch
+        freeze(rewrite(prepared.proto, {}, encoder), prepared.scratch),
+        task.traced or task.timed,
+        prepared.scratch,
     )
     latency = Latency(
         encoder.smoothed, task.shapes, nodes, processor_class(settings.tune_for), settings.threads
     )
+    if writing := task.writing:
+        step = profile(prepared.original.graphs[DECODER].proto, writing.step, prepared.scratch)
+        latency = replace(latency, steps=writing.steps, step=step, batch_size=len(task.timed[TOKENS]))
     if settings.prefer == "speed" and settings.max_size is None:
         menus = {name: [x for x in menu if not x.storage.unpacks] for name, menu in menus.items()}
     float_seconds = sum(latency.seconds(layer, FLOAT) for layer in prepared.layers)
@@ -73,7 +80,12 @@ def measure(
 def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[Recipe]]:
     """The recipes worth measuring."""
     smoothed, prepared = encoder.smoothed, encoder.smoothed.prepared
-    by_token = task.decoding or task.metric.name == "perplexity" or settings.max_memory is not None
+    by_token = (
+        task.decoding
+        or task.writing
+        or task.metric.name == "perplexity"
+        or settings.max_memory != encoder.target.most_memory
+    )
 
     def menu(layer: Layer) -> list[Recipe]:
         if layer.name in prepared.pinned:
@@ -114,9 +126,8 @@ def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: 
         wanted = work.probe_samples // (4 if wide else 1) // task.batch.size
         first, *rest = record_feeds(load, probes[: max(wanted, 1)], task.state)
         weights = sum(layer.size for layer in prepared.layers if layer.kind != "table")
-        rows = (
-            task.work * 1e9 / max(weights, 1) / first.size if first.mask is None else first.mask.sum(1).mean()
-        )
+        mask = first.source_mask if task.writing else first.mask
+        rows = task.work * 1e9 / max(weights, 1) / first.size if mask is None else mask.sum(1).mean()
         count = math.ceil(_STEADY_ROWS / max(rows, 1))
         if count >= first.size or (head := some_samples(signature, first, slice(count))) is first:
             return [first, *rest]

@@ -27,7 +27,13 @@ def node_work(node: Node) -> Work:
     """A product counts only if it is of two activations: the others are layers."""
     if multiplies(node.op):
         batched = "MatMul" in node.op and len(node.inputs) == 2 and len(node.inputs[1]) > 2
-        return {"batched product": node.values * node.inputs[0][-1], "call": 1} if batched else {}
+        if not batched:
+            return {}
+        return {
+            "batched product": node.values * node.inputs[0][-1],
+            "byte": 4 * math.prod(node.inputs[1]),
+            "call": 1,
+        }
     kind = next((kind for word, kind in _KINDS.items() if word in node.op), "pass")
     return {kind: 0 if node.op in _VIEWS else node.values, "call": 1}
 
@@ -41,6 +47,10 @@ class Latency:
     """What the runtime runs for the float model."""
     processor: Processor
     threads: int
+    steps: int = 1
+    """Of a decoder that follows an encoder: each runs the nodes of `step`, for one token of each sample."""
+    step: Sequence[Node] = ()
+    batch_size: int = 1
 
     @cached_property
     def _readers(self) -> Counter[str]:
@@ -60,6 +70,8 @@ class Latency:
         return sum(math.prod(self.shapes.get(name, (0,))) for name in names)
 
     def _positions(self, layer: Layer) -> float:
+        if layer.repeats:
+            return self.batch_size
         if layer.kind == "constant":  # its input was not seen, so go by what operators of its kind gave
             made = [node.values for node in self.nodes if node.op == layer.op and multiplies(node.op)]
             return max(sum(made) / max(len(made), 1) / layer.columns, 1) if made else 0
@@ -72,12 +84,20 @@ class Latency:
         )
 
     def _input_seconds(self, layer: Layer, recipe: Recipe) -> float:
-        return self._seconds(recipe.kernel.input_work(layer, self.smoothed, self._values(*layer.inputs)))
+        values = (
+            self.batch_size * layer.rows * bool(layer.sites) if layer.repeats else self._values(*layer.inputs)
+        )
+        return self._runs(layer) * self._seconds(recipe.kernel.input_work(layer, self.smoothed, values))
+
+    def _runs(self, layer: Layer) -> int:
+        return self.steps if layer.repeats else 1
 
     def seconds(self, layer: Layer, recipe: Recipe) -> float:
         if layer.product:
             return self._seconds(product_work(layer.product, self.shapes, recipe.integer))
-        own = self._seconds(recipe.kernel.work(layer, recipe.storage, self._positions(layer)))
+        own = self._runs(layer) * self._seconds(
+            recipe.kernel.work(layer, recipe.storage, self._positions(layer))
+        )
         return own + self._input_seconds(layer, recipe) / self._readers[layer.source]
 
     def other_seconds(self) -> float:
@@ -88,7 +108,8 @@ class Latency:
         biases = sum(self._positions(layer) * layer.columns for layer in layers)
         work = total(map(node_work, self.nodes))
         priced = sum(self.seconds(layer, FLOAT) for layer in self.smoothed.prepared.layers if layer.product)
-        return max(self._seconds({**work, "pass": max(work.get("pass", 0) - biases, 0)}) - priced, 0)
+        once = max(self._seconds({**work, "pass": max(work.get("pass", 0) - biases, 0)}) - priced, 0)
+        return once + self.steps * sum(self._seconds(node_work(node)) for node in self.step)
 
     def links(self, menus: Mapping[str, Sequence[Recipe]]) -> Iterator[Link]:
         """Layers that pay for having different kernels."""

@@ -37,7 +37,7 @@ def _size(expected: Tensors, found: Tensors, names: Collection[str], batch: Batc
     for name in names:
         x, error = expected[name], np.square(found[name] - expected[name])
         if x.ndim == 3:
-            real = batch.mask if batch.mask is not None and batch.mask.shape == x.shape[:2] else ...
+            real = ... if (mask := batch.mask_of(x.shape)) is None else mask
             total += float((error.sum(-1) / (np.square(x).sum(-1) + 1e-30))[real].mean())
         else:
             total += float(error.sum() / (np.square(x).sum() + 1e-30))

@@ -1,0 +1,67 @@
+"""Runs one of transformers.js's pipelines on a model folder, in real Chromium, on one thread."""
+
+import shutil
+import subprocess
+import tempfile
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+_RUN = """async ([task, dtype, input, options, rounds]) => {
+  const { env, pipeline } = await import('/modules/@huggingface/transformers/dist/transformers.js');
+  Object.assign(env, { allowLocalModels: true, allowRemoteModels: false });
+  Object.assign(env, { useBrowserCache: false, localModelPath: '/' });
+  Object.assign(env.backends.onnx.wasm, { wasmPaths: '/modules/onnxruntime-web/dist/', numThreads: 1 });
+  const given = typeof input[0] === 'number' ? Float32Array.from(input) : input;
+  let start = performance.now();
+  const run = await pipeline(task, 'model', { dtype, device: 'wasm' });
+  const result = await run(given, options), first = (performance.now() - start) / 1000, times = [];
+  while (times.length < rounds) {
+    start = performance.now();
+    await run(given, options);
+    times.push((performance.now() - start) / 1000);
+  }
+  const graphs = performance.getEntriesByType('resource').filter((entry) => entry.name.endsWith('.onnx'));
+  const bytes = graphs.reduce((sum, entry) => sum + entry.decodedBodySize, 0);
+  return { result: result.tolist ? result.tolist() : result, first, times, bytes };
+}"""
+
+
+class _Quiet(SimpleHTTPRequestHandler):
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def install(project: Path) -> Path:
+    """transformers.js, with the release of onnxruntime-web that it asks for."""
+    if not (project / "node_modules").exists():
+        command = ["npm", "install", "--prefix", project, "--ignore-scripts", "@huggingface/transformers"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return project
+
+
+def in_chromium(
+    project: Path,
+    folder: Path,
+    task: str,
+    given: list[Any],
+    dtype: str = "q8",
+    rounds: int = 0,
+    **options: Any,
+) -> dict[str, Any]:
+    """The `result`, the seconds to the `first`, the `times` of more calls, and the graphs' `bytes`."""
+    from playwright.sync_api import sync_playwright
+
+    with tempfile.TemporaryDirectory() as site, sync_playwright() as driver:
+        Path(site, "modules").symlink_to(project.resolve() / "node_modules")
+        Path(site, "model").symlink_to(folder.resolve())
+        with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Quiet, directory=site)) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            try:
+                page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+                page.goto(f"http://127.0.0.1:{server.server_port}/")
+                return page.evaluate(_RUN, [task, dtype, given, options, rounds])
+            finally:
+                server.shutdown()

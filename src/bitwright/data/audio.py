@@ -1,0 +1,148 @@
+"""A folder or list of sound files as samples, with their transcripts."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bitwright.data.features import Extractor, extractor
+from bitwright.data.roles import fits, fixed, quoted
+from bitwright.data.samples import SampleSet, Unit, file_key
+from bitwright.errors import InputError
+from bitwright.events import assume
+from bitwright.hub import read_config
+from bitwright.records import Array, Reading, Signature, Tensors, TensorSpec
+from bitwright.tables.formats import open_table
+
+AUDIO_SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3")
+_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_FILE_COLUMNS = ("file_name", "file", "path", "audio")
+_TEXT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
+_SILENT = 1e-4  # of full scale: three steps of 16 bits
+_SHORTEST = 0.05  # seconds. A convolutional encoder has no frame to give for less
+_RATES = range(1000, 384_001)
+
+
+def load_clip(path: Path, rate: int, most: int) -> tuple[Array, bool]:
+    """Up to `most` samples of one channel at this rate, and whether the clip goes on."""
+    import soundfile
+    from scipy.signal import resample_poly
+
+    try:
+        if not path.is_file():  # opening a pipe would wait for ever
+            raise InputError(f"There is no sound file {path}. Check the path.")
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            if (own := file.samplerate) not in _RATES:
+                raise InputError(f"{path} claims {own:,} samples a second, so it is damaged. Remove it.")
+            wanted = -(-most * own // rate)
+            sound = file.read(wanted + 1, "float32", always_2d=True).mean(axis=1)
+    except (soundfile.SoundFileError, OSError) as error:
+        why = getattr(error, "error_string", None) or getattr(error, "strerror", error)
+        raise InputError(f"Cannot read {path} as sound: {why} Remove it, or save it again.") from error
+    if len(sound) < _SHORTEST * own or not np.isfinite(sound).all():
+        raise InputError(f"{path} is empty, cut short or damaged. Remove it, or save it again.")
+    if np.ptp(sound) < 2 * _SILENT:
+        raise InputError(f"{path} is silent, which shows nothing of how the model hears. Remove it.")
+    return resample_poly(sound, rate, own)[:most], len(sound) > wanted
+
+
+def transcripts(
+    files: Sequence[Path], clips: Sequence[Path], reading: Reading, notes: list[str]
+) -> list[str]:
+    """For each clip, from the metadata files that Hugging Face's audio folders have. Empty if it has none."""
+    known: dict[str, str] = {}
+    for path in (file for file in files if file.name.lower() in _METADATA):
+        table = open_table(path, None, list(filter(None, [reading.label_column])), reading.encoding)
+        name, text = (
+            next((at for x in names if (at := table.find(x)) is not None), None)
+            for names in (_FILE_COLUMNS, _TEXT_COLUMNS)
+        )
+        text = table.column(reading.label_column) if reading.label_column else text
+        if name is None or text is None:
+            raise InputError(
+                f"{path} has the columns {quoted(table.names)}. Call that of the clips `file_name`, and "
+                "that of the transcripts `transcription`, or name it with --label-column."
+            )
+        rows = zip(table.text(name), table.text(text), strict=True)
+        known |= {
+            os.path.normpath(path.parent / file.replace("\\", "/")).casefold(): x for file, x in rows if file
+        }
+        notes += table.notes
+    keys = [os.path.normpath(clip).casefold() for clip in clips]
+    if absent := len(known.keys() - set(keys)):
+        notes.append(
+            f"{absent:,} of the {len(known):,} transcripts name no clip in the folder, and are not used."
+        )
+    return [known.get(key, "") for key in keys]
+
+
+def _spelled(text: str, symbols: dict[str, int]) -> Array:
+    """A transcript in a CTC model's characters, in the case that it has. Its words end with a bar."""
+    cased = (x if x in symbols else x.swapcase() for x in "|".join(text.split()))
+    return np.array([[symbols[x] for x in cased if x in symbols]], np.int64)
+
+
+def _input(name: str, signature: Signature, own: Extractor) -> tuple[TensorSpec, Extractor]:
+    spec, *others = sorted(signature.inputs, key=lambda spec: "mask" in spec.name)
+    if len(spec.shape or ()) == 2 and (length := fixed(spec, 1)):
+        features = own.features
+        own = replace(own, window=length, features=lambda x: np.pad(features(x), (0, length - len(x))))
+    shape = (None, *own(np.sin(np.arange(own.rate, dtype=np.float32))).shape)
+    if spec.dtype.kind != "f" or not fits(shape, spec) or any(x.name != "attention_mask" for x in others):
+        raise InputError(
+            f"{name} holds sound, and {own.name} does not fill the model's inputs "
+            f"({quoted(x.name for x in signature.inputs)}). "
+            "Put the model's preprocessor_config.json beside it, or give its inputs as arrays, in a .npz."
+        )
+    return spec, own
+
+
+def audio_samples(
+    name: str, clips: Sequence[Path], files: Sequence[Path], signature: Signature, reading: Reading
+) -> SampleSet:
+    """`files` are all that lie with the clips."""
+    (spec, own), notes = _input(name, signature, extractor(reading)), list[str]()
+    texts, home = transcripts(files, clips, reading, notes), reading.tokenizer
+    symbols = (
+        read_config(Path(home, "vocab.json")) if isinstance(home, str) and reading.blank is not None else {}
+    )
+    assume("preprocessing", f"{own.name}, of one channel at {own.rate:,} Hz")
+    if not (reading.audio_processor or reading.sample_rate):
+        notes.append(
+            f"Nothing says what rate the model hears at, so it gets {own.rate:,} Hz. Give --sample-rate."
+        )
+
+    def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
+        cut = 0
+        for number in numbers:
+            sound, longer = load_clip(clips[number], own.rate, own.window)
+            cut, features = cut + longer, own(sound).astype(spec.dtype)
+            text = "" if longer else texts[number]
+            label = np.array([text]) if reading.generation_config else None
+            label = _spelled(text, symbols) if symbols and text else label
+            yield number, Unit({spec.name: features}, label, None if symbols else features.shape)
+        if cut:
+            seconds = f"{own.window / own.rate:g} seconds"
+            notes.append(message := f"{cut:,} of the clips are longer than {seconds}, and were cut there.")
+            assume("clips", message)
+
+    def collate(units: Sequence[Tensors]) -> Tensors:
+        features = np.stack([unit[spec.name] for unit in units])
+        masks = (x for x in signature.inputs if x is not spec)
+        return {spec.name: features} | {x.name: np.ones(features.shape[:2], x.dtype) for x in masks}
+
+    keys = np.fromiter(map(file_key, clips), np.uint64)
+    fingerprint = hashlib.sha256(keys.tobytes() + repr((own.name, own.rate, own.window)).encode()).hexdigest()
+    return SampleSet(
+        np.ones(len(clips), np.int64),
+        fingerprint,
+        fetch,
+        collate,
+        notes,
+        fixed(spec, 0),
+        2 * own.window,
+        keys=keys,
+    )

@@ -1,0 +1,108 @@
+"""Encoder-decoder models: exp(KL) - 1 over the float model's own tokens, and freely written texts."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitwright.data.tokenizer import Tokenizer
+from bitwright.metrics.base import Floats, Metric
+from bitwright.metrics.ctc import edit_distance
+from bitwright.metrics.evidence import Evidence
+from bitwright.metrics.perplexity import PerplexityMetric
+from bitwright.metrics.texts import chrf, plain, word_error_rate
+from bitwright.records import Array, Batch, Score, Tensors
+from bitwright.records.generation import NOTHING, TOKENS, WRITTEN, Rules, room_for
+
+# Set by hand. Another wording may be longer or shorter, but it neither repeats itself nor breaks off.
+_REPETITIVE, _LEAST_LOST = 0.6, 4
+
+
+class _Sample(NamedTuple):
+    wanted: Array  # the float model's tokens, after the prompt
+    found: Array
+    reference: str
+
+
+def generates(evidence: Evidence) -> bool:
+    return evidence.reading.generation_config is not None and TOKENS in evidence.batches[0].inputs
+
+
+def loops(wanted: Array, found: Array, most: int) -> bool:
+    """`most` is the length at which a text is cut."""
+    endless = len(found) >= min(room_for(len(wanted)), most) - 1 > len(wanted)
+    return endless and len(set(itertools.pairwise(found.tolist()))) < _REPETITIVE * len(found)
+
+
+def stops_early(wanted: Array, found: Array, most: int) -> bool:
+    short = len(wanted) < most - 1 and len(wanted) - len(found) >= max(_LEAST_LOST, len(wanted) / 2)
+    return short and 3 * edit_distance(wanted[: len(found)], found) <= len(found)
+
+
+class GenerationMetric(Metric):
+    name = "generation"
+    description = "exp(KL) - 1 over the tokens that the float model writes"
+
+    def __init__(self, evidence: Evidence) -> None:
+        reading = evidence.reading
+        if not generates(evidence):
+            raise evidence.unfit(self.name, "an encoder and a decoder, named by their folder")
+        self._rules = Rules.of(reading.generation_config or {}, reading.language)
+        self._tokenizer = None if reading.tokenizer is None else Tokenizer(reading.tokenizer)
+        self._divergence = PerplexityMetric(evidence, reads_text=False)
+        self.outputs = self._divergence.outputs
+
+    def _chosen(self, batch: Batch) -> Batch:
+        """With a mask of the positions where the model has a choice."""
+        assert batch.mask is not None
+        return replace(
+            batch, mask=batch.mask & (np.arange(batch.mask.shape[1]) >= len(self._rules.prompt) - 1)
+        )
+
+    def digest(self, batch: Batch, outputs: Tensors) -> Any:
+        return self._divergence.digest(self._chosen(batch), outputs)
+
+    def distance(self, batch: Batch, digest: Any, outputs: Tensors) -> float:
+        return self._divergence.distance(batch, digest, outputs)
+
+    def observe(self, batch: Batch, digest: Any, outputs: Tensors) -> tuple[Floats, list[_Sample]]:
+        assert batch.mask is not None
+        start, texts = len(self._rules.prompt), batch.label is not None and batch.label.dtype.kind == "U"
+        references = batch.label.tolist() if batch.label is not None and texts else [""] * batch.size
+        rows = zip(batch.inputs[TOKENS], batch.mask, outputs.get(WRITTEN, ()), references, strict=False)
+        samples = [
+            _Sample(ids[real][start:], own[own != NOTHING][start:], text) for ids, real, own, text in rows
+        ]
+        return self._divergence.observe(batch, digest, outputs), samples
+
+    def _text(self, tokens: Array) -> str:
+        return self._tokenizer.decode(tokens.tolist()) if self._tokenizer else " ".join(map(str, tokens))
+
+    def _compared(self, samples: Sequence[_Sample]) -> dict[str, float]:
+        texts = [(self._text(x.wanted), self._text(x.found), x.reference) for x in samples]
+        wanted, found, _ = zip(*texts, strict=True)
+        details = {"words_changed": word_error_rate(wanted, found)}
+        if self._tokenizer and (known := [row for row in texts if row[2]]):
+            *sides, references = zip(*known, strict=True)
+            for prefix, side in zip(("float_", ""), sides, strict=True):
+                details[f"{prefix}wer"] = word_error_rate(
+                    list(map(plain, references)), list(map(plain, side))
+                )
+                details[f"{prefix}chrf"] = chrf(references, side)
+        return details
+
+    def score(self, observed: Sequence[tuple[Floats, list[_Sample]]], samples: int) -> Score:
+        score = self._divergence.score([table for table, _ in observed], samples)
+        if not (written := [sample for _, each in observed for sample in each]):
+            return score
+        faults = [
+            f"{what} on {count} of {len(written):,} samples"
+            for what, test in (("loops", loops), ("stops early", stops_early))
+            if (count := sum(test(x.wanted, x.found, self._rules.most) for x in written))
+        ]
+        failure = (
+            f"Writing freely, it {' and '.join(faults)}, where the float model does not." if faults else None
+        )
+        return replace(score, details={**score.details, **self._compared(written)}, failure=failure)

@@ -1,0 +1,100 @@
+"""Exports of encoder-decoder models, their driver and their features, against transformers."""
+
+import numpy as np
+import pytest
+
+from bitwright.data.features import extractor
+from bitwright.graph.joining import load_pair
+from bitwright.metrics.texts import chrf, word_error_rate
+from bitwright.models.sources import resolve_model
+from bitwright.records import Reading
+from bitwright.records.generation import NOTHING, Rules
+from bitwright.runtime.generation import Generator
+from bitwright.runtime.session import Session
+from bitwright.scratch import open_scratch
+
+pytestmark = pytest.mark.heavy
+IDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+LAYERS = {"d_model": 16, "init_std": 0.5} | {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+}
+TOKENS = np.random.default_rng(0).integers(3, 64, (3, 6))
+TEXT = {"input_ids": TOKENS, "attention_mask": (np.arange(6) < np.array([[6], [4], [5]])).astype(np.int64)}
+
+
+def t5(library, home):
+    config = library.T5Config(
+        d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, initializer_factor=3.0, **IDS
+    )
+    return library.T5ForConditionalGeneration(config), TEXT, {"repetition_penalty": 1.5}
+
+
+def bart(library, home):
+    model = library.BartForConditionalGeneration(
+        library.BartConfig(**LAYERS, **IDS, forced_eos_token_id=None)
+    )
+    return model, TEXT, {"forced_bos_token_id": 5, "no_repeat_ngram_size": 2, "min_length": 6}
+
+
+def whisper(library, home):
+    library.WhisperFeatureExtractor(chunk_length=1).save_pretrained(home)
+    config = library.WhisperConfig(**LAYERS, **IDS, max_source_positions=50, begin_suppress_tokens=None)
+    inputs = {"input_features": np.random.default_rng(0).standard_normal((3, 80, 100), np.float32)}
+    rules = {"lang_to_id": {"<|en|>": 6, "<|de|>": 7}, "task_to_id": {"transcribe": 9}, "task": "transcribe"}
+    rules |= {"is_multilingual": True, "no_timestamps_token_id": 63, "suppress_tokens": list(range(10, 30))}
+    return library.WhisperForConditionalGeneration(config), inputs, rules
+
+
+def trocr(library, home):
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    encoder = library.ViTConfig(**sizes, image_size=32, patch_size=8, initializer_range=0.5)
+    decoder = library.TrOCRConfig(**LAYERS, **IDS, cross_attention_hidden_size=24)
+    config = library.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    inputs = {"pixel_values": np.random.default_rng(0).standard_normal((3, 3, 32, 32), np.float32)}
+    return library.VisionEncoderDecoderModel(config), inputs, {}
+
+
+@pytest.mark.parametrize("make", [t5, bart, whisper, trocr])
+def test_an_export_writes_what_transformers_does(transformers, torch, tmp_path, make):
+    model, inputs, rules = make(transformers, tmp_path)
+    ids = {key: value for key, value in IDS.items() if key != "vocab_size"}
+    model.generation_config = transformers.GenerationConfig(**ids, **rules, max_new_tokens=10)
+    model.eval().save_pretrained(tmp_path)
+    tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+    wanted = model.generate(**tensors, return_dict_in_generate=True)["sequences"].numpy()
+    with resolve_model(tmp_path, None, Reading()) as source, open_scratch() as scratch:
+        graphs = load_pair(source.onnx, source.decoders, scratch).graphs.values()
+        generator = Generator(
+            *(Session.of(x.proto, scratch) for x in graphs), Rules.of(source.reading.generation_config)
+        )
+        found = generator.write(generator.encode(inputs), 10)[:, : wanted.shape[1]]
+    assert len(np.unique(found)) > 4
+    np.testing.assert_array_equal(np.where(found == NOTHING, 0, found), wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("WhisperFeatureExtractor", {}),
+        ("WhisperFeatureExtractor", {"feature_size": 128, "chunk_length": 1}),
+        ("Wav2Vec2FeatureExtractor", {}),
+        ("Wav2Vec2FeatureExtractor", {"do_normalize": False}),
+        ("ASTFeatureExtractor", {}),
+    ],
+)
+def test_features_are_those_of_transformers(transformers, kind, options):
+    own, rng = getattr(transformers, kind)(**options), np.random.default_rng(0)
+    sound = (np.sin(np.arange(24000) ** 1.3 / 90) / 3 + rng.normal(0.02, 0.003, 24000)).astype(np.float32)
+    wanted = own(sound, sampling_rate=16000)[own.model_input_names[0]][0]
+    np.testing.assert_allclose(extractor(Reading(audio_processor=own.to_dict()))(sound), wanted, atol=2e-4)
+
+
+def test_the_text_scores_are_those_of_jiwer_and_sacrebleu():
+    wanted = ["Ein Mann spielt Gitarre.", "Ja.", "Zwei Hunde laufen über ein Feld."]
+    found = ["Ein Mann spielt eine Gitarre.", "Nein, danke.", "Hunde rennen über Feld."]
+    assert word_error_rate(wanted, found) == pytest.approx(pytest.importorskip("jiwer").wer(wanted, found))
+    assert chrf(wanted, found) == pytest.approx(
+        pytest.importorskip("sacrebleu").corpus_chrf(found, [wanted]).score
+    )

@@ -8,7 +8,7 @@ from bitwright.records import Array, Batch, Layer, Window
 
 IDS = 0  # in place of a channel axis: the rows that a vocabulary is asked for
 # Set by hand. A Hessian is of full rank, and steady, with several rows for each of its columns.
-_ROWS_PER_WIDTH, _LEAST_ROWS = 5, 8192
+_ROWS_PER_WIDTH, _LEAST_ROWS = 6, 8192
 _MOST_VALUES = 48_000_000  # of one Hessian's rows in memory
 
 

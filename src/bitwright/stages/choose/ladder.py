@@ -50,7 +50,10 @@ def choose(
     doubt = partial(_bound_margin, held_out) if settings.strict else _standard_error
     aim = settings.work.aim * config.max_accuracy_drop_percent
     estimates, bold = _boldest(estimates, builder, aim, doubt, floor, settings)
-    preference, shares = estimates.preference(settings.prefer), _RUNGS[:: 1 + (settings.effort == "quick")]
+    preference, shares = (
+        estimates.preference(settings.prefer),
+        _RUNGS[: 2 if settings.effort == "quick" else None],
+    )
     safer = [preference.best(bold.loss * share ** (1 / estimates.rate.exponent)) or floor for share in shares]
     rungs = [point.choices for point in (floor, *safer, bold)]
     return Ladder(tuple(rung for at, rung in enumerate(rungs) if rung not in rungs[at + 1 :]), estimates)

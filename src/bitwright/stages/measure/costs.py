@@ -123,7 +123,7 @@ def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: 
         values = sum(task.outputs[name].size for name in task.metric.outputs) / task.batch.size
         wide = values >= _WIDE_OUTPUT and task.metric.name in ("class", "embedding")
         wide &= task.work / task.batch.size > _COSTLY
-        wanted = work.probe_samples // (4 if wide else 1) // task.batch.size
+        wanted = work.probe_samples // (2 if wide else 1) // task.batch.size
         first, *rest = record_feeds(load, probes[: max(wanted, 1)], task.state)
         weights = sum(layer.size for layer in prepared.layers if layer.kind != "table")
         mask = first.source_mask if task.writing else first.mask

@@ -47,7 +47,7 @@ class Request:
             "max_error": self.metric.max_error,
             "max_size": self.settings.max_size,
             "strict": self.settings.strict or None,
-        } | {name: getattr(self.reading, name) for name in ("pooling", "blank", "box_format")}
+        } | {name: getattr(self.reading, name) for name in ("pooling", "blank", "box_format", "language")}
 
 
 def request_of(

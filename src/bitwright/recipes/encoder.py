@@ -112,8 +112,9 @@ class Encoder:
 
     def _solve(self, layer: Layer, rotated: bool) -> tuple[Gptq, Array]:
         moments = self.smoothed.statistics.moments(layer.source, layer.inputs[0])
-        factors = self.smoothed.factors.get(layer.source)
-        hessian = rotate_hessian(moments.hessian, factors) if rotated else moments.hessian
+        hessian, factors = moments.hessian, self.smoothed.factors.get(layer.source)
+        if rotated:
+            hessian = rotate_hessian(hessian if factors is None else moments.divided(factors[None]).hessian)
         return Gptq.solve(hessian, int(moments.count), repr(layer.inputs[0])), moments.mean
 
     def _factors(self, layer: Layer, recipe: Recipe) -> Array | None:
@@ -142,12 +143,11 @@ class Encoder:
 
         The mean input, [groups, rows], is `wanted` in the float model, and will be `given`.
         """
-        gptq = self._gptq(layer)[0] if recipe.storage.quantized else Gptq.none(np.empty(0))
         least, factors = recipe.kernel.least_scale(layer, self.smoothed), self._factors(layer, recipe)
-        if rotates := recipe.kernel.rotates:
-            matrix = self._for_kernel(self._matrix(layer, weights, rotates)[0], recipe, None, least)
-        else:
-            matrix = self._for_kernel(Matrix(layer, weights, gptq), recipe, factors, least)
+        matrix, rotates = Matrix(layer, weights, Gptq.none(np.empty(0))), recipe.kernel.rotates
+        if recipe.storage.quantized:
+            matrix = self._matrix(layer, weights, rotates)[0]
+        matrix = self._for_kernel(matrix, recipe, None if rotates else factors, least)
         encoded = Encoded(layer, recipe.storage.encode(matrix), None, factors, rotates)
         biased = len(layer.sites) == 1 and (layer.kind != "matmul" or layer.sites[0].bias)
         if wanted is None or given is None or not biased:

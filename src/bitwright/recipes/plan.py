@@ -14,7 +14,17 @@ from bitwright.records import Layer, Settings
 VERSION = 2
 MAX_FILE_BYTES = 64 << 20
 REPLAYED = ("seed", "effort", "cpu", "target")
-JUDGED = ("metric", "max_drop", "max_error", "max_size", "strict", "pooling", "blank", "box_format", "language")
+JUDGED = (
+    "metric",
+    "max_drop",
+    "max_error",
+    "max_size",
+    "strict",
+    "pooling",
+    "blank",
+    "box_format",
+    "language",
+)
 """What a replay is held to. Version 1 had none of them, which still means that the flags decide."""
 _NAMES = dict.fromkeys(map(str, RECIPES))
 

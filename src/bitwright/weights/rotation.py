@@ -21,9 +21,8 @@ def rotate_rows(weights: Array) -> Array:
     return np.asarray(_MATRIX @ weights.reshape(-1, BLOCK, weights.shape[1])).reshape(weights.shape)
 
 
-def rotate_hessian(hessian: Array, factors: Array | None) -> Array:
-    """That of the input once it is divided by `factors` and rotated: [rows, rows], or only the diagonal."""
-    inverse = np.ones(len(hessian), np.float32) if factors is None else 1 / factors
+def rotate_hessian(hessian: Array) -> Array:
+    """That of the rotated input: [rows, rows], or only the diagonal."""
     if hessian.ndim == 1:
-        return np.repeat((hessian * inverse**2).reshape(-1, BLOCK).mean(axis=1), BLOCK)
-    return rotate_rows(rotate(hessian * inverse[:, None] * inverse))
+        return np.repeat(hessian.reshape(-1, BLOCK).mean(axis=1), BLOCK)
+    return rotate_rows(rotate(hessian))

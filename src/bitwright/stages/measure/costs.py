@@ -68,9 +68,8 @@ def measure(
     if settings.prefer == "speed" and settings.max_size is None:
         menus = {name: [x for x in menu if not x.storage.unpacks] for name, menu in menus.items()}
     float_seconds = sum(latency.seconds(layer, FLOAT) for layer in prepared.layers)
-    layers = {
-        x.name: _price(x, menus[x.name], losses.get(x.name), latency, float_seconds) for x in prepared.layers
-    }
+    price = partial(_price, latency, float_seconds, sum(layer.size for layer in prepared.layers))
+    layers = {x.name: price(x, menus[x.name], losses.get(x.name)) for x in prepared.layers}
     float_memory = sum(FLOAT.memory(layer) for layer in prepared.layers)
     other = Cost(0, 0, latency.other_seconds(), activation_bytes(nodes))
     in_float = Cost(0, prepared.original.nbytes, other.seconds + float_seconds, other.memory + float_memory)
@@ -148,7 +147,12 @@ def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: 
 
 
 def _price(
-    layer: Layer, menu: list[Recipe], losses: Losses | None, latency: Latency, float_seconds: float
+    latency: Latency,
+    float_seconds: float,
+    weights: int,
+    layer: Layer,
+    menu: list[Recipe],
+    losses: Losses | None,
 ) -> LayerCosts:
     """A layer that was not probed has only the first recipe of its menu."""
     losses, prepared = losses or Losses(menu[0], 0.0, {menu[0]: 0.0}), latency.smoothed.prepared
@@ -161,7 +165,7 @@ def _price(
             continue
         nbytes = recipe.nbytes(layer) + recipe.storage.shared_bytes // sharers
         costs[recipe] = Cost(loss, nbytes, latency.seconds(layer, recipe), recipe.memory(layer))
-    small = layer.size < _SMALL_TABLE * sum(each.size for each in prepared.layers)
+    small = layer.size < _SMALL_TABLE * weights
     if not small and max(cost.seconds for cost in costs.values()) < _SLOW_LOOKUP * float_seconds:
         costs = {recipe: cost for recipe, cost in costs.items() if not recipe.kernel.unfolds_tables}
     return LayerCosts(

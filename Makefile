@@ -37,6 +37,7 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src  # for the many commands that tests start, where Python keeps no bytecode
 	$(BIN)/pytest -q -n 2
 
 test-heavy: .venv-heavy/.ready .venv-loaders/.ready

@@ -22,7 +22,7 @@ from bitwright.recipes.costs import Rung, Trial
 from bitwright.records import Score
 from bitwright.records.settings import EFFORTS
 from bitwright.report.html import render_html
-from bitwright.stages import verify
+from bitwright.stages import benchmark, verify
 
 EIGHT = Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))
 ML = "ai.onnx.ml"
@@ -241,7 +241,7 @@ def test_the_faster_rung_shows_its_time():
 
 
 def test_a_slower_result_and_stray_labels_are_warned_of(monkeypatch):
-    monkeypatch.setattr(verify, "latencies", lambda runs: [1.0, 2.0])
+    monkeypatch.setattr(benchmark, "latencies", lambda runs: [1.0, 2.0])
     net = mlp()
     with pytest.warns(BitwrightWarning) as caught:
         result = bitwright.quantize(

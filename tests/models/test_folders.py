@@ -123,7 +123,8 @@ def test_which_graph_is_taken():
     assert find_graph("m", ["net.onnx", "net_int8.onnx", "net.fp16.onnx"]) == "net.onnx"
     assert find_graph("m", ["config.json", "model.safetensors", "pytorch_model.bin"]) is None
     for files, message in (
-        (["onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"], "several ONNX files"),
+        (["onnx/text.onnx", "onnx/vision.onnx"], "several ONNX files"),
+        (["onnx/encoder_model.onnx", "onnx/decoder_model.onnx"], "decoder with a cache"),
         (["config.json", "pytorch_model.bin"], "pickle"),
         (["README.md"], "neither"),
     ):

@@ -67,7 +67,8 @@ def search_flags(
         str | None, option("`vnni` uses the full int8 range, unsafe on plain AVX2.", "any|vnni")
     ] = None,
     tune_for: Annotated[
-        str | None, option("The processor to be fast on. [default: this one]", "avx2|avx512|vnni|arm|wasm")
+        str | None,
+        option("The processor to be fast on. [default: this one]", "avx2|avx512|vnni|amx|arm|wasm"),
     ] = None,
     max_memory: Annotated[
         str | None, option("The most that loading and one run may take, as 200MB.", "BYTES")

@@ -50,8 +50,30 @@ _AVX512 = {
     "byte": 0.178,
     "call": 3190.0,
 }
-
-
+# The same on a Xeon with AMX, whose tiles the runtime uses for int8 products.
+_AMX = {
+    "float product": 0.0258,
+    "int8 product": 0.00474,
+    "nbits product": 0.028,
+    "batched product": 0.0123,
+    "float conv": 0.0182,
+    "int8 conv": 0.00436,
+    "float depthwise": 0.0732,
+    "int8 depthwise": 0.0377,
+    "float step": 0.18,
+    "int8 step": 0.0987,
+    "patch": 0.0281,
+    "pass": 0.461,
+    "quantize": 0.562,
+    "rescale": 0.455,
+    "move": 0.502,
+    "norm": 1.87,
+    "exp": 1.62,
+    "softmax": 0.568,
+    "index": 6.89,
+    "byte": 0.122,
+    "call": 786.0,
+}
 _NBITS = 2.15  # times the int8 product, as timed on a Zen 3
 
 
@@ -68,10 +90,11 @@ PROCESSORS = (
     Processor("avx2", "scaled from one timing", _scaled(1.9)),
     Processor("avx512", "measured", _AVX512),
     Processor("vnni", "scaled from published figures", _scaled(3.25)),
+    Processor("amx", "measured", _AMX),
     Processor("wasm", "scaled from one timing", _scaled(1.5)),
     Processor("arm", "scaled from published figures", _scaled(3.25)),
 )
-_FEATURES = {"avx512vnni": "vnni", "avxvnni": "vnni", "avx512bw": "avx512", "neon": "arm"}
+_FEATURES = {"amx-int8": "amx", "avx512vnni": "vnni", "avxvnni": "vnni", "avx512bw": "avx512", "neon": "arm"}
 
 
 def processor_class(name: str | None = None) -> Processor:

@@ -10,14 +10,15 @@ from bitwright.report.html import render_html
 BOTH = dict.fromkeys(("scores", "context"), "8bit-attention")
 
 
-def attention(tokens, width=128, dtype=np.float32):
+def attention(tokens, width=128, dtype=np.float32, mask=None):
     net = Net(dtype=dtype)
     x, heads = net.input("x", "N", tokens, width), np.array([0, 0, 2, width // 2])
     q, k, v = (
         net.op("Transpose", net.op("Reshape", net.linear(x, width, width), heads), perm=order)
         for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
     )
-    shares = net.op("Softmax", net.op("Div", net.op("MatMul", q, k, name="scores"), 6.0))
+    scores = net.op("Div", net.op("MatMul", q, k, name="scores"), 6.0)
+    shares = net.op("Softmax", scores if mask is None else net.op("Add", scores, mask))
     mixed = net.op("Transpose", net.op("MatMul", shares, v, name="context"), perm=[0, 2, 1, 3])
     return net.output(net.op("Add", x, net.op("Reshape", mixed, np.array([0, 0, width]))), "N", tokens, width)
 
@@ -51,3 +52,12 @@ def test_short_sequences_are_not_offered_it():
 def test_a_product_has_no_weights_to_store():
     with pytest.raises(bitwright.InputError, match="Use one of: float, float16, 8bit-attention"):
         quantize(attention(16), plan=bitwright.Plan({"scores": "4bit-static"}))
+
+
+@pytest.mark.parametrize(("diagonal", "floors"), [(1, 1), (14, 0)])
+@pytest.mark.parametrize("low", [-np.inf, -3e38, -1e4])
+def test_largely_masked_scores_get_a_floor_that_changes_no_output(diagonal, floors, low, no_benchmark):
+    net = attention(16, mask=np.triu(np.full((16, 16), low, np.float32), diagonal))
+    model, loud = quantize(net, 1, plan=bitwright.Plan({})).model, {"x": 10 * net.data(3)["x"]}
+    assert kernels(model)["ReduceMax"] == floors
+    assert relative(run(model, loud), run(net.model(), loud)) < 1e-4

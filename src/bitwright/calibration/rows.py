@@ -57,10 +57,13 @@ def finite(rows: Array) -> Array:
     return rows if np.isfinite(rows).all() else np.asarray(rows[np.isfinite(rows).all(axis=1)])
 
 
+def most_rows(layer: Layer) -> int:
+    return _MOST_VALUES // (layer.rows * (layer.window.groups if layer.window else 1))
+
+
 def layer_rows(layer: Layer, tensor: Array, batch: Batch, batches: int, rng: np.random.Generator) -> Array:
     """[count, groups * rows]: this batch's share, of so many, in the rows that the layer's Hessian needs."""
-    width = layer.rows * (layer.window.groups if layer.window else 1)
-    wanted = min(max(_ROWS_PER_WIDTH * layer.rows, _LEAST_ROWS), _MOST_VALUES // width)
+    wanted = min(max(_ROWS_PER_WIDTH * layer.rows, _LEAST_ROWS), most_rows(layer))
     most = -(-wanted // (batches * len(layer.sites)))
     if layer.window:
         return _patches(tensor, layer.window, most, rng)

@@ -64,6 +64,8 @@ class Prepared:
     """Attention's own. Those that a job offers a kernel join the layers."""
     parts: tuple[Part, ...] = ()
     """The files to write, if `proto` is not that itself."""
+    masked: frozenset[str] = frozenset()
+    """The outputs of each Softmax whose scores the data largely masks."""
 
     @cached_property
     def _tensors(self) -> dict[str, onnx.TensorProto]:

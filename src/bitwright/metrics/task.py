@@ -47,6 +47,7 @@ class Task:
     writing: Writing | None = None
     traced: Tensors | None = None
     """What stands in for the timed inputs, where those take a branch that the stages do not see."""
+    masked: frozenset[str] = frozenset()
 
     def affordable(self, batches: Sequence[Batch], allowance: float, least: int = 2) -> Sequence[Batch]:
         """As many of the batches as an allowance of work pays for."""

@@ -7,7 +7,7 @@ import onnx
 
 from bitwright.graph.editor import Editor
 from bitwright.graph.folding import spread
-from bitwright.graph.fusions import avoid_skip_norms
+from bitwright.graph.fusions import avoid_skip_norms, floor_scores
 from bitwright.recipes.catalog import FLOAT, Choices
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Encoded, Kernel
@@ -47,6 +47,7 @@ def rewrite(
             kernel.write(editor, [encoded], smoothed, alone)
     for kernel, together in joint.items():
         kernel.write(editor, together, smoothed, alone)
+    floor_scores(editor, prepared.masked)
     if not encoder.target.portable:
         avoid_skip_norms(editor)
     if encoder.target.folds_in_stages:

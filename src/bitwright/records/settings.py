@@ -30,7 +30,7 @@ class Effort:
 # Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
 # `quick` has few samples and trials to catch a bold plan with, so it keeps further from the budget.
 EFFORTS = {
-    "quick": Effort(200, 500, 200, 300, 16, 2, 0.75, 2.5),
+    "quick": Effort(200, 500, 200, 300, 16, 2, 0.68, 2.5),
     "normal": Effort(1500, 5000, 1400, 3000, 32, 3, 0.96, 1.3),
     "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 0.96, 1.1, 1500),
 }

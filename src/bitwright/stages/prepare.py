@@ -10,13 +10,15 @@ from functools import partial
 import numpy as np
 
 from bitwright.cache import Cache
+from bitwright.calibration.rows import most_rows
 from bitwright.cluster import world
 from bitwright.data.decoding import decode_step, is_cached_step, timing_inputs, without_padding
 from bitwright.data.split import Split
 from bitwright.errors import InputError
 from bitwright.events import fall_back, track
 from bitwright.graph import parts
-from bitwright.graph.editor import Editor
+from bitwright.graph.editor import Editor, name_of
+from bitwright.graph.fusions import unmasked_shares
 from bitwright.graph.load import Loaded
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
@@ -35,6 +37,7 @@ _EVIDENCE_SAMPLES, _LEAST_EVIDENCE = 32, 4  # set by hand: enough to see the out
 _STUDY_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
 _AMPLE_ROWS, _AMPLE_SAMPLES = 3, 32  # set by hand: for each column of a Hessian, and for the ranges
 _WORTH_INTEGERS = 1.15  # times as fast; set by hand, to be past the cost model's errors
+_WORTH_A_FLOOR = 0.7  # the share of scores unmasked. On Intel's cores, a floor breaks even near 0.8
 _LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products
 
 
@@ -105,8 +108,8 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
     found = try_out(
         Session.of(prepared.reference, scratch, chosen=brief()), signature, split, goal, batch_size, scratch
     )
-    run = _with_shapes(prepared)
-    outputs, shapes = run(found.batch.inputs)
+    run = _with_shapes(prepared, bool(prepared.products) and not prepared.parts and not found.decoding)
+    outputs, shapes, masked = run(found.batch.inputs)
     if change := disagreement(found.outputs, outputs, prepared.half):
         raise InputError(
             f"{change} before anything was quantized, so no drop can be measured. The model is unstable or "
@@ -116,7 +119,8 @@ def survey(prepared: Prepared, split: Split, goal: Goal, batch_size: int) -> Tas
     work, ample = _work(prepared, shapes, positions), _ample(prepared, found.batch, positions)
     unseen = prepared.parts and found.decoding and not is_cached_step(found.batch)
     traced = decode_step(signature, found.batch, past=0) if unseen else None
-    return replace(found, work=work, ample=ample, shapes=run(traced or found.timed)[1], traced=traced)
+    shapes = run(traced or found.timed)[1]
+    return replace(found, work=work, ample=ample, shapes=shapes, traced=traced, masked=masked)
 
 
 def with_products(prepared: Prepared, task: Task, settings: Settings, planned: Collection[str]) -> Prepared:
@@ -130,7 +134,7 @@ def with_products(prepared: Prepared, task: Task, settings: Settings, planned: C
         return _WORTH_INTEGERS * integer < floating
 
     offered = [x for x in prepared.products if x.name in planned or (x.product and pays(x.product))]
-    return replace(prepared, layers=(*prepared.layers, *offered))
+    return replace(prepared, layers=(*prepared.layers, *offered), masked=task.masked)
 
 
 def unpadded(prepared: Prepared, split: Split, task: Task) -> Split:
@@ -190,7 +194,10 @@ def study(
             task.metric.study(batch, outputs)
 
 
-def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shapes]]:
+def _with_shapes(
+    prepared: Prepared, masks: bool
+) -> Callable[[Tensors], tuple[Tensors, Shapes, frozenset[str]]]:
+    """With `masks`, a run also names each Softmax whose scores are largely masked."""
     editor = Editor(freeze(prepared.proto, prepared.scratch), prepared.scratch)
     # The output of a convolution and the input of a product give their sizes, and keep fusions whole.
     names = [name for layer in prepared.layers for name in layer.inputs]
@@ -198,12 +205,15 @@ def _with_shapes(prepared: Prepared) -> Callable[[Tensors], tuple[Tensors, Shape
     names += [site.input for layer in prepared.layers if layer.kind == "table" for site in layer.lookups]
     names += [name for x in prepared.products if (p := x.product) for name in (p.left, p.right, p.result)]
     shapes = {name: editor.op("Shape", editor.values[name]) for name in names if name in editor.values}
-    editor.graph.outputs.extend(shapes.values())
+    shares = unmasked_shares(editor) if masks else {}
+    editor.graph.outputs.extend([*shapes.values(), *shares.values()])
     session = Session.of(editor.finish(), prepared.scratch, chosen=brief())
 
-    def run(inputs: Tensors) -> tuple[Tensors, Shapes]:
+    def run(inputs: Tensors) -> tuple[Tensors, Shapes, frozenset[str]]:
         outputs = session(inputs)
-        return outputs, {name: tuple(outputs[value.name or ""].tolist()) for name, value in shapes.items()}
+        seen = ((name, outputs[name_of(value)]) for name, value in shares.items())
+        masked = frozenset(name for name, x in seen if x.dtype == np.float32 and x < _WORTH_A_FLOOR)
+        return outputs, {name: tuple(outputs[name_of(x)].tolist()) for name, x in shapes.items()}, masked
 
     return run
 
@@ -227,7 +237,7 @@ def _ample(prepared: Prepared, batch: Batch, positions: Mapping[str, float]) -> 
     if not (layers := [layer for layer in prepared.layers if positions.get(layer.name)]):
         return None
     real = 1 if batch.mask is None else max(batch.mask.mean(), 0.01)
-    needed = [_AMPLE_ROWS * layer.rows / (real * positions[layer.name]) for layer in layers]
+    needed = [min(_AMPLE_ROWS * x.rows, most_rows(x)) / (real * positions[x.name]) for x in layers]
     most = np.quantile(needed, 0.9, weights=[layer.size for layer in layers], method="inverted_cdf")
     return math.ceil(max(most, _AMPLE_SAMPLES / batch.size))
 

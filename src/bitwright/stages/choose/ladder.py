@@ -19,6 +19,7 @@ _TARGET = 0.95  # of the aim
 _RUNGS = (0.2, 0.45, 0.7)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
+_MOST_DOUBT = 0.35
 _WIDEST_MARGIN = 3.0
 """In drops. It stands in for the bound where the search has too few samples for one."""
 Doubt = Callable[[Score], float]
@@ -127,7 +128,7 @@ def _best(
 
 
 def _standard_error(score: Score) -> float:
-    return min(score.standard_error / score.drop, 0.5)
+    return min(score.standard_error / score.drop, _MOST_DOUBT)
 
 
 def _bound_margin(held_out: int | None, score: Score) -> float:

@@ -75,3 +75,12 @@ def test_weights_unpack_in_stages_and_none_is_left_for_a_call(recipe, monkeypatc
     constants = {tensor.name for tensor in graph.initializer} | {""}
     assert not [node for node in graph.node if constants >= set(node.input)]
     np.testing.assert_array_equal(run(result.model, inputs := net.data(2)), run(at_once.model, inputs))
+
+
+def test_estimates_count_the_rows_that_the_float_model_computes_for_nothing():
+    net = Net()
+    x = net.op("Softmax", net.linear(net.input("x", "N", 64, 64), 64, 64), axis=1)
+    x = net.linear(net.op("Relu", net.linear(x, 64, 1024)), 1024, 64)
+    net.output(net.op("Gather", x, np.array(0), axis=1), "N", 64)
+    front = bitwright.analyze(net.model(), net.data(), metric="error", tune_for="avx512")["front"]
+    assert min(point["estimated_faster"] for point in front) > 4  # int8 alone gives under 2

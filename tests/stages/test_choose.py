@@ -88,7 +88,7 @@ def test_the_loop_lands_just_under_the_budget(drop, seed):
     assert all(one != other for one, other in itertools.combinations(model.runs, 2))
 
 
-@pytest.mark.parametrize(("effort", "count"), [("normal", 5), ("quick", 4)])
+@pytest.mark.parametrize(("effort", "count"), [("normal", 6), ("quick", 4)])
 def test_the_ladder_goes_from_safe_to_bold(effort, count):
     model = Model(table())
     rungs = model.ladder(effort=effort).rungs

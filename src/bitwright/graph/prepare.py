@@ -66,6 +66,8 @@ class Prepared:
     """The files to write, if `proto` is not that itself."""
     masked: frozenset[str] = frozenset()
     """The outputs of each Softmax whose scores the data largely masks."""
+    spared: frozenset[str] = frozenset()
+    """The weights that multiply one row of each sample, where the original had them multiply all."""
 
     @cached_property
     def _tensors(self) -> dict[str, onnx.TensorProto]:
@@ -94,7 +96,7 @@ def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
     fold.regroup_gelus(editor)
     shrink_exactly(editor)
     einsums_to_matmuls(editor)
-    prune_rows(editor, onnx.shape_inference.infer_shapes(editor.finish(), data_prop=True).graph)
+    spared = prune_rows(editor, onnx.shape_inference.infer_shapes(editor.finish(), data_prop=True).graph)
     proto = editor.finish()
     editor, modules = Editor(proto, scratch), modules_of(loaded.proto)
     layers = as_authored(find_layers(editor), modules)
@@ -104,9 +106,8 @@ def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
         )
     reference = freeze(proto, scratch) if draws_random_numbers(loaded.proto) else loaded.proto
     pinned = {layer.name: layer.pinned for layer in layers if layer.pinned}
-    return Prepared(
-        proto, scratch, layers, half, loaded, reference, pinned, find_products(editor, layers, modules)
-    )
+    products = find_products(editor, layers, modules)
+    return Prepared(proto, scratch, layers, half, loaded, reference, pinned, products, spared=spared)
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:

@@ -91,8 +91,9 @@ def _region(editor: Editor, pick: ir.Node, ranks: dict[str, int]) -> dict[ir.Nod
     return region
 
 
-def prune_rows(editor: Editor, inferred: onnx.GraphProto) -> None:
-    """`inferred` is the graph with the shapes that ONNX can infer."""
+def prune_rows(editor: Editor, inferred: onnx.GraphProto) -> frozenset[str]:
+    """`inferred` is the graph with the shapes that ONNX can infer. Returns the weights spared rows."""
+    spared = set[str]()
     described = (*inferred.input, *inferred.value_info, *inferred.output)
     ranks = {
         x.name: len(x.type.tensor_type.shape.dim) for x in described if x.type.tensor_type.HasField("shape")
@@ -104,6 +105,7 @@ def prune_rows(editor: Editor, inferred: onnx.GraphProto) -> None:
         if not any(is_op(node, "MatMul") for node in region):
             continue
         del region[pick]
+        spared.update(operand(node, 1).name or "" for node in region if is_op(node, "MatMul"))
         edges: dict[Value, list[tuple[ir.Node, int]]] = {}
         for node, operands in region.items():
             node.outputs[0].shape = None
@@ -120,3 +122,4 @@ def prune_rows(editor: Editor, inferred: onnx.GraphProto) -> None:
                 and not value.is_graph_output()
             ):
                 one.name, value.name = value.name, one.name
+    return frozenset(spared)

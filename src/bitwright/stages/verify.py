@@ -105,9 +105,11 @@ def verify(
     else:
         passed = list(itertools.islice(filter(passes, range(last, -1, -1)), 1))
         if passed:
-            bold, excess = ladder[passed[0]], scored[passed[0]].score.upper / (metric.budget or math.inf)
-            rivals = (at for at in range(passed[0]) if _may_be_chosen(ladder[at], bold, excess))
-            passed = [*filter(passes, rivals), *passed]
+            bold = ladder[passed[0]]
+            for at in reversed(range(passed[0])):
+                excess = scored[passed[0]].score.upper / (metric.budget or math.inf)
+                if _may_be_chosen(ladder[at], ladder[passed[0]], excess, bold.nbytes) and passes(at):
+                    passed.insert(0, at)
     places = sorted(scored)
     rungs = tuple(scored[at] for at in places)
     if not passed:
@@ -124,10 +126,10 @@ def verify(
     return Verified(rungs, chosen, paths[passed[best]], seconds, _reach(held_out, split, settings))
 
 
-def _may_be_chosen(safer: Rung, bold: Rung, excess: float) -> bool:
-    """`excess` is the bold one's bound over the budget. A bound falls about as the root of its drop."""
-    surer = excess > 1 and excess**2 * safer.drop <= bold.drop
-    return safer.nbytes <= _MISWEIGHED * bold.nbytes * (_NEARLY_AS_SMALL if surer else 1)
+def _may_be_chosen(safer: Rung, bolder: Rung, excess: float, least_bytes: float) -> bool:
+    """`excess` is the bolder one's bound over the budget. A bound falls about as the root of its drop."""
+    surer = excess > 1 and excess**2 * safer.drop <= bolder.drop
+    return safer.nbytes <= _MISWEIGHED * (_NEARLY_AS_SMALL * least_bytes if surer else bolder.nbytes)
 
 
 def _rare_set(

@@ -16,7 +16,7 @@ from bitwright.stages.choose.program import Point, Totals
 
 # Set by hand, to spend most of a budget and still pass on held-out data.
 _TARGET = 0.95  # of the aim
-_RUNGS = (0.2, 0.45, 0.7)
+_RUNGS = (0.2, 0.45, 0.7, 0.85)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
 _MOST_DOUBT = 0.35

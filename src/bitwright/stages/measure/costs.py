@@ -72,7 +72,8 @@ def measure(
     layers = {x.name: price(x, menus[x.name], losses.get(x.name)) for x in prepared.layers}
     float_memory = sum(FLOAT.memory(layer) for layer in prepared.layers)
     other = Cost(0, 0, latency.other_seconds(), activation_bytes(nodes))
-    in_float = Cost(0, prepared.original.nbytes, other.seconds + float_seconds, other.memory + float_memory)
+    float_seconds += other.seconds + latency.spared_seconds()
+    in_float = Cost(0, prepared.original.nbytes, float_seconds, other.memory + float_memory)
     return Costs(layers, tuple(latency.links(menus)), in_float, other, task.metric.power)
 
 

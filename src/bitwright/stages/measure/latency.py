@@ -100,6 +100,15 @@ class Latency:
         )
         return own + self._input_seconds(layer, recipe) / self._readers[layer.source]
 
+    def spared_seconds(self) -> float:
+        """What the user's own model spends on rows that no output needs."""
+        prepared = self.smoothed.prepared
+        rows = max((self._positions(x) for x in prepared.layers if x.kind == "matmul"), default=0)
+        spared = (layer for layer in prepared.layers if layer.weight in prepared.spared)
+        return sum(
+            self._seconds(FLOAT.kernel.work(x, FLOAT.storage, rows)) - self.seconds(x, FLOAT) for x in spared
+        )
+
     def other_seconds(self) -> float:
         """Outside the layers. A float product's bias is a node of its own, and is priced with the layer."""
         layers = [

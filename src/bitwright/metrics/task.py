@@ -8,6 +8,7 @@ from bitwright.records import Batch, StatePairs, Tensors
 from bitwright.records.generation import Rules
 
 Shapes = Mapping[str, tuple[int, ...]]
+_CHEAP = 1 / 8  # of an allowance
 
 
 def decisions(outputs: Tensors) -> Tensors:
@@ -48,6 +49,17 @@ class Task:
     traced: Tensors | None = None
     """What stands in for the timed inputs, where those take a branch that the stages do not see."""
     masked: frozenset[str] = frozenset()
+
+    def sufficient(
+        self, batches: Sequence[Batch], allowance: float, tokens: int, least: int = 2
+    ) -> Sequence[Batch]:
+        """Those that are affordable; but where each token is a sample, no costly ones past so many tokens."""
+        found = self.affordable(batches, allowance, least)
+        if self.metric.name not in ("perplexity", "generation"):
+            return found
+        logits, mask = self.outputs[self.metric.outputs[0]], self.batch.mask
+        each = logits.size // logits.shape[-1] if mask is None else max(int(mask.sum()), 1)
+        return found[: max(-(-tokens // each), len(self.affordable(found, _CHEAP * allowance, least)))]
 
     def affordable(self, batches: Sequence[Batch], allowance: float, least: int = 2) -> Sequence[Batch]:
         """As many of the batches as an allowance of work pays for."""

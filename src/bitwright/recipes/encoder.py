@@ -23,7 +23,7 @@ from bitwright.weights.int8 import Grid
 from bitwright.weights.rotation import rotate_hessian, rotate_rows
 
 _CACHED_WEIGHTS = 600_000_000  # a byte each
-_COLUMNS, _ESTIMATED = 96, 25_000  # set by hand: enough of a layer to estimate its error from
+_COLUMNS, _ESTIMATED = 96, 12_500  # set by hand: enough of a layer to estimate its error from
 _Form = tuple[Storage, Form, bool, bool]
 """What tells one encoding of a layer from another: with whether it is unsmoothed, and rotated."""
 

@@ -26,6 +26,14 @@ class Effort:
     """From a trial within this factor of the aim, the last step is taken without another."""
     refit: float = 0
 
+    @property
+    def probe_tokens(self) -> int:
+        return 16 * self.probe_samples
+
+    @property
+    def search_tokens(self) -> int:
+        return 3 * self.probe_tokens
+
 
 # Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
 # `quick` has few samples and trials to catch a bold plan with, so it keeps further from the budget.

@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from bitwright.graph import protos
 from bitwright.records import Tensors
-from bitwright.runtime.session import Session, options
+from bitwright.runtime.session import Session, brief, options
 from bitwright.scratch import Scratch
 
 
@@ -23,7 +23,7 @@ class Node:
 
     op: str
     inputs: tuple[tuple[int, ...], ...]
-    """Their shapes, without weights that were packed at load."""
+    """Their shapes. Weights that were packed at load are left out."""
     values: int
     """In its first output."""
     seconds: float
@@ -47,7 +47,7 @@ def profile(
 ) -> list[Node]:
     """By the runtime's own profiler, with each node's best time. `portable` leaves out changes of layout,
     which depend on the processor."""
-    chosen = options(1)
+    chosen = brief(1) if runs == 1 else options(1)
     chosen.enable_profiling, chosen.profile_file_prefix = True, str(scratch.new_path())
     if portable:
         chosen.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

@@ -62,9 +62,8 @@ def builder(
         encoder.smoothed.prepared.scratch,
         itertools.count(1),
     )
-    samples = EvaluationSet.record(
-        prepared, task, task.affordable(batches, settings.work.search), "run the float model", cache
-    )
+    batches = task.sufficient(batches, settings.work.search, settings.work.search_tokens)
+    samples = EvaluationSet.record(prepared, task, batches, "run the float model", cache)
 
     def weigh(choices: Choices) -> int:
         return sum(map(standalone_bytes, files(encoder, choices).values()))

@@ -118,7 +118,7 @@ def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: 
     work, signature = settings.work, prepared.original.signature
     load = partial(Session.of, prepared.reference, prepared.scratch, chosen=brief())
     allowance = work.probes / 16
-    probes = task.affordable(batches, allowance, least=1)
+    probes = task.sufficient(batches, allowance, work.probe_tokens, least=1)
     if allowance >= task.work / 3 or task.state:
         values = sum(task.outputs[name].size for name in task.metric.outputs) / task.batch.size
         wide = values >= _WIDE_OUTPUT and task.metric.name in ("class", "embedding")

@@ -201,3 +201,10 @@ def test_a_limit_on_memory_is_kept_or_refused():
     assert 1.4 * weights < ladder.estimates.program.point(ladder.rungs[-1]).memory <= 1.5 * weights
     with pytest.raises(BudgetError, match="No plan peaks under"):
         model.ladder(max_memory=weights - 1)
+
+
+def test_no_plan_is_much_bolder_than_the_boldest_that_was_tried():
+    for seed in range(4):
+        model = Model(table(seed=seed))
+        bold = model.ladder(effort="quick").rungs[-1]
+        assert model.drop(bold) < 1.35 * max(map(model.drop, model.runs))

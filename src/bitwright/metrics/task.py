@@ -9,6 +9,7 @@ from bitwright.records.generation import Rules
 
 Shapes = Mapping[str, tuple[int, ...]]
 _CHEAP = 1 / 8  # of an allowance
+_FEWEST_SAMPLES, _OVERDRAWN = 32, 650  # set by hand; the second is the most work that those may take
 
 
 def decisions(outputs: Tensors) -> Tensors:
@@ -50,17 +51,25 @@ class Task:
     """What stands in for the timed inputs, where those take a branch that the stages do not see."""
     masked: frozenset[str] = frozenset()
 
+    @property
+    def _by_token(self) -> bool:
+        return self.metric.name in ("perplexity", "generation")
+
     def sufficient(
         self, batches: Sequence[Batch], allowance: float, tokens: int, least: int = 2
     ) -> Sequence[Batch]:
         """Those that are affordable; but where each token is a sample, no costly ones past so many tokens."""
         found = self.affordable(batches, allowance, least)
-        if self.metric.name not in ("perplexity", "generation"):
+        if not self._by_token:
             return found
         logits, mask = self.outputs[self.metric.outputs[0]], self.batch.mask
         each = logits.size // logits.shape[-1] if mask is None else max(int(mask.sum()), 1)
         return found[: max(-(-tokens // each), len(self.affordable(found, _CHEAP * allowance, least)))]
 
     def affordable(self, batches: Sequence[Batch], allowance: float, least: int = 2) -> Sequence[Batch]:
-        """As many of the batches as an allowance of work pays for."""
+        """As many of the batches as an allowance of work pays for. Unless one will do, a small allowance is
+        overdrawn to reach a few dozen samples: fewer miss the ranges, and pass a bold plan by luck.
+        """
+        if least > 1 and not self._by_token:
+            least = max(least, min(-(-_FEWEST_SAMPLES // self.batch.size), int(_OVERDRAWN / self.work)))
         return batches[: max(int(allowance / self.work), least)]

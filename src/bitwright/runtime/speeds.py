@@ -91,7 +91,7 @@ PROCESSORS = (
     Processor("avx512", "measured", _AVX512),
     Processor("vnni", "scaled from published figures", _scaled(3.25)),
     Processor("amx", "measured", _AMX),
-    Processor("wasm", "scaled from one timing", _scaled(1.5)),
+    Processor("wasm", "scaled by an assumed ratio", _scaled(1.5)),
     Processor("arm", "scaled from published figures", _scaled(3.25)),
 )
 _FEATURES = {"amx-int8": "amx", "avx512vnni": "vnni", "avxvnni": "vnni", "avx512bw": "avx512", "neon": "arm"}

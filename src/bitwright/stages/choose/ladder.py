@@ -19,7 +19,8 @@ _TARGET = 0.95  # of the aim
 _RUNGS = (0.2, 0.45, 0.7, 0.85)
 """The safer plans' drops, as shares of the boldest one's."""
 _RETREATS = 5
-_MOST_DOUBT = 0.35
+_MOST_DOUBT, _FEW_SAMPLES = 0.35, 64  # with fewer samples, the cap on doubt rises as a standard error does
+_BOLDEST_STEP = 1.3  # without a trial: past the last one, a drop may rise far faster than estimated
 _WIDEST_MARGIN = 3.0
 """In drops. It stands in for the bound where the search has too few samples for one."""
 Doubt = Callable[[Score], float]
@@ -95,7 +96,7 @@ def _boldest(
         if found <= aim:
             passed = point
         if best and aim / settings.work.trust < found < aim * settings.work.trust:
-            step = (_TARGET * aim / found) ** (1 / estimates.rate.exponent)
+            step = min(_TARGET * aim / found, _BOLDEST_STEP) ** (1 / estimates.rate.exponent)
             estimates, last = _best(estimates, builder, point.loss * step, settings.prefer)
             return estimates, last or passed or floor
         if (
@@ -128,7 +129,9 @@ def _best(
 
 
 def _standard_error(score: Score) -> float:
-    return min(score.standard_error / score.drop, _MOST_DOUBT)
+    return min(
+        score.standard_error / score.drop, _MOST_DOUBT * math.sqrt(max(_FEW_SAMPLES / score.samples, 1))
+    )
 
 
 def _bound_margin(held_out: int | None, score: Score) -> float:

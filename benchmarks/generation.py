@@ -40,7 +40,9 @@ def main(yardstick: str, python: str, *wanted: str) -> None:
         )
         if not (kept := out.with_suffix(".result")).exists():
             command = [*BITWRIGHT, "quantize", model, "--data", ROOT / case / data, "-o", out, *flags]
-            kept.write_text(json.dumps(watch(command, out.with_suffix(".log"))))
+            run = watch(command, log := out.with_suffix(".log"))
+            assert run["exit"] == 0, log.read_text()
+            kept.write_text(json.dumps(run))
         run, lines = (
             json.loads(kept.read_text()),
             subprocess.check_output([python, Path(yardstick, "generate.py"), case, out]),

@@ -27,7 +27,7 @@ def download(name: str, *rounds: Choose) -> Path:
 
     A round gets the repository's list, and the folder with what the rounds before it have brought.
     """
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
     repo, _, revision = name.partition("@")
     try:
@@ -43,10 +43,10 @@ def download(name: str, *rounds: Choose) -> Path:
         return cached
     folder = None
     for choose in rounds:
-        if wanted := [re.sub(r"[*?[]", r"[\g<0>]", file) for file in choose(files, folder)]:
-            try:  # the folder is named after its commit, so all rounds are of the same one
+        for file in choose(files, folder):
+            try:  # the folder is named after its commit, so all files are of the same one
                 commit = folder.name if folder else revision or None
-                folder = Path(snapshot_download(repo, revision=commit, allow_patterns=wanted))
+                folder = Path(hf_hub_download(repo, file, revision=commit)).parents[file.count("/")]
             except Exception as error:
                 raise _unreachable(name, error) from error
     if folder is None:

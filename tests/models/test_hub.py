@@ -1,7 +1,6 @@
 """Models in the hub's cache, and which of a repository's files are fetched."""
 
 import shutil
-from fnmatch import fnmatchcase
 
 import huggingface_hub
 import numpy as np
@@ -59,15 +58,12 @@ def repository(tmp_path, monkeypatch):
     def listed(folder):
         return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
-    def download(repo, revision, allow_patterns):
-        for name in listed(remote):
-            if any(fnmatchcase(name, pattern) for pattern in allow_patterns):
-                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(remote / name, snapshot / name)
-        return snapshot
+    def download(repo, name, revision):
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copyfile(remote / name, snapshot / name)
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: listed(remote))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(sources.export, "require_torch", lambda name: None)
     return remote, lambda: listed(sources._fetch("owner/name"))
 

@@ -64,7 +64,8 @@ def quantize(
         from bitwright.report.summary import labelled
 
         path = result.save(chosen[0])
-        wrote = labelled([("Wrote", f"{path}, with {path.name}.report.html, .report.json and .plan.json")])
+        graphs = " and ".join([*(str(path.with_name(x)) for x in list(result.graphs)[:-1]), str(path)])
+        wrote = labelled([("Wrote", f"{graphs}, with {path.name}.report.html, .report.json and .plan.json")])
         show(result.report, f"{result}\n{wrote}", as_json)
 
 

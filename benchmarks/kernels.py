@@ -1,11 +1,14 @@
 """Fits the cost model in runtime/speeds.py to this processor, and prints the figures to put there.
 
-    python benchmarks/kernels.py
+    python benchmarks/kernels.py [wasm]
 
 It times small synthetic models on one thread, each under several recipes, and finds the price of each kind of
-work that predicts those times best.
+work that predicts those times best. With `wasm` they run in onnxruntime-web, under Node.
 """
 
+import json
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from chromium import install
 from common import print_table
 from scipy.optimize import least_squares
 from synthetic import Model, chain, convolutions, encoder, lookup, recurrent
@@ -24,6 +28,7 @@ from bitwright.jobs.inputs import open_inputs
 from bitwright.jobs.options import request_of
 from bitwright.recipes.catalog import FLOAT
 from bitwright.recipes.encoder import Encoder
+from bitwright.records import Tensors
 from bitwright.runtime.processor import processor
 from bitwright.runtime.session import Session
 from bitwright.runtime.speeds import Processor, processor_class
@@ -46,9 +51,40 @@ MODELS: list[tuple[Callable[[], Model], tuple[str, ...]]] = [
     (lookup, ("8bit-float", "3bit-float")),
 ]
 Predict = Callable[[Processor], float]
+_IN_WASM = """
+import { readFileSync } from 'node:fs';
+import * as ort from 'onnxruntime-web';
+ort.env.wasm.numThreads = 1;
+const [files, inputs] = JSON.parse(readFileSync(0)), feeds = {}, runs = [];
+for (const [name, type, values, shape] of inputs) feeds[name] = new ort.Tensor(type, values, shape);
+for (const file of files) runs.push([await ort.InferenceSession.create(readFileSync(file)), []]);
+for (const begun = performance.now(); runs[0][1].length < 5 || performance.now() < begun + 1500; )
+  for (const [session, times] of runs) {
+    const start = performance.now();
+    await session.run(feeds);
+    times.push((performance.now() - start) / 1000);
+  }
+console.log(JSON.stringify(runs.map(([, times]) => times)));
+"""
 
 
-def observations(make: Callable[[], Model], names: tuple[str, ...]) -> Iterator[tuple[Predict, float]]:
+def in_wasm(files: list[Path], inputs: Tensors) -> list[float]:
+    given = [(name, x.dtype.name, x.ravel().tolist(), x.shape) for name, x in inputs.items()]
+    times = subprocess.check_output(
+        ["node", "--no-liftoff", "--input-type=module", "-e", _IN_WASM],
+        cwd=install(Path("build", "node")),
+        input=json.dumps([list(map(str, files)), given]).encode(),
+    )
+    return list(np.median(json.loads(times), axis=1))
+
+
+def natively(files: list[Path], inputs: Tensors) -> list[float]:
+    return latencies([partial(Session(file, 1), inputs) for file in files], 1.0)
+
+
+def observations(
+    make: Callable[[], Model], names: tuple[str, ...], wasm: bool
+) -> Iterator[tuple[Predict, float]]:
     model, data = make()
     request = request_of({"effort": "quick"}, "error")
     with (
@@ -64,23 +100,20 @@ def observations(make: Callable[[], Model], names: tuple[str, ...]) -> Iterator[
         plans = [
             {layer: menu.get(name, FLOAT) for layer, menu in menus.items()} for name in ("float", *names)
         ]
-        sessions = []
-        for choices in plans:
-            onnx.save(
-                embed_weights(build.build(coder, choices), prepared.scratch), path := Path(home, "model.onnx")
-            )
-            sessions.append(Session(path, 1))
+        files = [Path(home, f"{number}.onnx") for number in range(len(plans))]
+        for choices, file in zip(plans, files, strict=True):
+            onnx.save(embed_weights(build.build(coder, choices), prepared.scratch), file)
 
         def predict(choices: dict, kind: Processor) -> float:
             priced = replace(latency, processor=kind)
             return priced.other_seconds() + sum(priced.seconds(x, choices[x.name]) for x in prepared.layers)
 
-        seconds = latencies([partial(session, task.timed) for session in sessions], 1.0)
+        seconds = (in_wasm if wasm else natively)(files, task.timed)
         yield from zip([partial(predict, choices) for choices in plans], seconds, strict=True)
 
 
-def main() -> None:
-    seen, own = [pair for row in MODELS for pair in observations(*row)], processor_class()
+def main(name: str | None = None) -> None:
+    seen, own = [pair for row in MODELS for pair in observations(*row, name == "wasm")], processor_class(name)
     start = np.log(list(own.nanoseconds.values()))
 
     def misses(logs: np.ndarray) -> np.ndarray:
@@ -98,4 +131,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -49,6 +49,7 @@ def in_chromium(
     given: list[Any],
     dtype: str = "q8",
     rounds: int = 0,
+    /,
     **options: Any,
 ) -> dict[str, Any]:
     """The `result`, the seconds to the `first`, the `times` of more calls, and the graphs' `bytes`."""

@@ -11,6 +11,7 @@ import onnx
 import pytest
 from graphs import Net, error, kernels, mlp, relative, replay, run, session
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime import InferenceSession
 
 import bitwright
 from bitwright.records.settings import EFFORTS
@@ -263,6 +264,18 @@ def test_indices_and_masks_shrink_without_changing():
     assert made.ByteSize() < net.model().ByteSize() / 4.5
     assert np.array_equal(run(made, inputs) == 0, run(net.model(), inputs) == 0)
     assert error(net.model(), made, inputs) < 0.05
+
+
+@pytest.mark.parametrize(("span", "width"), [(30_000, 2), (1_000_000, 3), (2**30, 4), (2**40, 8)])
+def test_whole_numbers_are_stored_in_the_bytes_that_they_need(span, width):
+    net = Net()
+    numbers = net.rng.integers(-span, span, 20_000)
+    net.output(net.linear(net.input("x", "N", 64), 64, 64, name="dense"), "N", 64)
+    net.output(net.op("Add", net.op("Shape", "x", end=1), numbers), 20_000, name="sums", dtype=np.int64)
+    plan, inputs = bitwright.Plan({"dense": "8bit-token"}), net.data(4)
+    made = bitwright.quantize(net.model(), net.data(), 5, metric="error", plan=plan).model
+    assert made.ByteSize() // len(numbers) == width
+    assert np.array_equal(InferenceSession(made.SerializeToString()).run(None, inputs)[1], numbers + 4)
 
 
 def test_padding_does_not_set_the_ranges():

@@ -3,7 +3,12 @@
 A new one is tested by being listed. If no model here suits it, its test fails and asks for one.
 """
 
+import os
+import runpy
+import shutil
+import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -22,6 +27,18 @@ from bitwright.recipes.storage.base import Form
 from bitwright.recipes.targets import TARGETS
 from bitwright.runtime.versions import oldest_runtime
 from bitwright.stages import build, calibrate, prepare, smooth
+
+ABSENT_IN_BROWSERS = {onnx.TensorProto.INT16, onnx.TensorProto.UINT16, onnx.TensorProto.DOUBLE}
+LOAD_AS_TRANSFORMERS_JS_DOES = """
+import { readFileSync } from 'node:fs';
+import * as ort from 'onnxruntime-web/webgpu';
+const build = `${process.cwd()}/node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.asyncify`;
+Object.assign(ort.env.wasm, { numThreads: 1, wasmBinary: readFileSync(`${build}.wasm`) });
+ort.env.wasm.wasmPaths = { mjs: `${build}.mjs` };
+for (const file of process.argv.slice(1))
+  await ort.InferenceSession.create(readFileSync(file), { executionProviders: ['wasm'] })
+    .catch((error) => console.log(file, error.message));
+"""
 
 
 def product():
@@ -107,6 +124,7 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         )
         made = build.build(encoder, {layer.name: recipe for layer in layers})
         onnx.checker.check_model(embed_weights(made, smoothed.prepared.scratch), full_check=True)
+        assert not {x.data_type for x in made.graph.initializer} & ABSENT_IN_BROWSERS
         encodings, found = [encoder.encode(layer, recipe) for layer in layers], run(made, inputs)
 
         assert relative(found, twin(smoothed, encodings, inputs)) < (0.05 if recipe.integer else 1e-5)
@@ -142,3 +160,24 @@ def test_a_storage_estimates_its_error(smoothed_models, recipe):
     lost = np.square(twin(smoothed, [encoder.encode(layer, recipe)], inputs) - exact).mean()
     estimate = encoder.weight_errors(layer, [recipe])[recipe] / 96  # it samples so many columns
     assert lost / 1.4 <= estimate <= (1.4 if recipe.bits > 3 else 2.2) * lost  # the lowest are marked up
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not shutil.which("npm"), reason="npm is not installed")
+def test_every_recipe_loads_in_the_smaller_runtime_that_browsers_get(smoothed_models, tmp_path):
+    files = []
+    for smoothed, _ in smoothed_models:
+        scratch, layers = smoothed.prepared.scratch, smoothed.prepared.layers
+        encoder = Encoder(smoothed, TARGETS[0], Cache(scratch))
+        for recipe in (
+            x for x in RECIPES if TARGETS[0].admits(x) and all(x.takes(y, smoothed) for y in layers)
+        ):
+            files.append(tmp_path / f"{len(files)}-{recipe}.onnx")
+            onnx.save(
+                embed_weights(build.build(encoder, {x.name: recipe for x in layers}), scratch), files[-1]
+            )
+    install = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "chromium.py"))["install"]
+    project = install(Path(os.environ.get("BITWRIGHT_NODE_PROJECT") or tmp_path))
+    command = ["node", "--input-type=module", "-e", LOAD_AS_TRANSFORMERS_JS_DOES, *files]
+    assert len(files) > 100
+    assert subprocess.check_output(command, cwd=project, text=True) == ""

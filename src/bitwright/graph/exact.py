@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value
+from bitwright.graph.editor import Editor, Value, ints
 from bitwright.graph.tensors import INLINE_BYTES
 from bitwright.records import Array
 
@@ -14,12 +14,30 @@ def is_mask(array: Array) -> bool:
     return not np.isfinite(array).all() or bool(np.abs(array).max() > _MASK_VALUE)
 
 
+def bytes_for(largest: int) -> int:
+    return max(-(-largest.bit_length() // 8), 1)
+
+
+def to_bytes(whole: Array) -> Array:
+    """[..., bytes], the lowest first. The runtime that transformers.js loads has no 16-bit integers."""
+    return (whole[..., None] >> 8 * np.arange(bytes_for(int(whole.max())))).astype(np.uint8)
+
+
+def from_bytes(editor: Editor, digits: Value, count: int) -> Value:
+    """int64."""
+    weighted = editor.op("Mul", editor.cast(digits, ir.DataType.INT64), 256 ** np.arange(count))
+    return editor.op("ReduceSum", weighted, ints(-1), keepdims=0)
+
+
 def _narrowed(editor: Editor, array: Array, dtype: ir.DataType) -> Value | None:
-    for kind in (np.uint8, np.int8, np.uint16, np.int16, np.int32):
-        limits = np.iinfo(kind)
-        if limits.bits < 8 * array.itemsize and limits.min <= array.min() and array.max() <= limits.max:
+    least, most = int(array.min()), int(array.max())
+    for kind in (np.uint8, np.int8):
+        if np.iinfo(kind).min <= least and most <= np.iinfo(kind).max:
             return editor.cast(editor.stored(array.astype(kind)), dtype)
-    return None
+    if 2 * (count := bytes_for(most - least)) > array.itemsize:
+        return None
+    above = from_bytes(editor, editor.stored(to_bytes(array - least)), count)
+    return editor.cast(editor.op("Add", above, np.int64(least)), dtype)
 
 
 def _looked_up(editor: Editor, array: Array) -> Value | None:

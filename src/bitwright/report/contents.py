@@ -256,12 +256,13 @@ def disappointments(
     """Where the result, as measured here, falls short of the float model or of the estimate."""
     faster, notes = timed.float_seconds / timed.seconds, []
     estimated = next((point.faster for point in explained.front if point.choices == chosen), 0)
+    own = processor_class(settings.tune_for) is processor_class()
     if faster < 0.995:
         notes.append(
             f"The result is slower than the float model here: {faster:.2f}x as fast. It only saves space. "
             "Try --prefer speed, or the --batch-size and --threads that you will use."
         )
-    elif _MISJUDGED * faster < estimated and timed.float_seconds > _BRIEF_SECONDS:
+    elif own and _MISJUDGED * faster < estimated and timed.float_seconds > _BRIEF_SECONDS:
         notes.append(
             f"The result is {faster:.2f}x as fast here, where {estimated:.2f}x was estimated for the "
             f"processor class {settings.tune_for} ({processor_class(settings.tune_for).source}). "

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, ints
+from bitwright.graph.exact import bytes_for, from_bytes, to_bytes
 from bitwright.recipes.storage.base import Encoding, Matrix, Storage, shaped_like
 from bitwright.recipes.storage.int8 import Int8
 from bitwright.recipes.storage.packed import Packed
@@ -30,19 +31,18 @@ class _Tiers(Encoding):
     def restore(self) -> Array:
         return np.asarray(np.concatenate([tier.restore() for tier in self.tiers])[self.place])
 
-    def _place(self, editor: Editor) -> Value:
-        return editor.once(
-            id(self), lambda: editor.constant(self.place.astype(np.min_scalar_type(self.place.max())))
-        )
+    def _places(self, editor: Editor, indices: Value | None = None) -> Value:
+        digits = editor.once(id(self), lambda: editor.constant(to_bytes(self.place)))
+        wanted = digits if indices is None else editor.op("Gather", digits, indices)
+        return from_bytes(editor, wanted, bytes_for(len(self.place) - 1))
 
     def floats(self, editor: Editor) -> Value:
         whole = editor.op("Concat", *(tier.floats(editor) for tier in self.tiers), axis=0)
-        return editor.op("Gather", whole, editor.cast(self._place(editor), ir.DataType.INT32))
+        return editor.op("Gather", whole, self._places(editor))
 
     def rows(self, editor: Editor, indices: Value) -> Value:
         """Each distinct row is unpacked once. Sorted by place, those of one tier lie together."""
-        places = editor.cast(editor.op("Gather", self._place(editor), indices), ir.DataType.INT64)
-        distinct, _, inverse = editor.node("Unique", [places], 3, "").outputs
+        distinct, _, inverse = editor.node("Unique", [self._places(editor, indices)], 3, "").outputs
         below = editor.op("Less", distinct, self.ends[:, None].astype(np.int64))
         stops = editor.op("ReduceSum", editor.cast(below, ir.DataType.INT64), ints(1), keepdims=0)
         parts, start, first = [], editor.constant(ints(0)), 0
@@ -67,8 +67,8 @@ class Graded(Storage):
         return layer.kind == "table" and layer.rows >= LEAST_ROWS
 
     def nbytes(self, layer: Layer) -> int:
-        per_bit, index = layer.rows * -(-layer.columns // BLOCK) * BLOCK / 8, np.min_scalar_type(layer.rows)
-        wider = int((self.bits - 2) * per_bit) + layer.rows * index.itemsize
+        per_bit, index = layer.rows * -(-layer.columns // BLOCK) * BLOCK / 8, bytes_for(layer.rows - 1)
+        wider = int((self.bits - 2) * per_bit) + layer.rows * index
         return Packed(2).nbytes(layer) + wider + (len(WIDTHS) - 1) * (5 * layer.columns + 1200)
 
     @property

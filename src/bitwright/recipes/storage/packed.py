@@ -112,8 +112,8 @@ def _sizes(editor: Editor, coded: Coded, select: Select) -> Value:
     picks = editor.op("Gather", offsets, editor.cast(select(pack_bits(coded.picks, 4)[:, None]), _INT32))
     if blocks % 2:
         picks = _columns(editor, picks, blocks, blocks + 1)
-    gain = editor.cast(select(256 * coded.gain.astype(np.uint16)[:, None, None]), _INT32)
-    return editor.op("Add", editor.reshape(picks, -1, 1, blocks), gain)
+    gain = editor.cast(select(coded.gain.astype(np.uint8)[:, None, None]), _INT32)
+    return editor.op("Add", editor.reshape(picks, -1, 1, blocks), editor.op("Mul", gain, np.int32(256)))
 
 
 def _unpack(editor: Editor, coded: Coded, columns: int, select: Select, planes: Select) -> Value:
@@ -203,8 +203,8 @@ class Packed(Storage):
     gives, unpacks = (Form.FLOATS, Form.INTEGERS), True
 
     def nbytes(self, layer: Layer) -> int:
-        blocks, nodes = -(-layer.columns // BLOCK), 700 if _SYMBOLS[int(self.bits)][1] else 550
-        by_row = blocks * BLOCK * int(self.bits) // 8 + -(-blocks // 2) + 2 + (not layer.sites)
+        blocks, nodes = -(-layer.columns // BLOCK), 730 if _SYMBOLS[int(self.bits)][1] else 580
+        by_row = blocks * BLOCK * int(self.bits) // 8 + -(-blocks // 2) + 1 + (not layer.sites)
         return layer.rows * by_row + layer.columns * (5 if layer.kind == "table" else 1) + nodes
 
     @property

@@ -50,6 +50,7 @@ bench: .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/browser.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/ablations.py $(YARDSTICK)
 	$(HEAVY)/python benchmarks/kernels.py
+	$(HEAVY)/python benchmarks/kernels.py wasm
 	$(HEAVY)/python benchmarks/depth.py $(YARDSTICK)
 	$(HEAVY)/python benchmarks/tasks.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/memory.py

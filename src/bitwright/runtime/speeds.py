@@ -74,6 +74,30 @@ _AMX = {
     "byte": 0.122,
     "call": 786.0,
 }
+# The same in onnxruntime-web, on that Xeon.
+_WASM = {
+    "float product": 0.0898,
+    "int8 product": 0.0372,
+    "nbits product": 0.125,
+    "batched product": 0.0546,
+    "float conv": 0.0967,
+    "int8 conv": 0.0543,
+    "float depthwise": 0.457,
+    "int8 depthwise": 1.78,
+    "float step": 0.383,
+    "int8 step": 0.552,
+    "patch": 0.0588,
+    "pass": 0.584,
+    "quantize": 0.414,
+    "rescale": 1.3,
+    "move": 0.355,
+    "norm": 7.52,
+    "exp": 6.3,
+    "softmax": 3.37,
+    "index": 10.2,
+    "byte": 0.386,
+    "call": 1030.0,
+}
 _NBITS = 2.15  # times the int8 product, as timed on a Zen 3
 
 
@@ -91,7 +115,7 @@ PROCESSORS = (
     Processor("avx512", "measured", _AVX512),
     Processor("vnni", "scaled from published figures", _scaled(3.25)),
     Processor("amx", "measured", _AMX),
-    Processor("wasm", "scaled by an assumed ratio", _scaled(1.5)),
+    Processor("wasm", "measured", _WASM),
     Processor("arm", "scaled from published figures", _scaled(3.25)),
 )
 _FEATURES = {"amx-int8": "amx", "avx512vnni": "vnni", "avxvnni": "vnni", "avx512bw": "avx512", "neon": "arm"}

@@ -27,6 +27,7 @@ def _with_texts(prepared: Prepared, split: Split, request: Request) -> tuple[Tas
     extended = split.with_each(texts.extend)
     task = prepare.survey(prepared, extended, request.metric, request.settings.batch_size)
     kept, step = caches(prepared, split, task.metric, request), texts.cached_step(task.timed)
-    allowances = (split.calibration, work.calibration + work.search), (split.held_out, work.verification)
-    steps = texts.write_ahead([task.affordable(*each) for each in allowances], kept.statistics)
+    used = sum(len(task.affordable(split.calibration, x)) for x in (work.calibration, work.search))
+    needed = split.calibration[:used], task.affordable(split.held_out, work.verification)
+    steps = texts.write_ahead(needed, kept.statistics)
     return replace(task, writing=Writing(rules, steps, step)), extended, kept

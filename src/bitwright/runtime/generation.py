@@ -20,8 +20,15 @@ class Generator:
     rules: Rules
 
     def encode(self, inputs: Tensors) -> Tensors:
-        """What the decoder's first step takes, apart from its tokens."""
-        states = self.encoder(inputs)[self.encoder.outputs[0]]
+        """What the decoder's first step takes, apart from its tokens.
+
+        Sounds and pictures are encoded singly: a batch of them is no faster, and takes far more memory.
+        """
+        given, count = self.encoder.inputs, len(inputs[self.encoder.inputs[0]])
+        parts = (
+            [inputs] if "input_ids" in given else [{x: inputs[x][[n]] for x in given} for n in range(count)]
+        )
+        states = np.concatenate([self.encoder(part)[self.encoder.outputs[0]] for part in parts])
         feeds = {STATES: states, MASK: inputs.get("attention_mask", np.ones(states.shape[:2], np.int64))}
         for value in (value for value in self.decoder.inner.get_inputs() if value.name.startswith(_PAST)):
             if len(value.shape) != 4 or not all(isinstance(x, int) for x in value.shape[1::2]):

@@ -13,7 +13,7 @@ from models import pairs
 
 import bitwright
 from bitwright.graph import folding, protos
-from bitwright.metrics.generation import loops, stops_early
+from bitwright.metrics.generation import faults, loops, stops_early
 from bitwright.metrics.texts import chrf, plain, word_error_rate
 from bitwright.records.generation import NOTHING, Rules
 from bitwright.runtime.generation import Generator
@@ -222,3 +222,10 @@ def test_an_encoder_without_its_decoder_is_refused(tmp_path):
     (pairs.folder(tmp_path) / FILES[1]).unlink()
     with pytest.raises(bitwright.InputError, match="lacks its encoder or a decoder"):
         bitwright.quantize(tmp_path, TEXTS)
+
+
+@pytest.mark.parametrize(("stuck", "new", "fails"), [(0, 1, True), (9, 6, False), (9, 7, True)])
+def test_new_loops_are_held_against_the_float_models_own(stuck, new, fails):
+    sound, endless = np.arange(12), np.resize([7, 8], 127)
+    texts = [(endless, sound)] * stuck + [(sound, endless)] * new + [(sound, sound)] * (50 - stuck - new)
+    assert faults(texts, 128) == [f"loops on {new} of 50 samples"] * fails

@@ -1,6 +1,7 @@
 """Encoder-decoder models: exp(KL) - 1 over the float model's own tokens, and freely written texts."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -30,15 +31,32 @@ def generates(evidence: Evidence) -> bool:
     return evidence.reading.generation_config is not None and TOKENS in evidence.batches[0].inputs
 
 
+def _repeats(tokens: Array) -> bool:
+    return len(set(itertools.pairwise(tokens.tolist()))) < _REPETITIVE * (len(tokens) - 1)
+
+
 def loops(wanted: Array, found: Array, most: int) -> bool:
     """`most` is the length at which a text is cut."""
-    endless = len(found) >= min(room_for(len(wanted)), most) - 1 > len(wanted)
-    return endless and len(set(itertools.pairwise(found.tolist()))) < _REPETITIVE * len(found)
+    return len(found) >= min(room_for(len(wanted)), most) - 1 > len(wanted) and _repeats(found)
 
 
 def stops_early(wanted: Array, found: Array, most: int) -> bool:
     short = len(wanted) < most - 1 and len(wanted) - len(found) >= max(_LEAST_LOST, len(wanted) / 2)
-    return short and 3 * edit_distance(wanted[: len(found)], found) <= len(found)
+    return short and not _repeats(wanted) and 3 * edit_distance(wanted[: len(found)], found) <= len(found)
+
+
+def faults(texts: Sequence[tuple[Array, Array]], most: int) -> list[str]:
+    """From pairs of the float model's text and a plan's.
+
+    Where the float model itself gets stuck on some samples, the least change moves that to others. So as many
+    faults are put down to chance as twice the deviation of its own count. If it has none, none are.
+    """
+    chance = 2 * math.sqrt(sum(len(wanted) >= most - 1 and _repeats(wanted) for wanted, _ in texts))
+    return [
+        f"{what} on {count} of {len(texts):,} samples"
+        for what, test in (("loops", loops), ("stops early", stops_early))
+        if (count := sum(test(*pair, most) for pair in texts)) > chance
+    ]
 
 
 class GenerationMetric(Metric):
@@ -97,12 +115,6 @@ class GenerationMetric(Metric):
         score = self._divergence.score([table for table, _ in observed], samples)
         if not (written := [sample for _, each in observed for sample in each]):
             return score
-        faults = [
-            f"{what} on {count} of {len(written):,} samples"
-            for what, test in (("loops", loops), ("stops early", stops_early))
-            if (count := sum(test(x.wanted, x.found, self._rules.most) for x in written))
-        ]
-        failure = (
-            f"Writing freely, it {' and '.join(faults)}, where the float model does not." if faults else None
-        )
+        found = " and ".join(faults([(x.wanted, x.found) for x in written], self._rules.most))
+        failure = f"Writing freely, it {found}, where the float model does not." if found else None
         return replace(score, details={**score.details, **self._compared(written)}, failure=failure)

@@ -13,7 +13,7 @@ import onnx
 from bitwright.cache import Cache
 from bitwright.data.rarity import rarest
 from bitwright.data.split import Split
-from bitwright.events import report
+from bitwright.events import fall_back, report
 from bitwright.graph.endings import with_map_types
 from bitwright.graph.load import load
 from bitwright.graph.noise import draws_random_numbers, freeze
@@ -122,6 +122,8 @@ def verify(
     if chosen.nbytes > (most := settings.max_size or chosen.nbytes):
         message = f"The plan takes {chosen.nbytes:,} bytes, which is over the limit of {most:,}."
         raise NonePassedError(message, chosen.nbytes, rungs)
+    if failed := next((x for x in rungs if x.score.failure and x.nbytes < chosen.nbytes), None):
+        fall_back(__name__, f"A plan of {failed.nbytes:,} bytes was passed over. {failed.score.failure}")
     seconds = {places.index(passed[at]): ladder[passed[at]].seconds for at in compared}
     return Verified(rungs, chosen, paths[passed[best]], seconds, _reach(held_out, split, settings))
 

@@ -1,11 +1,14 @@
 """Exports of encoder-decoder models, their driver and their features, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 
 from bitwright.data.features import extractor
 from bitwright.graph.joining import load_pair
 from bitwright.metrics.texts import chrf, word_error_rate
+from bitwright.models.output_folder import write_folder
 from bitwright.models.sources import resolve_model
 from bitwright.records import Reading
 from bitwright.records.generation import NOTHING, Rules
@@ -72,6 +75,31 @@ def test_an_export_writes_what_transformers_does(transformers, torch, tmp_path, 
         found = generator.write(generator.encode(inputs), 10)[:, : wanted.shape[1]]
     assert len(np.unique(found)) > 4
     np.testing.assert_array_equal(np.where(found == NOTHING, 0, found), wanted)
+
+
+@pytest.mark.parametrize("make", [t5, bart])
+def test_a_classifier_of_an_encoder_and_a_decoder_is_one_graph(transformers, torch, tmp_path, make):
+    config = make(transformers, tmp_path)[0].config
+    (model := transformers.AutoModelForSequenceClassification.from_config(config).eval()).save_pretrained(
+        tmp_path
+    )
+    ids = np.array([[1, 9, 2, 2, 7, 8, 2], [1, 5, 2, 2, 6, 2, 0], [1, 2, 2, 4, 2, 0, 0]])
+    inputs = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64)}
+    wanted = model(**{name: torch.from_numpy(x) for name, x in inputs.items()}).logits.detach()
+    with resolve_model(tmp_path, None, Reading()) as source:
+        np.testing.assert_allclose(Session(source.onnx)(inputs)["logits"], wanted, rtol=1e-3, atol=1e-4)
+
+
+def test_the_folder_spells_out_the_counts_that_a_config_leaves_to_its_class(transformers, tmp_path):
+    t5(transformers, tmp_path)[0].save_pretrained(home := tmp_path / "float")
+    given = json.loads((home / "config.json").read_text())
+    del given["num_decoder_layers"]
+    (home / "config.json").write_text(json.dumps(given))
+    with resolve_model(home, None, Reading()) as source:
+        write_folder(
+            source, tmp_path / "out", lambda path: (path.touch(), path.with_stem("encoder_model").touch())
+        )
+    assert json.loads((tmp_path / "out/config.json").read_text()) == given | {"num_decoder_layers": 1}
 
 
 @pytest.mark.parametrize(

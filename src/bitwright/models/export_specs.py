@@ -165,6 +165,8 @@ def _encoder_spec(model: Any) -> ExportSpec:
 
     def inputs(samples: int, length: int) -> dict[str, Array]:
         made = some_tokens(model, samples, length)
+        if getattr(config, "is_encoder_decoder", False):  # its classifier reads the last end-of-text token
+            made["input_ids"][:, [1, -2]] = config.eos_token_id
         if not masked:
             del made["attention_mask"]
         return made | ({"token_type_ids": made["input_ids"] % 2} if segmented else {})

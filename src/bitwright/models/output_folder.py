@@ -132,7 +132,7 @@ def _write_configs(reading: Reading, draft: Path) -> None:
     """An encoder and a decoder cannot be run without them, and may have come from no folder."""
     configs = {"config.json": reading.model_config, "generation_config.json": reading.generation_config}
     for name, config in configs.items():
-        if config and reading.generation_config and not (draft / name).exists():
+        if config and reading.generation_config and not config.keys() <= read_config(draft / name).keys():
             _write_json(draft / name, config)
 
 

@@ -183,7 +183,9 @@ def _in_folder(name: str, folder: Path, data: Any, reading: Reading, made: Path)
     weights(folder, files)  # refuses an index that names anything but the folder's own shards
     pooled = bool(reading.pooling or sentence_modules.pooling_module(folder))
     model, lacking = load_pretrained(folder, name, pooled)
-    if writes(model):
+    if writes(model):  # transformers.js needs the counts that a config may leave to its class
+        counts = {key: value for key, value in model.config.to_diff_dict().items() if type(value) is int}
+        reading = replace(reading, model_config={**counts, **(reading.model_config or {})})
         return _pair(export_pair(model, reading, made.parent, lacking), reading, folder, name, data)
     data = export.export_module(model, data, reading, made, lacking)
     return Source(_as_run(made, folder, reading, made), reading, folder, name, data)

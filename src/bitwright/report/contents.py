@@ -266,7 +266,7 @@ def disappointments(
         notes.append(
             f"The result is {faster:.2f}x as fast here, where {estimated:.2f}x was estimated for the "
             f"processor class {settings.tune_for} ({processor_class(settings.tune_for).source}). "
-            "The machine may be busy, or of another class (--tune-for)."
+            "The estimate may be off for this model, or the machine busy."
         )
     before, after = (side["peak_bytes"] or 0 for side in (timed.float_loading, timed.loading))
     if before and after > before + _PEAK_NOISE:

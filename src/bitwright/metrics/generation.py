@@ -42,20 +42,21 @@ def loops(wanted: Array, found: Array, most: int) -> bool:
 
 def stops_early(wanted: Array, found: Array, most: int) -> bool:
     short = len(wanted) < most - 1 and len(wanted) - len(found) >= max(_LEAST_LOST, len(wanted) / 2)
-    return short and not _repeats(wanted) and 3 * edit_distance(wanted[: len(found)], found) <= len(found)
+    lost = not np.isin(wanted, found).all()  # more than a repetition
+    return short and lost and 3 * edit_distance(wanted[: len(found)], found) <= len(found)
 
 
 def faults(texts: Sequence[tuple[Array, Array]], most: int) -> list[str]:
     """From pairs of the float model's text and a plan's.
 
     Where the float model itself gets stuck on some samples, the least change moves that to others. So as many
-    faults are put down to chance as twice the deviation of its own count. If it has none, none are.
+    loops are put down to chance as twice the deviation of its own count. If it has none, none are.
     """
     chance = 2 * math.sqrt(sum(len(wanted) >= most - 1 and _repeats(wanted) for wanted, _ in texts))
     return [
         f"{what} on {count} of {len(texts):,} samples"
-        for what, test in (("loops", loops), ("stops early", stops_early))
-        if (count := sum(test(*pair, most) for pair in texts)) > chance
+        for what, test, excused in (("loops", loops, chance), ("stops early", stops_early, 0))
+        if (count := sum(test(*pair, most) for pair in texts)) > excused
     ]
 
 

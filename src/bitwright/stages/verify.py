@@ -188,7 +188,8 @@ def pick(
         better = all(safer.score.drop <= rival.score.drop for rival in rivals)
         if better and safer.nbytes <= (ceiling if surer else bold.nbytes):
             compared |= {at, best} if prefer != "size" else set()
-            best = at if prefer == "size" or seconds[at] <= _FASTER * seconds[best] else best
+            slowest = seconds[best] * (1 if prefer == "speed" else _FASTER)
+            best = at if prefer == "size" or seconds[at] <= slowest else best
     return best, compared
 
 

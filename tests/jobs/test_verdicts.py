@@ -205,6 +205,7 @@ def test_three_held_out_samples_give_no_bound():
         ((110, 0.1), None, "balanced", 2),
         ((110, 0.5), [1.0, 0.99], "balanced", 1),
         ((110, 0.5), [1.0, 0.7], "balanced", 2),
+        ((110, 0.5), [1.0, 0.99], "speed", 2),
         ((110, 0.5), None, "size", 1),
         ((97, 0.6), None, "size", 1),
         ((97, 0.6), [1.0, 0.7], "speed", 2),

@@ -49,8 +49,8 @@ bench: .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/generation.py $(YARDSTICK) $(LOADERS)/python
 	$(HEAVY)/python benchmarks/browser.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/ablations.py $(YARDSTICK)
-	$(HEAVY)/python benchmarks/kernels.py
-	$(HEAVY)/python benchmarks/kernels.py wasm
+	$(HEAVY)/python benchmarks/cost_model.py
+	$(HEAVY)/python benchmarks/cost_model.py wasm
 	$(HEAVY)/python benchmarks/depth.py $(YARDSTICK)
 	$(HEAVY)/python benchmarks/tasks.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/memory.py

@@ -26,7 +26,7 @@ class Processor:
 
 
 # One thread's nanoseconds for a multiply-add, for an element, a byte from memory or a call of a node.
-# Fitted by benchmarks/kernels.py on a Skylake Xeon at 2 GHz.
+# Fitted by benchmarks/cost_model.py on a Skylake Xeon at 2 GHz.
 _AVX512 = {
     "float product": 0.0424,
     "int8 product": 0.0239,

@@ -1,6 +1,6 @@
 """Fits the cost model in runtime/speeds.py to this processor, and prints the figures to put there.
 
-    python benchmarks/kernels.py [wasm]
+    python benchmarks/cost_model.py [wasm]
 
 It times small synthetic models on one thread, each under several recipes, and finds the price of each kind of
 work that predicts those times best. With `wasm` they run in onnxruntime-web, under Node.

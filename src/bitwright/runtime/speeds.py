@@ -50,6 +50,30 @@ _AVX512 = {
     "byte": 0.178,
     "call": 3190.0,
 }
+# The same on an AMD Zen 3.
+_AVX2 = {
+    "float product": 0.0232,
+    "int8 product": 0.0106,
+    "nbits product": 0.0348,
+    "batched product": 0.0173,
+    "float conv": 0.0219,
+    "int8 conv": 0.0101,
+    "float depthwise": 0.0514,
+    "int8 depthwise": 0.048,
+    "float step": 0.206,
+    "int8 step": 0.0727,
+    "patch": 0.0543,
+    "pass": 0.22,
+    "quantize": 0.852,
+    "rescale": 0.265,
+    "move": 0.189,
+    "norm": 0.777,
+    "exp": 1.15,
+    "softmax": 0.54,
+    "index": 9.22,
+    "byte": 0.0557,
+    "call": 751.0,
+}
 # The same on a Xeon with AMX, whose tiles the runtime uses for int8 products.
 _AMX = {
     "float product": 0.0258,
@@ -98,25 +122,17 @@ _WASM = {
     "byte": 0.386,
     "call": 1030.0,
 }
-_NBITS = 2.15  # times the int8 product, as timed on a Zen 3
-
-
-def _scaled(int8_gain: float) -> dict[str, float]:
-    """The measured figures, with int8 products so many times as fast as float ones."""
-    change = _AVX512["float product"] / int8_gain / _AVX512["int8 product"]
-    found = _AVX512 | {kind: _AVX512[kind] * change for kind in ("int8 product", "int8 conv")}
-    return found | {"nbits product": _NBITS * found["int8 product"]}
-
-
 # Intel and Arm publish four times float's peak for their dot-product instructions, of which a kernel is taken
-# to reach four fifths. Without them, 1.9 is as timed on a Zen 3.
+# to reach four fifths.
+_DOT_PRODUCT = _AVX512["float product"] / 3.25 / _AVX512["int8 product"]
+_SCALED = _AVX512 | {x: _AVX512[x] * _DOT_PRODUCT for x in ("int8 product", "int8 conv", "nbits product")}
 PROCESSORS = (
-    Processor("avx2", "scaled from one timing", _scaled(1.9)),
+    Processor("avx2", "measured", _AVX2),
     Processor("avx512", "measured", _AVX512),
-    Processor("vnni", "scaled from published figures", _scaled(3.25)),
+    Processor("vnni", "scaled from published figures", _SCALED),
     Processor("amx", "measured", _AMX),
     Processor("wasm", "measured", _WASM),
-    Processor("arm", "scaled from published figures", _scaled(3.25)),
+    Processor("arm", "scaled from published figures", _SCALED),
 )
 _FEATURES = {"amx-int8": "amx", "avx512vnni": "vnni", "avxvnni": "vnni", "avx512bw": "avx512", "neon": "arm"}
 

@@ -130,7 +130,7 @@ def topics(rng, count):
     return rng.normal(size=(count, 4)) @ rng.normal(size=(4, 64)) + rng.normal(0, 0.3, (count, 64))
 
 
-def test_the_embedding_drop_is_the_spearman_lost_on_pairs_of_every_similarity():
+def test_the_similarity_drop_is_the_spearman_lost_on_pairs_of_every_similarity():
     rng = np.random.default_rng(0)
     wanted = topics(rng, 4000)
     found = wanted + rng.normal(0, 0.8, wanted.shape)
@@ -139,7 +139,7 @@ def test_the_embedding_drop_is_the_spearman_lost_on_pairs_of_every_similarity():
     before, after = ((x[left] * x[right]).sum(1) for x in units)
     band = (before * 5 + 5).astype(int).clip(0, 9)
     level = np.concatenate([np.flatnonzero(band == number)[:500] for number in range(10)])
-    result = score("embedding", wanted[:256], found[:256])
+    result = score("similarity", wanted[:256], found[:256])
     assert result.drop == pytest.approx(100 * (1 - spearmanr(before[level], after[level])[0]), rel=0.2)
     assert result.details["random_pairs_drop"] == pytest.approx(
         100 * (1 - spearmanr(before, after)[0]), rel=0.2

@@ -8,6 +8,7 @@ import numpy as np
 
 from bitwright.errors import InputError
 from bitwright.metrics.agreement import AgreementMetric, label_outputs
+from bitwright.metrics.answers import AnswerMetric, finds_answers
 from bitwright.metrics.attachments import attachments
 from bitwright.metrics.audio import AudioMetric
 from bitwright.metrics.base import Metric
@@ -15,7 +16,6 @@ from bitwright.metrics.classes import ClassMetric
 from bitwright.metrics.ctc import CtcMetric
 from bitwright.metrics.custom import CustomMetric, Function, load_function
 from bitwright.metrics.detection import DetectionMetric
-from bitwright.metrics.embedding import EmbeddingMetric
 from bitwright.metrics.entities import EntitiesMetric
 from bitwright.metrics.error import ErrorMetric, Output, Part
 from bitwright.metrics.evaluate import EvaluateMetric
@@ -26,13 +26,16 @@ from bitwright.metrics.multilabel import MultilabelMetric
 from bitwright.metrics.panel import Judge, Panel
 from bitwright.metrics.perplexity import PerplexityMetric
 from bitwright.metrics.rank import RankMetric
+from bitwright.metrics.search import SearchMetric
+from bitwright.metrics.similarity import SimilarityMetric
 from bitwright.records import check_number
 
 _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "class": ClassMetric,
     "multilabel": MultilabelMetric,
     "entities": EntitiesMetric,
-    "embedding": EmbeddingMetric,
+    "search": SearchMetric,
+    "similarity": SimilarityMetric,
     "perplexity": PerplexityMetric,
     "generation": GenerationMetric,
     "error": ErrorMetric,
@@ -41,13 +44,14 @@ _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "audio": AudioMetric,
     "rank": RankMetric,
 }
-NAMES = ("auto", *_METRICS)
+_USES_OF_EMBEDDINGS = ("search", "similarity")
+NAMES = ("auto", "embedding", *_METRICS)
 MetricChoice = str | Function
 
 
 def is_built_in(metric: object) -> bool:
     """Whether this is the name of a metric, or several with commas between."""
-    return isinstance(metric, str) and set(metric.split(",")) <= set(_METRICS)
+    return isinstance(metric, str) and set(metric.split(",")) <= set(NAMES) - {"auto"}
 
 
 def _is_function(given: object) -> bool:
@@ -83,11 +87,16 @@ def _fitted(name: str, evidence: Evidence) -> list[Metric]:
     """The metric, once for each output that reads as its task: a model may have several heads."""
     if name in ("error", "detection", "perplexity", "generation"):
         return [_METRICS[name](evidence)]
+    if name == "embedding":
+        return [metric for use in _USES_OF_EMBEDDINGS for metric in _fitted(use, evidence)]
+    if name == "class" and finds_answers(evidence):
+        return [AnswerMetric(evidence)]
+    task = "embedding" if name in _USES_OF_EMBEDDINGS else name
     guesses = {output: guess_output(evidence, output) for output in evidence.floats}
-    heads = [output for output, found in guesses.items() if found and name in found.readings.split(",")]
+    heads = [output for output, found in guesses.items() if found and task in found.readings.split(",")]
     first = _METRICS[name](evidence.only(*heads) if heads else evidence)
     # Only an output that can be nothing else is spared the error metric.
-    more = (x for x in heads if x not in first.outputs and (own := guesses[x]) and own.readings == name)
+    more = (x for x in heads if x not in first.outputs and (own := guesses[x]) and own.readings == task)
     found = [first, *(_METRICS[name](evidence.only(output)) for output in more)]
     classes = [metric for metric in found if isinstance(metric, ClassMetric)]
     return found + [AgreementMetric(x, label) for x in classes for label in label_outputs(x, evidence)]

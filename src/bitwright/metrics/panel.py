@@ -32,7 +32,7 @@ class Judge:
 
 
 class Panel(Metric):
-    """The first judge leads: the panel has its name, and gives every drop in its units.
+    """The first judge leads: the panel gives every drop in its units.
 
     The panel's drop is that of the judge who has used most of its budget, so it is within the leader's
     budget just when every judge is within its own.
@@ -41,7 +41,8 @@ class Panel(Metric):
     def __init__(self, judges: Sequence[Judge], readings: Sequence[str], why: str) -> None:
         self.judges, self.readings, self.why = tuple(judges), tuple(readings), why
         lead = judges[0].metric
-        self.name, self.description, self.power = lead.name, lead.description, lead.power
+        self.name = readings[0] if readings else lead.name
+        self.description, self.power = lead.description, lead.power
         self.default_budget, self.studies = lead.default_budget, any(x.metric.studies for x in judges)
         self.outputs = tuple(dict.fromkeys(name for judge in judges for name in judge.metric.outputs))
         # A count of changed labels is no guide to a layer's sensitivity, where there is a better one.

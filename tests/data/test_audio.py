@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 import soundfile
-from data.samples import in_order, read, spec, takes
+from data.samples import in_order, read, sample_set, spec, takes
 
 from bitwright import BitwrightWarning, InputError
+from bitwright.data.features import find_audio_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitwright.BitwrightWarning")
 WAVEFORM = takes(spec("input_values", "N", "T"))
@@ -30,7 +31,15 @@ def clips(home, ending="wav", rate=16000, channels=1, seconds=0.5):
 
 @pytest.mark.parametrize(
     ("ending", "rate", "channels"),
-    [("WAV", 8000, 1), ("flac", 44100, 2), ("ogg", 22050, 6), ("mp3", 48000, 2)],
+    [
+        ("WAV", 8000, 1),
+        ("flac", 44100, 2),
+        ("ogg", 22050, 6),
+        ("mp3", 48000, 2),
+        ("aiff", 44100, 2),
+        ("caf", 16000, 1),
+        ("au", 8000, 1),
+    ],
 )
 def test_any_format_gives_the_same_sound(tmp_path, ending, rate, channels):
     found = in_order(
@@ -81,13 +90,16 @@ def test_a_ctc_model_gets_transcripts_in_its_own_characters(tmp_path):
         "file_name,text\n" + "".join(f"{n}.wav,a b!\n" for n in range(8))
     )
     (tmp_path / "vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "A": 2, "B": 3}))
-    assert in_order(read(tmp_path, WAVEFORM, tokenizer=tmp_path, blank=0))[0].tolist() == [2, 1, 3]
+    assert in_order(read(tmp_path, WAVEFORM, tokenizer=tmp_path, blank=0, sample_rate=16000))[0].tolist() == [
+        2,
+        1,
+        3,
+    ]
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: soundfile.write(path, np.zeros(9000), 16000), "3.wav is silent"),
         (lambda path: path.write_bytes(b"not a sound"), "Cannot read .*3.wav as sound"),
         (lambda path: path.write_bytes(path.read_bytes()[:100]), "3.wav is empty, cut short"),
         (lambda path: path.with_name("metadata.csv").write_text("a,b\nx,y\n"), "`file_name`"),
@@ -96,9 +108,68 @@ def test_a_ctc_model_gets_transcripts_in_its_own_characters(tmp_path):
 def test_a_bad_clip_is_named(tmp_path, damage, message):
     damage(clips(tmp_path) / "3.wav")
     with pytest.raises(InputError, match=message):
-        read(tmp_path, WAVEFORM)
+        read(tmp_path, WAVEFORM, sample_rate=16000)
 
 
 def test_a_model_of_features_needs_its_config(tmp_path):
     with pytest.raises(InputError, match=r"preprocessor_config\.json"):
-        read(clips(tmp_path), MEL)
+        read(clips(tmp_path), MEL, sample_rate=16000)
+
+
+def test_the_rate_is_asked_for(tmp_path):
+    with pytest.raises(InputError, match=r"--sample-rate: usually 16000"):
+        read(clips(tmp_path), WAVEFORM)
+    with pytest.raises(InputError, match="which features"):
+        read(tmp_path, WAVEFORM, audio_processor={"sampling_rate": 16000})
+
+
+@pytest.mark.parametrize("key", ["feature_extractor", "audio_processor"])
+def test_a_processors_nested_config_comes_first(tmp_path, key):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"sampling_rate": 8000}))
+    (tmp_path / "processor_config.json").write_text(json.dumps({key: WHISPER}))
+    assert find_audio_config(tmp_path) == WHISPER
+
+
+def test_silence_is_an_ordinary_input_unless_nearly_all_is(tmp_path):
+    soundfile.write(clips(tmp_path) / "0.wav", np.zeros(9000), 16000)
+    found = in_order(read(tmp_path, MEL, audio_processor=WHISPER), "input_features")
+    assert len(found) == 8
+    assert set(found[0].flat) == {-1.5}
+    for number in range(1, 8):
+        soundfile.write(tmp_path / f"{number}.wav", np.full(9000, number / 100), 44100)
+    with pytest.raises(InputError, match="little but silence"):
+        read(tmp_path, MEL, audio_processor=WHISPER)
+
+
+def write_m4a(path, sound, rate, codec):
+    av = pytest.importorskip("av")
+    with av.open(path, "w", format="mp4") as container:
+        track = container.add_stream(codec, rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.tile(sound, (2, 1)).astype(np.float32), "fltp", "stereo")
+        frame.sample_rate = rate
+        frame.pts = 0
+        container.mux([*track.encode(frame), *track.encode()])
+
+
+@pytest.mark.parametrize(("name", "codec"), [("3.m4a", "aac"), ("3.M4A", "alac"), ("3.wav", "aac")])
+def test_m4a_is_read_by_its_content(tmp_path, name, codec):
+    (clips(tmp_path) / "3.wav").unlink()
+    write_m4a(tmp_path / name, tone(3, 44100), 44100, codec)
+    found = in_order(read(tmp_path, WAVEFORM, sample_rate=16000), "input_values")[3]
+    assert np.abs(found[400:7600] - tone(3, 16000)[400:7600]).max() < 0.05
+
+
+def test_a_playlist_is_not_followed(tmp_path):
+    write_m4a(tmp_path / "other.bin", tone(3, 44100), 44100, "aac")
+    (clips(tmp_path) / "list.m4a").write_text("ffconcat version 1.0\nfile other.bin\n")
+    with pytest.raises(InputError, match=r"Cannot read .*list\.m4a"):
+        read(tmp_path, WAVEFORM, sample_rate=16000)
+
+
+def test_the_other_files_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr("bitwright.data.sound_files.installed", lambda name: False)
+    for name in ("a.m4a", "b.mid", "notes.txt"):
+        (clips(tmp_path) / name).touch()
+    missing, others = sorted(sample_set(tmp_path, WAVEFORM, sample_rate=16000).notes)
+    assert "(1 .m4a), and were skipped. To read them: pip install 'bitwright[media]'" in missing
+    assert others == "Passed over 1 of the files, which are not read as sound: 1 .mid."

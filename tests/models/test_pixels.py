@@ -13,7 +13,7 @@ from bitwright.data.processor_config import TYPES
 from bitwright.models.folder import fill_reading
 from bitwright.records import Reading
 
-pytestmark = pytest.mark.filterwarnings("ignore:There are only", "ignore:Nothing says")
+pytestmark = pytest.mark.filterwarnings("ignore:There are only")
 heavy = pytest.mark.heavy
 
 RNG = np.random.default_rng(0)
@@ -67,9 +67,9 @@ def test_what_our_processor_does_not_know_is_refused_by_name(config, named, ligh
     with pytest.raises(InputError, match=rf"{named}.*--resize.*bitwright\[torch\]"):
         pixels(tmp_path)
     with pytest.warns(BitwrightWarning, match=named):
-        pixels(tmp_path, resize=(8, 8))
+        pixels(tmp_path, resize=(8, 8), pixel_scale=1 / 255)
     assert pixels(tmp_path, resize=(8, 8), mean=0.5)[0].shape == (3, 8, 8)
-    with pytest.warns(BitwrightWarning, match=f"takes bytes.*{named}"):
+    with pytest.raises(InputError, match=f"takes bytes.*{named}"):
         pixels(tmp_path, takes(spec("x", "N", 3, "H", "W", dtype=np.uint8)))
 
 

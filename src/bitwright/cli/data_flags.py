@@ -38,10 +38,9 @@ def data_flags(
     mean: Annotated[str | None, option("Subtracted from the scaled pixels.", "X[,X,X]")] = None,
     std: Annotated[str | None, option("Divides the pixels after that.", "X[,X,X]")] = None,
     channel_order: Annotated[str | None, option("The order that the model takes.", "rgb|bgr")] = None,
+    white_level: Annotated[float | None, option("White, in images of over 8 bits.", "X")] = None,
     sample_rate: Annotated[int | None, option("The rate that the model hears at.", "HZ")] = None,
-    language: Annotated[
-        str | None, option("What is spoken, such as en. Detected by default.", "CODE")
-    ] = None,
+    language: Annotated[str | None, option("What is spoken, or translated into, such as en.", "CODE")] = None,
     state: Annotated[list[str] | None, option("Feed an output to the next step.", "OUTPUT=INPUT")] = None,
     samples_per_run: Annotated[int | None, option("The most samples run at once.", "N")] = None,
     blank: Annotated[int | None, option("The blank class, for the ctc metric.", "N")] = None,

@@ -9,44 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from bitwright.data.features import Extractor, extractor
+from bitwright.data.media import nearly_all_blank
 from bitwright.data.roles import fits, fixed, quoted
 from bitwright.data.samples import SampleSet, Unit, file_key
+from bitwright.data.sound_files import load_clip
 from bitwright.errors import InputError
 from bitwright.events import assume
 from bitwright.hub import read_config
 from bitwright.records import Array, Reading, Signature, Tensors, TensorSpec
 from bitwright.tables.formats import open_table
 
-AUDIO_SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3")
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "file", "path", "audio")
 _TEXT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
 _SILENT = 1e-4  # of full scale: three steps of 16 bits
-_SHORTEST = 0.05  # seconds. A convolutional encoder has no frame to give for less
-_RATES = range(1000, 384_001)
-
-
-def load_clip(path: Path, rate: int, most: int) -> tuple[Array, bool]:
-    """Up to `most` samples of one channel at this rate, and whether the clip goes on."""
-    import soundfile
-    from scipy.signal import resample_poly
-
-    try:
-        if not path.is_file():  # opening a pipe would wait for ever
-            raise InputError(f"There is no sound file {path}. Check the path.")
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            if (own := file.samplerate) not in _RATES:
-                raise InputError(f"{path} claims {own:,} samples a second, so it is damaged. Remove it.")
-            wanted = -(-most * own // rate)
-            sound = file.read(wanted + 1, "float32", always_2d=True).mean(axis=1)
-    except (soundfile.SoundFileError, OSError) as error:
-        why = getattr(error, "error_string", None) or getattr(error, "strerror", error)
-        raise InputError(f"Cannot read {path} as sound: {why} Remove it, or save it again.") from error
-    if len(sound) < _SHORTEST * own or not np.isfinite(sound).all():
-        raise InputError(f"{path} is empty, cut short or damaged. Remove it, or save it again.")
-    if np.ptp(sound) < 2 * _SILENT:
-        raise InputError(f"{path} is silent, which shows nothing of how the model hears. Remove it.")
-    return resample_poly(sound, rate, own)[:most], len(sound) > wanted
 
 
 def transcripts(
@@ -100,6 +76,18 @@ def _input(name: str, signature: Signature, own: Extractor) -> tuple[TensorSpec,
     return spec, own
 
 
+def _refuse_silence(name: str, clips: Sequence[Path], own: Extractor) -> None:
+    """A silent clip is an ordinary input, but nearly all of them show nothing of how the model hears."""
+
+    def is_silent(clip: Path) -> bool:
+        sound, _ = load_clip(clip, own.rate, own.window)
+        middle = sound[len(sound) // 20 : -len(sound) // 20]  # resampling bends an offset at the ends
+        return bool(np.ptp(middle) < 2 * _SILENT)
+
+    if nearly_all_blank(clips, is_silent):
+        raise InputError(f"{name} has little but silence. Give clips like those that the model will hear.")
+
+
 def audio_samples(
     name: str, clips: Sequence[Path], files: Sequence[Path], signature: Signature, reading: Reading
 ) -> SampleSet:
@@ -110,10 +98,7 @@ def audio_samples(
         read_config(Path(home, "vocab.json")) if isinstance(home, str) and reading.blank is not None else {}
     )
     assume("preprocessing", f"{own.name}, of one channel at {own.rate:,} Hz")
-    if not (reading.audio_processor or reading.sample_rate):
-        notes.append(
-            f"Nothing says what rate the model hears at, so it gets {own.rate:,} Hz. Give --sample-rate."
-        )
+    _refuse_silence(name, clips, own)
 
     def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
         cut = 0

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bitwright.data.libraries import INSTALL, installed, quietly
 from bitwright.errors import InputError
+from bitwright.hub import read_config
 from bitwright.records import Array, Reading
 
-_USUAL_RATE = 16_000
+_WHISPER = "WhisperFeatureExtractor"
+_WAV2VEC2 = "Wav2Vec2FeatureExtractor"
 _LONGEST = 30  # seconds, where the model has no window. By hand: attention's memory grows with its square
 
 
@@ -66,35 +69,80 @@ def _by_transformers(kind: str, config: Mapping[str, Any], rate: int) -> Callabl
     return features
 
 
+def find_audio_config(folder: Path) -> dict[str, Any] | None:
+    """The feature extractor's config, from the file that transformers would take it from."""
+    processor = read_config(folder / "processor_config.json")
+    nested = processor.get("feature_extractor") or processor.get("audio_processor")
+    found = nested or read_config(folder / "preprocessor_config.json")
+    return dict(found) if nested or "sampling_rate" in found else None
+
+
+def _rate(config: Mapping[str, Any], given: int | None) -> int:
+    stated = config.get("sampling_rate") or given
+    if stated is None:
+        raise InputError(
+            "Nothing says what rate the model hears at. Put its preprocessor_config.json beside it, or give "
+            "--sample-rate: usually 16000 for speech, 8000 for telephone calls, and 22050, 32000, 44100 or "
+            "48000 for music and other sounds."
+        )
+    rate = int(stated)
+    if not 1000 <= rate <= 384_000:
+        raise ValueError(f"a rate of {rate}")
+    if given not in (None, rate):
+        raise InputError(f"--sample-rate is {given}, and the model's config says {rate}. Leave it out.")
+    return rate
+
+
+def _kind(config: Mapping[str, Any]) -> str:
+    """The name of the extractor's class. Only wav2vec2's oldest configs have none."""
+    named = config.get("feature_extractor_type") or config.get("audio_processor_type")
+    if named:
+        return str(named)
+    if config.get("feature_size", 1) == 1 and "do_normalize" in config:
+        return _WAV2VEC2
+    raise InputError(
+        "The model's preprocessor config does not say which features it takes. "
+        "Add its feature_extractor_type, or give the features as arrays, in a .npz."
+    )
+
+
+def _is_plain_whisper(config: Mapping[str, Any]) -> bool:
+    pads_with_zeros = not config.get("padding_value") and config.get("padding_side", "right") == "right"
+    return _kind(config) == _WHISPER and pads_with_zeros and not config.get("dither")
+
+
+def _whisper(config: Mapping[str, Any], rate: int) -> Extractor:
+    size = int(config.get("n_fft", 400))
+    hop = int(config.get("hop_length", 160))
+    window = int(config.get("chunk_length", 30) * rate)
+    filters = _mel_filters(int(config.get("feature_size", 80)), size, rate)
+    return Extractor(_WHISPER, rate, window, partial(_log_mel, filters, size, hop, window))
+
+
+def _extractor(config: Mapping[str, Any], rate: int) -> Extractor:
+    window = _LONGEST * rate
+    if not config:
+        return Extractor("the waveform", rate, window, np.asarray)
+    if _is_plain_whisper(config):
+        return _whisper(config, rate)
+    kind = _kind(config)
+    if kind != _WAV2VEC2:
+        return Extractor(kind, rate, window, _by_transformers(kind, config, rate))
+    return Extractor(kind, rate, window, _standardized if config.get("do_normalize", True) else np.asarray)
+
+
 def extractor(reading: Reading) -> Extractor:
-    """Without a config, the model gets the waveform itself."""
+    """The model's features; or without a config, the waveform itself.
+
+    Raises:
+        InputError: If nothing gives the sample rate, or the config is malformed.
+    """
     config = reading.audio_processor or {}
-    kind = str(config.get("feature_extractor_type", "Wav2Vec2FeatureExtractor" if config else "the waveform"))
     try:
-        rate = int(config.get("sampling_rate", reading.sample_rate or _USUAL_RATE))
-        if not 1000 <= rate <= 384_000:
-            raise ValueError(f"a rate of {rate}")
-        if reading.sample_rate not in (None, rate):
-            raise InputError(
-                f"--sample-rate is {reading.sample_rate}, and the model's config says {rate}. Leave it out."
-            )
-        if kind == "WhisperFeatureExtractor" and not config.get("dither"):
-            size, window = int(config.get("n_fft", 400)), int(config.get("chunk_length", 30) * rate)
-            filters = _mel_filters(int(config.get("feature_size", 80)), size, rate)
-            return Extractor(
-                kind,
-                rate,
-                window,
-                partial(_log_mel, filters, size, int(config.get("hop_length", 160)), window),
-            )
+        return _extractor(config, _rate(config, reading.sample_rate))
     except InputError:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The model's preprocessor config is not as expected ({error}). Fetch it again."
         ) from error
-    if config and kind != "Wav2Vec2FeatureExtractor":
-        return Extractor(kind, rate, _LONGEST * rate, _by_transformers(kind, config, rate))
-    return Extractor(
-        kind, rate, _LONGEST * rate, _standardized if config.get("do_normalize", config) else np.asarray
-    )

@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from bitwright.data.deep_images import DeepImages
+from bitwright.data.image_files import ImageSource, UnreadableImageError, opened, upright
 from bitwright.data.labels import class_numbers, encode_labels
-from bitwright.data.own_processor import own_processor
-from bitwright.data.preprocessing import Preprocessor, image_input, load_image
+from bitwright.data.media import nearly_all_blank
+from bitwright.data.own_processor import OwnProcessor, own_processor
+from bitwright.data.preprocessing import Preprocessor, image_input
 from bitwright.data.processor_config import beyond_options
 from bitwright.data.roles import fixed
 from bitwright.data.samples import SampleSet, Unit, content_key, file_key
@@ -17,7 +20,8 @@ from bitwright.errors import InputError
 from bitwright.events import assume
 from bitwright.records import Array, Reading, Signature, Tensors
 
-Images = Sequence[Path | Image.Image]
+Images = Sequence[ImageSource]
+_BLANK_RANGE = 16  # of 255. Values of 12 bits stay under it, if they were scaled as 16
 
 
 def folder_labels(root: Path, files: Sequence[Path], signature: Signature, reading: Reading) -> Array | None:
@@ -38,6 +42,8 @@ def folder_labels(root: Path, files: Sequence[Path], signature: Signature, readi
 def _fingerprint(images: Images, reading: Reading) -> str:
     geometry = (reading.resize, reading.crop, reading.letterbox)
     digest = hashlib.sha256(repr((*geometry, reading.mean, reading.std, reading.channel_order)).encode())
+    if reading.white_level:
+        digest.update(repr(reading.white_level).encode())
     for image in images:
         if isinstance(image, Image.Image):
             digest.update(image.tobytes())
@@ -52,6 +58,43 @@ def _key(image: Path | Image.Image) -> int:
     return file_key(image)
 
 
+def _own_processor(preprocessor: Preprocessor, reading: Reading) -> OwnProcessor | None:
+    """The model's own, unless ours gives the same pixels or the user's options say how."""
+    config = reading.image_processor
+    # A model that takes bytes scales them itself, which a library's processor would have done already.
+    if preprocessor.spec.dtype.kind == "f":
+        own = own_processor(config)
+        if own is None:
+            preprocessor.check_scaling()
+        return own
+    beyond = beyond_options(config) if isinstance(config, Mapping) else None
+    if beyond:
+        raise InputError(
+            f"The model takes bytes, which cannot be prepared with {beyond}. "
+            "Say how to fit the images with --resize and --crop, or give arrays in a .npz."
+        )
+    return None
+
+
+class _Loader:
+    """Gives each image of a collection with 8 bits a value, in the model's mode."""
+
+    def __init__(self, images: Images, mode: str, reading: Reading) -> None:
+        self._mode = mode
+        self._deep = DeepImages(images, reading.white_level)
+
+    def __call__(self, source: ImageSource) -> Image.Image:
+        with opened(source) as image:
+            return upright(self._deep.as_bytes(image, source), self._mode)
+
+    def is_blank(self, source: ImageSource) -> bool | None:
+        try:
+            channels = self(source).split()
+        except UnreadableImageError:
+            return None
+        return all(np.ptp(np.asarray(channel)) <= _BLANK_RANGE for channel in channels)
+
+
 def image_samples(
     name: str, images: Images, labels: Array | None, signature: Signature, reading: Reading
 ) -> SampleSet:
@@ -63,23 +106,16 @@ def image_samples(
     masks = [other for other in signature.inputs if other is not spec]
     if other := next((mask.name for mask in masks if mask.name != "pixel_mask"), None):
         raise InputError(f"Images cannot fill the model's input {other!r}. Give all its inputs in a .npz.")
-    preprocessor, notes = Preprocessor(spec, reading), []
-    # A model that takes bytes scales them itself, which a library's processor would have done already.
-    own = own_processor(reading.image_processor) if spec.dtype.kind == "f" else None
-    if (
-        not own
-        and isinstance(config := reading.image_processor, Mapping)
-        and (beyond := beyond_options(config))
-    ):
-        notes.append(
-            f"The model takes bytes, so they are prepared without {beyond}. Check --resize and --crop."
-        )
+    preprocessor = Preprocessor(spec, reading)
+    own = _own_processor(preprocessor, reading)
     assume("preprocessing", own.name if own else preprocessor.describe())
-    if spec.dtype.kind == "f" and not own and (reading.mean, reading.std, reading.pixel_scale) == (None,) * 3:
-        notes.append(
-            "Nothing says how the model wants its pixels, so they are RGB from 0 to 1. "
-            "If it was trained otherwise, give --mean and --std; --mean 0 says that this is right."
+    load = _Loader(images, preprocessor.mode, reading)
+    if nearly_all_blank(images, load.is_blank):
+        raise InputError(
+            f"{name} has little but images of almost one colour, which do not show how the model sees. "
+            "Give typical images. If these are, check --white-level, or give them as arrays, in a .npz."
         )
+    notes: list[str] = []
 
     def prepared(image: Image.Image) -> dict[str, Array]:
         if own is None:
@@ -94,8 +130,8 @@ def image_samples(
         faults = []
         for number in numbers:
             try:
-                image = load_image(images[number], preprocessor.mode)
-            except InputError as error:
+                image = load(images[number])
+            except UnreadableImageError as error:
                 faults.append(str(error))
                 continue
             inputs, label = prepared(image), None if labels is None else labels[number : number + 1]

@@ -1,20 +1,17 @@
-"""One image file as the pixels that a model takes."""
+"""One image as the pixels that a model takes."""
 
 import math
-import warnings
-from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from bitwright.data.image_files import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from bitwright.data.processor_config import is_timm
 from bitwright.data.roles import fixed
 from bitwright.errors import InputError
 from bitwright.records import MAX_SIDE, Array, Reading, Signature, TensorSpec
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-MAX_PIXELS = 150_000_000  # a little under where Pillow refuses an image as a decompression bomb
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # not EPS, which Pillow hands to a program
+_LARGEST_FRACTION = 2  # by hand: no mean or deviation of pixels from 0 to 1 is larger
 _LETTERBOX_GREY = 114  # what the YOLO family pads with
 
 
@@ -22,28 +19,6 @@ def image_input(signature: Signature) -> TensorSpec | None:
     shaped = [spec for spec in signature.inputs if spec.shape is not None and len(spec.shape) == 4]
     known = [spec for spec in shaped if {fixed(spec, 1), fixed(spec, 3)} & {1, 3}]
     return next(iter(known or [spec for spec in shaped if fixed(spec, 1) is None]), None)
-
-
-def _upright(image: Image.Image, mode: str) -> Image.Image:
-    image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
-
-
-def load_image(source: Path | Image.Image, mode: str) -> Image.Image:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if isinstance(source, Image.Image):
-                return _upright(source, mode)
-            with Image.open(source, formats=_FORMATS) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
-                return _upright(image, mode)
-    except Exception as error:  # Pillow's decoders raise nearly anything on a damaged file
-        raise InputError(f"{source} is not a readable image ({error}).") from error
 
 
 def both_sides(size: int | tuple[int, int]) -> tuple[int, int]:
@@ -79,6 +54,25 @@ class Preprocessor:
             raise InputError(
                 f"The images come out {found[0]} by {found[1]}, and the model takes {height} by {width}. "
                 "Change --resize or --crop."
+            )
+
+    def check_scaling(self) -> None:
+        """Refuse to guess: on pixels of the wrong scale, the check says nothing of the model in use."""
+        reading = self.reading
+        if self.spec.dtype.kind != "f" or reading.pixel_scale is not None:
+            return
+        if reading.mean is None and reading.std is None:
+            raise InputError(
+                "Nothing says how the model wants its pixels. The usual choices are "
+                "--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225 (ImageNet's, as in torchvision and timm); "
+                "--mean 0.5 --std 0.5 (from -1 to 1); --mean 0 (from 0 to 1, as in YOLO); and "
+                "--pixel-scale 1 (from 0 to 255). Add --channel-order bgr for a model that OpenCV feeds."
+            )
+        numbers = np.concatenate([np.ravel(reading.mean or 0), np.ravel(reading.std or 1)])
+        if np.abs(numbers).max() > _LARGEST_FRACTION and reading.image_processor is None:
+            raise InputError(
+                "--mean or --std is for pixels from 0 to 255, and by default they run from 0 to 1. "
+                "Add --pixel-scale 1; or --pixel-scale 0.00392157 if the default is right."
             )
 
     def describe(self) -> str:

@@ -10,13 +10,16 @@ from typing import Any
 from PIL import Image
 
 from bitwright.data.arrays import ArrayReader
-from bitwright.data.audio import AUDIO_SUFFIXES, audio_samples
+from bitwright.data.audio import audio_samples
 from bitwright.data.documents import Corpus, open_corpus
+from bitwright.data.image_files import IMAGE_SUFFIXES, missing_image_library
 from bitwright.data.images import folder_labels, image_samples
+from bitwright.data.media import passed_over, readable
 from bitwright.data.named_arrays import from_files, from_value, is_whole, size_in_bytes
-from bitwright.data.preprocessing import IMAGE_SUFFIXES, image_input
+from bitwright.data.preprocessing import image_input
 from bitwright.data.roles import token_input
 from bitwright.data.samples import SampleSet
+from bitwright.data.sound_files import AUDIO_SUFFIXES, missing_sound_library
 from bitwright.data.tabular import table_samples
 from bitwright.data.text import text_samples
 from bitwright.errors import InputError
@@ -80,14 +83,49 @@ def _takes_text(signature: Signature, reading: Reading) -> bool:
     return tokens is not None and (asked or tokens.name == "input_ids")
 
 
+def _clips(
+    name: str, clips: Sequence[Path], files: Sequence[Path], signature: Signature, reading: Reading
+) -> SampleSet:
+    notes = passed_over(files, clips, "sound")
+    clips = readable(clips, missing_sound_library, notes)
+    samples = audio_samples(name, clips, files, signature, reading)
+    samples.notes.extend(notes)
+    return samples
+
+
+def _image_folder(folder: Path, files: Sequence[Path], signature: Signature, reading: Reading) -> SampleSet:
+    images = having(files, *IMAGE_SUFFIXES)
+    notes = passed_over(files, images, "images")
+    images = readable(images, missing_image_library, notes)
+    labels = folder_labels(folder, images, signature, reading)
+    samples = image_samples(str(folder), images, labels, signature, reading)
+    samples.notes.extend(notes)
+    return samples
+
+
+def _image_list(items: list[Any], signature: Signature, reading: Reading) -> SampleSet:
+    if not all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
+        raise InputError("The data mixes images with other things. Give only images, or their paths.")
+    notes: list[str] = []
+    images = [item if isinstance(item, Image.Image) else Path(item) for item in items]
+    images = readable(images, missing_image_library, notes)
+    samples = image_samples(_UNNAMED, images, None, signature, reading)
+    samples.notes.extend(notes)
+    return samples
+
+
 def _folder(folder: Path, signature: Signature, reading: Reading) -> SampleSet:
-    files, name = list_files(folder), str(folder)
-    archives, images, tables = having(files, ".npz"), having(files, *IMAGE_SUFFIXES), having(files, *TABLES)
-    if (clips := having(files, *AUDIO_SUFFIXES)) and not archives and not (images and image_input(signature)):
-        return audio_samples(name, clips, files, signature, reading)
-    if images and not archives and (image_input(signature) or len(images) == len(files)):
-        labels = folder_labels(folder, images, signature, reading)
-        return image_samples(name, images, labels, signature, reading)
+    name = str(folder)
+    files = list_files(folder)
+    archives = having(files, ".npz")
+    images = having(files, *IMAGE_SUFFIXES)
+    clips = having(files, *AUDIO_SUFFIXES)
+    tables = having(files, *TABLES)
+    sees_images = bool(images and image_input(signature))
+    if clips and not archives and not sees_images and not _takes_text(signature, reading):
+        return _clips(name, clips, files, signature, reading)
+    if images and not archives and (sees_images or len(images) == len(files)):
+        return _image_folder(folder, files, signature, reading)
     if arrays := archives or having(files, ".npy"):
         return ArrayReader(signature, reading).samples(name, lambda: from_files(arrays))
     texts = [x for x in tables or having(files, *_TEXTS) if x.stem.upper() not in ("README", "LICENSE")]
@@ -95,9 +133,9 @@ def _folder(folder: Path, signature: Signature, reading: Reading) -> SampleSet:
         return text_samples(name, open_corpus(texts, reading), signature, reading)
     if tables:
         return table_samples(name, tables, signature, reading)
-    raise InputError(
-        f"{folder} has no samples for this model. Fill it with .npz files, images, sound or text."
-    )
+    way_out = "Fill it with .npz files, images, sound or text."
+    others = passed_over(files, (), "its inputs")
+    raise InputError(" ".join([f"{folder} has no samples for this model.", *others, way_out]))
 
 
 def _file(path: Path, signature: Signature, reading: Reading) -> SampleSet:
@@ -138,12 +176,9 @@ def _is_text(item: Any) -> bool:
 def _texts_or_images(items: list[Any], signature: Signature, reading: Reading) -> SampleSet:
     paths = not token_input(signature) and all(isinstance(item, str | os.PathLike) for item in items)
     if paths and len(clips := having(list(map(Path, items)), *AUDIO_SUFFIXES)) == len(items):
-        return audio_samples(_UNNAMED, clips, (), signature, reading)
+        return _clips(_UNNAMED, clips, (), signature, reading)
     if image_input(signature) or isinstance(items[0], Image.Image):
-        if not all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
-            raise InputError("The data mixes images with other things. Give only images, or their paths.")
-        images = [item if isinstance(item, Image.Image) else Path(item) for item in items]
-        return image_samples(_UNNAMED, images, None, signature, reading)
+        return _image_list(items, signature, reading)
     if not all(map(_is_text, items)):
         raise InputError("The data mixes texts with other things. Give only strings, or pairs of strings.")
     texts = [item.strip() if isinstance(item, str) else (item[0], item[1]) for item in items]

@@ -62,7 +62,8 @@ class Reading:
     audio_processor: Mapping[str, Any] | None = None  # the config of the model's own
     sample_rate: int | None = None
     generation_config: Mapping[str, Any] | None = None  # of an encoder-decoder model
-    language: str | None = None
+    language: str | None = None  # that is spoken, or that is translated into
+    white_level: float | None = None  # the value of white, in images of more than 8 bits
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -83,9 +84,10 @@ class Reading:
             raise InputError("Name one text column, or two for pairs.")
         if self.std is not None and min(_listed(self.std)) <= 0:
             raise InputError(f"std is {self.std}. It must be above zero.")
-        scale = self.pixel_scale
-        if scale is not None and not (isinstance(scale, Real) and 0 < scale < math.inf):
-            raise InputError(f"pixel_scale is {scale!r}. It must be a number above zero.")
+        for name in ("pixel_scale", "white_level"):
+            number = getattr(self, name)
+            if number is not None and not (isinstance(number, Real) and 0 < float(number) < math.inf):
+                raise InputError(f"{name} is {number!r}. It must be a number above zero.")
 
     @classmethod
     def of(cls, **options: Any) -> "Reading":

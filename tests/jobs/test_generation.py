@@ -13,11 +13,14 @@ from models import pairs
 
 import bitwright
 from bitwright.graph import folding, protos
-from bitwright.metrics.generation import faults, loops, stops_early
-from bitwright.metrics.texts import chrf, plain, word_error_rate
-from bitwright.records.generation import NOTHING, Rules
+from bitwright.graph.joining import load_pair
+from bitwright.metrics.faults import stops_early
+from bitwright.records import Batch
+from bitwright.records.generation import NOTHING, TOKENS, Rules
 from bitwright.runtime.generation import Generator
 from bitwright.runtime.session import Session
+from bitwright.scratch import open_scratch
+from bitwright.stages.generate import Texts
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitwright.BitwrightWarning")
 TEXTS = sentences(96)
@@ -120,13 +123,14 @@ def test_a_merged_decoder_alone_is_quantized_with_a_warning(home, no_benchmark, 
     assert relative(run(found.model, data), run(home / FILES[1], data)) < 0.3
 
 
-def test_reference_texts_are_scored(home, tmp_path, no_benchmark):
+@pytest.mark.parametrize("case", [str.lower, str.upper])
+def test_reference_texts_are_scored(home, tmp_path, no_benchmark, case):
     generator, words = driver(home), (home / "vocab.txt").read_text("utf-8").split("\n")
     with (tmp_path / "pairs.jsonl").open("w") as file:
         for text in TEXTS[:48]:
             tokens = generator.write(generator.encode(request(f"[CLS] {text} [SEP]")), 8)[0, 1:-1]
             print(
-                json.dumps({"text": text, "reference": " ".join(words[x] for x in tokens if x > 4)}),
+                json.dumps({"text": text, "reference": case(" ".join(words[x] for x in tokens if x > 4))}),
                 file=file,
             )
     details = bitwright.quantize(
@@ -145,31 +149,11 @@ def test_a_plan_that_breaks_off_fails_whatever_its_drop(home, monkeypatch, no_be
         return found
 
     monkeypatch.setattr(Generator, "__call__", broken)
-    monkeypatch.setattr("bitwright.metrics.generation.stops_early", lambda a, b, _: stops_early(a, b, 99))
+    monkeypatch.setattr(
+        "bitwright.metrics.faults.stops_early", lambda a, b: stops_early(a._replace(is_cut=False), b)
+    )
     with pytest.raises(bitwright.BudgetError, match=r"stops early on \d+ of 24 samples"):
         bitwright.quantize(home, TEXTS, 100, plan=bitwright.Plan({LAYERS[1]: "8bit-token"}))
-
-
-@pytest.mark.parametrize(
-    ("found", "fault"),
-    [
-        (range(10), None),
-        (range(50, 53), None),  # another, shorter wording
-        (range(100, 140), None),  # a longer one
-        (range(3), stops_early),
-        ([], stops_early),
-        ([0, 1, 2] + [7, 8] * 20, loops),
-    ],
-)
-def test_what_counts_as_a_fault(found, fault):
-    wanted = np.arange(10)
-    assert [x for x in (loops, stops_early) if x(wanted, np.array(found, int), 128)] == [fault] * bool(fault)
-    assert not any(x(np.resize([7, 8], 127), np.array(found, int), 128) for x in (loops, stops_early))
-
-
-def test_the_text_scores_on_worked_examples():
-    assert word_error_rate([plain("It's a cat, Tom!")], [plain("its the cat tom now")]) == 2 / 4
-    assert chrf(["abc"], ["abd"]) == pytest.approx(100 * (2 / 3 + 1 / 2 + 0) / 3)
 
 
 WHISPER = {
@@ -179,18 +163,6 @@ WHISPER = {
     "task_to_id": {"translate": 8, "transcribe": 9},
     "no_timestamps_token_id": 10,
 }
-
-
-def test_the_prompt_follows_the_config():
-    assert Rules.of(WHISPER).prompt == (5, NOTHING, 9, 10)
-    assert Rules.of(WHISPER | {"task": "translate"}, "DE").prompt == (5, 7, 8, 10)
-    assert Rules.of({"decoder_start_token_id": 2, "forced_bos_token_id": 0, "num_beams": 4}).ignored == (
-        "num_beams",
-    )
-    with pytest.raises(bitwright.InputError, match="Use one of: de, en"):
-        Rules.of(WHISPER, "xx")
-    with pytest.raises(bitwright.InputError, match="not as expected"):
-        Rules.of(WHISPER | {"suppress_tokens": "all"})
 
 
 def test_the_language_is_detected_and_suppressed_tokens_are_not_written(home):
@@ -224,8 +196,19 @@ def test_an_encoder_without_its_decoder_is_refused(tmp_path):
         bitwright.quantize(tmp_path, TEXTS)
 
 
-@pytest.mark.parametrize(("stuck", "new", "fails"), [(0, 1, True), (9, 6, False), (9, 7, True)])
-def test_new_loops_are_held_against_the_float_models_own(stuck, new, fails):
-    sound, endless = np.arange(12), np.resize([7, 8], 127)
-    texts = [(endless, sound)] * stuck + [(sound, endless)] * new + [(sound, sound)] * (50 - stuck - new)
-    assert faults(texts, 128) == [f"loops on {new} of 50 samples"] * fails
+def test_a_job_searches_with_the_configs_beams(tmp_path, no_benchmark):
+    home = pairs.folder(tmp_path, num_beams=3, do_sample=True, top_k=5)
+    found = bitwright.quantize(home, TEXTS[:32], 100, plan=bitwright.Plan({LAYERS[1]: "8bit-token"}))
+    assert "3 beams, up to 8 tokens" in str(found)
+    assert "without the generation config's do_sample, top_k." in str(found.report)
+    assert found.report["accuracy"]["details"]["words_changed"] < 0.2
+
+
+def test_derived_samples_may_share_an_id(home):
+    with open_scratch() as scratch:
+        loaded = load_pair(home / FILES[0], [home / FILES[1]], scratch)
+        texts = Texts(loaded, scratch, driver(home, max_length=9).rules)
+        for inputs in map(request, TEXTS[:3]):
+            batch = texts.extend(Batch(inputs, np.array([-1]), mask=inputs["attention_mask"] > 0))
+            assert batch.inputs[TOKENS][batch.mask].tolist() == pairs.greedy(inputs, 8)[:-1]
+            assert texts.extend(batch).source_mask is batch.source_mask

@@ -1,7 +1,5 @@
 """Encoder-decoder models: exp(KL) - 1 over the float model's own tokens, and freely written texts."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,113 +7,146 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitwright.data.tokenizer import Tokenizer
+from bitwright.data.translation import require_source_tags, rules_of
 from bitwright.metrics.base import Floats, Metric
-from bitwright.metrics.ctc import edit_distance
 from bitwright.metrics.evidence import Evidence
+from bitwright.metrics.faults import Pair, Text, faults, is_stuck, text_of
 from bitwright.metrics.perplexity import PerplexityMetric
-from bitwright.metrics.texts import chrf, plain, word_error_rate
+from bitwright.metrics.texts import chrf, in_capitals, plain, word_error_rate
 from bitwright.records import Array, Batch, Score, Tensors
-from bitwright.records.generation import NOTHING, TOKENS, WRITTEN, Rules, room_for
+from bitwright.records.generation import NOTHING, TOKENS, WRITTEN
+from bitwright.records.languages import DETECT
 
-# Set by hand. Another wording may be longer or shorter, but it neither repeats itself nor breaks off.
-_REPETITIVE, _LEAST_LOST = 0.6, 4
+_LOOP_TOKENS = 64  # that are scored of a text that never ends. By hand: the rest is easy, and would dilute
+_SOUND_INPUTS = ("input_features", "input_values")
+_STILL = 1e-3  # the range of a silent clip's features. By hand: 30 steps of 16 bits, in a waveform
 
 
 class _Sample(NamedTuple):
-    wanted: Array  # the float model's tokens, after the prompt
-    found: Array
+    texts: Pair
     reference: str
+    is_derived: bool
+
+
+_Observed = tuple[Floats, list[_Sample]]
 
 
 def generates(evidence: Evidence) -> bool:
     return evidence.reading.generation_config is not None and TOKENS in evidence.batches[0].inputs
 
 
-def _repeats(tokens: Array) -> bool:
-    return len(set(itertools.pairwise(tokens.tolist()))) < _REPETITIVE * (len(tokens) - 1)
+def _sound(batch: Batch) -> Array | None:
+    return next((batch.inputs[name] for name in _SOUND_INPUTS if name in batch.inputs), None)
 
 
-def loops(wanted: Array, found: Array, most: int) -> bool:
-    """`most` is the length at which a text is cut."""
-    return len(found) >= min(room_for(len(wanted)), most) - 1 > len(wanted) and _repeats(found)
-
-
-def stops_early(wanted: Array, found: Array, most: int) -> bool:
-    short = len(wanted) < most - 1 and len(wanted) - len(found) >= max(_LEAST_LOST, len(wanted) / 2)
-    lost = not np.isin(wanted, found).all()  # more than a repetition
-    return short and lost and 3 * edit_distance(wanted[: len(found)], found) <= len(found)
-
-
-def faults(texts: Sequence[tuple[Array, Array]], most: int) -> list[str]:
-    """From pairs of the float model's text and a plan's.
-
-    Where the float model itself gets stuck on some samples, the least change moves that to others. So as many
-    loops are put down to chance as twice the deviation of its own count. If it has none, none are.
-    """
-    chance = 2 * math.sqrt(sum(len(wanted) >= most - 1 and _repeats(wanted) for wanted, _ in texts))
-    return [
-        f"{what} on {count} of {len(texts):,} samples"
-        for what, test, excused in (("loops", loops, chance), ("stops early", stops_early, 0))
-        if (count := sum(test(*pair, most) for pair in texts)) > excused
-    ]
+def _references(batch: Batch) -> list[str]:
+    if batch.label is None or batch.label.dtype.kind != "U":
+        return [""] * batch.size
+    return list(batch.label.tolist())
 
 
 class GenerationMetric(Metric):
+    """Its details have these units.
+
+    - `words_changed`, `wer`, `float_wer` and `agreement` are fractions.
+    - `chrf` and `float_chrf` run from 0 to 100.
+    - `kl` is in nats a token, and `tokens` is a count.
+    """
+
     name = "generation"
     description = "exp(KL) - 1 over the tokens that the float model writes"
 
     def __init__(self, evidence: Evidence) -> None:
-        reading = evidence.reading
         if not generates(evidence):
             raise evidence.unfit(self.name, "an encoder and a decoder, named by their folder")
-        self._rules = Rules.of(reading.generation_config or {}, reading.language)
+        reading = evidence.reading
+        first = evidence.batches[0]
+        self.rules = rules_of(reading)
+        self._hears = _sound(first) is not None
         self._tokenizer = None if reading.tokenizer is None else Tokenizer(reading.tokenizer)
+        if self._tokenizer and "input_ids" in first.inputs and reading.language != DETECT:
+            require_source_tags(self._tokenizer, first.inputs["input_ids"])
         self._divergence = PerplexityMetric(evidence, reads_text=False)
         self.outputs = self._divergence.outputs
 
-    def _chosen(self, batch: Batch) -> Batch:
-        """With a mask of the positions where the model has a choice."""
+    def _wanted(self, batch: Batch) -> list[Text]:
         assert batch.mask is not None
-        return replace(
-            batch, mask=batch.mask & (np.arange(batch.mask.shape[1]) >= len(self._rules.prompt) - 1)
-        )
+        rows = zip(batch.inputs[TOKENS], batch.mask, strict=True)
+        return [text_of(tokens[real], self.rules) for tokens, real in rows]
+
+    def _scored_positions(self, batch: Batch) -> Array:
+        """[samples, positions]: where the model has a choice, and is not deep in a loop."""
+        assert batch.mask is not None
+        steps = np.arange(batch.mask.shape[1]) - (len(self.rules.prompt) - 1)
+        stuck = np.array([is_stuck(text) for text in self._wanted(batch)])
+        deep_in_a_loop = stuck[:, None] & (steps >= _LOOP_TOKENS)
+        return np.asarray(batch.mask & (steps >= 0) & ~deep_in_a_loop)
 
     def digest(self, batch: Batch, outputs: Tensors) -> Any:
-        return self._divergence.digest(self._chosen(batch), outputs)
+        return self._divergence.digest(replace(batch, mask=self._scored_positions(batch)), outputs)
 
     def distance(self, batch: Batch, digest: Any, outputs: Tensors) -> float:
         return self._divergence.distance(batch, digest, outputs)
 
-    def observe(self, batch: Batch, digest: Any, outputs: Tensors) -> tuple[Floats, list[_Sample]]:
-        assert batch.mask is not None
-        start, texts = len(self._rules.prompt), batch.label is not None and batch.label.dtype.kind == "U"
-        references = batch.label.tolist() if batch.label is not None and texts else [""] * batch.size
-        rows = zip(batch.inputs[TOKENS], batch.mask, outputs.get(WRITTEN, ()), references, strict=False)
-        samples = [
-            _Sample(ids[real][start:], own[own != NOTHING][start:], text) for ids, real, own, text in rows
-        ]
+    def _samples(self, batch: Batch, written: Array) -> list[_Sample]:
+        sound = _sound(batch)
+        references = _references(batch)
+        samples = []
+        for row, wanted in enumerate(self._wanted(batch)):
+            found = text_of(written[row][written[row] != NOTHING], self.rules)
+            is_silent = sound is not None and bool(np.ptp(sound[row]) < _STILL)
+            samples.append(_Sample(Pair(wanted, found, is_silent), references[row], batch.ids[row] < 0))
+        return samples
+
+    def observe(self, batch: Batch, digest: Any, outputs: Tensors) -> _Observed:
+        """Only a plan that is run from its saved files writes freely."""
+        samples = self._samples(batch, outputs[WRITTEN]) if WRITTEN in outputs else []
         return self._divergence.observe(batch, digest, outputs), samples
 
-    def _text(self, tokens: Array) -> str:
-        return self._tokenizer.decode(tokens.tolist()) if self._tokenizer else " ".join(map(str, tokens))
+    def _spelled(self, text: Text) -> str:
+        ids = text.tokens.tolist()
+        return self._tokenizer.decode(ids) if self._tokenizer else " ".join(map(str, ids))
 
-    def _compared(self, samples: Sequence[_Sample]) -> dict[str, float]:
-        texts = [(self._text(x.wanted), self._text(x.found), x.reference) for x in samples]
-        wanted, found, _ = zip(*texts, strict=True)
-        details = {"words_changed": word_error_rate(wanted, found)}
-        if self._tokenizer and (known := [row for row in texts if row[2]]):
-            *sides, references = zip(*known, strict=True)
-            for prefix, side in zip(("float_", ""), sides, strict=True):
-                details[f"{prefix}wer"] = word_error_rate(
-                    list(map(plain, references)), list(map(plain, side))
-                )
-                details[f"{prefix}chrf"] = chrf(references, side)
+    def _words_changed(self, samples: Sequence[_Sample]) -> float:
+        wanted = [self._spelled(sample.texts.wanted) for sample in samples]
+        found = [self._spelled(sample.texts.found) for sample in samples]
+        return word_error_rate(wanted, found)
+
+    def _against_references(self, samples: Sequence[_Sample]) -> dict[str, float]:
+        """Nobody says case or punctuation, so chrF counts them only against written references."""
+        references = [sample.reference for sample in samples]
+        plain_references = list(map(plain, references))
+        are_transcripts = self._hears or in_capitals(references)
+        sides = {
+            "float_": [self._spelled(sample.texts.wanted) for sample in samples],
+            "": [self._spelled(sample.texts.found) for sample in samples],
+        }
+        details = {}
+        for prefix, texts in sides.items():
+            plain_texts = list(map(plain, texts))
+            details[f"{prefix}wer"] = word_error_rate(plain_references, plain_texts)
+            compared = (plain_references, plain_texts) if are_transcripts else (references, texts)
+            details[f"{prefix}chrf"] = chrf(*compared)
         return details
 
-    def score(self, observed: Sequence[tuple[Floats, list[_Sample]]], samples: int) -> Score:
+    def _details(self, samples: Sequence[_Sample]) -> dict[str, float]:
+        whole = [x for x in samples if not (x.texts.wanted.goes_on or x.texts.found.goes_on)]
+        details = {"words_changed": self._words_changed(whole or samples)}
+        labelled = [sample for sample in whole if sample.reference]
+        if self._tokenizer and labelled:
+            details |= self._against_references(labelled)
+        return details
+
+    def _failure(self, samples: Sequence[_Sample]) -> str | None:
+        given = [sample.texts for sample in samples if not sample.is_derived]
+        derived = [sample.texts for sample in samples if sample.is_derived]
+        found = faults(given, self._hears) + faults(derived, self._hears, derived=True)
+        return f"Writing freely, it {' and '.join(found)}, where the float model does not." if found else None
+
+    def score(self, observed: Sequence[_Observed], samples: int) -> Score:
         score = self._divergence.score([table for table, _ in observed], samples)
-        if not (written := [sample for _, each in observed for sample in each]):
+        written = [sample for _, each in observed for sample in each]
+        if not written:
             return score
-        found = " and ".join(faults([(x.wanted, x.found) for x in written], self._rules.most))
-        failure = f"Writing freely, it {found}, where the float model does not." if found else None
-        return replace(score, details={**score.details, **self._compared(written)}, failure=failure)
+        details = {**score.details, **self._details(written)}
+        return replace(score, details=details, failure=self._failure(written))

@@ -68,7 +68,8 @@ class PerplexityMetric(Metric):
         shape, flat = outputs[self.outputs[0]].shape, self._flat(outputs)
         mask = real_positions(batch, shape[:-1])
         rows = np.arange(len(flat)) if mask is None else np.flatnonzero(mask)
-        exact, rng = shape[-1] <= 2 * _KEPT, np.random.default_rng(batch.ids)
+        exact = shape[-1] <= 2 * _KEPT
+        rng = np.random.default_rng(batch.ids.astype(np.uint64))  # a derived sample's id is negative
         tokens = np.empty((len(rows), shape[-1] if exact else _KEPT), np.int32)
         best, norm = np.empty(len(rows), np.int64), np.empty(len(rows))
         for start in range(0, len(rows), _ROWS_AT_ONCE):

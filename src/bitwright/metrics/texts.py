@@ -18,6 +18,12 @@ def plain(text: str) -> str:
     return "".join(kept)
 
 
+def in_capitals(texts: Sequence[str]) -> bool:
+    """Whether most of their letters are capitals, as in many transcripts."""
+    letters = [character for text in texts for character in text if character.isalpha()]
+    return 2 * sum(letter.isupper() for letter in letters) > len(letters)
+
+
 def word_edits(wanted: str, found: str) -> tuple[int, int]:
     """With the number of words wanted."""
     left, right = (np.array(text.split(), str) for text in (wanted, found))
@@ -25,6 +31,7 @@ def word_edits(wanted: str, found: str) -> tuple[int, int]:
 
 
 def word_error_rate(wanted: Sequence[str], found: Sequence[str]) -> float:
+    """A fraction: the edits for each word wanted, over all texts together."""
     edits, words = np.sum([word_edits(*pair) for pair in zip(wanted, found, strict=True)], axis=0)
     return float(edits / max(words, 1))
 

@@ -1,104 +1,82 @@
 """How an encoder-decoder model writes: its graphs' conventional names, and the rules in its config."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from bitwright.errors import InputError
 from bitwright.records.batch import Array
+from bitwright.records.generation_settings import SETTINGS, not_followed, refuse_other_methods
+from bitwright.records.prompts import NOTHING as NOTHING
+from bitwright.records.prompts import Config, decoder_prompt, language_tokens
 
-ENCODER, DECODER = "encoder_model", "decoder_model_merged"
-STATES, MASK = "encoder_hidden_states", "encoder_attention_mask"
-TOKENS, WRITTEN = "decoder_input_ids", "written"
-"""The text that is scored, and the one that a candidate writes by itself. Neither has its last token."""
-NOTHING = -1  # in place of a token: after the end, or a language that is still to be detected
-_MOST_TOKENS = 128  # by hand: it bounds the time, and the weight of one text that never ends
-FOLLOWED = (
-    *("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id"),
-    *("forced_eos_token_id", "forced_decoder_ids", "suppress_tokens", "begin_suppress_tokens", "max_length"),
-    *("max_new_tokens", "min_length", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty"),
-    *(
-        "bad_words_ids",
-        "lang_to_id",
-        "task_to_id",
-        "is_multilingual",
-        "no_timestamps_token_id",
-        "language",
-        "task",
-    ),
-)
-_NO_EFFECT = (
-    *("use_cache", "transformers_version", "alignment_heads", "max_initial_timestamp_index"),
-    *("prev_sot_token_id", "early_stopping", "length_penalty"),
-)
+ENCODER = "encoder_model"
+DECODER = "decoder_model_merged"
+STATES = "encoder_hidden_states"
+MASK = "encoder_attention_mask"
+TOKENS = "decoder_input_ids"
+"""The text that is scored, without its last token."""
+WRITTEN = "written"
+"""The text that a candidate writes by itself, without its last token."""
+CROSS_ATTENTIONS = "cross_attentions."
+"""What the names of a decoder's attention to its encoder begin with, if it gives that."""
+FOLLOWED = SETTINGS
 
+_MOST_TOKENS = 256  # it bounds the time. transformers' pipelines stop there, and Whisper's own at 224
+_POSITION_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings")
 
-def _ids(value: Any) -> tuple[int, ...]:
-    return tuple(map(int, np.ravel([] if value is None else value)))
-
-
-def _prompt(config: Mapping[str, Any], language: str | None, languages: Mapping[str, int]) -> list[int]:
-    forced = dict(config.get("forced_decoder_ids") or ())
-    forced |= {1: bos} if (bos := config.get("forced_bos_token_id")) is not None else {}
-    if language:
-        if (key := f"<|{language.strip('<|>').lower()}|>") not in languages:
-            codes = ", ".join(sorted(name.strip("<|>") for name in languages))
-            way_out = f"Use one of: {codes}." if languages else "Leave out --language."
-            raise InputError(f"The model's generation config has no language {language!r}. {way_out}")
-        forced[1] = languages[key]
-    if languages:
-        forced.setdefault(1, None)
-        if config.get("task") or 2 not in forced:
-            forced[2] = config["task_to_id"][config.get("task") or "transcribe"]
-    if (start := config.get("decoder_start_token_id", config.get("bos_token_id"))) is None:
-        raise InputError("No config names the decoder's first token. Add the model's generation_config.json.")
-    prompt = [start, *(NOTHING if forced[at] is None else forced[at] for at in sorted(forced))]
-    return [*prompt, *(x for x in _ids(config.get("no_timestamps_token_id")) if x not in prompt)]
+Bias = tuple[tuple[int, ...], float]
+"""Some tokens, and what is added to the last one's score where the others have just been written."""
 
 
 @dataclass(frozen=True)
 class Rules:
-    """For greedy decoding. Lengths count the tokens after the prompt."""
+    """A generation config, as the driver follows it. Lengths count the tokens after the prompt."""
 
     prompt: tuple[int, ...]
+    forced: int
+    """The prompt's last tokens that transformers counts as written, in a text's length."""
     languages: tuple[int, ...]
     ends: tuple[int, ...]
-    suppressed: tuple[int, ...]
-    suppressed_first: tuple[int, ...]
+    forced_ends: tuple[int, ...]
+    """The only choices for the last of `most` tokens; or none."""
     least: int
     most: int
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]
+    biases: tuple[Bias, ...]
     no_repeat: int
     penalty: float
+    source_no_repeat: int
+    source_penalty: float
+    end_boost: tuple[float, ...]
+    """The length from which an end grows likelier, and the factor for each token more; or nothing."""
+    renormalizes: bool
+    beams: int
+    length_penalty: float
+    early_stopping: bool | str
+    no_timestamps: int | None
+    """Whisper's token. All that come after it in the vocabulary are timestamps."""
+    latest_start: int | None
+    """The largest first timestamp, in steps from 0."""
     ignored: tuple[str, ...]
     """The config's settings that are not followed."""
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], language: str | None = None) -> Self:
-        config = {key: value for key, value in config.items() if value is not None}
+    def of(cls, config: Config, language: str | None = None, model_config: Config | None = None) -> Self:
+        """Read a generation config.
+
+        Args:
+            config: The content of `generation_config.json`.
+            language: Whisper's, by its code or name. It overrules the config's.
+            model_config: The content of `config.json`, for the decoder's length limit and older settings.
+
+        Raises:
+            InputError: If the config is malformed, or asks for a way of writing that cannot be checked.
+        """
         try:
-            languages = config.get("lang_to_id", {}) if config.get("is_multilingual", True) else {}
-            prompt = _ids(_prompt(config, language or config.get("language"), languages))
-            most = int(config.get("max_new_tokens", config.get("max_length", 1 << 30) - len(prompt)))
-            banned = [_ids(word) for word in config.get("bad_words_ids", ())]
-            others = [key for key, x in config.items() if key not in FOLLOWED + _NO_EFFECT and x and x != 1]
-            return cls(
-                prompt,
-                _ids(list(languages.values())),
-                _ids(config.get("eos_token_id")),
-                _ids(config.get("suppress_tokens")) + tuple(word[0] for word in banned if len(word) == 1),
-                _ids(config.get("begin_suppress_tokens")),
-                int(config.get("min_new_tokens", config.get("min_length", 0) - len(prompt))),
-                min(max(most, 1), _MOST_TOKENS),
-                int(config.get("no_repeat_ngram_size", 0)),
-                float(config.get("repetition_penalty", 1)),
-                (
-                    *others,
-                    *["do_sample"] * bool(config.get("do_sample")),
-                    *["bad_words_ids"] * any(x[1:] for x in banned),
-                ),
-            )
+            return cls._read(_without_nulls(config), language, _without_nulls(model_config or {}))
         except InputError:
             raise
         except (TypeError, ValueError, LookupError, AttributeError) as error:
@@ -106,24 +84,119 @@ class Rules:
                 f"The model's generation config is not as expected ({error}). Fetch it again."
             ) from error
 
-    def choose(self, logits: Array, tokens: Array, may_end: bool) -> Array:
-        """[samples]: the next tokens, from their logits and the tokens so far. The logits are changed."""
-        made, span = tokens.shape[1] - len(self.prompt), self.no_repeat
-        if self.penalty != 1:
-            used = np.take_along_axis(logits, tokens, 1)
-            np.put_along_axis(logits, tokens, np.where(used < 0, used * self.penalty, used / self.penalty), 1)
-        if 0 < span <= tokens.shape[1]:
-            grams = np.lib.stride_tricks.sliding_window_view(tokens, span, axis=1)
-            rows, places = np.nonzero(
-                (grams[..., :-1] == tokens[:, None, tokens.shape[1] - span + 1 :]).all(-1)
-            )
-            logits[rows, grams[rows, places, -1]] = -np.inf
-        barred = self.suppressed + self.suppressed_first * (made == 0)
-        barred += self.ends * (made < self.least or not may_end)
-        logits[:, [token for token in barred if token < logits.shape[1]]] = -np.inf
-        return np.asarray(logits.argmax(-1))
+    @classmethod
+    def _read(cls, config: Config, language: str | None, model_config: Config) -> Self:
+        refuse_other_methods(config)
+        is_whisper = "no_timestamps_token_id" in config or model_config.get("model_type") == "whisper"
+        if is_whisper and "forced_decoder_ids" in model_config:
+            config = {"forced_decoder_ids": model_config["forced_decoder_ids"], **config}
+        prompt = decoder_prompt(config, language)
+        forced = 0 if is_whisper else len(prompt) - 1
+        limit = _most_tokens(config, len(prompt), forced, is_whisper)
+        most = max(min(limit or _MOST_TOKENS, _positions(model_config) - len(prompt), _MOST_TOKENS), 1)
+        return cls(
+            prompt=prompt,
+            forced=forced,
+            languages=_ids(list(language_tokens(config).values())),
+            ends=_ids(config.get("eos_token_id")),
+            forced_ends=_ids(config.get("forced_eos_token_id")) if most == limit else (),
+            least=_least_tokens(config, len(prompt), forced),
+            most=most,
+            suppressed=_ids(config.get("suppress_tokens")),
+            suppressed_first=_ids(config.get("begin_suppress_tokens")),
+            biases=_biases(config),
+            no_repeat=int(config.get("no_repeat_ngram_size", 0)),
+            penalty=_positive(config, "repetition_penalty"),
+            source_no_repeat=int(config.get("encoder_no_repeat_ngram_size", 0)),
+            source_penalty=_positive(config, "encoder_repetition_penalty"),
+            end_boost=_end_boost(config),
+            renormalizes=bool(config.get("renormalize_logits")),
+            beams=max(int(config.get("num_beams", 1)), 1),
+            length_penalty=float(config.get("length_penalty", 1)),
+            early_stopping=config.get("early_stopping", False),
+            no_timestamps=_optional_int(config.get("no_timestamps_token_id")),
+            latest_start=_optional_int(config.get("max_initial_timestamp_index")),
+            ignored=not_followed(config),
+        )
+
+    @property
+    def detects_language(self) -> bool:
+        return NOTHING in self.prompt
+
+    @property
+    def writes_timestamps(self) -> bool:
+        return self.no_timestamps is not None and self.no_timestamps not in self.prompt
+
+    def has_timestamps(self, vocabulary: int) -> bool:
+        """Whether a model with so many logits can write timestamps."""
+        return self.no_timestamps is not None and vocabulary > self.no_timestamps + 1
+
+    def is_timestamp(self, tokens: Array) -> Array:
+        if self.no_timestamps is None:
+            return np.zeros(tokens.shape, bool)
+        return tokens > self.no_timestamps
+
+    def with_timestamps(self) -> Self:
+        """Whisper's rules for a caller who asks for timestamps. The first takes the prompt's last place."""
+        if self.writes_timestamps:
+            return self
+        return replace(self, prompt=self.prompt[:-1], most=self.most + 1)
 
 
-def room_for(length: int) -> int:
-    """Set by hand: a candidate that goes on for so long, where the float model wrote `length`, is stuck."""
-    return 2 * length + 16
+def _without_nulls(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _ids(value: Any) -> tuple[int, ...]:
+    return tuple(map(int, np.ravel([] if value is None else value)))
+
+
+def _optional_int(value: Any) -> int | None:
+    return None if value is None else int(value)
+
+
+def _positive(config: Config, name: str) -> float:
+    value = float(config.get(name, 1))
+    if not value > 0:
+        raise ValueError(f"{name} is {value}")
+    return value
+
+
+def _positions(model_config: Config) -> int:
+    """The most tokens that the decoder takes."""
+    decoder = model_config.get("decoder") or model_config
+    limits = [decoder[key] for key in _POSITION_LIMITS if decoder.get(key)]
+    return int(limits[0]) if limits else 1 << 30
+
+
+def _most_tokens(config: Config, prompt_length: int, forced: int, is_whisper: bool) -> int | None:
+    if "max_new_tokens" in config:
+        return max(int(config["max_new_tokens"]) - forced, 1)
+    if "max_length" not in config:
+        return None
+    # Whisper's `generate` adds its prompt to the limit.
+    return max(int(config["max_length"]) - (0 if is_whisper else prompt_length), 1)
+
+
+def _least_tokens(config: Config, prompt_length: int, forced: int) -> int:
+    if "min_new_tokens" in config:
+        return int(config["min_new_tokens"]) - forced
+    return int(config.get("min_length", 0)) - prompt_length
+
+
+def _end_boost(config: Config) -> tuple[float, ...]:
+    if "exponential_decay_length_penalty" not in config:
+        return ()
+    start, factor = config["exponential_decay_length_penalty"]
+    return float(start), float(factor)
+
+
+def _biases(config: Config) -> tuple[Bias, ...]:
+    """`sequence_bias`, and `bad_words_ids` as infinite biases. An end cannot be a bad word."""
+    given = config.get("sequence_bias", ())
+    pairs = given.items() if isinstance(given, dict) else given
+    biases = [(_ids(tokens), float(bias)) for tokens, bias in pairs]
+    ends = [(token,) for token in _ids(config.get("eos_token_id"))]
+    bad_words = [_ids(word) for word in config.get("bad_words_ids", ())]
+    biases += [(word, -np.inf) for word in bad_words if word not in ends]
+    return tuple((tokens, bias) for tokens, bias in biases if tokens)

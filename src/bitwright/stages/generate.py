@@ -8,33 +8,55 @@ import numpy as np
 
 from bitwright.cache import Cache
 from bitwright.cluster import world
+from bitwright.data.samples import content_key
+from bitwright.data.translation import rules_of
 from bitwright.events import assume, fall_back, track
 from bitwright.graph.load import Loaded
 from bitwright.records import Array, Batch, Reading, Tensors
-from bitwright.records.generation import NOTHING, TOKENS, Rules
+from bitwright.records.generation import DECODER, NOTHING, TOKENS, Rules
 from bitwright.runtime.generation import Generator, without_last
 from bitwright.runtime.session import Session
 from bitwright.scratch import Scratch
 from bitwright.threads import in_parallel
 
+_Key = tuple[int, int]
+"""A sample's id; and for a derived sample, whose id may be another's too, a digest of its content."""
+
 
 def rules_for(reading: Reading) -> Rules:
-    rules = Rules.of(reading.generation_config or {}, reading.language)
-    detected = ", in the language that the model detects" * (NOTHING in rules.prompt)
-    assume("decoding", f"greedy, up to {rules.most} tokens{detected}")
-    if ignored := [name for name in rules.ignored if not name.startswith("_")]:
-        fall_back(
-            __name__, f"Texts are written greedily, without the generation config's {', '.join(ignored)}."
-        )
+    """The model's rules of writing, which are also told to the user."""
+    rules = rules_of(reading)
+    parts = ["greedy" if rules.beams == 1 else f"{rules.beams} beams", f"up to {rules.most} tokens"]
+    if rules.detects_language:
+        parts.append("in the language that the model detects")
+    if rules.writes_timestamps:
+        parts.append("with timestamps")
+    elif rules.no_timestamps is not None:
+        parts.append("with timestamps on half of the clips")
+    assume("decoding", ", ".join(parts))
+    if rules.ignored:
+        fall_back(__name__, f"Texts are written without the generation config's {', '.join(rules.ignored)}.")
     return rules
+
+
+def _content_key(batch: Batch, row: int) -> int:
+    arrays = [array[row] for name, array in sorted(batch.inputs.items()) if name != TOKENS]
+    return content_key(b"".join(array.tobytes() for array in arrays))
+
+
+def _keys(batch: Batch) -> list[_Key]:
+    ids = batch.ids.tolist()
+    return [(place, _content_key(batch, row) if place < 0 else 0) for row, place in enumerate(ids)]
 
 
 class Texts:
     """Each is written when it is first needed, and kept by its sample's place in the data."""
 
     def __init__(self, loaded: Loaded, scratch: Scratch, rules: Rules) -> None:
-        self._loaded, self._scratch, self._rules = loaded, scratch, rules
-        self._known: dict[int, Array] = {}
+        self._loaded = loaded
+        self._scratch = scratch
+        self._rules = rules
+        self._known: dict[_Key, Array] = {}
         self._driver: Generator | None = None
         self._lock = threading.Lock()
 
@@ -45,41 +67,53 @@ class Texts:
                 self._driver = Generator(encoder, decoder, self._rules)
             return self._driver
 
-    def _write(self, batch: Batch) -> dict[int, Array]:
-        if not all(at in self._known for at in batch.ids):
+    def _timed(self, batch: Batch) -> Array:
+        """[samples]: those that get timestamps. Any caller may ask Whisper for them, so half of all do."""
+        logits = next(x for x in self._loaded.graphs[DECODER].signature.outputs if x.name == "logits")
+        vocabulary = logits.shape[-1] if logits.shape else None
+        if not self._rules.has_timestamps(vocabulary if isinstance(vocabulary, int) else 1 << 30):
+            return np.zeros(batch.size, bool)
+        return np.array([_content_key(batch, row) % 2 == 1 for row in range(batch.size)])
+
+    def _write(self, batch: Batch) -> list[tuple[_Key, Array]]:
+        keys = _keys(batch)
+        if not all(key in self._known for key in keys):
             generator = self._generator()
-            rows = without_last(generator.write(generator.encode(batch.inputs), self._rules.most))
-            self._known |= {int(at): row[row != NOTHING] for at, row in zip(batch.ids, rows, strict=True)}
-        return {int(at): self._known[at] for at in batch.ids}
+            rows = without_last(generator.write_texts(generator.encode(batch.inputs), self._timed(batch)))
+            for key, row in zip(keys, rows, strict=True):
+                self._known.setdefault(key, row[row != NOTHING])
+        return [(key, self._known[key]) for key in keys]
 
     def extend(self, batch: Batch) -> Batch:
-        texts = list(self._write(batch).values())
+        """The batch with its texts as one more input, and with their mask in place of the encoder's."""
+        source_mask = batch.source_mask if TOKENS in batch.inputs else batch.mask
+        texts = [text for _, text in self._write(batch)]
         lengths = np.array([len(text) for text in texts])
-        width = lengths.max() + (batch.mask is not None and batch.mask.shape[1] == lengths.max())
+        width = lengths.max()
+        if source_mask is not None and source_mask.shape[1] == width:
+            width += 1  # a tensor's mask is found by its shape
         mask = np.arange(width) < lengths[:, None]
         tokens = np.full(mask.shape, self._rules.prompt[0])
         tokens[mask] = np.concatenate(texts)
-        return replace(batch, inputs={**batch.inputs, TOKENS: tokens}, mask=mask, source_mask=batch.mask)
+        return replace(batch, inputs={**batch.inputs, TOKENS: tokens}, mask=mask, source_mask=source_mask)
 
     def cached_step(self, inputs: Tensors) -> Tensors:
         return self._generator().cached_step(inputs)
 
     def write_ahead(self, parts: Sequence[Sequence[Batch]], cache: Cache) -> int:
-        """All that a job will need, side by side. Returns the median number of steps."""
+        """Write all that a job will need, side by side. Returns the median number of steps."""
         places = [(part, at) for part in parts for at in range(len(part))]
 
-        def write() -> dict[int, Array]:
-            mine = [places[at] for at in world().share(len(places))]
-            done = track(
-                in_parallel(lambda x: self._write(x[0][x[1]]), mine), "write with the float model", len(mine)
-            )
-            return {
-                at: text
-                for rank in world().allgather(list(done))
-                for each in rank
-                for at, text in each.items()
-            }
+        def write_one(place: tuple[Sequence[Batch], int]) -> list[tuple[_Key, Array]]:
+            part, at = place
+            return self._write(part[at])
 
-        self._known |= (written := cache.kept(("texts", list(map(len, parts))), write, world()))
+        def write_all() -> dict[_Key, Array]:
+            mine = [places[at] for at in world().share(len(places))]
+            done = list(track(in_parallel(write_one, mine), "write with the float model", len(mine)))
+            return {key: text for rank in world().allgather(done) for texts in rank for key, text in texts}
+
+        written = cache.kept(("texts", repr(self._rules), list(map(len, parts))), write_all, world())
+        self._known |= written
         self._driver = None
         return int(np.median([len(text) for text in written.values()])) - len(self._rules.prompt) + 1

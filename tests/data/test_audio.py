@@ -8,7 +8,6 @@ import soundfile
 from data.samples import in_order, read, sample_set, spec, takes
 
 from bitwright import BitwrightWarning, InputError
-from bitwright.data.features import find_audio_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitwright.BitwrightWarning")
 WAVEFORM = takes(spec("input_values", "N", "T"))
@@ -121,13 +120,6 @@ def test_the_rate_is_asked_for(tmp_path):
         read(clips(tmp_path), WAVEFORM)
     with pytest.raises(InputError, match="which features"):
         read(tmp_path, WAVEFORM, audio_processor={"sampling_rate": 16000})
-
-
-@pytest.mark.parametrize("key", ["feature_extractor", "audio_processor"])
-def test_a_processors_nested_config_comes_first(tmp_path, key):
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"sampling_rate": 8000}))
-    (tmp_path / "processor_config.json").write_text(json.dumps({key: WHISPER}))
-    assert find_audio_config(tmp_path) == WHISPER
 
 
 def test_silence_is_an_ordinary_input_unless_nearly_all_is(tmp_path):

@@ -8,7 +8,9 @@ from PIL import Image
 
 from bitwright import BitwrightWarning, InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:There are only", "ignore:The samples are all alike")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:There are only", "ignore:The samples are all alike", "ignore:.*are copies of"
+)
 
 SQUARE = takes(spec("x", "N", 3, 8, 8))
 BYTES = takes(spec("x", "N", "H", "W", 3, dtype=np.uint8))

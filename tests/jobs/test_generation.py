@@ -212,3 +212,14 @@ def test_derived_samples_may_share_an_id(home):
             batch = texts.extend(Batch(inputs, np.array([-1]), mask=inputs["attention_mask"] > 0))
             assert batch.inputs[TOKENS][batch.mask].tolist() == pairs.greedy(inputs, 8)[:-1]
             assert texts.extend(batch).source_mask is batch.source_mask
+
+
+def test_the_folder_keeps_all_the_settings_of_an_older_config(tmp_path, no_benchmark):
+    home = pairs.folder(tmp_path / "float")
+    settings = json.loads((home / "generation_config.json").read_text())
+    settings |= {"num_beams": 2, "length_penalty": 2.0, "early_stopping": True, "temperature": 0.7}
+    (home / "generation_config.json").unlink()
+    (home / "config.json").write_text(json.dumps({"model_type": "bert", "d_model": 64, **settings}))
+    found = bitwright.quantize(home, TEXTS[:16], 100, plan=bitwright.Plan({LAYERS[1]: "8bit-token"}))
+    found.save(tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text()) == settings

@@ -29,7 +29,7 @@ def encoder(seed=0, width=64):
     return net.output(x, "N", "S", width, name="last_hidden_state").model()
 
 
-def decoder(cached, seed=0, width=64):
+def decoder(cached, seed=0, width=64, attentions=False):
     """One head. The first step attends to no later token, and the table is the output layer too."""
     net, w = Net(prefix="later" * cached), _weights(seed, width)
     ids, mask = (
@@ -41,9 +41,12 @@ def decoder(cached, seed=0, width=64):
     def linear(x, name):
         return net.op("Add", net.op("MatMul", x, net.weight(w[name]), name=name), net.weight(w["bias"]))
 
+    attended = []
+
     def attend(x, keys, values, allowed):
         scores = net.op("MatMul", x, net.op("Transpose", keys, perm=[0, 1, 3, 2]))
         shares = net.op("Softmax", net.op("Div", net.op("Where", allowed(scores), scores, -1e9), 4.0))
+        attended.append(shares)
         return net.op("MatMul", shares, values)
 
     def causal(scores):
@@ -73,6 +76,8 @@ def decoder(cached, seed=0, width=64):
     )
     for name, value in zip(CACHES, made if cached else made + cross, strict=False):
         net.output(value, "N", 1, None, width, name=f"present.{name}")
+    if attentions:
+        net.output(net.op("Identity", attended[1]), "N", 1, "T", "S", name="cross_attentions.0")
     return net.model()
 
 
@@ -98,8 +103,12 @@ def merged():
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def folder(home, one_decoder=True, **generation):
-    decoders = {"decoder_model": decoder(False), "decoder_with_past_model": decoder(True)}
+def folder(home, one_decoder=True, attentions=False, **generation):
+    """Only two decoders give `attentions`."""
+    decoders = {
+        "decoder_model": decoder(False, attentions=attentions),
+        "decoder_with_past_model": decoder(True, attentions=attentions),
+    }
     bert_folder(home)
     for name, model in ({"decoder_model_merged": merged()} if one_decoder else decoders).items():
         onnx.save(model, home / f"{name}.onnx")

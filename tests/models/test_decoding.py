@@ -36,6 +36,15 @@ WHISPER = {
 }
 
 
+@pytest.fixture(autouse=True)
+def one_thread(torch):
+    """On models so small, more would only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def driver(torch, model, inputs):
     def tensors(arrays):
         return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -16,7 +16,7 @@ from bitwright.runtime.generation import Generator
 from bitwright.runtime.session import Session
 from bitwright.scratch import open_scratch
 
-pytestmark = pytest.mark.heavy
+heavy = pytest.mark.heavy
 IDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 LAYERS = {"d_model": 16, "init_std": 0.5} | {
     f"{side}_{key}": size
@@ -38,7 +38,7 @@ def bart(library, home):
     model = library.BartForConditionalGeneration(
         library.BartConfig(**LAYERS, **IDS, forced_eos_token_id=None)
     )
-    return model, TEXT, {"forced_bos_token_id": 5, "no_repeat_ngram_size": 2, "min_length": 6}
+    return model, TEXT, {"num_beams": 3, "forced_bos_token_id": 5, "no_repeat_ngram_size": 2, "min_length": 6}
 
 
 def whisper(library, home):
@@ -47,6 +47,7 @@ def whisper(library, home):
     inputs = {"input_features": np.random.default_rng(0).standard_normal((3, 80, 100), np.float32)}
     rules = {"lang_to_id": {"<|en|>": 6, "<|de|>": 7}, "task_to_id": {"transcribe": 9}, "task": "transcribe"}
     rules |= {"is_multilingual": True, "no_timestamps_token_id": 63, "suppress_tokens": list(range(10, 30))}
+    rules |= {"num_beams": 2}
     return library.WhisperForConditionalGeneration(config), inputs, rules
 
 
@@ -59,7 +60,7 @@ def trocr(library, home):
     return library.VisionEncoderDecoderModel(config), inputs, {}
 
 
-@pytest.mark.parametrize("make", [t5, bart, whisper, trocr])
+@pytest.mark.parametrize("make", [whisper, *(pytest.param(x, marks=heavy) for x in (t5, bart, trocr))])
 def test_an_export_writes_what_transformers_does(transformers, torch, tmp_path, make):
     model, inputs, rules = make(transformers, tmp_path)
     ids = {key: value for key, value in IDS.items() if key != "vocab_size"}
@@ -72,11 +73,12 @@ def test_an_export_writes_what_transformers_does(transformers, torch, tmp_path, 
         generator = Generator(
             *(Session.of(x.proto, scratch) for x in graphs), Rules.of(source.reading.generation_config)
         )
-        found = generator.write(generator.encode(inputs), 10)[:, : wanted.shape[1]]
+        found = generator.write(generator.encode(inputs), generator.rules.most)[:, : wanted.shape[1]]
     assert len(np.unique(found)) > 4
     np.testing.assert_array_equal(np.where(found == NOTHING, 0, found), wanted)
 
 
+@heavy
 @pytest.mark.parametrize("make", [t5, bart])
 def test_a_classifier_of_an_encoder_and_a_decoder_is_one_graph(transformers, torch, tmp_path, make):
     config = make(transformers, tmp_path)[0].config
@@ -90,6 +92,7 @@ def test_a_classifier_of_an_encoder_and_a_decoder_is_one_graph(transformers, tor
         np.testing.assert_allclose(Session(source.onnx)(inputs)["logits"], wanted, rtol=1e-3, atol=1e-4)
 
 
+@heavy
 def test_the_folder_spells_out_the_counts_that_a_config_leaves_to_its_class(transformers, tmp_path):
     t5(transformers, tmp_path)[0].save_pretrained(home := tmp_path / "float")
     given = json.loads((home / "config.json").read_text())
@@ -107,6 +110,7 @@ def test_the_folder_spells_out_the_counts_that_a_config_leaves_to_its_class(tran
     [
         ("WhisperFeatureExtractor", {}),
         ("WhisperFeatureExtractor", {"feature_size": 128, "chunk_length": 1}),
+        ("WhisperFeatureExtractor", {"padding_value": 0.1, "chunk_length": 2}),
         ("Wav2Vec2FeatureExtractor", {}),
         ("Wav2Vec2FeatureExtractor", {"do_normalize": False}),
         ("ASTFeatureExtractor", {}),

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bitwright.data.libraries import INSTALL, installed, quietly
 from bitwright.errors import InputError
-from bitwright.hub import read_config
 from bitwright.records import Array, Reading
 
 _WHISPER = "WhisperFeatureExtractor"
@@ -67,14 +65,6 @@ def _by_transformers(kind: str, config: Mapping[str, Any], rate: int) -> Callabl
             return np.asarray(made[own.model_input_names[0]][0])
 
     return features
-
-
-def find_audio_config(folder: Path) -> dict[str, Any] | None:
-    """The feature extractor's config, from the file that transformers would take it from."""
-    processor = read_config(folder / "processor_config.json")
-    nested = processor.get("feature_extractor") or processor.get("audio_processor")
-    found = nested or read_config(folder / "preprocessor_config.json")
-    return dict(found) if nested or "sampling_rate" in found else None
 
 
 def _rate(config: Mapping[str, Any], given: int | None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax, softmax
 
-from bitwright.metrics.base import Floats, Metric, bounded, checked, ratio
+from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, ratio
 from bitwright.metrics.close_calls import expected_changes
 from bitwright.metrics.evidence import Evidence
 from bitwright.metrics.generation import GenerationMetric
@@ -37,6 +37,17 @@ def generation_metrics(evidence: Evidence) -> list[Metric]:
 def _divergences(wanted: Array, found: Array) -> Floats:
     """[rows]: KL, from log probabilities, [rows, choices]."""
     return np.asarray((np.exp(wanted) * (wanted - found)).sum(axis=-1), np.float64)
+
+
+def _unseen_changes(wanted: Floats, found: Floats) -> float:
+    """The changes to allow for among calls closer than any that was seen, given logits, [clips, rivals].
+
+    At 90%, up to UNSEEN such calls may be expected. If their margins are spread evenly below the least that
+    was seen, each changes with a chance of at most the mean noise over that margin.
+    """
+    margins = wanted[:, 0] - wanted[:, 1]
+    noise = np.abs(found[:, 0] - found[:, 1] - margins).mean()
+    return float(UNSEEN * noise / max(margins.min(), 1e-9))
 
 
 class LanguageMetric(Metric):
@@ -93,6 +104,7 @@ class LanguageMetric(Metric):
         wanted = np.take_along_axis(wanted, rivals, axis=-1)
         found = np.take_along_axis(found, rivals, axis=-1)
         chances, slack = expected_changes(wanted, found)
+        slack = min(slack, _unseen_changes(wanted, found))
         is_unexplained = changed & (found.argmax(axis=-1) == 0)  # it went to none of the rivals
         drop, error, groups = ratio(np.maximum(chances, is_unexplained), np.ones(clips))
         return bounded(drop, error, groups, clips, {"languages_changed": changed.mean()}, slack / clips)

@@ -8,6 +8,7 @@ import numpy as np
 
 from bitwright.cache import Cache
 from bitwright.cluster import world
+from bitwright.data.roles import is_cache, quoted
 from bitwright.data.samples import content_key
 from bitwright.data.translation import rules_of
 from bitwright.events import assume, fall_back, track
@@ -39,6 +40,16 @@ def rules_for(reading: Reading) -> Rules:
     return rules
 
 
+def _name_unjudged_outputs(loaded: Loaded) -> None:
+    """An export may also give its inner states and self-attentions, which no text or time is made from."""
+    encoder, decoder = (graph.signature.outputs for graph in loaded.graphs.values())
+    judged = {spec.name for spec in loaded.signature.outputs} | {"encoder_last_hidden_state"}
+    names = [spec.name for spec in (*encoder[1:], *decoder) if not is_cache(spec.name)]
+    unjudged = [name for name in names if name not in judged]
+    if unjudged:
+        fall_back(__name__, f"The text is not written from {quoted(unjudged)}, so those are not judged.")
+
+
 def _content_key(batch: Batch, row: int) -> int:
     arrays = [array[row] for name, array in sorted(batch.inputs.items()) if name != TOKENS]
     return content_key(b"".join(array.tobytes() for array in arrays))
@@ -59,6 +70,7 @@ class Texts:
         self._known: dict[_Key, Array] = {}
         self._driver: Generator | None = None
         self._lock = threading.Lock()
+        _name_unjudged_outputs(loaded)
 
     def _generator(self) -> Generator:
         with self._lock:

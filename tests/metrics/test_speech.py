@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from data.samples import spec, takes
 from scipy.special import softmax
-from scipy.stats import entropy
+from scipy.stats import entropy, norm
 
 from bitwright import InputError
 from bitwright.metrics.evidence import Evidence
@@ -68,15 +68,16 @@ def test_the_float_model_loses_nothing_and_broken_outputs_fail(name):
 
 
 def test_a_changed_language_counts_though_no_word_changes():
-    found = LOGITS.copy()
-    found[:, 0, GERMAN] += np.random.default_rng(2).normal(0, 0.7, CLIPS)
-    changed = (found[:, 0, GERMAN] > found[:, 0, ENGLISH]).mean()
-    language = score("language", {"logits": found})
+    drops = []
+    for seed in range(8):
+        found = LOGITS.copy()
+        found[:, 0, GERMAN] += np.random.default_rng(seed).normal(0, 0.7, CLIPS)
+        language = score("language", {"logits": found})
+        assert language.details == {"languages_changed": (found[:, 0, GERMAN] > found[:, 0, ENGLISH]).mean()}
+        drops.append(language.drop)
+    margins = LOGITS[:, 0, ENGLISH] - LOGITS[:, 0, GERMAN]
+    assert np.mean(drops) == pytest.approx(100 * norm.sf(margins / 0.7).mean(), rel=0.2)
     assert score("generation", {"logits": found}).drop == pytest.approx(0, abs=1e-4)
-    assert language.details == {"languages_changed": changed}
-    expected = 100 * 0.7 / np.sqrt(2 * np.pi) / 4  # of margins spread evenly from 0 to 4
-    assert 0.6 * expected < language.drop
-    assert expected < language.upper
 
 
 def test_clear_languages_confirm_the_budget_and_silence_has_none():

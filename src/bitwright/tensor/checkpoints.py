@@ -27,6 +27,12 @@ _CHUNK = 2**16  # values at a time, which keeps float64 temporaries in the cache
 _FLOATS = ("float32", "float16", "bfloat16")
 # As in `weight_scale_inv` (FP8), `scales` and `zeros` (GPTQ), `biases` (MLX) and `absmax` (bitsandbytes).
 _QPARAMS_NAME = re.compile(r"(scale|zero|biases|absmax)[^./]*$", re.IGNORECASE)
+# The tensors that llama.cpp's own quantizer leaves, most of which its operators can read only as floats.
+_LLAMA_CPP_FLOATS = re.compile(
+    r"\.(?!weight$)[^.]*$|_norm\.|ffn_gate_inp|position_embd|token_types|patch_embd|rel_pos|attn_rel_b"
+    r"|ssm_conv1d|shortconv\.conv|altup|laurel|per_layer_model_proj"
+    r"|time_mix_(first|lerp|(decay_)?[wvag][0-2])"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -65,6 +71,8 @@ def pack(
 
     If some tensors are FP8 or integer codes already, their scales stay exact too.
 
+    From GGUF to GGUF, the model's metadata is kept, and so are the tensors that llama.cpp needs in floats.
+
     A scheme given as text has packed codes and blocks of 32 unless it says otherwise. It may also be one of
     GGUF's: "q8_0", "q4_0", and "mxfp4" when `output` ends in .gguf.
     """
@@ -76,6 +84,8 @@ def pack(
     with open_archive(weights) as source:
         kept, plan = _matching(source, [keep] if isinstance(keep, str) else keep), {}
         kept |= _foreign_qparams(source)
+        if suffix == ".gguf":
+            kept |= _floats_for_llama_cpp(source)
         for name, entry in source.entries.items():
             is_matrix = len(entry.shape) > 1 and entry.least_bytes
             if is_matrix and is_float(entry.dtype) and not entry.scheme and name not in kept:
@@ -150,6 +160,13 @@ def _foreign_qparams(source: Archive) -> set[str]:
     return set(filter(_QPARAMS_NAME.search, source.entries))
 
 
+def _floats_for_llama_cpp(source: Archive) -> set[str]:
+    """The tensors that a GGUF model, or a part of a split one, needs in floats to run."""
+    if not source.gguf_fields.keys() & {b"general.architecture", b"split.no"}:
+        return set()
+    return set(filter(_LLAMA_CPP_FLOATS.search, source.entries))
+
+
 def _matrix_shape(shape: Shape, scheme: QuantScheme) -> Shape:
     """A convolution's short last axis would be mostly padding and scales, so each filter becomes one row."""
     if shape[-1] < _BLOCK and len(scheme.block or ()) <= 2:
@@ -209,5 +226,5 @@ def _convert(
 
     planned = {name: replace(e, load=partial(load, name)) for name, e in (source.entries | plan).items()}
     check_writable(output, needs_bytes=sum(entry.least_bytes for entry in planned.values()))
-    write_archive(output, planned, source.metadata)
+    write_archive(output, planned, source.metadata, source.gguf_fields)
     return CheckpointReport(tuple(reports), Path(path).stat().st_size, Path(output).stat().st_size)

@@ -8,7 +8,7 @@ from bitwright.errors import InputError
 from bitwright.files import PathLike, atomic_paths
 from bitwright.npz import open_arrays
 from bitwright.tensor.files import npz_file, safetensors_file
-from bitwright.tensor.files.entries import Archive, Entry, reading, require
+from bitwright.tensor.files.entries import Archive, Entry, GgufFields, reading, require
 from bitwright.tensor.stored import Stored
 
 
@@ -34,14 +34,19 @@ def open_archive(path: PathLike) -> Iterator[Archive]:
         yield safetensors_file.read(path)
 
 
-def write_archive(path: PathLike, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
-    """The name's ending picks the format: .gguf, .npz, or else safetensors."""
+def write_archive(
+    path: PathLike,
+    entries: Mapping[str, Entry],
+    metadata: Mapping[str, str],
+    gguf_fields: GgufFields | None = None,
+) -> None:
+    """The name's ending picks the format: .gguf with `gguf_fields`, .npz, or safetensors with `metadata`."""
     with atomic_paths(path) as (temporary,):
         match Path(path).suffix.lower():
             case ".gguf":
                 from bitwright.tensor.files import gguf_file
 
-                gguf_file.write(temporary, entries)
+                gguf_file.write(temporary, entries, gguf_fields or {})
             case ".npz":
                 npz_file.write(temporary, entries)
             case _:

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,8 @@ from bitwright.tensor.scheme import QuantScheme, Shape
 from bitwright.tensor.stored import Stored
 
 Tensor = Stored | NDArray[Any]
+GgufFields = Mapping[bytes, bytes | memoryview]
+"""A GGUF file's metadata: for each key, the bytes of its type and value."""
 MOST_HEADER_BYTES = 100_000_000  # the limit of the safetensors package
 _MOST_AXES = 32  # all that NumPy can broadcast
 _MOST_ELEMENTS = 2**48  # more than an address space holds
@@ -51,6 +53,7 @@ class Archive:
     entries: dict[str, Entry]
     metadata: dict[str, str] = field(default_factory=dict)
     mapping: mmap.mmap | None = None
+    gguf_fields: GgufFields = field(default_factory=dict)
 
     def release(self) -> None:
         """Let go of the pages read so far. They come back from the file if they are touched again."""

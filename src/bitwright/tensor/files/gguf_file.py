@@ -1,10 +1,11 @@
-"""The tensors of GGUF files, through the `gguf` package. Metadata is neither read nor written.
+"""The tensors of GGUF files, through the `gguf` package. Metadata is carried over as bytes.
 
 A block is a scale and then 32 codes. In the 4-bit formats, byte `i` holds codes `i` and `i + 16`.
 """
 
 import math
 import struct
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
@@ -22,6 +23,7 @@ from bitwright.tensor.files.entries import (
     Archive,
     DamagedError,
     Entry,
+    GgufFields,
     checked_shape,
     raw_bytes,
     reading,
@@ -42,19 +44,31 @@ _PLAIN: dict[int, np.dtype[Any]] = {
 _KINDS = {dtype.name: kind for kind, dtype in _PLAIN.items()}
 _SCHEMES = {_Kind[name.upper()]: scheme for name, scheme in GGUF_SCHEMES.items()}
 _FLIP = {_Kind.Q4_0: np.uint8(0x88), _Kind.MXFP4: np.uint8(0)}  # Q4_0 files hold each code plus 8
+_ALIGNMENT = b"general.alignment"
+_FILE_TYPES = {
+    _Kind.F32: gguf.LlamaFileType.ALL_F32,
+    _Kind.F16: gguf.LlamaFileType.MOSTLY_F16,
+    _Kind.BF16: gguf.LlamaFileType.MOSTLY_BF16,
+    _Kind.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
+    _Kind.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0,
+    _Kind.MXFP4: 38,  # MOSTLY_MXFP4_MOE, which older releases of the package lack
+}
 
 
 class _Reader(gguf.GGUFReader):  # type: ignore[misc]
     """The package's reader, less two steps that do not suit real files."""
 
     def _build_fields(self, at: int, count: int) -> int:
-        """Skip metadata. The package makes objects of each token of a vocabulary: over 15 times slower."""
+        """Only find the values. The package makes objects of a vocabulary's tokens: over 15 times slower."""
+        self.encoded_fields: dict[bytes, memoryview] = {}
         for _ in range(count):
             end = self._skip(at, _Value.STRING)
             key, (kind,) = self.data.base[at + 8 : end], struct.unpack_from("<I", self.data, end)
-            if (key, kind) == (b"general.alignment", _Value.UINT32):
+            if (key, kind) == (_ALIGNMENT, _Value.UINT32):
                 (self.alignment,) = struct.unpack_from("<I", self.data, end + 4)
+                require(self.alignment.bit_count() == 1, "its alignment is not a power of two")
             at = self._skip(end + 4, kind)
+            self.encoded_fields[key] = memoryview(self.data)[end:at]
         return at
 
     def _skip(self, at: int, kind: int, count: int = 1) -> int:
@@ -75,6 +89,23 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
         self.listed = fields
 
 
+class _Writer(gguf.GGUFWriter):  # type: ignore[misc]
+    """The package's writer, with metadata that is encoded already. It could not write an empty array."""
+
+    def __init__(self, path: Path, fields: GgufFields) -> None:
+        super().__init__(path, arch="")
+        self.kv_data = [dict(fields)]
+        if _ALIGNMENT in fields:
+            kind, alignment = struct.unpack("<II", bytes(fields[_ALIGNMENT][:8]).ljust(8))
+            if kind == _Value.UINT32:
+                self.data_alignment = alignment
+
+    def write_kv_data_to_file(self) -> None:
+        for key, value in self.kv_data[0].items():
+            self.fout[0].writelines([struct.pack("<Q", len(key)), key, value])
+        self.state = gguf.WriterState.KV_DATA
+
+
 def read(path: Path) -> Archive:
     with reading(path, "GGUF"):
         try:
@@ -88,7 +119,7 @@ def read(path: Path) -> Archive:
             require(offset and field.name not in entries, f"{field.name!r} is listed wrongly")
             shape = checked_shape(lengths[::-1], field.name)
             entries[field.name] = _entry(path, field.name, shape, kind[0], data[offset[0] :])
-    return Archive(entries, {}, reader.data.base)
+    return Archive(entries, {}, reader.data.base, reader.encoded_fields)
 
 
 def _size(shape: Shape, kind: int) -> int:
@@ -157,9 +188,30 @@ def _kind(name: str, entry: Entry) -> int:
     )
 
 
-def write(path: Path, entries: Mapping[str, Entry]) -> None:
+def _uint32(value: int) -> bytes:
+    return struct.pack("<II", _Value.UINT32, value)
+
+
+def _updated(fields: GgufFields, entries: Mapping[str, Entry], kinds: Mapping[str, int]) -> GgufFields:
+    """A model's metadata, with the keys that describe its tensors' types made true of the new ones."""
+    if b"general.architecture" not in fields:  # bare tensors, or a later part of a split model
+        return fields
+    updated = dict(fields)
+    counts = Counter[int]()
+    for name, entry in entries.items():
+        counts[kinds[name]] += math.prod(entry.shape)
+    quantized = [kind for kind in counts if kind in _SCHEMES]
+    commonest = max(quantized or counts, key=lambda kind: counts[kind], default=None)
+    if commonest in _FILE_TYPES:
+        updated[b"general.file_type"] = _uint32(_FILE_TYPES[commonest])
+    if quantized:
+        updated[b"general.quantization_version"] = _uint32(gguf.GGML_QUANT_VERSION)
+    return updated
+
+
+def write(path: Path, entries: Mapping[str, Entry], fields: GgufFields) -> None:
     kinds = {name: _kind(name, entry) for name, entry in entries.items()}
-    with closing(gguf.GGUFWriter(path, arch="")) as writer:
+    with closing(_Writer(path, _updated(fields, entries, kinds))) as writer:
         for name, entry in entries.items():
             text, size = name.encode(errors="replace").decode(), _size(entry.shape, kinds[name])
             writer.add_tensor_info(text, entry.shape, entry.dtype, size, kinds[name])

@@ -16,6 +16,7 @@ FILES = {
     "named.csv": lines([[*"abcd", "Label"], *([*x, y] for x, y in zip(X, Y, strict=True))]),
     "label_first.tsv": lines(([y, *x] for x, y in zip(X, Y, strict=True)), "\t"),
     "pandas.csv": lines([["", *"abcd", "target"], *([n, *X[n], Y[n]] for n in range(40))]),
+    "units.csv": lines([[*"abcd", "y"], ["m", "-", "kg", "%", ""], *([*X[n], Y[n]] for n in range(40))]),
     "european.csv": "Measurements\n\n"
     + lines([[*"abcd", "y"], *([*X[n], Y[n]] for n in range(40))], ";").replace(".", ","),
 }
@@ -39,6 +40,15 @@ def test_inputs_take_the_columns_of_their_names_and_gaps_are_counted(tmp_path):
     for batch in batches:
         assert batch.inputs["age"][:, 0].tolist() == batch.ids.tolist()
         assert batch.inputs["town"][:, 0].tolist() == [f"t{n}" for n in batch.ids]
+
+
+def test_tables_with_the_same_names_in_another_order_are_matched_by_name(tmp_path):
+    rows = [[*"abcd", "label"], *([*x, y] for x, y in zip(X, Y, strict=True))]
+    (tmp_path / "1.csv").write_text(lines(rows[:21]))
+    (tmp_path / "2.csv").write_text(lines(row[::-1] for row in [rows[0], *rows[21:]]))
+    batches = read(tmp_path)
+    np.testing.assert_array_equal(in_order(batches, "x"), X.astype(np.float32))
+    np.testing.assert_array_equal(in_order(batches), Y)
 
 
 def test_a_column_too_many_is_not_guessed_away(tmp_path):

@@ -47,6 +47,11 @@ VARIANTS = {
     "title with a comma": f"Prices, all shops\n{CLEAN}".encode(),
     "total": f"{CLEAN}Total,1235.875,10\n".encode(),
     "comment": f"# one, two, three, four\n{CLEAN}".encode(),
+    **{
+        f"units {units}": written([HEADER, units, *ROWS]).encode()
+        for units in (["", "EUR/kg", "-"], ["", "-", "-"], ["[text]", "[%]", "[1/s]"], ["name", "EUR", "pcs"])
+    },
+    "two rows of units": written([HEADER, ["", "EUR", "pcs"], ["", "Avg", "Tot"], *ROWS]).encode(),
     "sep line": ("sep=;\n" + written([HEADER, *ROWS], delimiter=";")).encode(),
     "case and spaces": written([[" TEXT", "Price  ", " Count "], *ROWS]).encode(),
     "trailing separator": written([[*row, ""] for row in [HEADER, *ROWS]]).encode(),
@@ -136,6 +141,16 @@ def test_json_lines_and_parquet(saved):
 def test_layout_is_judged_from_the_cells(saved, content, header, first_column):
     table = saved(content)
     assert (table.has_header, table.text(0)) == (header, first_column)
+
+
+@pytest.mark.parametrize("first", ["a,-,-", "c,-,-", ",NA,NA", "c,n.d.,n.d.", ",1O,", ",#DIV/0!,", ",kg,3"])
+def test_a_first_row_with_gaps_or_slips_is_not_taken_for_units(saved, first):
+    table = saved(f"kind,x,y\n{first}\n" + "a,1,2\nb,3,4\n" * 4, expect=["y"])
+    assert (table.count_rows(), table.notes) == (9, [])
+
+
+def test_dashes_are_gaps_where_other_rows_have_them(saved):
+    assert saved("x,y\n-,-\n1,2\n3,4\n5,-\n7,8\n").count_rows() == 5
 
 
 def test_the_caller_can_settle_the_header(saved):

@@ -91,6 +91,20 @@ def _columns(table: Table, signature: Signature, reading: Reading) -> tuple[Colu
     return {spec: [named[spec.name]] for spec in specs}, label_column(table, reading, list(named.values()))
 
 
+def _columns_by_name(
+    table: Table, first: Table, inputs: Columns, label: int | None
+) -> tuple[Columns, int | None] | None:
+    """The first table's roles, for a table that has the same names in another order. None for any other."""
+    names = [name.casefold() for name in table.names]
+    first_names = [name.casefold() for name in first.names]
+    if len(set(names)) < len(names) or sorted(names) != sorted(first_names):
+        return None
+    places = {name: column for column, name in enumerate(names)}
+    moved = [places[name] for name in first_names]
+    moved_inputs = {spec: [moved[column] for column in columns] for spec, columns in inputs.items()}
+    return moved_inputs, None if label is None else moved[label]
+
+
 def _input(chunk: Chunk, spec: TensorSpec, columns: list[int]) -> Array:
     """[rows, *the shape of one sample]"""
     text = spec.dtype.kind in "OUS"
@@ -116,7 +130,9 @@ def _describe(table: Table, inputs: Columns, label: int | None) -> str:
 def table_samples(name: str, paths: Sequence[Path], signature: Signature, reading: Reading) -> SampleSet:
     expect = [str(reading.label_column)] if reading.label_column else []
     tables = [open_table(path, None, expect, reading.encoding) for path in paths]
-    roles = [_columns(table, signature, reading) for table in tables]
+    roles = [_columns(tables[0], signature, reading)]
+    for table in tables[1:]:
+        roles.append(_columns_by_name(table, tables[0], *roles[0]) or _columns(table, signature, reading))
     assume("columns", _describe(tables[0], *roles[0]))
 
     def read() -> Iterator[NamedArrays]:

@@ -10,13 +10,14 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import dropwhile, islice, pairwise
+from itertools import dropwhile, islice, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from bitwright.errors import InputError
 from bitwright.tables.numbers import MOSTLY, is_missing, is_number, readings
 from bitwright.tables.text import MAX_LINE, TextFile
+from bitwright.tables.units import is_units_row
 
 Record = str | list[str]
 """A row: its line if that has no quotes, since most rows never need splitting; otherwise its cells."""
@@ -24,6 +25,7 @@ Row = tuple[int, list[str]]
 
 WHOLE_LINE = "\n"  # the separator of a table with one column
 MAX_COLUMNS, _MAX_CELL_LINES, _MAX_TITLE_ROWS = 1_000_000, 100_000, 20
+_MAX_UNITS_ROWS = 2
 _YEAR = re.compile("(19|20)[0-9][0-9]")
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _SAMPLE_CELLS = 1000, 1 << 20, 30_000
 
@@ -34,6 +36,7 @@ class Dialect(NamedTuple):
     has_header: bool
     first_line: int  # no row of data starts before it
     decimal: str | None  # None where the file does not settle it
+    units: list[Row]  # the rows between the header and the data
 
 
 def split(record: Record, separator: str) -> list[str]:
@@ -217,6 +220,12 @@ def _is_header(rows: list[Row], path: Path) -> bool:
     return not numbers and not repeats and sum(map(_looks_like_name, counted)) * 2 > len(texts)
 
 
+def _units_rows(body: list[Row]) -> list[Row]:
+    """The first of the rows under a header, if they hold units. Some loggers write more than one."""
+    below = [cells for _, cells in body[_MAX_UNITS_ROWS:] or body[-1:]]
+    return list(takewhile(lambda row: is_units_row(row[1], below), body[:-1][:_MAX_UNITS_ROWS]))
+
+
 def _decimal_mark(body: list[Row], separator: str) -> str | None:
     """A cell that is a number under just one mark is evidence for it. Without any, `1,234` is in doubt."""
     found = {cell: readings(cell) for _, cells in body for cell in cells if "," in cell or "." in cell}
@@ -258,4 +267,8 @@ def sniff(file: TextFile, header: bool | None, expect: Sequence[str]) -> Dialect
         width -= 1  # a separator at the end of every row
     names = ((first if header else []) + [""] * width)[:width]
     first_line = number + header if header or titled else sample[0][0]
-    return Dialect(separator, names, header, first_line, _decimal_mark(rows[header:], separator))
+    units = _units_rows(rows[1:]) if header else []
+    if units:
+        first_line = units[-1][0] + 1
+    decimal = _decimal_mark(rows[header + len(units) :], separator)
+    return Dialect(separator, names, header, first_line, decimal, units)

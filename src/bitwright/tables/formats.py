@@ -50,7 +50,7 @@ def open_table(
         if path.suffix.lower() in _JSON_LINES
         else _DelimitedTable(file, header, expect, keep_empty)
     )
-    table.notes = file.notes
+    table.notes = [*file.notes, *table.notes]
     return table
 
 
@@ -60,6 +60,14 @@ def _named(names: Iterable[str]) -> tuple[str, ...]:
 
 def _index_columns(names: Iterable[str]) -> int:
     return sum(1 for _ in takewhile(_UNNAMED.fullmatch, names))
+
+
+def _units_note(path: Path, number: int, cells: list[str]) -> str:
+    shown = ", ".join([repr(cell.strip()) for cell in cells if cell.strip()][:4])
+    return (
+        f"Left out row {number} of {path} ({shown}) as a row of units. "
+        "If it is data, leave its missing numbers empty."
+    )
 
 
 def _as_text(value: object) -> str:
@@ -126,9 +134,15 @@ class _TextTable(Table):
 class _DelimitedTable(_TextTable):
     def __init__(self, file: TextFile, header: bool | None, expect: Sequence[str], keep_empty: bool) -> None:
         self.path, self._file = file.path, file
-        self.separator, names, self.has_header, self._first_line, self.decimal = sniff(file, header, expect)
-        self.names, self._empty = _named(names), [""] * len(names) if keep_empty else None
-        self.index_columns = _index_columns(names) if self.has_header else 0
+        dialect = sniff(file, header, expect)
+        self.separator = dialect.separator
+        self.has_header = dialect.has_header
+        self.decimal = dialect.decimal
+        self.names = _named(dialect.names)
+        self.index_columns = _index_columns(dialect.names) if self.has_header else 0
+        self.notes = [_units_note(self.path, *row) for row in dialect.units]
+        self._first_line = dialect.first_line
+        self._empty = [""] * len(self.names) if keep_empty else None
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         rows = records(self._file, self.separator, self.path, self._empty)

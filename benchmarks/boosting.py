@@ -18,7 +18,7 @@ from pathlib import Path
 
 import lightgbm
 import numpy as np
-from sklearn import datasets, metrics
+from sklearn import datasets, dummy, metrics
 from sklearn.model_selection import KFold
 
 from bitwright import boost
@@ -223,6 +223,47 @@ def tails(options):
     table("Long tails and far values: 50,000 rows, 3 seeds", header, rows)
 
 
+def _rare_case(name, seed):
+    """Test losses as shares of a constant's: by default, with a looser cap, with none, and LightGBM's."""
+    rng = np.random.default_rng(seed)
+    rows = 5000 if name == "rare classes" else 50_000
+    x = rng.standard_normal((2 * rows, 8))
+    kind = "Classifier"
+    settings = {}
+    if name == "rare classes":
+        shares = np.arange(1, 21) ** -2.0
+        y = rng.choice(20, len(x), p=shares / shares.sum())
+        y[:20] = range(20)
+        x += rng.standard_normal((20, 8))[y]
+    elif name == "one positive in 500":
+        y = (rng.logistic(size=len(x)) < 1.5 * x[:, 0] - 7.3).astype(int)
+    else:
+        y = rng.poisson(np.where(x[:, 1] > 3.2, 2000, 0.05 * np.exp(x[:, 0] / 2)))
+        kind = "Regressor"
+        settings = {"objective": "poisson"}
+
+    def loss(model):
+        model.fit(x[:rows], y[:rows])
+        if kind == "Classifier":
+            return metrics.log_loss(y[rows:], model.predict_proba(x[rows:]), labels=np.unique(y))
+        return metrics.mean_poisson_deviance(y[rows:], model.predict(x[rows:]).clip(1e-30, 1e30))
+
+    ours, theirs = _pair(kind, seed, **settings)
+    losses = [loss(ours.set_params(max_delta_step=cap)) for cap in (None, 10, 0)]
+    constant = loss(getattr(dummy, f"Dummy{kind}")())
+    return np.array([*losses, loss(theirs)]) / constant
+
+
+def rare(options):
+    def rows():
+        for name in ("rare classes", "one positive in 500", "bursts of counts"):
+            shares = np.mean([_rare_case(name, seed) for seed in range(3)], axis=0)
+            yield [name, *(f"{share:.3g}" for share in shares)]
+
+    header = ["synthetic case", "bitwright", "`max_delta_step=10`", "`max_delta_step=0`", "LightGBM float"]
+    table("Hessians near zero: test loss as a share of a constant's, 3 seeds", header, rows())
+
+
 def _child(*words, launcher=()):
     command = [*launcher, sys.executable, __file__, "--child", *map(str, words)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -350,7 +391,7 @@ def ranks(options):
 
 
 def main():
-    sections = {each.__name__: each for each in (speed, accuracy, hard, tails, scale, ranks)}
+    sections = {each.__name__: each for each in (speed, accuracy, hard, tails, rare, scale, ranks)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

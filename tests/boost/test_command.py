@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -128,6 +129,55 @@ def test_dates_in_doubt_are_refused_by_name(houses):
     houses.assign(day=np.resize(["01/02/2024", "03/02/2024"], 400)).to_csv("days.csv", index=False)
     with pytest.raises(InputError, match="row 2, column 'day': '01/02/2024' could have the day or the month"):
         run("train days.csv --label sold -o m.txt")
+
+
+def predictions_from(text, *, predict_for=None):
+    Path("t.csv").write_text(text)
+    Path("new.csv").write_text(predict_for or text)
+    run("train t.csv --label y -o m.txt --valid-fraction 0 --n-estimators 30 --learning-rate 0.5")
+    return run("predict m.txt new.csv")
+
+
+@pytest.mark.parametrize("mark", ["NA", "None", "-", "Nan"])
+@pytest.mark.parametrize("other", ["", "AS"])
+def test_a_category_that_looks_missing_is_kept(houses, mark, other):
+    rows = "".join(f"{region},1,{y}\n" for y, region in enumerate(["EU", mark, other])) * 40
+    with pytest.warns(BitwrightWarning, match=f"'region' has '{mark}' in 40 row"):
+        found = predictions_from(f"region,x,y\n{rows}")
+    np.testing.assert_allclose(np.array(found.split()[1:4], float), [0, 1, 2], atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error::bitwright.BitwrightWarning")
+def test_the_mark_that_a_table_writes_for_its_gaps_is_missing_in_text_too(houses):
+    table = "region,x,y\n" + "EU,1,0\nAS,{0},1\n{0},3,2\n" * 40
+    assert predictions_from(table.format("NA")) == predictions_from(table.format(""))
+    with pytest.raises(InputError, match="row 4, column 'y': the label is missing"):
+        predictions_from("x,y\n1,yes\nNA,no\n3,NA\n")
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d", "%y/%m/%d", "%y.%m.%d", "%d-%m-%y", "%d.%m.%y"])
+def test_two_digit_years_give_the_clean_tables_result(houses, form):
+    def table(form, count):
+        return pd.DataFrame({"day": DAYS.strftime(form), "y": range(400)})[:count].to_csv(index=False)
+
+    wanted = predictions_from(table("%Y-%m-%d", 400), predict_for=table("%Y-%m-%d", 3))
+    assert predictions_from(table(form, 400), predict_for=table(form, 3)) == wanted
+    with pytest.raises(InputError, match=r"row 2, column 'day': .* could have the day or the .*year first"):
+        predictions_from(table(form, 20))
+
+
+@pytest.mark.parametrize("units", ["-,,-", "kg,,EUR"])
+def test_a_row_of_units_is_neither_learnt_nor_predicted(houses, units):
+    rows = "".join(f"{row},{'ab'[row % 2]},{row // 20}\n" for row in range(80))
+    with pytest.warns(BitwrightWarning, match="row 2 of .* as a row of units"):
+        assert predictions_from(f"x,kind,y\n{units}\n{rows}") == predictions_from(f"x,kind,y\n{rows}")
+
+
+def test_numbers_with_a_unit_are_not_taken_for_categories(houses):
+    houses.assign(Size=houses["Size"].map("{:.1f} m2".format)).to_csv("a.csv", index=False)
+    with pytest.raises(InputError, match="'Size' holds numbers with the unit 'm2'"):
+        run("train a.csv --label sold -o m.txt")
+    assert "categories: Size" in run("train a.csv --label sold -o m.txt --categorical size --n-estimators 1")
 
 
 def test_classes_keep_their_spelling(houses):

@@ -1,5 +1,6 @@
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import lightgbm
@@ -8,8 +9,9 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+from scipy import sparse
 
-from bitwright import InputError
+from bitwright import BitwrightWarning, InputError
 from bitwright.boost import Classifier, Model, Ranker, Regressor
 from bitwright.boost.jobs import TrainingJob, train_table
 from bitwright.boost.text_format import from_text
@@ -74,6 +76,63 @@ def test_reads_lightgbms_own_models(fill):
     np.testing.assert_allclose(ours.predict(odd_rows(), num_iteration=3, pred_contrib=True), shap, 0, 1e-9)
 
 
+@pytest.mark.parametrize("objective", ["regression", "poisson", "binary", "multiclass"])
+def test_lightgbm_refits_the_same_after_a_round_trip(objective):
+    x, y = rows(600)
+    y = y % 2 if objective == "binary" else y
+    settings = {"objective": objective, "learning_rate": 0.3, "lambda_l2": 5, "verbose": -1, "num_threads": 1}
+    settings["num_class"] = 4 if objective == "multiclass" else 1
+    text = lightgbm.train(settings, lightgbm.Dataset(x, y, categorical_feature=[3]), 3).model_to_string()
+    again = Model(from_text(text, "theirs")).model_to_string()
+    wanted, found = (lightgbm.Booster(model_str=each).refit(x[::2], y[::2], 0.5) for each in (text, again))
+    np.testing.assert_allclose(found.predict(x), wanted.predict(x), 0, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("model", "classes"),
+    [
+        (Regressor(reg_lambda=30, reg_alpha=2), 4),
+        (Regressor(objective="tweedie", tweedie_variance_power=1.2, max_delta_step=0.3), 4),
+        (Classifier(learning_rate=0.6), 2),
+        (Classifier(learning_rate=0.3), 4),
+    ],
+)
+def test_lightgbms_refit_on_the_training_rows_gives_our_leaves(model, classes):
+    x, y = rows(600)
+    y = y % classes
+    start = np.zeros((len(y), classes if isinstance(model, Classifier) and classes > 2 else 1))
+    booster = model.set_params(n_estimators=3).fit(x, y, init_score=start, categorical_feature=[3]).booster_
+    refitted = lightgbm.Booster(model_str=booster.model_to_string()).refit(x, y, decay_rate=0)
+    np.testing.assert_allclose(refitted.predict(x), booster.predict(x), 0, 1e-5)
+
+
+@pytest.mark.parametrize("source", ["codes", "lightgbm", "text", "numbers", "fractions", "float64"])
+def test_onnx_agrees_on_fractional_categories(source, tmp_path):
+    codes = np.arange(600) % 6
+    y = np.array([5, 0, 4, 1, 3, 2])[codes]
+    x = np.c_[codes, np.zeros(600)]
+    levels = {"text": list("abcdef"), "numbers": range(6), "fractions": np.arange(6) / 10}
+    if source in levels:
+        frame = pd.DataFrame({"kind": pd.Categorical.from_codes(codes, levels[source]), "other": 0.0})
+        model = Regressor(n_estimators=3).fit(frame, y).booster_
+    elif source == "lightgbm":
+        theirs = lightgbm.LGBMRegressor(n_estimators=3, verbose=-1, n_jobs=1)
+        model = Model(from_text(theirs.fit(x, y, categorical_feature=[0]).booster_.model_to_string(), "m"))
+    else:
+        x[:, 1] = 1.7e9 + np.arange(600) if source == "float64" else 0
+        model = Regressor(n_estimators=3).fit(x, y + (np.arange(600) > 300), categorical_feature=[0]).booster_
+    asked = np.c_[np.arange(-15, 70) / 10, np.zeros(85)].astype("f8" if source == "float64" else "f4")
+    with warnings.catch_warnings(action="ignore", category=BitwrightWarning):  # unseen categories, float64
+        model.save_onnx(tmp_path / "m.onnx")
+        ours = model.predict(asked)
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"features": asked})
+    np.testing.assert_allclose(exported[:, 0], ours, 0, 1e-5)
+    assert len(set(ours)) > 1
+    if source == "numbers":
+        assert np.array_equal(model.predict(sparse.csr_array(asked)), ours)
+
+
 def test_large_category_codes():
     x, y = rows()
     x[:, 3] *= 1000
@@ -99,7 +158,24 @@ def test_version_2_models_open():
     np.testing.assert_allclose(Model.load(FIXTURES / "model-v2.txt").predict(data), wanted, 0, 1e-9)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+def test_version_2_models_still_read_dotted_dates_with_the_day_first():
+    text = (FIXTURES / "model-v2.txt").read_text().replace('"day first"', '""')
+    model = Model(from_text(text, "m"))
+    dotted = model.predict(pd.DataFrame({"day": ["01.02.24", "01.04.24"], "zone": 10}))
+    plain = model.predict(pd.DataFrame({"day": ["2024-02-01", "2024-04-01"], "zone": 10}))
+    assert dotted.tolist() == plain.tolist()
+
+
+def test_version_3_models_open():
+    data = pd.DataFrame({"day": ["24-02-01", "24-11-05", "24-11-05"], "region": ["EU", "NA", None]})
+    seconds = [pd.Timestamp(f"20{day}").timestamp() for day in data["day"]]
+    theirs = lightgbm.Booster(model_file=FIXTURES / "model-v3.txt")
+    model = Model.load(FIXTURES / "model-v3.txt")
+    np.testing.assert_allclose(model.predict(data), theirs.predict(np.c_[seconds, [0, 1, np.nan]]), 0, 1e-9)
+    assert model.model_to_string() == (FIXTURES / "model-v3.txt").read_text()
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_checkpoints_of_every_version_resume(version, tmp_path):
     model, x = Model.load(FIXTURES / "model-v1.txt"), np.array([[3, 0], [40, 1], [np.nan, 2]])
     shutil.copy(FIXTURES / f"model-v{version}.checkpoint", tmp_path / "m.txt.checkpoint")
@@ -112,7 +188,7 @@ def test_checkpoints_of_every_version_resume(version, tmp_path):
 
 def test_a_newer_model_is_refused():
     with pytest.raises(InputError, match="newer bitwright"):
-        from_text((FIXTURES / "model-v1.txt").read_text().replace('"version": 1', '"version": 3'), "m")
+        from_text((FIXTURES / "model-v1.txt").read_text().replace('"version": 1', '"version": 4'), "m")
 
 
 def test_a_model_that_is_cut_short_anywhere_is_refused():

@@ -289,7 +289,7 @@ def test_resumes_from_a_checkpoint_and_refuses_anothers(tmp_path, monkeypatch):
         path.write_bytes(whole[:cut] + whole[cut + rng.choice([1, 10**9]) :])
         with pytest.raises(InputError, match="not a whole checkpoint"):
             model.fit(x, y, checkpoint=path, **extra)
-    path.write_bytes(whole.replace(b'"version": 2', b'"version": 3', 1))
+    path.write_bytes(whole.replace(b'"version": 3', b'"version": 4', 1))
     with pytest.raises(InputError, match="newer"):
         model.fit(x, y, checkpoint=path, **extra)
     path.write_bytes(whole)

@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse, special
 from sklearn import metrics
 
-from bitwright import BitwrightWarning, InputError, boost
+from bitwright import InputError, boost
 from bitwright.boost import Classifier, Model, Regressor
 
 QUICK = {"n_estimators": 20, "learning_rate": 0.25, "num_leaves": 10, "n_jobs": 1}
@@ -85,10 +85,15 @@ def test_a_function_for_several_classes():
     chances = (special.softmax(each.predict(FRESH, raw_score=True), axis=1) for each in models)
     ours, theirs = (metrics.log_loss(truth, each) for each in chances)
     assert ours < 1.05 * theirs
-    with pytest.warns(BitwrightWarning, match="raw scores"):
+    with pytest.raises(InputError, match=r"raw scores.*decision_function"):
         models[0].predict_proba(FRESH)
-    with pytest.warns(BitwrightWarning, match="takes no weights"):
-        models[0].set_params(n_estimators=1).fit(X, y, np.ones(len(y)))
+
+
+def test_an_objective_that_takes_no_weights_is_weighted():
+    weights = 2.0 ** (np.arange(len(Y)) % 3)
+    unweighted = Regressor(**QUICK, objective=lambda y, scores: (scores - y, np.ones_like(y)))
+    weighted = Regressor(**QUICK, objective=squared)
+    assert unweighted.fit(X, Y, weights).booster_ == weighted.fit(X, Y, weights).booster_
 
 
 @pytest.mark.parametrize("objective", ["regression", "huber", "quantile", "poisson"])
@@ -103,6 +108,25 @@ def test_monotone_constraints_hold_everywhere(objective):
         assert steps.min() >= 0 < steps.max()
     if objective != "quantile":  # LightGBM refuses to constrain it
         assert ours.score(FRESH, TRUTH + 5) > theirs.fit(x, y).score(FRESH, TRUTH + 5) - 0.02
+
+
+def test_an_init_model_that_breaks_a_constraint_is_refused():
+    rising = Regressor(**QUICK, monotone_constraints=[1, 0, 0, 0])
+    for earlier in (*pair(), Regressor(**QUICK, monotone_constraints=[0, -1, 0, 0])):
+        with pytest.raises(InputError, match="init_model breaks the monotone constraint on 'Column_0'"):
+            rising.fit(X, Y, init_model=earlier.fit(X, Y))
+
+
+@pytest.mark.parametrize("method", ["ours", "basic", "intermediate", "advanced"])
+def test_a_monotone_init_model_stays_so(method):
+    x = np.c_[X[:, :3], np.digitize(X[:, 3], [-1, 0, 1])]
+    ours, theirs = pair(monotone_constraints=[1, -1, 0, 0])
+    earlier = ours if method == "ours" else theirs.set_params(monotone_constraints_method=method)
+    earlier.fit(x, Y + x[:, 3] % 2, categorical_feature=[3])
+    ours.fit(x, Y, categorical_feature=[3], init_model=earlier)
+    grid = np.repeat(x[:40, None], 200, axis=1)
+    grid[..., 0] = np.linspace(-4, 4, 200)
+    assert np.diff(ours.predict(grid.reshape(-1, 4)).reshape(40, 200)).min() >= 0
 
 
 def test_constraints_may_name_their_features():

@@ -56,6 +56,7 @@ models = [
         "l1", lambda y, guess: ("worst", np.abs(y - guess).max(), False)
     ]),
     Regressor(**shared, objective=lambda y, s: (s - y, np.ones_like(y))).fit(x, claims, None, x[:, 0] > 0),
+    Regressor(**shared, objective=lambda y, s: (np.sign(s - y), np.full_like(y, 1e-4))).fit(x, claims),
 ]
 texts = [each.booster_.model_to_string() + repr(each.evals_result_) for each in models]
 everyone = world().allgather([hashlib.sha256(text.encode()).hexdigest() for text in texts])

@@ -49,6 +49,13 @@ def test_release_1_estimators_predict(objects):
     np.testing.assert_array_equal(estimators["reg"].predict(wanted["x"]), wanted["prediction"])
 
 
+def test_release_1_estimators_train_again_with_the_parameters_added_since(objects):
+    estimator = pickle.loads((FIXTURES / "estimators-v1.pickle").read_bytes())["reg"]
+    assert estimator.get_params()["max_delta_step"] is None
+    x = objects["wanted"]["x"]
+    assert estimator.fit(x, x[:, 0], init_model=estimator.booster_).predict(x).shape == (len(x),)
+
+
 @pytest.mark.parametrize("module", [bitwright, boost])
 def test_public_classes_carry_their_public_path(module):
     classes = filter(inspect.isclass, (getattr(module, name) for name in module.__all__))

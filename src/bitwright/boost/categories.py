@@ -80,6 +80,13 @@ def check_spellings(what: str, counts: Mapping[Any, int], cluster: Cluster) -> N
         )
 
 
+def _in_float32(codes: Mapping[Label, int]) -> dict[Label, int]:
+    """The codes of categories such as 0.1, by the numbers that a float32 array holds for them."""
+    fractions = [level for level in codes if isinstance(level, float) and level % 1 > 0]
+    rounded: dict[Label, int] = {float(np.float32(level)): codes[level] for level in fractions}
+    return rounded if len(rounded) == len(fractions) else {}
+
+
 class Codebook:
     """One feature's codes. A category that training did not see becomes NaN, and is counted."""
 
@@ -88,6 +95,7 @@ class Codebook:
         self._exact = {level: int(level) if literal else code for code, level in enumerate(levels)}
         self._alike = {_key(level): code for level, code in self._exact.items()}
         self._unseen: Counter[Label] = Counter()
+        self._exact = _in_float32(self._exact) | self._exact
 
     def _code(self, value: Label, rows: int) -> float:
         code = self._exact.get(value)

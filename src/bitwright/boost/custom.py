@@ -1,18 +1,19 @@
 """Calls the user's own objective and metrics, as LightGBM's scikit-learn interface does."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bitwright.boost.dataset import Dataset
+from bitwright.boost.gradients import GradientStats
 from bitwright.boost.native import Array
 from bitwright.cluster import Cluster
-from bitwright.errors import BitwrightWarning, InputError
+from bitwright.errors import InputError
 
 Function = Callable[..., Any]
+_NO_CURVATURE = 1e-3  # the default min_child_weight: with a larger one, the user asked for fewer splits
 
 
 class Functions(NamedTuple):
@@ -47,31 +48,54 @@ def _sizes(data: Dataset) -> Array | None:
     return None if data.bounds is None else np.diff(data.bounds)
 
 
-def check_objective(function: Function, data: Dataset) -> None:
-    if _arguments(function) == 2 and data.weights is not None:
-        message = "The objective takes no weights, so training ignores them. Add a third argument, weight."
-        warnings.warn(message, BitwrightWarning, stacklevel=2)
+def _call_objective(function: Function, scores: Array, data: Dataset) -> tuple[Array, Array]:
+    """Weighted float32 gradients and hessians. They and `scores` are (output, row)."""
+    result = _call(function, data.labels, scores.T, data.weights, _sizes(data))
+    shapes = scores.T.shape, (scores.size,)  # flat arrays go class by class, as in LightGBM
+    way_out = f"Return gradients and hessians, each of shape {shapes[len(scores) == 1]}."
+    try:
+        with np.errstate(over="ignore"):
+            grad, hess = (np.asarray(each, np.float32) for each in result)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The objective's result does not suit: {error}. {way_out}") from error
+    for values in (grad, hess):
+        if values.shape not in shapes:
+            raise InputError(f"The objective's result does not suit: it has {values.shape}. {way_out}")
+    grad = grad.T.reshape(scores.shape)
+    hess = hess.T.reshape(scores.shape)
+    if data.weights is None or _arguments(function) > 2:
+        return grad, hess
+    with np.errstate(over="ignore", invalid="ignore"):
+        return grad * data.weights, hess * data.weights
 
 
 def call_objective(function: Function, scores: Array, data: Dataset, grad: Array, hess: Array) -> None:
     """Fill `grad` and `hess` from `scores`, all (output, row). A hessian below 0 counts as 0."""
-    result = _call(function, data.labels, scores.T, data.weights, _sizes(data))
-    shapes = scores.T.shape, (scores.size,)  # flat arrays go class by class, as in LightGBM
-    try:
-        for given, own in zip(result, (grad, hess), strict=True):
-            with np.errstate(over="ignore"):
-                values = np.asarray(given, np.float32)
-            if values.shape not in shapes or not np.isfinite(values).all():
-                raise ValueError(
-                    "it holds NaN or infinity" if values.shape in shapes else f"it has {values.shape}"
-                )
-            own[:] = values.T.reshape(own.shape)
-    except (TypeError, ValueError) as error:
+    grad[:], hess[:] = _call_objective(function, scores, data)
+    if not (np.isfinite(grad).all() and np.isfinite(hess).all()):
         raise InputError(
-            f"The objective's result does not suit: {error}. "
-            f"Return finite gradients and hessians, each of shape {shapes[len(scores) == 1]}."
-        ) from error
+            "The objective's result does not suit: it holds NaN or infinity. "
+            "Return finite gradients and hessians."
+        )
     np.maximum(hess, 0, out=hess)
+
+
+def trial_gradients(function: Function, scores: Array, data: Dataset) -> Array:
+    """(row) gradients at `scores` (row) that a step would give. They may overflow, and need not be finite."""
+    if not scores.size:  # a rank may have no rows
+        return np.empty(0, np.float32)
+    with np.errstate(all="ignore"):
+        grad, _ = _call_objective(function, scores[None], data)
+    return np.asarray(grad[0])
+
+
+def check_hessians(stats: GradientStats, total: float, min_child_weight: float) -> None:
+    """Refuse an objective whose hessians, of this `total` over all rows, leave no tree able to split."""
+    if stats.max_abs_grad > 0 and total <= min(min_child_weight, _NO_CURVATURE):
+        raise InputError(
+            f"The objective's hessians add up to {total:.3g}, counting those below 0 as 0, so no tree can "
+            "split. For a loss without curvature, such as the absolute error, return hessians of 1."
+        )
 
 
 def call_metric(

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from bitwright.boost.categories import as_label, check_spellings, total_counts, warn
+from bitwright.boost.categories import as_label, check_spellings, total_counts
 from bitwright.boost.checkpoint import Checkpoint
 from bitwright.boost.custom import Functions
 from bitwright.boost.dataset import Dataset, blocks
@@ -201,8 +201,11 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
         names = [each for each in metrics if not callable(each)]
         objective = self._learn_labels(sets[0].y, cluster)
         settings = self._settings(objective, names[0] if len(names) == 1 else names, cluster)
-        older = how.checkpoint.version_1_schema(cluster) if how.checkpoint else None
-        basis = earlier.schema if earlier else older
+        older = how.checkpoint.older_run(cluster) if how.checkpoint else None
+        if older and older.version > 1 and not older.schema.dates:
+            older = None  # since version 2, only a frame's dates are read otherwise
+        source = earlier or older
+        basis = source.schema if source else None
         if basis and len(basis.names) != self.n_features_in_:
             basis = None  # training refuses it
         schema = describe(sets[0].X, self._schema(categorical), basis, cluster)
@@ -359,8 +362,10 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         if pred_contrib:
             return chances
         if self.booster_.objective == "custom":
-            warn("These are raw scores: only the objective function knows how they become probabilities.")
-            return chances
+            raise InputError(
+                "The model gives raw scores: only its objective function knows how they become "
+                "probabilities. Call decision_function, and apply that link yourself."
+            )
         return np.stack([1 - chances, chances], axis=1) if chances.ndim == 1 else chances
 
     def predict(

@@ -20,7 +20,7 @@ from bitwright.boost.native import Array
 from bitwright.boost.trees import Label, Schema
 from bitwright.cluster import SOLO, Cluster
 from bitwright.errors import InputError
-from bitwright.tables.dates import are_dates, find_order, parse_date
+from bitwright.tables.dates import are_dates, doubtful_dates, find_order, parse_date
 
 
 def is_frame(data: object) -> bool:
@@ -28,7 +28,7 @@ def is_frame(data: object) -> bool:
 
 
 def _date_order(column: Any, text_too: bool, cluster: Cluster) -> str | None:
-    """For a column of dates, the order of day and month if it shows. None for any other."""
+    """For a column of dates, the order of their fields if it shows. None for any other."""
     timed, values = column.dtype.kind in "mM", []
     if not timed and text_too and not hasattr(column.dtype, "categories"):
         values = column.dropna().to_numpy(object)
@@ -38,7 +38,7 @@ def _date_order(column: Any, text_too: bool, cluster: Cluster) -> str | None:
         any(each for each, _ in ranks) or are_dates([cell for _, cells in ranks for cell in cells][:200])
     ):
         return None
-    return next(filter(None, cluster.allgather(find_order(map(str, values)))), "")
+    return find_order(set().union(*cluster.allgather(doubtful_dates(map(str, values)))))
 
 
 def _levels(column: Any, name: str, cluster: Cluster) -> tuple[Label, ...] | None:
@@ -136,6 +136,17 @@ def encode_frame(data: Any, schema: Schema, cluster: Cluster = SOLO) -> Any:
     return matrix
 
 
+def _without_fractions(matrix: Any, features: list[int]) -> Any:
+    """A CSR matrix in which these features' fractions are missing, as they are in a dense one."""
+    if not features:
+        return matrix
+    unseen = np.isin(matrix.indices, features) & (matrix.data > np.floor(matrix.data))
+    if unseen.any():
+        matrix = matrix.copy()
+        matrix.data[unseen] = np.nan
+    return matrix
+
+
 def encode_array(matrix: Matrix, schema: Schema, cluster: Cluster = SOLO) -> Matrix:
     """In an array, a category that is a number stands as itself, and any other as its code."""
     books = {at: book for at, book in codebooks(schema).items() if book.numeric}
@@ -144,7 +155,7 @@ def encode_array(matrix: Matrix, schema: Schema, cluster: Cluster = SOLO) -> Mat
             raise InputError(
                 f"The categories of {schema.names[min(coded)]!r} cannot be sparse. Give a frame."
             )
-        return as_csr(matrix)
+        return _without_fractions(as_csr(matrix), list(books))
     matrix = matrix.astype(np.float64) if books else matrix
     for at, book in books.items():
         matrix[:, at] = book.encode(*np.unique(matrix[:, at], return_inverse=True))

@@ -141,13 +141,23 @@ class Grower:
         leaves = self._grow_structure(steps, sampled_rows)
         bounds = np.add(excess, self._total_rows * (steps.bins + 1)) * scales  # of any sum of magnitudes
         units = np.array([fixed_point_unit(bound, 1) for bound in bounds])
-        sums, space = np.zeros((len(self.shards), leaves, 2), np.int64), self._space
+        return self._finish(self._sum_leaves(grad, hess, units, leaves), scales[0] ** 2 / scales[1])
+
+    def sum_by_leaf(self, values: Array, largest: float) -> Array:
+        """(leaf): sums over the last tree's sampled rows, of float32 `values` (row) within ±`largest`."""
+        units = np.full(2, fixed_point_unit(largest, self._total_rows))
+        return self._sum_leaves(values, values, units, int(self._space.plan[0]["leaves"]))[:, 0]
+
+    def _sum_leaves(self, grad: Array, hess: Array, units: Array, leaves: int) -> Array:
+        """(leaf, 2), over all ranks. The sums are taken in fixed point, where order does not matter."""
+        space = self._space
+        sums = np.zeros((len(self.shards), leaves, 2), np.int64)
         self._each_shard(
             lambda shard, rows: sum_leaves(
                 space.entries[0, rows], space.spans[0, shard], grad[rows], hess[rows], units, sums[shard]
             )
         )
-        return self._finish(self._cluster.allreduce(sums.sum(axis=0)) / units, scales[0] ** 2 / scales[1])
+        return np.asarray(self._cluster.allreduce(sums.sum(axis=0)) / units)
 
     def sorted_rows(self) -> list[Shard]:
         """The sampled rows in each leaf of the tree just grown."""
@@ -275,4 +285,5 @@ class Grower:
             count=space.leaves["rows"][: len(sums)].copy(),
             set_bounds=np.cumsum([0, *map(len, sets)]),
             set_words=np.concatenate([np.empty(0, np.uint32), *sets]),
+            shrinkage=self._settings.learning_rate,
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from bitwright.boost import table_rows as tables
 from bitwright.boost.categories import literal_features, warn
-from bitwright.boost.checkpoint import Checkpoint
+from bitwright.boost.checkpoint import Checkpoint, OlderRun
 from bitwright.boost.dataset import place
 from bitwright.boost.metrics import metric_names
 from bitwright.boost.model import Model, ensemble_of
@@ -27,9 +27,11 @@ from bitwright.errors import InputError
 from bitwright.files import atomic_write, check_apart, check_writable
 from bitwright.tables.formats import open_table
 from bitwright.tables.table import Table
+from bitwright.tables.units import shared_unit
 
 _PLAIN_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 _MOST_CODES = 100  # by hand: a label with more values like 007 is taken for a quantity
+_FEW_MEASURES = 20  # by hand: as few as "36 months" and "60 months" are learnt as well as categories
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,16 @@ def _feature_columns(table: Table, schema: Schema, kept: Sequence[int] = ()) -> 
     )
 
 
+def _check_not_measures(name: str, levels: Sequence[Label]) -> None:
+    """Refuse a quantity that would be learnt as categories, because its cells name its unit."""
+    unit = shared_unit([str(level) for level in levels]) if len(levels) > _FEW_MEASURES else None
+    if unit:
+        raise InputError(
+            f"The column {name!r} holds numbers with the unit {unit!r}. Remove the unit from its cells, "
+            "or name the column with --categorical if they are categories."
+        )
+
+
 def _schema(
     table: Table, roles: tables.Roles, chosen: set[int], text: set[int], rows: range, cluster: Cluster
 ) -> Schema:
@@ -179,6 +191,9 @@ def _schema(
     levels = tables.find_levels(
         table, {at: column for at, column in places if column in categorical}, rows, cluster
     )
+    for at, own in levels:
+        if roles.features[at] not in chosen:
+            _check_not_measures(table.names[roles.features[at]], own)
     return Schema(
         names=tuple(table.names[column] for column in roles.features),
         categorical=tuple(dict(levels)),
@@ -191,19 +206,35 @@ def _schema(
     )
 
 
+def _reads_alike(
+    older: OlderRun, table: Table, roles: tables.Roles, not_numbers: set[int], classes: tuple[Label, ...]
+) -> bool:
+    """Whether this job gives the table's columns the roles that they had in an earlier release's run."""
+    schema = older.schema
+    if older.version == 1 or schema.columns != roles.features:
+        return schema.columns == roles.features
+    names = tuple(table.names[column] for column in roles.features)
+    were_not_numbers = {schema.columns[at] for at in (*schema.categorical, *dict(schema.dates))}
+    same_kinds = were_not_numbers == not_numbers.intersection(roles.features)
+    return same_kinds and names == schema.names and classes == schema.classes
+
+
 def _read(job: TrainingJob, checkpoint: Checkpoint, cluster: Cluster) -> Problem:
     settings = Settings(**{name: value for name, value in job.settings.items() if name != "objective"})
     named = [key for key in (job.label, job.weight, job.group) if key is not None]
-    table, older = _open(job.data, job.header, named, job.encoding), checkpoint.version_1_schema(cluster)
-    roles, text = _roles(table, job, older is not None), set(table.text_columns())
+    table = _open(job.data, job.header, named, job.encoding)
+    older = checkpoint.older_run(cluster)
+    roles = _roles(table, job, keep_index=older is not None and older.version == 1)
+    text = set(table.text_columns())
     shard = tables.own_shard(table, roles.group, cluster)
     objective, classes = _objective(table, job, roles, roles.label not in text, shard.rows, cluster)
     settings = replace(settings, objective=objective)
     metric_names(settings)
-    if older and older.columns == roles.features:
-        schema, classes = older, older.classes
+    chosen = set(map(table.column, job.categorical))
+    if older and _reads_alike(older, table, roles, text | chosen, classes):
+        schema = older.schema
+        classes = schema.classes
     else:
-        chosen = set(map(table.column, job.categorical))
         schema = replace(_schema(table, roles, chosen, text, shard.rows, cluster), classes=classes)
     settings.directions(schema)
 

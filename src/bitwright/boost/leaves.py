@@ -9,7 +9,6 @@ from bitwright.boost.dataset import Dataset, blocks, exact_sum, fixed_point_unit
 from bitwright.boost.native import Array, kernel
 from bitwright.boost.rows import SHARD_ROWS
 from bitwright.boost.settings import Settings
-from bitwright.boost.trees import Tree
 from bitwright.cluster import Cluster
 from bitwright.threads import Pool
 
@@ -23,23 +22,6 @@ def newton_steps(grad: Array, hess: Array, settings: Settings) -> Array:
     shrunk = np.sign(grad) * np.maximum(np.abs(grad) - settings.reg_alpha, 0)
     floor = max(settings.min_child_weight, math.ulp(1.0))
     return np.asarray(0.0 - settings.learning_rate * shrunk / (np.maximum(hess, floor) + settings.reg_lambda))
-
-
-def monotone_values(tree: Tree, directions: Array) -> Array:
-    """The leaves' values, held to each feature's direction: the search saw only rounded gradients."""
-    if not directions[tree.feature].any():
-        return tree.value
-    weights = np.maximum(tree.weight, np.finfo(np.float32).tiny)
-    means = tree.totals(tree.value * weights) / tree.totals(weights)
-    low, high = np.full(len(means), -np.inf), np.full(len(means), np.inf)
-    for node, direction in enumerate(directions[tree.feature]):
-        children = [tree.left[node], tree.right[node]]
-        low[children], high[children] = low[node], high[node]
-        if direction:
-            lower, upper = children[::direction]
-            high[lower] = low[upper] = means[children].clip(low[node], high[node]).mean()
-    leaves = ~np.arange(len(tree.value))
-    return np.asarray(tree.value.clip(low[leaves], high[leaves]))
 
 
 @kernel

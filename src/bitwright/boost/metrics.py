@@ -136,6 +136,11 @@ class Validation:
             row += [value for _, value, _ in self._own_metrics(scores, data)]
         return row
 
+    def agrees_with(self, row: list[float]) -> bool:
+        """Whether a history's last row holds what the metrics give now, round-off apart."""
+        now = self.measure()
+        return len(now) == len(row) and bool(np.allclose(now, row, rtol=1e-9, atol=0, equal_nan=True))
+
     def _bests(self, history: list[list[float]]) -> Array:
         """For each watched metric, the number of rounds at which the last set did best."""
         losses = np.array(history)[:, -len(self.names) :] * self._signs

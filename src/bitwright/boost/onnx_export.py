@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bitwright._version import __version__
 from bitwright.boost.categories import are_numbers, warn
@@ -24,8 +24,39 @@ def _numbered(schema: Schema) -> dict[int, Array]:
     return {at: np.array(levels, np.float64) for at, levels in coded if are_numbers(levels)}
 
 
+def _whole_columns(ensemble: Ensemble) -> dict[int, int]:
+    """For each feature given as codes, whose fraction is dropped: the added column of its whole part.
+
+    Where the categories are known to be numbers, any other number is a category that training did not see.
+    """
+    tested = {int(at) for tree in ensemble.trees for at in tree.feature[tree.kind == CATEGORICAL]}
+    exact = {at for at, levels in ensemble.schema.levels if are_numbers(levels)}
+    return {at: column for column, at in enumerate(sorted(tested - exact), len(ensemble.schema.names))}
+
+
+def _constant(name: str, value: Array) -> NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+
+
+def _append_whole_parts(features: list[int], dtype: type) -> list[NodeProto]:
+    """From `features` to `columns`, which end with these features rounded towards 0."""
+    return [
+        _constant("coded", np.array(features, np.int64)),
+        _constant("one", np.ones((), dtype)),
+        helper.make_node("Gather", ["features", "coded"], ["codes"], axis=1),
+        helper.make_node("Mod", ["codes", "one"], ["fractions"], fmod=1),
+        helper.make_node("Sub", ["codes", "fractions"], ["whole_parts"]),
+        helper.make_node("Concat", ["features", "whole_parts"], ["columns"], axis=1),
+    ]
+
+
 def _add_tree(
-    tree: Tree, number: int, output: int, numbered: dict[int, Array], fields: dict[str, Any]
+    tree: Tree,
+    number: int,
+    output: int,
+    numbered: dict[int, Array],
+    whole_columns: dict[int, int],
+    fields: dict[str, Any],
 ) -> None:
     """Nodes are numbered depth first, with the right child next. A set of categories is a chain of tests."""
     rows: list[list[Any]] = []
@@ -49,6 +80,7 @@ def _add_tree(
                 numbered[feature][codes[codes < len(numbered[feature])]] if feature in numbered else codes
             )
             mode, values = "BRANCH_EQ", members.astype(np.float64).tolist() or [float("nan")]
+            feature = whole_columns.get(feature, feature)
         for at, cut in enumerate(values, first):
             rows.append([number, at, mode, feature, cut, 0, at + 1, missing_left])
         pending += [(int(tree.left[node]), range(first, len(rows))), (int(tree.right[node]), range(0))]
@@ -71,9 +103,10 @@ def to_onnx(ensemble: Ensemble) -> ModelProto:
     """From `features` (row, feature) to `prediction` (row, output). Each is float32 if that is enough."""
     schema, offset, numbered = ensemble.schema, _offset(ensemble), _numbered(ensemble.schema)
     fields: dict[str, Any] = defaultdict(list, n_targets=ensemble.outputs)
+    whole_columns = _whole_columns(ensemble)
     for number, tree in enumerate(ensemble.trees):
         shifted = tree if number else replace(tree, value=tree.value - offset)
-        _add_tree(shifted, number, number % ensemble.outputs, numbered, fields)
+        _add_tree(shifted, number, number % ensemble.outputs, numbered, whole_columns, fields)
     cuts = np.array(fields.pop("nodes_values"))
     with np.errstate(over="ignore"):
         fine = [
@@ -89,14 +122,19 @@ def to_onnx(ensemble: Ensemble) -> ModelProto:
         fields["target_weights_as_tensor"] = numpy_helper.from_array(np.array(fields.pop("target_weights")))
     else:
         fields["nodes_values"] = rounded.tolist()
-    nodes = [
-        helper.make_node("TreeEnsembleRegressor", ["features"], ["scores"], domain="ai.onnx.ml", **fields)
-    ]
+    nodes = []
+    columns = "features"
+    if whole_columns:
+        nodes += _append_whole_parts(list(whole_columns), np.float64 if fine else np.float32)
+        columns = "columns"
+    nodes.append(
+        helper.make_node("TreeEnsembleRegressor", [columns], ["scores"], domain="ai.onnx.ml", **fields)
+    )
     if offset:
         warn("The ONNX model returns float64, since its predictions need more digits than float32 has.")
         nodes += [
             helper.make_node("Cast", ["scores"], ["steps"], to=TensorProto.DOUBLE),
-            helper.make_node("Constant", [], ["offset"], value=numpy_helper.from_array(np.array(offset))),
+            _constant("offset", np.array(offset)),
             helper.make_node("Add", ["steps", "offset"], ["sums"]),
         ]
     nodes.append(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import FrozenInstanceError, dataclass, field
 from numbers import Integral, Real
 from typing import Any, cast
@@ -57,10 +58,20 @@ def _constraints(given: Any) -> tuple[Any, ...] | None:
     )
 
 
+def _max_delta_step(given: Any) -> float | None:
+    if given is None:
+        return None
+    with suppress(TypeError, ValueError):
+        if 0 <= float(given) < math.inf:
+            return float(given)
+    raise InputError(f"max_delta_step is {given!r:.60}. Give a number above 0, or 0 for no cap.")
+
+
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "objective": objective_name,
     "metric": _metrics,
     "monotone_constraints": _constraints,
+    "max_delta_step": _max_delta_step,
 }
 
 
@@ -87,7 +98,7 @@ def _flag(default: bool) -> Any:
 class Parameters:
     """What the settings share with every estimator. docs/boosting.md describes each field.
 
-    The defaults are LightGBM's, wherever it has the parameter.
+    The defaults are LightGBM's, wherever it has the parameter, except that of `max_delta_step`.
     """
 
     objective: Any = None
@@ -116,6 +127,7 @@ class Parameters:
     stochastic_rounding: bool = _flag(True)
     monotone_constraints: Any = None
     first_metric_only: bool = _flag(False)
+    max_delta_step: float | None = None
 
 
 @dataclass(kw_only=True)

@@ -10,8 +10,9 @@ from itertools import chain, groupby
 import numpy as np
 
 from bitwright.boost.binning import MAX_CATEGORY, draw_rows
-from bitwright.boost.categories import check_spellings, codebooks, total_counts
+from bitwright.boost.categories import check_spellings, codebooks, total_counts, warn
 from bitwright.boost.dataset import Dataset
+from bitwright.boost.gaps import doubtful_marks, marks_among_numbers, marks_that_are_categories
 from bitwright.boost.gradients import stream_key
 from bitwright.boost.native import Array
 from bitwright.boost.objectives import MAX_CLASSES, check_labels, label_type
@@ -19,7 +20,7 @@ from bitwright.boost.trees import Label, Levels, Schema
 from bitwright.cluster import SOLO, Cluster
 from bitwright.errors import InputError
 from bitwright.events import report
-from bitwright.tables.dates import are_dates, find_order, needs_order
+from bitwright.tables.dates import are_dates, doubtful_dates, find_order, needs_order
 from bitwright.tables.numbers import is_missing, parse_number
 from bitwright.tables.table import Chunk, Table
 
@@ -84,7 +85,7 @@ def _count_texts(
         if not (pending := [pair for pair in zip(columns, counts, strict=True) if len(pair[1]) <= limit]):
             break
         for column, own in pending:
-            own.update(filter(None, chunk.text(column)))
+            own.update(chunk.text(column))
     return [total_counts(own, cluster) for own in counts]
 
 
@@ -97,9 +98,20 @@ def _as_numbers(texts: Collection[str], decimal: str | None) -> tuple[Label, ...
     return None
 
 
+def _name_marks(what: str, marks: Sequence[str], counts: Mapping[str, int], cluster: Cluster) -> None:
+    for mark in marks:
+        warn(
+            f"{what} has {mark!r} in {counts[mark]:,} row(s), which is read as a value of its own. "
+            "If it means that the value is missing, leave those cells empty.",
+            cluster,
+        )
+
+
 def find_levels(table: Table, columns: Mapping[int, int], rows: range, cluster: Cluster) -> Levels:
-    """The categories of some features, given with their columns. Spellings such as NA count as missing."""
-    levels, found = [], _count_texts(table, list(columns.values()), rows, MAX_CATEGORY, cluster)
+    """The categories of some features, given with their columns."""
+    levels = []
+    found = _count_texts(table, list(columns.values()), rows, MAX_CATEGORY, cluster)
+    table_marks = marks_among_numbers(table) if any(map(doubtful_marks, found)) else set()
     for (feature, column), every in zip(columns.items(), found, strict=True):
         what = f"The column {table.names[column]!r}"
         if len(every) > MAX_CATEGORY:
@@ -107,7 +119,9 @@ def find_levels(table: Table, columns: Mapping[int, int], rows: range, cluster: 
                 f"{what} has over {MAX_CATEGORY:,} different values, too many for categories. "
                 "Leave it out with --ignore."
             )
-        counts = {text: count for text, count in every.items() if not is_missing(text)}
+        marks = marks_that_are_categories(every, table_marks)
+        _name_marks(what, marks, every, cluster)
+        counts = {text: count for text, count in every.items() if text in marks or not is_missing(text)}
         if (numbers := _as_numbers(counts, table.decimal)) is None:
             check_spellings(what, counts, cluster)
         levels.append((feature, numbers or tuple(sorted(counts))))
@@ -117,20 +131,26 @@ def find_levels(table: Table, columns: Mapping[int, int], rows: range, cluster: 
 def find_classes(table: Table, label: int, numeric: bool, rows: range, cluster: Cluster) -> tuple[Label, ...]:
     """The label's values in order. Past `MAX_CLASSES`, only some of them."""
     (counts,) = _count_texts(table, [label], rows, 2 * MAX_CLASSES, cluster)
+    del counts[""]
     if numeric and not any(map(_CODE.fullmatch, counts)):
         if (numbers := _as_numbers(counts, table.decimal)) is None:
             for chunk in table.chunks():
                 chunk.numbers([label])  # names the bad cell
         return numbers or ()
     if not numeric and len(counts) <= MAX_CLASSES:
-        check_spellings(f"The label {table.names[label]!r}", counts, cluster)
+        what = f"The label {table.names[label]!r}"
+        check_spellings(what, counts, cluster)
+        marks = set(filter(is_missing, counts))
+        gaps = marks & marks_among_numbers(table) if marks else set()
+        _name_marks(what, sorted(marks - gaps), counts, cluster)
+        return tuple(sorted(counts.keys() - gaps))
     return tuple(sorted(text for text in counts if not (numeric and is_missing(text))))
 
 
 def find_dates(
     table: Table, columns: Collection[int], rows: range | None, cluster: Cluster = SOLO
 ) -> dict[int, str]:
-    """Those of the columns that hold dates, each with the order of day and month if it shows."""
+    """Those of the columns that hold dates, each with the order of their fields if it shows."""
     samples: dict[int, list[str]] = {column: [] for column in columns}
     for chunk in table.chunks(range(1000)) if columns else ():
         for column, cells in samples.items():
@@ -138,8 +158,8 @@ def find_dates(
     orders = {column: "" for column, cells in samples.items() if are_dates(cells)}
     for column in orders:
         if any(map(needs_order, samples[column])):
-            own = find_order(cell for chunk in table.chunks(rows) for cell in chunk.text(column))
-            orders[column] = next(filter(None, cluster.allgather(own)), "")
+            own = doubtful_dates(cell for chunk in table.chunks(rows) for cell in chunk.text(column))
+            orders[column] = find_order(set().union(*cluster.allgather(own)))
     return orders
 
 

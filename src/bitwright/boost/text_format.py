@@ -5,6 +5,7 @@ trees, which LightGBM skips.
 """
 
 import json
+import math
 import re
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -14,16 +15,18 @@ from typing import Any
 import numpy as np
 
 from bitwright.boost.categories import is_code
+from bitwright.boost.lightgbm_parameters import lightgbm_objective
 from bitwright.boost.native import Array
 from bitwright.boost.settings import objective_name
-from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Schema, Tree
+from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, NamedValues, Schema, Tree
 from bitwright.errors import InputError
-from bitwright.tables.dates import ORDERS
+from bitwright.tables.dates import DOTTED_DAY_FIRST, ORDERS
 
-VERSION = 2
+VERSION = 3
 MAX_FILE_BYTES = 1 << 32  # set by hand: a larger file is surely not a model
 _ZERO_IS_MISSING, _NAN_IS_MISSING = 4, 8
 _SCHEMA, _PANDAS = "bitwright:", "pandas_categorical:"
+_PARAMETER = re.compile(r"^\[(\w+): (.*)\]$", re.MULTILINE)
 
 
 def _line(name: str, values: Array) -> str:
@@ -50,9 +53,9 @@ def _tree_text(number: int, tree: Tree) -> str:
     if sets := len(tree.set_bounds) - 1:
         fields |= {"cat_boundaries": tree.set_bounds, "cat_threshold": tree.set_words}
     body = "".join(_line(name, values) for name, values in fields.items())
-    return (
-        f"Tree={number}\nnum_leaves={len(tree.value)}\nnum_cat={sets}\n{body}is_linear=0\nshrinkage=1\n\n\n"
-    )
+    shrinkage = repr(tree.shrinkage).removesuffix(".0")
+    head = f"Tree={number}\nnum_leaves={len(tree.value)}\nnum_cat={sets}\n"
+    return f"{head}{body}is_linear=0\nshrinkage={shrinkage}\n\n\n"
 
 
 def _lightgbm_names(names: tuple[str, ...]) -> list[str]:
@@ -68,10 +71,17 @@ def _pandas_categories(schema: Schema) -> list[Any] | None:
     return None if schema.renamed else lists
 
 
-def to_text(ensemble: Ensemble) -> str:
+def _parameters_text(parameters: NamedValues) -> str:
+    if not parameters:
+        return ""
+    lines = "".join(f"[{name}: {value}]\n" for name, value in parameters)
+    return f"parameters:\n{lines}\nend of parameters\n\n"
+
+
+def to_text(ensemble: Ensemble, version: int = VERSION) -> str:
     schema, outputs = ensemble.schema, ensemble.outputs
     option = {"binary": " sigmoid:1", "multiclass": f" num_class:{outputs}"}.get(ensemble.objective, "")
-    name = {"l1": "regression_l1"}.get(ensemble.objective, ensemble.objective)
+    name = lightgbm_objective(ensemble.objective)
     objective = "" if name == "custom" else f"objective={name}{option}\n"
     trees = [_tree_text(number, tree) for number, tree in enumerate(ensemble.trees)]
     head = (
@@ -81,9 +91,19 @@ def to_text(ensemble: Ensemble) -> str:
         f"feature_infos={' '.join(['none'] * len(schema.names))}\n"
         f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
     )
-    ours = json.dumps({"version": VERSION, **asdict(schema)})
+    ours = json.dumps({"version": version, **asdict(schema)})
     levels = json.dumps(_pandas_categories(schema))
-    return f"{head}{''.join(trees)}end of trees\n\n{_SCHEMA}{ours}\n\n{_PANDAS}{levels}\n"
+    # A file may end with the parameters, so the schema stands before them, where no cut can go unseen.
+    tail = f"{_SCHEMA}{ours}\n\n{_parameters_text(ensemble.parameters)}{_PANDAS}{levels}\n"
+    return f"{head}{''.join(trees)}end of trees\n\n{tail}"
+
+
+def to_version_2_text(ensemble: Ensemble) -> str:
+    """What version 2 wrote for this model. That version's checkpoints hold a hash of it."""
+    trees = tuple(replace(tree, shrinkage=1.0) for tree in ensemble.trees)
+    dates = tuple((at, "" if order == DOTTED_DAY_FIRST else order) for at, order in ensemble.schema.dates)
+    schema = replace(ensemble.schema, dates=dates)
+    return to_text(replace(ensemble, trees=trees, schema=schema, parameters=()), version=2)
 
 
 def _require(condition: object, fault: str = "the schema is damaged") -> None:
@@ -122,6 +142,8 @@ def _parse_tree(fields: dict[str, str], width: int) -> Tree:
     )
     words = array("cat_threshold", int, int(bounds[-1]), not sets)
     _require(np.isin(threshold[categorical], np.arange(sets)).all(), "a split names a set that is not there")
+    shrinkage = float(fields.get("shrinkage", "1"))
+    _require(math.isfinite(shrinkage), "a tree's shrinkage is damaged")
     # Where LightGBM saw no missing value in training, it reads one as 0.
     missing_left = np.where(decision & _NAN_IS_MISSING, decision & MISSING_LEFT != 0, threshold >= 0)
     return Tree(
@@ -136,6 +158,7 @@ def _parse_tree(fields: dict[str, str], width: int) -> Tree:
         count=array("leaf_count", int, leaves, True),
         set_bounds=bounds,
         set_words=words.astype(np.uint32),
+        shrinkage=shrinkage,
     )
 
 
@@ -186,9 +209,11 @@ def _parse_schema(tail: str, head: dict[str, str], classes: int, source: str) ->
             float64=_items(saved["float64"], int),
             renamed=bool(saved["renamed"]),
         )
+    if saved["version"] == 2:  # it recorded no order for dates like 31.12.24, and read the day first
+        schema = replace(schema, dates=tuple((at, order or DOTTED_DAY_FIRST) for at, order in schema.dates))
     known = dict(levels)
     _require(all(known[at] and all(map(is_code, known[at])) for at in schema.literal))
-    _require(all(order in ("", *ORDERS) for _, order in schema.dates))
+    _require(all(order in ("", DOTTED_DAY_FIRST, *ORDERS) for _, order in schema.dates))
     positions = (*schema.categorical, *schema.float64, *_items([*known, *dict(schema.dates)], int))
     _require(len(schema.names) == len(names) and (len(schema.classes) == classes or "objective" not in head))
     _require(all(0 <= each < len(names) for each in positions))
@@ -233,7 +258,7 @@ def from_text(text: str, source: str) -> Ensemble:
         raise InputError(
             f"Cannot load {source} as a model: {fault}. Give a file that training wrote."
         ) from error
-    return Ensemble(trees, objective, outputs, schema)
+    return Ensemble(trees, objective, outputs, schema, tuple(_PARAMETER.findall(tail)))
 
 
 def read_text(path: Path) -> str:

@@ -8,16 +8,18 @@ import numpy as np
 from bitwright.boost.binned import bin_rows
 from bitwright.boost.binning import Bins, find_bins
 from bitwright.boost.checkpoint import Checkpoint
-from bitwright.boost.custom import Functions, check_objective
+from bitwright.boost.custom import Functions
 from bitwright.boost.dataset import Dataset, exact_sum, place
 from bitwright.boost.exchange import Traffic
 from bitwright.boost.grower import Grower, replay
-from bitwright.boost.leaves import Quantiles, monotone_values
+from bitwright.boost.lightgbm_parameters import refit_parameters
 from bitwright.boost.matrices import is_sparse
 from bitwright.boost.metrics import Validation
+from bitwright.boost.monotone import check_monotone
 from bitwright.boost.native import Array
-from bitwright.boost.objectives import Gradients, starting_scores
+from bitwright.boost.objectives import starting_scores
 from bitwright.boost.predicting import add_scores, flatten
+from bitwright.boost.rounds import Rounds
 from bitwright.boost.settings import Settings
 from bitwright.boost.threads import count_threads
 from bitwright.boost.trees import Ensemble, Schema, Tree
@@ -75,20 +77,26 @@ def _check_rows(data: Dataset, what: str, cluster: Cluster) -> None:
         raise InputError(f"All {what} sample weights are zero. Give some rows a weight above zero.")
 
 
-def _blank_model(problem: Problem, cluster: Cluster) -> Ensemble:
-    """The model before its first tree, once the problem has been checked."""
-    settings, function = problem.settings, problem.functions.objective
+def _starting_model(problem: Problem, cluster: Cluster) -> Ensemble:
+    """The model before this run's first tree, once the problem has been checked."""
+    settings = problem.settings
     if settings.early_stopping_rounds and not problem.validation:
         raise InputError("Early stopping needs validation rows. Give some, or turn it off.")
     for index, each in enumerate([problem.data, *problem.validation]):
         _check_rows(each, "validation" if index else "training", cluster)
-    if function:
-        check_objective(function, problem.data)
     outputs = len(problem.schema.classes) if settings.objective == "multiclass" else 1
-    blank = Ensemble((), "custom" if function else settings.objective, outputs, problem.schema)
+    objective = "custom" if problem.functions.objective else settings.objective
+    model = Ensemble((), objective, outputs, problem.schema)
+    directions = settings.directions(problem.schema)
     if problem.earlier:
-        blank.check_follows(problem.earlier)
-    return blank
+        model.check_follows(problem.earlier)
+        model = replace(model, trees=problem.earlier.trees)
+        check_monotone(model, directions)
+    return model
+
+
+def _followed_by(start: Ensemble, trees: Sequence[Tree]) -> Ensemble:
+    return replace(start, trees=(*start.trees, *trees))
 
 
 def _scores(data: Dataset, model: Ensemble, pool: Pool) -> Array:
@@ -108,56 +116,70 @@ def _with_fine_features(model: Ensemble, bins: Bins) -> Ensemble:
     )
 
 
+def _has_same_objective(
+    rounds: Rounds, data: Dataset, start: Ensemble, saved: Sequence[Tree], pool: Pool
+) -> bool:
+    """Grow a checkpoint's first and last rounds again. A function's name says nothing of what it computes."""
+    outputs = start.outputs
+    for done in sorted({0, len(saved) - outputs}):
+        model = _followed_by(start, saved[:done])
+        scores = _scores(data, model, pool)
+        if not rounds.would_grow(saved[done : done + outputs], scores, len(model.trees) // outputs):
+            return False
+    return True
+
+
 def train(problem: Problem, how: Execution) -> Training:
     """Every rank calls this with its own rows, and gets the same result."""
-    data, settings, cluster, functions = problem.data, problem.settings, how.cluster, problem.functions
-    blank, sets = _blank_model(problem, cluster), [data, *problem.validation]
-    directions, earlier = settings.directions(blank.schema), problem.earlier.trees if problem.earlier else ()
+    data = problem.data
+    settings = problem.settings
+    functions = problem.functions
+    cluster = how.cluster
+    sets = [data, *problem.validation]
+    start = _starting_model(problem, cluster)
+    outputs = start.outputs
     trees: list[Tree] = []
     history: list[list[float]] = []
     if how.checkpoint:
-        trees, history = how.checkpoint.open(
-            sets, replace(blank, trees=earlier), settings, functions, cluster
-        )
-    resumed, outputs = len(history), blank.outputs
+        trees, history = how.checkpoint.open(sets, start, settings, functions, cluster)
+    resumed = len(history)
 
     with Pool(count_threads(how.n_jobs, cluster)) as pool:
-        scores, *held_scores = (
-            _scores(each, replace(blank, trees=(*earlier, *trees)), pool) for each in sets
-        )
+        scores, *held_scores = (_scores(each, _followed_by(start, trees), pool) for each in sets)
         validation = Validation(sets[1:], held_scores, settings, functions, cluster)
-        fresh = not (earlier or trees or functions.objective) and data.init_score is None
-        start = starting_scores(data, settings, outputs, pool, cluster) if fresh else None
-        bins = find_bins(data.features, blank.schema, settings, pool, cluster)
+        fresh = not (start.trees or trees or functions.objective) and data.init_score is None
+        constants = starting_scores(data, settings, outputs, pool, cluster) if fresh else None
+        bins = find_bins(data.features, start.schema, settings, pool, cluster)
         table, *held_tables = (bin_rows(each.features, bins, pool) for each in sets)
-        grower = Grower(table, bins, directions, settings, pool, cluster)
-        gradients = Gradients(data, settings, functions.objective, outputs, pool, cluster)
-        level = {"l1": 0.5, "quantile": settings.alpha}.get(blank.objective)
-        quantiles = None if level is None else Quantiles(data, level, pool, cluster)
+        grower = Grower(table, bins, settings.directions(start.schema), settings, pool, cluster)
+        rounds = Rounds(data, start, settings, functions.objective, grower, pool, cluster)
+        if how.checkpoint and resumed:
+            if functions.objective and not _has_same_objective(rounds, data, start, trees, pool):
+                raise how.checkpoint.other_function("objective")
+            if functions.metrics and not validation.agrees_with(history[-1]):
+                raise how.checkpoint.other_function("metric")
 
         while len(history) < settings.n_estimators and not validation.has_stalled(history):
-            if start:
-                scores[:] = np.array(start)[:, None]
-            for output, stats in enumerate(gradients.update(scores)):
-                grad, hess, number = gradients.grad[output], gradients.hess[output], len(earlier) + len(trees)
-                tree = grower.grow(grad, hess, stats, gradients.constant_hessian, number // outputs, number)
-                if quantiles:
-                    steps = quantiles.of_leaves(scores[output], grower.sorted_rows(), len(tree.value))
-                    tree = replace(tree, value=settings.learning_rate * steps)
-                tree = replace(tree, value=monotone_values(tree, directions))
-                if start:  # the first tree carries the starting score
-                    tree, scores[output] = replace(tree, value=tree.value + start[output]), 0
+            if constants:
+                scores[:] = np.array(constants)[:, None]
+            iteration = (len(start.trees) + len(trees)) // outputs
+            for output, tree in enumerate(rounds.grow(scores, iteration)):
+                if constants:  # the first tree carries the starting score, and as in LightGBM is not shrunk
+                    shrinkage = 1.0 if constants[output] else tree.shrinkage
+                    tree = replace(tree, value=tree.value + constants[output], shrinkage=shrinkage)
+                    scores[output] = 0
                 grower.add_last(tree.value, scores[output])
                 for held_table, held in zip(held_tables, held_scores, strict=True):
                     replay(*grower.last_splits(), tree.value, held_table, held[output], pool)
                 trees.append(tree)
-            start = None
+            constants = None
             history.append(validation.measure())
             if how.checkpoint and cluster.is_root:
-                how.checkpoint.save_if_due(replace(blank, trees=tuple(trees)), history)
+                how.checkpoint.save_if_due(replace(start, trees=tuple(trees)), history)
             if how.watcher:
                 how.watcher(len(history), validation.names, history[-1])
 
     kept = validation.best_rounds(history)
-    model = _with_fine_features(replace(blank, trees=(*earlier, *trees[: kept * outputs])), bins)
+    model = _with_fine_features(_followed_by(start, trees[: kept * outputs]), bins)
+    model = replace(model, parameters=refit_parameters(model, settings))
     return Training(model, validation.names, history, kept, resumed, grower.traffic)

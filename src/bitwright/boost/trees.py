@@ -32,6 +32,7 @@ class Tree:
     count: Array  # (leaf)
     set_bounds: Array  # (set + 1): where each bit set starts in `set_words`, and where the last ends
     set_words: Array
+    shrinkage: float = 1.0  # the factor in `value`, by which LightGBM's `refit` scales new values
 
     def totals(self, leaves: Array) -> Array:
         """From (leaf, ...) to each node's sum. The leaves follow in reverse, so that children index them."""
@@ -82,6 +83,7 @@ def link(scores: Array, objective: str) -> Array:
 
 Label = str | int | float | bool
 Levels = tuple[tuple[int, tuple[Label, ...]], ...]
+NamedValues = tuple[tuple[str, str], ...]
 MAX_LITERAL = 99_999  # by hand: postal codes fit, and a split stores a bit for each code up to its largest
 
 
@@ -102,7 +104,7 @@ class Schema:
     literal: tuple[int, ...] = ()
     """The features whose `levels` are small whole numbers that serve as their own codes."""
     dates: tuple[tuple[int, str], ...] = ()
-    """The features that are dates or times: their positions, and the order of day and month, if it showed."""
+    """The features that are dates or times: their positions, and the order of their fields, if known."""
     float64: tuple[int, ...] = ()
     """The features that are split between values which are equal in float32."""
     renamed: bool = False
@@ -117,6 +119,8 @@ class Ensemble:
     objective: str
     outputs: int
     schema: Schema
+    parameters: NamedValues = ()
+    """How it was trained, in LightGBM's terms. Only LightGBM reads them."""
 
     def check_follows(self, earlier: "Ensemble") -> None:
         """Refuse to add this model's trees to one whose scores mean something else."""

@@ -125,7 +125,7 @@ class Chunk(ABC):
         return self._parsed(cells, column, lambda cell: parse_number(cell, decimal))
 
     def dates(self, column: int, order: str) -> list[float]:
-        """One column as seconds from 1970. `order` is that of day and month, if it is known."""
+        """One column as seconds from 1970. `order` is that of day, month and year, if it is known."""
         return self._parsed(self.text(column), column, lambda cell: parse_date(cell, order))
 
     def _parsed(self, cells: list[str], column: int, parse: Callable[[str], float]) -> list[float]:

@@ -1,0 +1,103 @@
+"""Holds trees to monotone constraints, and checks that another model's trees keep them."""
+
+import numpy as np
+
+from bitwright.boost.native import Array
+from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Tree
+from bitwright.errors import InputError
+
+
+def monotone_values(tree: Tree, directions: Array) -> Array:
+    """The leaves' values, held to each feature's direction: the search saw only rounded gradients."""
+    if not directions[tree.feature].any():
+        return tree.value
+    weights = np.maximum(tree.weight, np.finfo(np.float32).tiny)
+    means = tree.totals(tree.value * weights) / tree.totals(weights)
+    low, high = np.full(len(means), -np.inf), np.full(len(means), np.inf)
+    for node, direction in enumerate(directions[tree.feature]):
+        children = [tree.left[node], tree.right[node]]
+        low[children], high[children] = low[node], high[node]
+        if direction:
+            lower, upper = children[::direction]
+            high[lower] = low[upper] = means[children].clip(low[node], high[node]).mean()
+    leaves = ~np.arange(len(tree.value))
+    return np.asarray(tree.value.clip(low[leaves], high[leaves]))
+
+
+def check_monotone(model: Ensemble, directions: Array) -> None:
+    """Refuse to go on from a model that breaks a constraint, since the trees that follow cannot mend it.
+
+    Args:
+        model: The model to go on from.
+        directions: (feature) 1 for rising, -1 for falling, or 0.
+    """
+    for number, tree in enumerate(model.trees):
+        feature = _broken_feature(tree, directions)
+        if feature is not None:
+            raise InputError(
+                f"Tree {number} of init_model breaks the monotone constraint on "
+                f"{model.schema.names[feature]!r}, so the new model could too. "
+                "Train init_model with the same monotone_constraints, or train without it."
+            )
+
+
+def _broken_feature(tree: Tree, directions: Array) -> int | None:
+    """A feature along which the tree's value moves against its direction, if there is one."""
+    constrained = np.flatnonzero(directions[tree.feature])
+    if not constrained.size:
+        return None
+    below = _leaves_below(tree)
+    reach: dict[int, Array] = {}
+    for node in constrained:
+        feature = int(tree.feature[node])
+        values = tree.value * directions[feature]
+        left = below[tree.left[node]]
+        right = below[tree.right[node]]
+        if values[left].max() <= values[right].min():
+            continue
+        # LightGBM's finer methods order only those leaves between which one row can move.
+        reach = reach or {each: _reach(tree, below, each) for each in set(tree.feature.tolist())}
+        for leaf in left:
+            lower = right[values[right] < values[leaf]]
+            if _can_move(leaf, lower, feature, reach):
+                return feature
+    return None
+
+
+def _leaves_below(tree: Tree) -> dict[int, Array]:
+    """The leaves under each child: a node's index, or the complement of a leaf's."""
+    below = {~leaf: np.array([leaf]) for leaf in range(len(tree.value))}
+    for node in reversed(range(len(tree.left))):
+        below[node] = np.concatenate([below[tree.left[node]], below[tree.right[node]]])
+    return below
+
+
+def _reach(tree: Tree, below: dict[int, Array], feature: int) -> Array:
+    """(leaf, value): whether a row with each telling value of the feature can reach the leaf. NaN is last."""
+    nodes = np.flatnonzero(tree.feature == feature).tolist()
+    tested = [
+        tree.categories(node) if tree.kind[node] == CATEGORICAL else tree.threshold[[node]] for node in nodes
+    ]
+    values = np.unique(np.concatenate([*tested, [np.inf, np.nan]]))
+    reach = np.ones((len(tree.value), len(values)), np.bool_)
+    for node, own in zip(nodes, tested, strict=True):
+        if tree.kind[node] == CATEGORICAL:
+            goes_left = np.isin(values, own)
+        else:
+            goes_left = values <= tree.threshold[node]
+            goes_left[-1] = tree.kind[node] == MISSING_LEFT
+        reach[below[tree.left[node]]] &= goes_left
+        reach[below[tree.right[node]]] &= ~goes_left
+    return reach
+
+
+def _can_move(leaf: int, others: Array, feature: int, reach: dict[int, Array]) -> bool:
+    """Whether changing `feature` alone, from one number to another, takes a row from `leaf` to another."""
+    by_numbers = reach[feature][:, :-1]
+    if not by_numbers[leaf].any():
+        return False
+    others = others[by_numbers[others].any(axis=1)]
+    for other_feature, reached in reach.items():
+        if other_feature != feature:
+            others = others[(reached[others] & reached[leaf]).any(axis=1)]
+    return bool(others.size)

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from bitwright.data.arrays import ArrayReader
@@ -17,12 +18,13 @@ from bitwright.data.images import folder_labels, image_samples
 from bitwright.data.media import passed_over, readable
 from bitwright.data.named_arrays import from_files, from_value, is_whole, size_in_bytes
 from bitwright.data.preprocessing import image_input
-from bitwright.data.roles import token_input
+from bitwright.data.roles import is_derived, token_input
 from bitwright.data.samples import SampleSet
 from bitwright.data.sound_files import AUDIO_SUFFIXES, missing_sound_library
 from bitwright.data.tabular import table_samples
 from bitwright.data.text import text_samples
 from bitwright.errors import InputError
+from bitwright.events import assume
 from bitwright.records import Reading, Signature
 from bitwright.scratch import Scratch
 from bitwright.tables.formats import SUFFIXES as TABLES
@@ -185,6 +187,37 @@ def _texts_or_images(items: list[Any], signature: Signature, reading: Reading) -
     return text_samples(_UNNAMED, Corpus([[(text, None) for text in texts if text]]), signature, reading)
 
 
+def _is_file_or_text(item: Any) -> bool:
+    return _is_text(item) or isinstance(item, os.PathLike | Image.Image)
+
+
+def _items_with_room(first: Any, reader: ArrayReader, signature: Signature, most: int) -> int | None:
+    """How many items like this one are read. None if they may be a stream's steps, whose state they lack."""
+    if _is_file_or_text(first):
+        return most
+    needed = [spec.name for spec in signature.inputs if not is_derived(spec.name)]
+    named = from_value(first, [spec.name for spec in signature.inputs], 0)
+    if len(needed) > 1 and not named.arrays.keys() >= set(needed):
+        return None
+    by_count = most // max(reader.count(named), 1)
+    by_bytes = MAX_ITERABLE_BYTES // max(size_in_bytes(named.arrays), 1)
+    return max(min(by_count, by_bytes), 4)
+
+
+def _items(source: Any, signature: Signature, reading: Reading, most: int) -> Iterator[Any]:
+    """In order. A large data set is often sorted by class, so one with an index is drawn from at random."""
+    is_data_set = isinstance(source, Sized) and not isinstance(source, Iterable)
+    if not is_data_set or not len(source) or reading.state_pairs:
+        in_order: Iterator[Any] = iter(source)
+        return in_order
+    room = _items_with_room(source[0], ArrayReader(signature, reading), signature, most)
+    places = np.arange(len(source))
+    if room is not None and room < len(source):
+        assume("samples", f"{room:,} of the data set's {len(source):,} items, at random")
+        places = np.sort(np.random.default_rng(0).choice(places, room, replace=False))
+    return (source[place] for place in places.tolist())
+
+
 def open_samples(source: Any, signature: Signature, reading: Reading, most: int, disk: Scratch) -> SampleSet:
     """A one-shot iterable, which may be endless, is copied to `disk` up to `most` samples."""
     reader, names = ArrayReader(signature, reading), [spec.name for spec in signature.inputs]
@@ -195,10 +228,11 @@ def open_samples(source: Any, signature: Signature, reading: Reading, most: int,
         return reader.samples(_UNNAMED, lambda: [whole])
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         raise InputError(f"The data is a {type(source).__name__}. Give a path, a dict of arrays, or batches.")
-    items, stored = iter(source), isinstance(source, list | tuple)
+    items = _items(source, signature, reading, most)
+    stored = isinstance(source, list | tuple)
     head = list(islice(items, 1))
     items = chain(head, items)
-    if head and (_is_text(head[0]) or isinstance(head[0], os.PathLike | Image.Image)):
+    if head and _is_file_or_text(head[0]):
         samples = _texts_or_images(list(islice(items, None if stored else most)), signature, reading)
     elif stored:
         return reader.samples(_UNNAMED, lambda: (from_value(x, names, at) for at, x in enumerate(source)))

@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from bitwright import InputError
+from bitwright.data.translation import rules_of
 from bitwright.metrics.word_times import token_frames
 from bitwright.models.export_pair import _step
+from bitwright.records import Reading
 from bitwright.records.generation import NOTHING, STATES, Rules
 from bitwright.records.generation_settings import SETTINGS
 from bitwright.records.languages import language_code
@@ -158,3 +161,15 @@ def test_an_older_configs_settings_are_all_known(transformers):
     """The folder's generation_config.json is made of these, where the model has none."""
     usual = getattr(transformers.GenerationConfig, "_get_default_generation_params", dict)()
     assert set(usual) <= set(SETTINGS)
+
+
+@pytest.mark.parametrize(("kind", "language"), [("NllbTokenizer", "deu_Latn"), ("MBart50Tokenizer", "de_DE")])
+def test_a_target_language_is_the_tokenizers_own(transformers, kind, language):
+    if transformers.__version__.startswith("4."):
+        pytest.skip("a tokenizer needs its vocabulary before transformers 5")
+    tokenizer = getattr(transformers, kind)()
+    config = {"decoder_start_token_id": 2, "eos_token_id": 2}
+    with pytest.raises(InputError, match="Give --language"):
+        rules_of(Reading(tokenizer=tokenizer, generation_config=config))
+    rules = rules_of(Reading(tokenizer=tokenizer, generation_config=config, language=language))
+    assert rules.prompt == (2, tokenizer.convert_tokens_to_ids(language))

@@ -65,10 +65,6 @@ class LanguageMetric(Metric):
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
 
-    @property
-    def subjects(self) -> tuple[str, ...]:
-        return ("the detected language",)
-
     def _log_probabilities(self, outputs: Tensors) -> Floats:
         """[samples, languages]. The language is the first token that the decoder predicts."""
         logits = checked(outputs["logits"][:, 0, self._rules.languages])
@@ -124,10 +120,6 @@ class TimestampsMetric(Metric):
         assert rules.no_timestamps is not None
         self._rules = rules
         self._first = rules.no_timestamps + 1
-
-    @property
-    def subjects(self) -> tuple[str, ...]:
-        return ("the timestamps",)
 
     def _log_probabilities(self, batch: Batch, outputs: Tensors) -> tuple[Array, Array]:
         """[timestamps, times], with the sample that each timestamp is of."""

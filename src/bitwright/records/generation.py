@@ -22,6 +22,7 @@ WRITTEN = "written"
 CROSS_ATTENTIONS = "cross_attentions."
 """What the names of a decoder's attention to its encoder begin with, if it gives that."""
 FOLLOWED = SETTINGS
+"""What is taken from an older model's config.json: every setting, so that the result loses none."""
 
 _MOST_TOKENS = 256  # it bounds the time. transformers' pipelines stop there, and Whisper's own at 224
 _POSITION_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings")

@@ -77,7 +77,7 @@ class ArrayReader:
                 raw = layout.read(name, first, last)
                 parts[name] = array = cast(raw, self._specs[name], where)
                 digests[name].update(array.tobytes())
-                if (flags := finite(raw, array, name)) is not None:
+                if (flags := finite(raw, array, self._specs[name])) is not None:
                     flags = np.moveaxis(flags, axis, 0) if isinstance(axis, int) else flags
                     each = flags.reshape(1 if once else last - first, -1).all(axis=1)
                     sound[first : None if once else last] &= each

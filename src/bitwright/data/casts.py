@@ -30,7 +30,7 @@ def cast(array: Array, spec: TensorSpec, where: str) -> Array:
         return array.astype(wanted)
 
 
-def finite(before: Array, after: Array, name: str) -> NDArray[np.bool_] | None:
+def finite(before: Array, after: Array, spec: TensorSpec) -> NDArray[np.bool_] | None:
     """Which values are usable, given an array before and after its cast, in its shape. None means all."""
     array = after if after.dtype.kind == "f" else before
     if array.dtype.kind != "f":
@@ -39,6 +39,11 @@ def finite(before: Array, after: Array, name: str) -> NDArray[np.bool_] | None:
     if good.all():
         return None
     # An additive mask hides a position with minus infinity, and leaves the rest at zero.
-    if any(word in name.lower() for word in ("mask", "bias")) or (good.any() and not array[good].any()):
+    named_mask = any(word in spec.name.lower() for word in ("mask", "bias"))
+    if named_mask or (good.any() and not array[good].any()):
         good = good | np.isneginf(array)
+    if spec.takes_nan and after.dtype.kind == "f":
+        good = good | np.isnan(array)
+    if spec.takes_infinity and after.dtype.kind == "f":
+        good = good | np.isinf(array)
     return good

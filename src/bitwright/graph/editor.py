@@ -80,6 +80,16 @@ class Editor:
         self._numbers = itertools.count()
         self.chains: list[tuple[int, list[Value]]] = []
         self._made: dict[Hashable, Any] = {}
+        self.defaults = self._take_defaults()
+        """The inputs that have a default value. Until `finish`, they are inputs like any other."""
+
+    def _take_defaults(self) -> dict[Value, ir.TensorProtocol]:
+        """A caller may override a default, so no rewrite may take it for a constant."""
+        defaults = {value: value.const_value for value in self.graph.inputs if value.const_value is not None}
+        for value in defaults:
+            self.graph.initializers.pop(name_of(value))
+            value.const_value = None
+        return defaults
 
     @property
     def opset(self) -> int:
@@ -203,6 +213,10 @@ class Editor:
         self.graph.sort()
         passes.RemoveUnusedNodesPass()(self.model)
         proto = ir.serde.serialize_model(self.model)
+        for value, default in self.defaults.items():
+            tensor = proto.graph.initializer.add()
+            ir.serde.serialize_tensor_into(tensor, default)
+            tensor.name = name_of(value)
         weights = {tensor.name for tensor in proto.graph.initializer}
         described = [info for info in proto.graph.value_info if info.name not in weights]
         del proto.graph.value_info[:]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from bitwright.graph.defaults import first_readers
 from bitwright.graph.editor import (
     Editor,
     Value,
@@ -33,6 +34,7 @@ def find_layers(editor: Editor) -> tuple[Layer, ...]:
     """Every large float constant, in the order of its first use."""
     place = {node: index for index, node in enumerate(editor.graph.all_nodes())}
     setters = length_setters(editor.graph)
+    uncalibrated = first_readers(editor)
     found: list[tuple[int, str, Layer]] = []
     for value in editor.graph.initializers.values():
         if value.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or not value.uses():
@@ -43,6 +45,8 @@ def find_layers(editor: Editor) -> tuple[Layer, ...]:
         layer = (
             _matmul(editor, value, readers) or _conv(editor, value, readers) or _other(editor, value, readers)
         )
+        if any(node in uncalibrated for node, _ in readers):  # 8 bits and float compute suit any input
+            layer = replace(_other(editor, value, readers), conditional=True)
         if layer.size < (
             _LEAST[layer.kind] if layer.size > max(layer.shape) or layer.sites else _LEAST_VECTOR
         ):

@@ -15,6 +15,8 @@ from bitwright.errors import InputError
 from bitwright.graph import protos
 from bitwright.graph.endings import Types, last_operators, take_map_types
 from bitwright.graph.external import data_files
+from bitwright.graph.missing import tested_for_infinity, tested_for_nan
+from bitwright.graph.outcomes import rounded_measures, selections, skip_connections
 from bitwright.graph.tensors import INLINE_BYTES
 from bitwright.records import Signature, TensorSpec
 from bitwright.scratch import TENSOR_FILE, Scratch
@@ -159,6 +161,11 @@ def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], scratch:
 def signature_of(model: onnx.ModelProto, path: Path) -> Signature:
     graph = model.graph
     weights, last_ops = {tensor.name for tensor in graph.initializer}, last_operators(graph)
+    rounded = rounded_measures(graph)
+    selected = selections(graph)
+    skips = skip_connections(graph)
+    with_nan = tested_for_nan(model)
+    with_infinity = tested_for_infinity(model)
 
     def spec(value: onnx.ValueInfoProto) -> TensorSpec:
         kind = value.type.tensor_type
@@ -171,7 +178,17 @@ def signature_of(model: onnx.ModelProto, path: Path) -> Signature:
             ) from error
         axes = tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim)
         shape = axes if kind.HasField("shape") else None
-        return TensorSpec(value.name, dtype, shape, last_ops.get(value.name, ""))
+        return TensorSpec(
+            value.name,
+            dtype,
+            shape,
+            last_op=last_ops.get(value.name, ""),
+            rounded=value.name in rounded,
+            selected=value.name in selected,
+            skips_from=skips.get(value.name, frozenset()),
+            takes_nan=value.name in with_nan,
+            takes_infinity=value.name in with_infinity,
+        )
 
     known = set(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEFINED}
     inputs = tuple(spec(value) for value in graph.input if value.name not in weights)

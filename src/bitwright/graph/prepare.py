@@ -11,6 +11,7 @@ from onnx_ir.passes import common as passes
 
 from bitwright.errors import InputError
 from bitwright.graph import fold, protos
+from bitwright.graph.defaults import optional_inputs, read_defaults_once, unlist_weights
 from bitwright.graph.editor import Editor
 from bitwright.graph.einsum import einsums_to_matmuls
 from bitwright.graph.exact import shrink_exactly
@@ -85,6 +86,7 @@ class Prepared:
 def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
     _refuse_quantized(loaded.proto)
     editor = Editor(_raise_opset(_flatten(loaded.proto)), scratch)
+    read_defaults_once(editor)
     fold.lift_constants(editor)
     if half := is_half(editor):
         widen(editor)
@@ -135,7 +137,8 @@ def _flatten(proto: onnx.ModelProto) -> onnx.ModelProto:
     model.ir_version = max(model.ir_version, 7)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    for step in (passes.RemoveInitializersFromInputsPass, passes.InlinePass, passes.TopologicalSortPass):
+    unlist_weights(model, {value.name for value in optional_inputs(proto)})
+    for step in (passes.InlinePass, passes.TopologicalSortPass):
         step()(model)
     unnamed = [node for node in model.graph.all_nodes() if not node.name]
     passes.NameFixPass()(model)

@@ -15,11 +15,20 @@ class TensorSpec:
     shape: tuple[int | str | None, ...] | None
     last_op: str = field(default="", compare=False)
     """Of an output: the last operator that computed its values, such as Softmax."""
+    rounded: bool = field(default=False, compare=False)
+    """Of an output: it is a float that the model computed and then rounded, such as a pixel's byte."""
+    selected: bool = field(default=False, compare=False)
+    """Of an output: it comes from entries picked by their values, so another model may give more or fewer."""
+    skips_from: frozenset[str] = field(default=frozenset(), compare=False)
+    """Of an output: the inputs whose values reach it by a skip connection, around all the weights."""
+    takes_nan: bool = field(default=False, compare=False)
+    """Of an input: the graph looks for NaN in it, so that marks a missing value and not a broken sample."""
+    takes_infinity: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
 class Signature:
-    """A model's inputs and outputs, in order. Inputs that only stand for weights are left out."""
+    """A model's inputs and outputs, in order. Inputs that have a default value are left out."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -10,9 +10,11 @@ from bitwright.records.reading import Reading
 from bitwright.records.signature import Signature, TensorSpec
 
 
-def _specs(arrays, last_ops=None):
+def _specs(arrays, last_ops=None, selected=()):
     return tuple(
-        TensorSpec(name, x.dtype, ("N", *x.shape[1:]), (last_ops or {}).get(name, ""))
+        TensorSpec(
+            name, x.dtype, ("N", *x.shape[1:]), (last_ops or {}).get(name, ""), selected=name in selected
+        )
         for name, x in arrays.items()
     )
 
@@ -39,6 +41,7 @@ class Case:
         last_ops=None,
         operators=(),
         run=None,
+        selected=(),
         **options,
     ):
         self.size, count = size, len(next(iter((inputs or wanted).values())))
@@ -51,7 +54,8 @@ class Case:
             for rows in [slice(at * size, (at + 1) * size)]
         ]
         outputs = _parts(wanted, size)
-        signature = Signature(_specs(inputs), _specs(outputs[0], last_ops), (), frozenset(operators))
+        specs = _specs(outputs[0], last_ops, selected)
+        signature = Signature(_specs(inputs), specs, (), frozenset(operators))
         evidence = Evidence(signature, self.batches[:4], outputs[:4], Reading(**options), self.batches, run)
         self.metric = choose_metric(name if isinstance(name, Goal) else Goal(name), evidence)
         self.references = pickle.loads(pickle.dumps(list(map(self.metric.reference, self.batches, outputs))))

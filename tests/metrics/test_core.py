@@ -48,7 +48,7 @@ def test_the_class_estimate_is_true_steadier_than_counting_and_bounded(draw, noi
     noisy = NOISES[noise](rng, population)
     truth = counted(population, noisy)
     trials = [(population[at : at + 128], noisy[at : at + 128]) for at in range(0, 128 * 60, 128)]
-    scores = [score("class", *trial, size=128) for trial in trials]
+    scores = [score("accuracy", *trial, size=128) for trial in trials]
     drops = np.array([each.drop for each in scores])
     assert drops.mean() == pytest.approx(truth, rel=0.2)
     assert drops.std() < (0.7 if draw is two_classes else 0.95) * np.std(

@@ -109,8 +109,28 @@ def test_keypoints_joined_to_a_grid_of_boxes(scale):
     points = rng.uniform(0, scale, (32, 120, 10))
     case = Case("auto", {"out": yolo(boxes, np.dstack([scores, points]))}, pictures(32))
     assert case.judges == [("detection", "out", 1), ("error", "out[5:15]", 5)]
-    moved = np.dstack([scores, points + 0.2 * points.std((0, 1))])
+    moved = np.dstack([scores, points + 0.2 * points[:, :4].std((0, 1))])  # the first four are the objects
     assert [x.drop for x in case.score({"out": yolo(boxes, moved)}).parts] == pytest.approx([0, 20])
+
+
+@pytest.mark.parametrize("form", ["joined", "apart", "in other units", "after suppression"])
+def test_keypoints_are_judged_by_how_far_they_move_about_their_box(form):
+    rng = np.random.default_rng(0)
+    boxes, scores = scenes(rng, classes=1)
+    points = np.tile(boxes[..., :2], 5) + rng.normal(0, 6, (32, 120, 10))
+    noise = rng.normal(0, 0.9, points.shape)
+    noise[:, 8:] = 0  # the many rows that hold nothing must not thin the error out
+
+    def outputs(points):
+        if form == "apart":
+            return {"boxes": boxes, "scores": scores, "keypoints": points.reshape(32, 120, 5, 2)}
+        if form == "after suppression":
+            corners = np.dstack([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2])
+            return {"out": np.dstack([corners, scores, 0 * scores, points])[:, :4]}
+        return {"out": yolo(boxes, np.dstack([scores, points * (3 if form == "in other units" else 1)]))}
+
+    case = Case("auto", outputs(points), pictures(32))
+    assert [x.drop for x in case.score(outputs(points + noise)).parts] == pytest.approx([0, 15], rel=0.1)
 
 
 @pytest.mark.parametrize("joined", [False, True])

@@ -17,21 +17,27 @@ from bitwright.metrics.ctc import CtcMetric
 from bitwright.metrics.custom import CustomMetric, Function, load_function
 from bitwright.metrics.detection import DetectionMetric
 from bitwright.metrics.entities import EntitiesMetric
-from bitwright.metrics.error import ErrorMetric, Output, Part
+from bitwright.metrics.error import ErrorMetric, parts_of
 from bitwright.metrics.evaluate import EvaluateMetric
 from bitwright.metrics.evidence import Evidence
 from bitwright.metrics.generation import GenerationMetric
 from bitwright.metrics.guess import guess, guess_output
 from bitwright.metrics.multilabel import MultilabelMetric
 from bitwright.metrics.panel import Judge, Panel
+from bitwright.metrics.parts import Output, Part
 from bitwright.metrics.perplexity import PerplexityMetric
 from bitwright.metrics.rank import RankMetric
+from bitwright.metrics.rare import auc_alone, iou_alone, rare_class_metrics
+from bitwright.metrics.residual import residual_metrics
 from bitwright.metrics.search import SearchMetric
 from bitwright.metrics.similarity import SimilarityMetric
 from bitwright.records import check_number
 
 _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "class": ClassMetric,
+    "accuracy": ClassMetric,
+    "iou": iou_alone,
+    "auc": auc_alone,
     "multilabel": MultilabelMetric,
     "entities": EntitiesMetric,
     "search": SearchMetric,
@@ -45,7 +51,9 @@ _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "rank": RankMetric,
 }
 _USES_OF_EMBEDDINGS = ("search", "similarity")
-NAMES = ("auto", "embedding", *_METRICS)
+_USES_OF_CLASSES = ("accuracy", "iou", "auc")
+_TASKS = dict.fromkeys(_USES_OF_EMBEDDINGS, "embedding") | dict.fromkeys(_USES_OF_CLASSES, "class")
+NAMES = ("auto", "embedding", *_METRICS, "residual")
 MetricChoice = str | Function
 
 
@@ -89,9 +97,11 @@ def _fitted(name: str, evidence: Evidence) -> list[Metric]:
         return [_METRICS[name](evidence)]
     if name == "embedding":
         return [metric for use in _USES_OF_EMBEDDINGS for metric in _fitted(use, evidence)]
+    if name == "residual":
+        return residual_metrics(evidence)
     if name == "class" and finds_answers(evidence):
         return [AnswerMetric(evidence)]
-    task = "embedding" if name in _USES_OF_EMBEDDINGS else name
+    task = _TASKS.get(name, name)
     guesses = {output: guess_output(evidence, output) for output in evidence.floats}
     heads = [output for output, found in guesses.items() if found and task in found.readings.split(",")]
     first = _METRICS[name](evidence.only(*heads) if heads else evidence)
@@ -99,12 +109,14 @@ def _fitted(name: str, evidence: Evidence) -> list[Metric]:
     more = (x for x in heads if x not in first.outputs and (own := guesses[x]) and own.readings == task)
     found = [first, *(_METRICS[name](evidence.only(output)) for output in more)]
     classes = [metric for metric in found if isinstance(metric, ClassMetric)]
-    return found + [AgreementMetric(x, label) for x in classes for label in label_outputs(x, evidence)]
+    labels = [AgreementMetric(x, label) for x in classes for label in label_outputs(x, evidence)]
+    rare = [each for metric in found if name != "accuracy" for each in rare_class_metrics(metric, evidence)]
+    return [*found, *labels, *rare]
 
 
 def _guide(evidence: Evidence) -> Metric:
     """For a user's function. A detector's rows may change their number, which `error` cannot follow."""
-    return (DetectionMetric if guess(evidence).readings == "detection" else ErrorMetric)(evidence)
+    return (DetectionMetric if "detection" in guess(evidence).readings.split(",") else ErrorMetric)(evidence)
 
 
 def _left_over(metrics: list[Metric], evidence: Evidence) -> list[Part]:
@@ -116,7 +128,8 @@ def _left_over(metrics: list[Metric], evidence: Evidence) -> list[Part]:
         if isinstance(metric, DetectionMetric):
             parts += attachments(metric, evidence, others)
     attached = {name for part in parts for name in part.outputs}
-    return parts + [Output(name, evidence) for name in others if name not in attached]
+    distinct = {part.name: part for part in parts}.values()  # two readings may leave the same columns
+    return [*distinct, *parts_of([name for name in others if name not in attached], evidence)]
 
 
 def _judge(metric: Metric, goal: Goal, alone: bool) -> Judge:

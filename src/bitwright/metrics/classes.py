@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 from bitwright.metrics.base import Floats, Metric, bounded, checked, real_positions
 from bitwright.metrics.close_calls import LEAST_LOGIT, expected_loss
 from bitwright.metrics.evidence import CLASS_WORDS, Evidence, says
+from bitwright.metrics.grids import Grid
 from bitwright.metrics.labels import as_classes, numbered
 from bitwright.records import Array, Batch, Score, Tensors
 
@@ -26,9 +27,21 @@ def is_probability(array: Array, axis: int = -1) -> bool:
     return lone or bool(np.allclose(array.sum(axis, dtype=np.float64), 1, atol=1e-2))
 
 
-def class_axis(array: Array) -> int:
-    """Maps of classes over an image come channels first; all else has its classes last."""
-    return 1 if array.ndim > 3 else -1
+def class_axis(array: Array, evidence: Evidence) -> int:
+    """Maps of classes come channels first, unless they have the form of an image that comes channels last.
+
+    All else has its classes last.
+    """
+    if array.ndim <= 3:
+        return -1
+    for image in evidence.batches[0].inputs.values():
+        if image.ndim == array.ndim == 4 and image.shape[3] in (1, 3) and image.shape[1] > 3:
+            aspect = image.shape[1] / image.shape[2]
+            as_last = math.isclose(array.shape[1], aspect * array.shape[2], abs_tol=1)
+            as_first = math.isclose(array.shape[2], aspect * array.shape[3], abs_tol=1)
+            if as_last and not as_first:
+                return -1
+    return 1
 
 
 def log_probabilities(scores: Array, probabilities: bool) -> Floats:
@@ -73,6 +86,28 @@ class Decisions(NamedTuple):
     classes: int
 
 
+class ClassGrid(Grid):
+    """`columns` are those of the output that hold the classes."""
+
+    def __init__(self, output: str, evidence: Evidence, columns: slice) -> None:
+        examples = evidence.all_of(output)
+        self.output = output
+        self.is_map = examples[0].ndim > 3
+        self._axis = class_axis(examples[0], evidence)
+        self._columns = columns
+        self.probabilities = columns != slice(None) or all(is_probability(x, self._axis) for x in examples)
+
+    def scores(self, batch: Batch, outputs: Tensors) -> Array:
+        scores = outputs[self.output]
+        if scores.ndim < 2:
+            scores = scores.reshape(batch.size if scores.size % batch.size == 0 else 1, -1)
+        return np.moveaxis(scores, self._axis, -1)[..., self._columns]
+
+    def real(self, batch: Batch, shape: tuple[int, ...]) -> Array:
+        mask = real_positions(batch, shape)
+        return np.flatnonzero(mask) if mask is not None and len(shape) == 2 else np.arange(math.prod(shape))
+
+
 class ClassMetric(Metric):
     name = "class"
     description = "the float model's probability of the chosen class, lost: the accuracy drop to expect"
@@ -81,14 +116,12 @@ class ClassMetric(Metric):
     def __init__(self, evidence: Evidence) -> None:
         spans = [name for name in evidence.floats if says(name, "start_logit", "end_logit")]
         self.outputs = tuple(spans or [evidence.pick("class", range(6), *CLASS_WORDS)])
-        first, self._columns = self.outputs[0], joined_classes(evidence, self.outputs[0]) or slice(None)
-        self._probabilities = {
-            key: all(is_probability(x, class_axis(x)) for x in evidence.all_of(key)) for key in self.outputs
-        }
-        if self._columns != slice(None):
-            self._probabilities[first] = True
-            self.unread = {first: np.delete(np.arange(evidence.floats[first].shape[1]), self._columns)}
-        elif evidence.spec(first).last_op == "Concat" and not self._probabilities[first]:
+        first = self.outputs[0]
+        columns = joined_classes(evidence, first) or slice(None)
+        self.grids = [ClassGrid(name, evidence, columns) for name in self.outputs]
+        if columns != slice(None):
+            self.unread = {first: np.delete(np.arange(evidence.floats[first].shape[1]), columns)}
+        elif evidence.spec(first).last_op == "Concat" and not self.grids[0].probabilities:
             self.unread = {first: None}  # which of the joined heads holds the classes is not known
         self.studies = evidence.floats[first].ndim < 3  # tokens and pixels are close calls enough
         self._best_two: dict[int, Floats] = {}  # by each sample's place in the data
@@ -102,27 +135,20 @@ class ClassMetric(Metric):
     def margins(self) -> Mapping[int, float]:
         return {at: float(np.ptp(best, axis=-1).min()) for at, best in self._best_two.items()}
 
-    def _places(self, batch: Batch, grid: tuple[int, ...]) -> Array:
-        """Which of the decisions, laid out in `grid`, count."""
-        count, mask = math.prod(grid), real_positions(batch, grid)
-        if mask is not None and len(grid) == 2:
-            return np.flatnonzero(mask)
-        if len(grid) > 2 and count > _MOST_PIXELS * batch.size:
-            return np.sort(np.random.default_rng(0).integers(0, count, _MOST_PIXELS * batch.size))
-        return np.arange(count)
-
-    def _rows(self, batch: Batch, outputs: Tensors, name: str) -> tuple[Floats, Array, int]:
-        scores = outputs[name]
-        if scores.ndim < 2:
-            scores = scores.reshape(batch.size if scores.size % batch.size == 0 else 1, -1)
-        scores = np.moveaxis(scores, class_axis(scores), -1)[..., self._columns]
+    def _rows(self, batch: Batch, outputs: Tensors, grid: Grid) -> tuple[Floats, Array, int]:
+        """The log probabilities of the decisions that count, their flat places, and the number of all."""
+        scores = grid.scores(batch, outputs)
         if len(self.outputs) > 1 and batch.mask is not None and scores.shape == batch.mask.shape:
-            scores = np.where(batch.mask, scores, 0 if self._probabilities[name] else -np.inf)  # answer spans
-        places, flat = self._places(batch, scores.shape[:-1]), scores.reshape(-1, scores.shape[-1])
-        return log_probabilities(flat[places], self._probabilities[name]), places, len(flat)
+            scores = np.where(batch.mask, scores, 0 if grid.probabilities else -np.inf)  # answer spans
+        count = math.prod(scores.shape[:-1])
+        if grid.is_map and count > _MOST_PIXELS * batch.size:
+            places = np.sort(np.random.default_rng(0).integers(0, count, _MOST_PIXELS * batch.size))
+        else:
+            places = grid.real(batch, scores.shape[:-1])
+        return log_probabilities(grid.rows(scores, places), grid.probabilities), places, count
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[Floats]:
-        return [self._rows(batch, outputs, name)[0] for name in self.outputs]
+        return [self._rows(batch, outputs, grid)[0] for grid in self.grids]
 
     def distance(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> float:
         """At a raised temperature, so that all samples and many classes count, and not a few close calls."""
@@ -132,8 +158,8 @@ class ClassMetric(Metric):
 
     def observe(self, batch: Batch, digest: list[Floats], outputs: Tensors) -> list[Decisions]:
         observed = []
-        for name, wanted in zip(self.outputs, digest, strict=True):
-            found, places, decisions = self._rows(batch, outputs, name)
+        for grid, wanted in zip(self.grids, digest, strict=True):
+            found, places, decisions = self._rows(batch, outputs, grid)
             chosen, classes = checked(found).argmax(-1), wanted.shape[-1]
             rivals = np.argsort(-wanted, axis=-1, kind="stable")[:, :_RIVALS]
             rivals[:, -1] = np.where((rivals == chosen[:, None]).any(-1), rivals[:, -1], chosen)

@@ -14,6 +14,8 @@ from bitwright.metrics.classes import class_axis, is_probability, joined_classes
 from bitwright.metrics.entities import names_entities
 from bitwright.metrics.evidence import CLASS_WORDS, EMBEDDING_WORDS, Evidence, says
 from bitwright.metrics.generation import generates
+from bitwright.metrics.lists import list_axis
+from bitwright.metrics.residual import find_copies
 from bitwright.records import Array
 
 _WIDER_THAN_HIDDEN, _SHORTEST_CLIP, _IMAGENET, _FEW_POSITIVES = 8192, 2048, (1000, 1001), 4
@@ -26,11 +28,11 @@ class Guess(NamedTuple):
     why: str
 
 
-def _is_distribution(array: Array) -> bool:
-    if array.ndim < 2 or array.shape[class_axis(array)] < 2 or not array.size:
+def _is_distribution(array: Array, axis: int = -1) -> bool:
+    if array.ndim < 2 or array.shape[axis] < 2 or not array.size:
         return False
-    logs = np.allclose(logsumexp(array.astype(np.float64), axis=class_axis(array)), 0, atol=1e-2)
-    return bool(logs) or is_probability(array, class_axis(array))
+    logs = np.allclose(logsumexp(array.astype(np.float64), axis=axis), 0, atol=1e-2)
+    return bool(logs) or is_probability(array, axis)
 
 
 def _values(evidence: Evidence, name: str) -> Array:
@@ -191,13 +193,14 @@ def _independent(evidence: Evidence, name: str) -> Guess | None:
 
 def _classes(evidence: Evidence, name: str) -> Guess | None:
     array, label = evidence.floats[name], evidence.batches[0].label
-    if all(map(_is_distribution, evidence.all_of(name))) and not says(name, "attention"):
+    axis = class_axis(array, evidence)
+    if all(_is_distribution(each, axis) for each in evidence.all_of(name)) and not says(name, "attention"):
         return Guess("class", f"{name!r} holds probabilities that sum to one.")
     if joined_classes(evidence, name):
         return Guess("class", f"Some columns of {name!r} hold probabilities that sum to one.")
     if is_probability(_values(evidence, name)):
         return _independent(evidence, name)
-    if (width := array.shape[class_axis(array)] if array.ndim > 1 else 0) < 2:
+    if (width := array.shape[axis] if array.ndim > 1 else 0) < 2:
         return None
     if says(name, *CLASS_WORDS) and not says(name, "mask", "box", *EMBEDDING_WORDS):
         return Guess("class", f"{name!r} scores {width:,} classes.")
@@ -213,6 +216,8 @@ def _classes(evidence: Evidence, name: str) -> Guess | None:
 
 
 def guess_output(evidence: Evidence, name: str) -> Guess | None:
+    if list_axis(name, evidence) is not None:  # only the error metric matches its entries
+        return None
     if _is_lone(evidence, name):
         return _lone(evidence, name)
     rules = _declared, _sound, _frames, _vectors, _classes
@@ -220,6 +225,17 @@ def guess_output(evidence: Evidence, name: str) -> Guess | None:
 
 
 def guess(evidence: Evidence) -> Guess:
+    """The readings of the model's task, with the residual's where an output is close to an input."""
+    task = _task(evidence)
+    for copy in find_copies(evidence):
+        own = guess_output(evidence, copy.output)
+        if own is None or not {"error", "audio"}.isdisjoint(own.readings.split(",")):
+            why = f"{copy.output!r} is close to the input {copy.input!r}, so their difference may be read."
+            return Guess(f"{task.readings},residual", f"{task.why} {why}")
+    return task
+
+
+def _task(evidence: Evidence) -> Guess:
     """Of several outputs, the task's own is the one furthest from the model's inner workings."""
     for name in ("sentence_embedding", PAIR_SCORE):  # any logits beside it only feed it
         if name in evidence.floats and (found := guess_output(evidence, name)):

@@ -9,9 +9,10 @@ from scipy.special import expit, log_expit, logit, ndtr
 
 from bitwright.errors import InputError
 from bitwright.metrics.base import Floats, Metric, bounded, by_sample, checked, ratio, real_positions
-from bitwright.metrics.classes import TEMPERATURE, is_probability
+from bitwright.metrics.classes import TEMPERATURE, class_axis, is_probability
 from bitwright.metrics.close_calls import jitter_for, temperature
 from bitwright.metrics.evidence import CLASS_WORDS, Evidence
+from bitwright.metrics.grids import Grid
 from bitwright.records import Array, Batch, Score, Tensors
 
 _MOST_DECISIONS = 1 << 15  # of one sample. By hand: it bounds the tally
@@ -30,6 +31,36 @@ def f1(truth: Array, found: Array) -> float:
     return float(2 * (truth & found).sum() / max(truth.sum() + found.sum(), 1))
 
 
+def _real_places(batch: Batch, shape: tuple[int, ...]) -> Array:
+    count = math.prod(shape)
+    mask = real_positions(batch, shape) if len(shape) > 2 and count else None
+    return np.arange(count) if mask is None else np.flatnonzero(np.repeat(mask, count // mask.size))
+
+
+class LabelGrid(Grid):
+    """A yes to label `n` is class `n + 1`."""
+
+    independent = True
+
+    def __init__(self, output: str, evidence: Evidence) -> None:
+        examples = evidence.all_of(output)
+        self.output = output
+        self.probabilities = all(is_probability(x.reshape(-1)) for x in examples)
+        self.is_map = examples[0].ndim > 3
+        self._axis = class_axis(examples[0], evidence)
+
+    def scores(self, batch: Batch, outputs: Tensors) -> Array:
+        scores = outputs[self.output]
+        scores = scores.reshape(-1, 1) if scores.ndim < 2 else np.moveaxis(scores, self._axis, -1)
+        return scores[..., None]
+
+    def real(self, batch: Batch, shape: tuple[int, ...]) -> Array:
+        return _real_places(batch, shape)
+
+    def classes(self, chosen: Array, places: Array, shape: tuple[int, ...]) -> Array:
+        return np.asarray(chosen * (1 + places % shape[-1]))
+
+
 class MultilabelMetric(Metric):
     name = "multilabel"
     description = "the F1 score lost over all labels, with the float model's as the truth"
@@ -37,15 +68,16 @@ class MultilabelMetric(Metric):
 
     def __init__(self, evidence: Evidence) -> None:
         self.outputs = (name := evidence.pick("multilabel", range(1, 6), *CLASS_WORDS),)
-        self._probabilities = all(is_probability(x.reshape(-1)) for x in evidence.all_of(name))
+        self.grid = LabelGrid(name, evidence)
+        self._probabilities = self.grid.probabilities
         if evidence.spec(name).last_op == "Concat" and not self._probabilities:
             self.unread = {name: None}
 
     def _places(self, batch: Batch, shape: tuple[int, ...]) -> Array:
-        count, mask = math.prod(shape), real_positions(batch, shape) if len(shape) > 2 else None
-        places = np.arange(count) if mask is None else np.flatnonzero(np.repeat(mask, count // mask.size))
+        places = _real_places(batch, shape)
         if len(places) > (most := _MOST_DECISIONS * batch.size):
-            places = places[np.sort(np.random.default_rng(batch.ids).integers(0, len(places), most))]
+            rng = np.random.default_rng(np.abs(batch.ids))
+            places = places[np.sort(rng.integers(0, len(places), most))]
         return places
 
     def digest(self, batch: Batch, outputs: Tensors) -> Floats:

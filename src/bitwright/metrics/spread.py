@@ -75,3 +75,17 @@ class Spread:
         error, mean, square = (side[kept].sum(0) / rows for side in sums[:3])
         few = rows < _LEAST_ROWS and self.variance.any()
         return float(np.sqrt(np.mean(error / self.floored(self.variance if few else square - mean**2))))
+
+
+class Magnitude(Spread):
+    """Error relative to the values' size, for those whose zero means something: counts and sparse weights."""
+
+    @classmethod
+    def of(cls, table: Array) -> Self:
+        """From [rows, 1]."""
+        power = float(np.square(table, dtype=np.float64).sum()) / max(table.size, 1)
+        return cls(np.zeros(1), np.array([power or 1.0]), np.zeros(1, bool), np.zeros(1, bool))
+
+    def error(self, sums: Sums, kept: NDArray[np.bool_]) -> float:
+        power = float(sums.square[kept].sum()) or float(self.variance[0])
+        return float(np.sqrt(sums.error[kept].sum() / power))

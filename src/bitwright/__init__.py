@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bitwright.errors import OutputError as OutputError
     from bitwright.jobs.calibrate import calibrate as calibrate
     from bitwright.jobs.compare import compare as compare
+    from bitwright.jobs.export import export as export
     from bitwright.jobs.inspect import inspect as inspect
     from bitwright.jobs.quantize import analyze as analyze
     from bitwright.jobs.quantize import quantize as quantize
@@ -50,6 +51,7 @@ _EXPORTS = {
     "errors": "BitwrightError BitwrightWarning BudgetError InputError OutputError",
     "jobs.calibrate": "calibrate",
     "jobs.compare": "compare",
+    "jobs.export": "export",
     "jobs.inspect": "inspect",
     "jobs.quantize": "analyze quantize",
     "jobs.result": "Result",

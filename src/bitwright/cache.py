@@ -93,6 +93,11 @@ def code_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
+def entry_path(folder: PathLike, key: str) -> Path:
+    """Where a cache in `folder` keeps the result with this key."""
+    return Path(folder, f"{key}.entry")
+
+
 @dataclass(frozen=True)
 class Cache:
     """Without a folder, it keeps nothing."""
@@ -113,7 +118,8 @@ class Cache:
         """The result from an earlier run, or else computed and kept. All `ranks` compute it, or none."""
         if self.folder is None:
             return compute()
-        path = self.folder / f"{(key := digest(self.key, facts))}.entry"
+        key = digest(self.key, facts)
+        path = entry_path(self.folder, key)
         found = self._read(path, key)
         if all(ranks.allgather(found is not None)) and found:
             for message in found["fallbacks"]:

@@ -63,14 +63,26 @@ def check_apart(outputs: Iterable[PathLike], inputs: Iterable[PathLike] = ()) ->
             raise InputError(f"The output {path} is the input {source}. Choose another output name.")
 
 
-def check_writable(path: PathLike, inputs: Iterable[PathLike] = (), needs_bytes: int = 0) -> None:
-    """Fail now, before any long work, if `path` cannot be written or is one of `inputs`."""
-    path, target = Path(path), _destination(Path(path))
-    check_apart([path], inputs)
+def check_outside(outputs: Iterable[PathLike], used: Iterable[PathLike]) -> None:
+    """Fail if a path that the job uses lies below an output, and so would be replaced with it."""
+    places = {Path(os.path.realpath(output)): output for output in outputs}
+    for path in used:
+        for parent in Path(os.path.realpath(path)).parents:
+            if parent in places:
+                raise InputError(
+                    f"The job uses {path}, which lies inside the output {places[parent]}. The output is "
+                    "replaced whole, so keep --cache and every input outside it."
+                )
+
+
+def check_parent(path: PathLike, needs_bytes: int = 0) -> None:
+    """Fail now if the folder that is to hold `path` is missing, read-only or too full."""
+    path = Path(path)
+    target = Path(os.path.realpath(path))
     try:
         if not target.parent.is_dir():
             raise OutputError(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
-        probe = _sibling(target)
+        probe = _sibling(target.parent / "probe")
         probe.touch(exist_ok=False)
         probe.unlink()
         free = shutil.disk_usage(target.parent).free
@@ -83,6 +95,21 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike] = (), needs_bytes:
             f"Cannot write {path}: it needs about {needs_bytes:,} bytes and the disk has {free:,} free. "
             "Free some space or choose another place."
         )
+
+
+def check_writable(path: PathLike, inputs: Iterable[PathLike] = (), needs_bytes: int = 0) -> None:
+    """Fail now, before any long work, if `path` cannot be written or is one of `inputs`."""
+    _destination(Path(path))
+    check_apart([path], inputs)
+    check_parent(path, needs_bytes)
+
+
+def check_can_be_folder(path: PathLike) -> None:
+    """Fail now if `make_folder` would, because a file stands in the way. Nothing is made."""
+    for place in (Path(path), *Path(path).parents):
+        found = _status(place)
+        if found is not None and not stat.S_ISDIR(found.st_mode):
+            raise InputError(f"{path} cannot be a folder, since {place} is a file. Name another.")
 
 
 def make_folder(path: PathLike) -> Path:

@@ -1,4 +1,7 @@
-"""Exports, against the PyTorch models themselves. These need the torch extra."""
+"""Exports, against the PyTorch models themselves. These need the torch extra.
+
+Those marked `torch` also run in `make test`.
+"""
 
 import json
 import logging
@@ -20,7 +23,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:There are on
 TEXTS = sentences(12)
 
 
-@pytest.mark.parametrize("form", ["loader", "generator"])
+@pytest.mark.parametrize("form", ["loader", pytest.param("generator", marks=pytest.mark.torch)])
 def test_a_module_is_exported_from_its_data_and_left_as_it_was(form, torch):
     nn = torch.nn
     model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 3))
@@ -33,6 +36,7 @@ def test_a_module_is_exported_from_its_data_and_left_as_it_was(form, torch):
     np.testing.assert_allclose(found, model.eval()(x.float()).detach(), atol=1e-5)
 
 
+@pytest.mark.torch
 def test_an_export_is_quiet_and_silences_nobody_else(torch, capfd, caplog):
     streams, level = (sys.stdout, sys.stderr), logging.getLogger("torch").level
 
@@ -48,6 +52,7 @@ def test_an_export_is_quiet_and_silences_nobody_else(torch, capfd, caplog):
     assert (capfd.readouterr(), logging.getLogger("torch").level) == (("", ""), level)
 
 
+@pytest.mark.torch
 def test_a_decoder_generates_from_its_cache(torch, transformers, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = transformers.LlamaForCausalLM(
@@ -88,6 +93,7 @@ def alone(torch, model, name):
     return [model.eval()(torch.tensor([[2, *ids_of(text), 3]]))[name][0] for text in TEXTS]
 
 
+@pytest.mark.torch
 def test_weights_that_would_be_random_are_refused(transformers, tmp_path):
     transformers.BertModel(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path)
     for changes, named in (
@@ -101,6 +107,7 @@ def test_weights_that_would_be_random_are_refused(transformers, tmp_path):
             pass
 
 
+@pytest.mark.torch
 def test_a_head_is_not_dropped_for_want_of_its_name(transformers, tmp_path):
     transformers.BertForTokenClassification(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path)
     edit(tmp_path / "config.json", architectures=None)

@@ -15,7 +15,7 @@ from huggingface_hub import ModelCard
 from models.tiny import edit, put
 from onnx import TensorProto, helper
 
-from bitwright import InputError, OutputError
+from bitwright import BitwrightWarning, InputError, OutputError
 from bitwright.data.tokenizer import Tokenizer
 from bitwright.models.folder import fill_reading, find_graph
 from bitwright.models.output_folder import check_folder, write_folder
@@ -127,6 +127,7 @@ def test_which_graph_is_taken():
         (["onnx/encoder_model.onnx", "onnx/decoder_model.onnx"], "decoder with a cache"),
         (["config.json", "pytorch_model.bin"], "pickle"),
         (["README.md"], "neither"),
+        (["en/low/voice.onnx"], "as in m/en/low/voice.onnx"),
     ):
         with pytest.raises(InputError, match=message):
             find_graph("m", files)
@@ -221,11 +222,110 @@ def test_a_users_own_files_are_never_replaced(folder, source, tmp_path):
         check_folder(source, tmp_path / "no/such")
 
 
-def test_the_manifest_of_version_one_opens_and_a_newer_is_refused(source, tmp_path):
-    put(tmp_path / "out/config.json", {})
-    shutil.copyfile(Path(__file__).parent / "fixtures/manifest_v1.json", tmp_path / "out/.bitwright.json")
+def test_only_what_a_loader_reads_is_copied(folder, source, tmp_path):
+    wanted = ["target_vocab.json", "source.spm", "generation_config.json", "LICENSE.txt", "LICENSE-APACHE"]
+    private = ["deploy_config.json", "config.prod.json", "churn.model", "mail.jinja", "README_internal.md"]
+    for name in (*wanted, *private):
+        put(folder / name, {})
     write_folder(source, tmp_path / "out", Path.touch)
-    assert (tmp_path / "out/onnx/model.onnx").exists()
-    put(tmp_path / "out/.bitwright.json", {"version": 2})
-    with pytest.raises(InputError, match="newer"):
-        check_folder(source, tmp_path / "out")
+    assert set(contents(tmp_path / "out")).intersection(wanted + private) == set(wanted)
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "1_Pooling/config.json", "onnx/model.onnx"])
+def test_a_file_that_the_user_changed_is_not_replaced(name, folder, source, tmp_path):
+    (folder / "README.md").write_text("The float model.")
+    out = tmp_path / "out"
+    write_folder(source, out, Path.touch)
+    (out / name).write_text("mine")
+    before = contents(out)
+    with pytest.raises(InputError, match=f"{name} was changed"):
+        write_folder(source, out, Path.touch)
+    assert contents(out) == before
+    (out / name).unlink()
+    (out / "onnx/model_quantized.onnx").unlink()  # a hard link, which changes with the model
+    write_folder(source, out, Path.touch)
+
+
+def test_nor_one_that_changes_while_the_result_is_written(source, tmp_path):
+    config = tmp_path / "out/config.json"
+    write_folder(source, tmp_path / "out", Path.touch)
+    with pytest.raises(InputError, match="was changed"):
+        write_folder(source, tmp_path / "out", lambda path: (path.touch(), config.write_text("mine")))
+    assert config.read_text() == "mine"
+
+
+def test_a_missing_parent_is_reported_under_the_name_that_was_given(source, tmp_path):
+    with pytest.raises(OutputError, match=r"Cannot write \S*no/such: there is no folder"):
+        check_folder(source, tmp_path / "no/such")
+
+
+def earlier_result(out, version):
+    put(out / "config.json", {})
+    shutil.copyfile(Path(__file__).parent / f"fixtures/manifest_v{version}.json", out / ".bitwright.json")
+    return out
+
+
+def test_a_folder_of_version_one_keeps_what_differs(folder, source, tmp_path):
+    out = earlier_result(tmp_path / "out", 1)
+    names = ["config.json", "README.md", "vocab.txt", "deploy_config.json", "onnx/model.onnx.plan.json"]
+    edit(out / ".bitwright.json", files=names)
+    (out / "README.md").write_text("mine")
+    put(out / "onnx/model.onnx.plan.json", {"layers": {"up": "float"}})
+    put(folder / "deploy_config.json", "private")
+    for name in ("vocab.txt", "deploy_config.json"):
+        shutil.copyfile(folder / name, out / name)
+    wanted = {
+        f"{name}.bak": (out / name).read_bytes()
+        for name in ("config.json", "README.md", "onnx/model.onnx.plan.json")
+    }
+    with pytest.warns(BitwrightWarning, match="README.md.bak"):
+        write_folder(source, out, Path.touch)
+    write_folder(source, out, Path.touch)
+    assert {name: raw for name, raw in contents(out).items() if name.endswith(".bak")} == wanted
+
+
+@pytest.mark.filterwarnings("ignore:.*earlier release")
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_manifest_of_each_version_opens_and_a_newer_is_refused(version, source, tmp_path):
+    out = earlier_result(tmp_path / "out", version)
+    write_folder(source, out, Path.touch)
+    assert (out / "onnx/model.onnx").exists()
+    for stored, message in (({"version": 3}, "newer"), ({"version": 2, "files": []}, "damaged")):
+        put(out / ".bitwright.json", stored)
+        with pytest.raises(InputError, match=message):
+            check_folder(source, out)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"auto_map": {"AutoModelForSequenceClassification": "mine.BertForSequenceClassification"}},
+        {"auto_map": {"AutoConfig": "other/repository--mine.BertConfig"}},
+        {"text_config": {"auto_map": {"AutoModel": "mine.BertModel"}}},
+    ],
+)
+def test_own_code_is_refused_though_transformers_has_a_class_of_its_name(config, folder):
+    edit(folder / "config.json", model_type="bert", architectures=["BertForSequenceClassification"], **config)
+    with resolve_model(folder, None, Reading()):  # its ONNX file needs no code
+        pass
+    shutil.rmtree(folder / "onnx")
+    with pytest.raises(InputError, match="its own code"), resolve_model(folder, None, Reading()):
+        pass
+
+
+def test_bad_data_is_found_before_the_weights_are_touched(folder, tmp_path):
+    shutil.rmtree(folder / "onnx")
+    (tmp_path / "texts.csv").write_text("text,label\nw1 w2 w3,0\nw4 w5 w6,1\n")
+    for data, reading, message in (
+        ("absent.csv", Reading(), "no file or folder"),
+        ("texts.csv", Reading(text_column="review"), "review"),
+        ("texts.csv", Reading(label_column="stars"), "stars"),
+        ("texts.csv", Reading(tokenizer=tmp_path / "absent"), "no tokenizer"),
+    ):
+        with pytest.raises(InputError, match=message), resolve_model(folder, tmp_path / data, reading):
+            pass
+
+
+def test_a_processor_may_call_its_feature_extractor_an_audio_processor(tmp_path):
+    put(tmp_path / "processor_config.json", {"audio_processor": {"sampling_rate": 8000}})
+    assert fill_reading(Reading(), tmp_path).audio_processor == {"sampling_rate": 8000}

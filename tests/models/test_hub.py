@@ -1,16 +1,20 @@
 """Models in the hub's cache, and which of a repository's files are fetched."""
 
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+from data.samples import bert_folder
 from models.tiny import put
 from onnx import numpy_helper, parser
 
 from bitwright import InputError
 from bitwright.graph.external import data_files
+from bitwright.hub import hub_file
+from bitwright.jobs.result import check_output
 from bitwright.models import sources
 from bitwright.records import Reading
 
@@ -50,13 +54,25 @@ def test_external_data_in_the_store_that_a_caches_repositories_share(tmp_path):
         data_files(model, graph)
 
 
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    """A folder that stands in for the hub. Returns it, and a function that lists what a fetch brings."""
-    remote, snapshot = tmp_path / "remote", tmp_path / COMMIT
+def listed(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
-    def listed(folder):
-        return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """Where owner/name lies in an empty cache."""
+    home = tmp_path / "hub/models--owner--name"
+    (home / "refs").mkdir(parents=True)
+    (home / "refs/main").write_text(COMMIT)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(home.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return home / "snapshots" / COMMIT
+
+
+@pytest.fixture
+def repository(snapshot, tmp_path, monkeypatch):
+    """A folder that stands in for the hub. Returns it, and a function that lists what a fetch brings."""
+    remote = tmp_path / "remote"
 
     def download(repo, name, revision):
         (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +81,12 @@ def repository(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: listed(remote))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(sources.export, "require_torch", lambda name: None)
-    return remote, lambda: listed(sources._fetch("owner/name"))
+    return remote, lambda: listed(sources._fetch("owner/name", None, Reading()))
+
+
+def resolved(name, data=None, **options):
+    with sources.resolve_model(name, data, Reading(**options)) as source:
+        return source
 
 
 def test_a_graphs_data_is_fetched_whatever_its_name_and_no_other_graph(repository):
@@ -79,7 +100,8 @@ def test_a_graphs_data_is_fetched_whatever_its_name_and_no_other_graph(repositor
 def test_the_indexed_shards_and_the_modules_are_fetched_and_no_quantized_graph(repository):
     remote, fetched = repository
     shards = [f"model.safetensors-0000{number}-of-00002.safetensors" for number in (1, 2)]
-    wanted = ["2_Dense/config.json", "2_Dense/model.safetensors", "config.json", *shards]
+    wanted = ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors", "config.json"]
+    wanted += shards
     for name in (
         *wanted,
         "model_fp16.safetensors",
@@ -88,7 +110,8 @@ def test_the_indexed_shards_and_the_modules_are_fetched_and_no_quantized_graph(r
         "3_Old/config.json",
     ):
         put(remote / name, {})
-    put(remote / "modules.json", [{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}])
+    modules = [{"path": x, "type": f"sentence_transformers.models.{x[2:]}"} for x in ("1_Pooling", "2_Dense")]
+    put(remote / "modules.json", modules)
     put(remote / "model.safetensors.index.json", {"weight_map": dict(enumerate(shards))})
     assert fetched() == [*wanted, "model.safetensors.index.json", "modules.json"]
     put(remote / "model.safetensors.index.json", {"weight_map": {"w": "../elsewhere.safetensors"}})
@@ -96,19 +119,66 @@ def test_the_indexed_shards_and_the_modules_are_fetched_and_no_quantized_graph(r
         fetched()
 
 
-def test_a_model_opens_offline_though_the_cache_has_only_some_of_its_files(tmp_path, monkeypatch):
-    home = tmp_path / "models--owner--name"
-    save_external(home / "snapshots" / COMMIT / "model.onnx", "model.onnx_data")
-    (home / "refs").mkdir()
-    (home / "refs/main").write_text(COMMIT)
-    files = {name: {"size": 1, "blob_id": "b" * 40} for name in ("model.onnx", "pytorch_model.bin")}
-    put(home / "trees" / f"{COMMIT}.json", {"format_version": 1, "files": files})
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with sources.resolve_model("owner/name", None, Reading()) as source:
-        assert source.onnx == home / "snapshots" / COMMIT / "model.onnx"
-    with (
-        pytest.raises(InputError, match="did not give it"),
-        sources.resolve_model("owner/other", None, Reading()),
-    ):
-        pass
+def test_offline_the_clients_own_list_says_whether_the_cache_is_whole(snapshot):
+    save_external(snapshot / "model.onnx", "model.onnx_data")
+    with pytest.raises(InputError, match=f"may hold only some.*{COMMIT}"):
+        resolved("owner/name")
+    assert resolved(snapshot).onnx == snapshot / "model.onnx"
+    names = ("model.onnx", "model.onnx_data", "pytorch_model.bin")
+    files = {name: {"size": 1, "blob_id": "b" * 40} for name in names}
+    put(snapshot.parents[1] / "trees" / f"{COMMIT}.json", {"format_version": 1, "files": files})
+    assert resolved("owner/name").onnx == snapshot / "model.onnx"
+    with pytest.raises(InputError, match="did not give it"):
+        resolved("owner/other")
+
+
+def test_offline_what_was_fetched_opens_unless_a_file_is_gone(repository, snapshot, monkeypatch):
+    remote, fetched = repository
+    save_external(remote / "model.onnx", "model.onnx_data")
+    put(remote / "config_sentence_transformers.json", {"prompts": {"q": "w1 "}, "default_prompt_name": "q"})
+    put(remote / "pytorch_model.bin", {})
+    fetched()
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", huggingface_hub.HfApi().list_repo_files)
+    assert resolved("owner/name").reading.prompt == "w1 "
+    (snapshot / "config_sentence_transformers.json").unlink()
+    with pytest.raises(InputError, match=r"lacks config_sentence_transformers\.json"):
+        resolved("owner/name")
+
+
+def test_one_file_of_a_repository_comes_with_its_data_and_its_own_configs(repository, snapshot, tmp_path):
+    remote, _ = repository
+    for language in ("de", "en"):
+        save_external(remote / f"voices/{language}/onnx/low.onnx", "low.bin")
+        put(remote / f"voices/{language}/config.json", {"model_type": language})
+    with pytest.raises(InputError, match=r"as in owner/name/voices/de/onnx/low\.onnx"):
+        resolved("owner/name")
+    with pytest.raises(InputError, match=r"nearest ONNX files are: 'voices/en/onnx/low\.onnx'"):
+        resolved("owner/name/voices/en/low.onnx")
+    for name in ("name/{}", "name/{}@v1", "name@v1/{}"):
+        source = resolved("owner/" + name.format("voices/en/onnx/low.onnx"))
+        assert source.reading.model_config == {"model_type": "en"}
+    assert listed(snapshot) == [
+        f"voices/en/{name}" for name in ("config.json", "onnx/low.bin", "onnx/low.onnx")
+    ]
+    assert source.usual_output == Path("low.quantized.onnx")
+    with pytest.raises(InputError, match="hub's cache"):
+        check_output(source, source.onnx.with_name("small.onnx"), (), 0)
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    assert hub_file("models/new/typo.onnx") is None
+
+
+def test_bad_input_is_found_before_the_weights_are_fetched(repository, snapshot, tmp_path):
+    remote, _ = repository
+    put(bert_folder(remote) / "config.json", {})
+    put(remote / "model.safetensors", {})
+    (tmp_path / "texts.csv").write_text("text,label\nw1 w2 w3,0\nw4 w5 w6,1\n")
+    with pytest.raises(InputError, match="review"):
+        resolved("owner/name", tmp_path / "texts.csv", text_column="review")
+    put(remote / "config.json", {"auto_map": {"AutoModel": "mine.BertModel"}})
+    with pytest.raises(InputError, match="its own code"):
+        resolved("owner/name")
+    assert "model.safetensors" not in listed(snapshot)

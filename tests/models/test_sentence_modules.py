@@ -123,6 +123,15 @@ def test_what_cannot_be_reproduced_is_refused_by_name(damage, named, tmp_path):
         outputs(folder, TEXTS)
 
 
+def test_a_lone_graph_is_not_measured_without_a_module_that_follows_it(tmp_path):
+    folder = dense_folder(tmp_path / "m")
+    (whole,) = bitwright.export(folder, tmp_path / "whole.onnx")
+    list_modules(folder, "Pooling", "WeightedLayerPooling")
+    with pytest.raises(InputError, match="WeightedLayerPooling"):
+        outputs(folder / "model.onnx", TEXTS)
+    np.testing.assert_allclose(embeddings(whole.rename(folder / "whole.onnx"), TEXTS), twin(), atol=1e-5)
+
+
 @pytest.fixture
 def library(transformers):
     return pytest.importorskip("sentence_transformers")
@@ -143,7 +152,7 @@ def encoder(tmp_path_factory):
         return str(folder), source.onnx.read_bytes()
 
 
-@heavy
+@pytest.mark.torch
 @pytest.mark.parametrize("with_prompt", [True, False])
 @pytest.mark.parametrize(
     ("mode", "activation"),
@@ -184,6 +193,14 @@ def test_a_loaded_model_whose_transformer_is_half_of_a_t5(library, transformers,
     first = kinds.Transformer(saved(transformers.T5ForConditionalGeneration(config), tmp_path))
     model = library.SentenceTransformer(modules=[first, kinds.Pooling(16), kinds.Dense(16, 8)])
     np.testing.assert_allclose(embeddings(model, TEXTS), model.encode(TEXTS), atol=1e-4)
+
+
+@pytest.mark.torch
+def test_a_loaded_model_is_not_exported_as_the_class_that_it_extends(encoder, library, transformers):
+    model = library.SentenceTransformer(encoder[0])
+    model[0].auto_model.__class__ = type("BertModel", (transformers.BertModel,), {"__module__": "mine"})
+    with pytest.raises(InputError, match="not one of transformers' classes"):
+        outputs(model, TEXTS)
 
 
 @heavy

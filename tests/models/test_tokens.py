@@ -1,18 +1,20 @@
 """The tokens that a model is measured on, against transformers' tokenizers and models."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from data.samples import ENCODER, VOCABULARY, bert_folder, ids_of, in_order, read, sentences, spec, takes
-from models.tiny import TEXT, edit, put
+from models.tiny import TEXT, edit, m2m_tokenizer, marian_tokenizer, put
 
-from bitwright import BitwrightWarning, InputError, events
+from bitwright import InputError, events
 from bitwright.data.tokenizer import Tokenizer
 from bitwright.data.tokenizer_files import describe, length_limit, position_limit
+from bitwright.models.folder import companions
 
 pytestmark = pytest.mark.filterwarnings("ignore:The longest text")
-heavy = pytest.mark.heavy
 
 TEXTS = sentences(40)
 ODD = ["W1 Café, w2w3 [MASK] <new> 中文 w4.", "w1  W2\tcafe <s> w5"]
@@ -20,8 +22,7 @@ ODD = ["W1 Café, w2w3 [MASK] <new> 中文 w4.", "w1  W2\tcafe <s> w5"]
 
 @pytest.fixture
 def light(monkeypatch):
-    for module in ("tokenizer", "tokenizer_files"):
-        monkeypatch.setattr(f"bitwright.data.{module}.installed", lambda name: False)
+    monkeypatch.setattr("bitwright.data.tokenizer_files.installed", lambda name: False)
 
 
 def padding(folder, signature=ENCODER):
@@ -92,14 +93,57 @@ def test_a_vocabulary_that_is_not_plain_berts_is_refused_by_name(named, light, t
         Tokenizer(bert_folder(tmp_path, **BEYOND[named]))
 
 
-def test_a_config_that_contradicts_its_tokenizer_is_warned_of(light, tmp_path):
+def test_a_config_that_contradicts_its_tokenizer_is_refused_without_transformers(light, tmp_path):
     put(tmp_path / "tokenizer.json", describe(bert_folder(tmp_path)))
     edit(tmp_path / "tokenizer_config.json", add_eos_token=True, eos_token="[MASK]")
-    with pytest.warns(BitwrightWarning, match="add_eos_token"):
+    with pytest.raises(InputError, match=r"add_eos_token.*bitwright\[torch\]"):
         Tokenizer(tmp_path)
 
 
-@heavy
+@pytest.mark.parametrize(
+    ("file", "config", "named"),
+    [
+        (
+            "sentence_bert_config.json",
+            {"processing_kwargs": {"text": {"max_length": 3}}},
+            "processing_kwargs",
+        ),
+        ("sentence_roberta_config.json", {"tokenizer_args": {"do_lower_case": False}}, "tokenizer_args"),
+        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["mine.BertTokenizer", None]}}, "own code"),
+    ],
+)
+def test_a_way_of_tokenizing_that_is_not_followed_is_refused(file, config, named, tmp_path):
+    put(bert_folder(tmp_path) / file, config)
+    with pytest.raises(InputError, match=named):
+        Tokenizer(tmp_path)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("make", [marian_tokenizer, m2m_tokenizer])
+def test_a_tokenizer_that_is_written_in_python(make, transformers, tmp_path):
+    make(transformers, tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for source in (tmp_path, theirs):
+        ours = Tokenizer(source)
+        assert ours.pad == theirs.pad_token_id
+        for text in (*TEXTS[:4], *ODD):
+            ids = theirs(text)["input_ids"]
+            assert ours.encode(text)[0] == ids
+            assert ours.encode(text, 5)[0] == theirs(text, truncation=True, max_length=5)["input_ids"]
+            assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.torch
+def test_every_file_that_a_tokenizer_of_transformers_reads_is_kept(transformers):
+    names = set()
+    for module in Path(transformers.__file__).parent.glob("models/*/tokenization_*.py"):
+        for table in re.findall(r"^VOCAB_FILES_NAMES = (\{.*?\})", module.read_text("utf-8"), re.M | re.S):
+            names.update(re.findall(r':\s*"(.+?)"', table))
+    assert "target_vocab.json" in names
+    assert set(companions(sorted(names))) == names
+
+
+@pytest.mark.torch
 @pytest.mark.parametrize(
     "config",
     [
@@ -125,7 +169,7 @@ def test_a_vocabulary_gives_transformers_tokens_and_so_does_the_shipped_file(con
         assert Tokenizer(tmp_path).encode(text)[0] == theirs(*parts)["input_ids"]
 
 
-@heavy
+@pytest.mark.torch
 @pytest.mark.parametrize(
     "kind", ["bert", "roberta", "xlm-roberta", "camembert", "mpnet", "ibert", "data2vec-text", "luke", "esm"]
 )

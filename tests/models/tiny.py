@@ -1,9 +1,10 @@
 """Small model folders, and a model run on data as a job would run it."""
 
+import io
 import json
 
 import onnxruntime
-from data.samples import VOCABULARY, read
+from data.samples import VOCABULARY, read, sentences
 
 from bitwright.graph.load import load
 from bitwright.models.sources import resolve_model
@@ -21,6 +22,32 @@ def put(path, value):
 
 def edit(path, **changes):
     put(path, json.loads(path.read_text()) | changes)
+
+
+def _sentencepiece(path):
+    """Train a small model, and return a vocabulary that numbers its pieces otherwise than it does."""
+    import sentencepiece
+
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(100)), model_writer=trained, vocab_size=22, minloglevel=2
+    )
+    path.write_bytes(trained.getvalue())
+    model = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *sorted(map(model.id_to_piece, range(3, 22)))]
+    return {piece: number for number, piece in enumerate(pieces)}
+
+
+def marian_tokenizer(transformers, folder):
+    put(folder / "vocab.json", _sentencepiece(folder / "source.spm"))
+    files = [str(folder / name) for name in ("source.spm", "source.spm", "vocab.json")]
+    transformers.MarianTokenizer(*files).save_pretrained(folder)
+
+
+def m2m_tokenizer(transformers, folder):
+    put(folder / "vocab.json", _sentencepiece(folder / "sentencepiece.bpe.model"))
+    files = [str(folder / name) for name in ("vocab.json", "sentencepiece.bpe.model")]
+    transformers.M2M100Tokenizer(*files, src_lang="fr").save_pretrained(folder)
 
 
 def outputs(model, data, **options):

@@ -39,6 +39,7 @@ PUBLIC = [
     "analyze",
     "calibrate",
     "compare",
+    "export",
     "inspect",
     "load_tensors",
     "pack",

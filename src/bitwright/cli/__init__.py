@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from bitwright._version import __version__
-from bitwright.cli import boost, checkpoints, examine, quantize
+from bitwright.cli import boost, checkpoints, examine, export, quantize
 from bitwright.cli.streams import forgiving
 from bitwright.cli.terminal import complain
 from bitwright.errors import BitwrightError, BitwrightWarning, BudgetError
@@ -20,7 +20,7 @@ from bitwright.errors import BitwrightError, BitwrightWarning, BudgetError
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _commands in (quantize, examine, checkpoints, boost):
+for _commands in (quantize, examine, export, checkpoints, boost):
     _commands.register(app)
 
 

@@ -10,13 +10,25 @@ from bitwright.data.libraries import INSTALL, installed, quietly
 from bitwright.errors import InputError
 from bitwright.hub import read_config, read_text
 
-_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model", "spm.model")
+_SENTENCEPIECE = (
+    *("spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "tokenizer.model"),
+    *("spm.model", "spm_char.model"),
+)
 FILES = ("tokenizer.json", "vocab.txt", "vocab.json", *_SENTENCEPIECE)  # any of these makes a tokenizer
-COMPANIONS = (
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("config.json", "sentence_bert_config.json"),
+_MODULE_CONFIGS = tuple(  # sentence-transformers takes the first that is there
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+COMPANIONS = (  # every other file that one of transformers' tokenizers reads
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
+    *("merges.txt", "bpe.codes", "dict.txt", "normalizer.json", "entity_vocab.json", "emoji.json"),
+    *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json"),
+    *("byte_maps.json", "word_pronunciation.json", "word_shape.json", "prophetnet.tokenizer"),
+    *("tekken.json", "tiktoken.model"),
+    *_MODULE_CONFIGS,
 )
 WAY_OUT = "Point --tokenizer at one."
+_WITHOUT_JSON = {"MarianTokenizer": "source.spm", "M2M100Tokenizer": "sentencepiece.bpe.model"}
 _PLAIN_BERT = re.compile(r"(|bert|distilbert|electra|mobilebert|squeezebert|convbert)(tokenizer(fast)?)?")
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
 _NORMALIZER_KEYS = {
@@ -37,6 +49,12 @@ def settings(folder: Path) -> dict[str, Any]:
     return {key: x.get("content", x) if isinstance(x, dict) else x for key, x in found.items()}
 
 
+def module_config(folder: Path) -> Path:
+    """The file with the settings of sentence-transformers' first module. It need not exist."""
+    paths = [folder / name for name in _MODULE_CONFIGS]
+    return next((path for path in paths if path.is_file()), paths[0])
+
+
 def _least(*limits: Any) -> int | None:
     return min((x for x in limits if isinstance(x, int) and 2 <= x < 1 << 30), default=None)
 
@@ -53,7 +71,7 @@ def position_limit(config: Mapping[str, Any]) -> int | None:
 
 def length_limit(folder: Path) -> int | None:
     """sentence-transformers' limit replaces the tokenizer's, and neither goes past the positions."""
-    own = _least(read_config(folder / "sentence_bert_config.json").get("max_seq_length"))
+    own = _least(read_config(module_config(folder)).get("max_seq_length"))
     positions = position_limit(read_config(folder / "config.json"))
     return _least(own or settings(folder).get("model_max_length"), positions)
 
@@ -111,30 +129,52 @@ def _configured(described: dict[str, Any], folder: Path) -> dict[str, Any]:
     return described
 
 
-def converted(folder: Path, why: str) -> dict[str, Any]:
-    """By transformers itself."""
-    failure = f"{folder} has {why}, which only transformers can turn into a tokenizer.json"
+def by_transformers(folder: Path, why: str) -> Any:
+    """The tokenizer that transformers loads from a folder. `why` says what makes that necessary."""
+    failure = f"{folder} has {why}, which only transformers can read"
     if not installed("transformers"):
-        raise InputError(f"{failure}. {WAY_OUT[:-1]}, or install it: {INSTALL}.")
+        raise InputError(f"{failure}. Install it: {INSTALL}. Or give token ids in a .npz.")
     from transformers import AutoTokenizer
 
-    with quietly(f"{failure}, and it did not", f"{WAY_OUT[:-1]}, or give token ids in a .npz."):
+    with quietly(f"{failure}, and it did not", "Point --tokenizer at another, or give token ids in a .npz."):
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if len(loaded) <= len(loaded.get_added_vocab()):
             raise ValueError(f"a {type(loaded).__name__} finds no words in these files")
-        return dict(json.loads(loaded.backend_tokenizer.to_str()))
+    return loaded
+
+
+def needs_transformers(path: Path) -> str | None:
+    """Why only transformers can read a tokenizer's file or folder, or None if `describe` can."""
+    folder = path if path.is_dir() else path.parent
+    file = _main_file(path)
+    kind = str(settings(folder).get("tokenizer_class"))
+    # A tokenizer.json beside these was converted for another library, and transformers does not read it.
+    has_original = path.is_dir() and kind in _WITHOUT_JSON and (folder / _WITHOUT_JSON[kind]).is_file()
+    if has_original:
+        return f"a {kind}"
+    if file.name == "vocab.txt":
+        beyond = _beyond_bert(folder)
+        return f"a vocab.txt with {beyond}" if beyond else None
+    return f"only a {file.name}" if path.is_dir() and file.name != "tokenizer.json" else None
+
+
+def _main_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    for name in FILES:
+        if (path / name).is_file():
+            return path / name
+    raise InputError(f"{path} has no tokenizer.json. {WAY_OUT}")
 
 
 def describe(path: Path) -> dict[str, Any]:
     """The content of a tokenizer.json, for such a file, a vocab.txt, or a folder with any tokenizer."""
-    if path.is_dir():
-        folder, path = path, next((path / name for name in FILES if (path / name).is_file()), path)
-        if path is folder:
-            raise InputError(f"{folder} has no tokenizer.json. {WAY_OUT}")
-        if path.name not in ("tokenizer.json", "vocab.txt"):
-            return converted(folder, f"only a {path.name}")
-    if path.name != "vocab.txt":
-        return _configured(read_config(path), path.parent)
-    if why := _beyond_bert(path.parent):
-        return converted(path.parent, f"a vocab.txt with {why}")
-    return _configured(_word_pieces(path), path.parent)
+    folder = path if path.is_dir() else path.parent
+    if why := needs_transformers(path):
+        loaded = by_transformers(folder, why)
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise InputError(f"{folder} has a {type(loaded).__name__}, which no tokenizer.json can describe.")
+        return dict(json.loads(loaded.backend_tokenizer.to_str()))
+    file = _main_file(path)
+    described = _word_pieces(file) if file.name == "vocab.txt" else read_config(file)
+    return _configured(described, folder)

@@ -15,6 +15,7 @@ from bitwright.data.decoding import is_cached_step
 from bitwright.data.split import Split, open_data
 from bitwright.errors import BitwrightWarning, InputError
 from bitwright.events import Progress, fall_back, listening, step
+from bitwright.files import check_can_be_folder
 from bitwright.graph.joining import load_pair
 from bitwright.graph.load import Loaded, load
 from bitwright.graph.prepare import Prepared
@@ -67,6 +68,8 @@ def open_inputs(
     model: Any, data: Any, request: Request, progress: Progress | None, preflight: Preflight | None = None
 ) -> Iterator[tuple[Source, Prepared, Split]]:
     settings = request.settings
+    if request.cache is not None:
+        check_can_be_folder(request.cache)
     with (
         world().guard(),
         workspace(progress if world().is_root else None) as scratch,
@@ -84,6 +87,9 @@ def open_inputs(
         saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
         _check_use(source, loaded)
         with open_data(source.data, signature, source.reading, settings.seed, saved) as split:
+            if source.export_check:
+                with step("Checking the export"):
+                    source.export_check.on_samples(split.calibration)
             if prepared.parts and not loaded.graphs:  # a merged decoder is measured in one of its branches
                 if cached := is_cached_step(split.calibration[0]):
                     prepared = prepare(loaded, scratch, request.target, settings.keep_float, cached)

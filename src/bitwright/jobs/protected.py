@@ -1,11 +1,13 @@
 """The files that a job reads, which none of its outputs may replace."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bitwright.cache import entry_path
 from bitwright.data.sources import sample_files
 from bitwright.errors import InputError
 from bitwright.files import PathLike
@@ -15,11 +17,16 @@ from bitwright.models.folder import companions
 from bitwright.models.sentence_modules import module_files
 from bitwright.models.sources import Source
 
+# More than is copied into a result, since a file of such a name is likely the model's, whoever reads it.
+_LIKELY_THE_MODELS = re.compile(
+    r"\w*config[\w-]*\.json|[\w.]+\.(model|spm|jinja)|(README|LICEN[CS]E|NOTICE)[\w.]*|.*\.safetensors.*"
+)
+
 
 def _model_files(folder: Path) -> list[Path]:
     """The configs, tokenizer and checkpoint in a folder, and the files of sentence-transformers' modules."""
     files = [path.name for path in folder.glob("*")]
-    names = [*companions(files), *(name for name in files if ".safetensors" in name)]
+    names = [*companions(files), *filter(_LIKELY_THE_MODELS.fullmatch, files)]
     with suppress(InputError):  # beside a lone graph, a modules.json may be anybody's
         names += module_files(folder)
     return [folder / name for name in names]
@@ -36,14 +43,19 @@ def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
 
 
 def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, ...]:
-    """As whole paths, which still hold after a change of directory. The data may be a folder."""
+    """As whole paths, which still hold after a change of directory.
+
+    The data may be a folder. The entries of a cache, which may be yet to come, are given as one pattern.
+    """
     function = request.metric.evaluate or request.metric.metric
     code = function.rpartition(":")[0] if isinstance(function, str) else None
     listed = [data]
     if isinstance(data, list | tuple):  # of images, perhaps
         listed = [x for x in data if isinstance(x, str | os.PathLike) and os.path.isfile(x)]  # noqa: PTH113
     named = (*request.calibrations, request.plan_file, code, *listed, *loaded.files)
-    paths = (x for x in named if isinstance(x, str | os.PathLike) and os.path.exists(x))  # noqa: PTH110 - a text may be too long for a path
+    paths = [x for x in named if isinstance(x, str | os.PathLike) and os.path.exists(x)]  # noqa: PTH110 - a text may be too long for a path
+    if request.cache is not None:
+        paths.append(entry_path(request.cache, "*"))
     return tuple(str(Path(path).absolute()) for path in paths)
 
 

@@ -1,8 +1,8 @@
 """What `quantize` returns."""
 
 import json
-import shutil
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import Any
 import onnx
 
 from bitwright.errors import InputError
-from bitwright.files import PathLike, atomic_write, check_apart, check_writable, keep_access
-from bitwright.graph.save import data_file, pointing_at, save
+from bitwright.files import PathLike, check_apart, check_outside, check_parent, check_writable
+from bitwright.graph.save import data_file, save
+from bitwright.hub import repository_of
 from bitwright.jobs.protected import each_file
-from bitwright.models.output_folder import check_folder, graph_files, in_browser, write_folder
+from bitwright.models.output_folder import check_folder, graph_files, write_folder
 from bitwright.models.sources import Source
 from bitwright.recipes.plan import Plan
 from bitwright.records import Reading
@@ -31,32 +32,59 @@ def wants_folder(source: Source, out: PathLike) -> bool:
     return not one and bool(source.folder or source.decoders)
 
 
-def _is_plan(path: Path) -> bool:
+def _read_plan(path: Path) -> Plan | None:
     with suppress(InputError):
-        return path.is_file() and Plan.load(path) is not None
-    return False
+        return Plan.load(path) if path.is_file() else None
+    return None
 
 
 def _check_inputs(outputs: Iterable[Path], model: Path, inputs: Iterable[PathLike]) -> None:
     """The one input that may be rewritten is the plan of the result that is being replaced."""
     own = Path(f"{model}.plan.json")
-    check_apart((path for path in outputs if path != own or not _is_plan(own)), each_file(inputs))
+    check_apart((path for path in outputs if path != own or not _read_plan(own)), each_file(inputs))
 
 
-def check_output(source: Source, out: PathLike, inputs: tuple[PathLike, ...], needs_bytes: int) -> None:
-    if wants_folder(source, out):
-        check_folder(source, out)
-        files = [path for path in Path(out).rglob("*") if path.is_symlink() or not path.is_dir()]
-        if odd := next((path for path in files if path.is_symlink() or not path.is_file()), None):
-            raise InputError(f"{odd} is a link, a pipe or a device. Remove it, or choose another folder.")
-        _check_inputs(files, Path(out, graph_files(source)[-1]), inputs)
+def _replayed(source: Source, out: PathLike, inputs: Sequence[PathLike], plan: Plan | None) -> list[str]:
+    """The name of the plan in the folder `out`, if this run replays it. Its edits then go into the result."""
+    name = f"{graph_files(source)[-1].as_posix()}.plan.json"
+    path = Path(out, name)
+    stored = _read_plan(path)
+    if stored is None:
+        return []
+    is_input = os.path.realpath(path) in map(os.path.realpath, inputs)
+    is_followed = plan is not None and stored.layers.items() <= plan.layers.items()
+    return [name] if is_input or is_followed else []
+
+
+def check_output(
+    source: Source, out: PathLike, inputs: Sequence[PathLike], needs_bytes: int, plan: Plan | None = None
+) -> None:
+    """Fail if a result cannot be saved as `out`, or if saving it would lose one of the user's files.
+
+    Args:
+        source: The float model.
+        out: The result's file or folder.
+        inputs: What the job uses.
+        needs_bytes: About the size of the result.
+        plan: The result's, once it is known.
+    """
+    if source.file is None and any(map(repository_of, Path(out).absolute().parents)):
+        raise InputError(f"{out} lies in the hub's cache, which holds only downloads. Name another with -o.")
+    if not wants_folder(source, out):
+        beside = [Path(f"{Path(out)}{suffix}") for suffix in SUFFIXES]
+        check_outside([out, *beside], inputs)
+        check_writable(out, needs_bytes=needs_bytes)
+        for path in beside:
+            check_writable(path)
+        check_apart([out, *beside])
+        _check_inputs([Path(out), *beside, data_file(Path(out))], Path(out), inputs)
         return
-    check_writable(out, needs_bytes=needs_bytes)
-    beside = [Path(f"{Path(out)}{suffix}") for suffix in SUFFIXES]
-    for path in beside:
-        check_writable(path)
-    check_apart([out, *beside])
-    _check_inputs([Path(out), *beside, data_file(Path(out))], Path(out), inputs)
+    yet_to_come = [path for path in inputs if not Path(path).exists()]  # those that exist are named below
+    check_outside([out], yet_to_come)
+    check_folder(source, out, _replayed(source, out, inputs, plan))
+    check_parent(out, needs_bytes)
+    files = [path for path in Path(out).rglob("*") if not path.is_dir()]
+    _check_inputs(files, Path(out, graph_files(source)[-1]), inputs)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,31 +111,19 @@ class Result:
         For a model that was named by a hub id or a folder, a path that does not end in .onnx becomes a
         drop-in folder.
         """
-        check_output(self._source, path, self._inputs, self.report["size"]["bytes"])
+        check_output(self._source, path, self._inputs, self.report["size"]["bytes"], self.plan)
         if wants_folder(self._source, path):
             return self._write_folder(Path(path))
         return self._write(Path(path))
 
     def _write_folder(self, out: Path) -> Path:
-        """A loader asks for the data file that is named after the model, so each name gets its own."""
-
         def write(main: Path) -> None:
             if self._encoder is not None:
                 save(self._encoder, main.with_stem(ENCODER), {})
             self._write(main)
-            for path in map(main.with_name, self.graphs):
-                if data_file(path).exists():
-                    shutil.copyfile(data_file(path), data_file(in_browser(path)))
 
-        earlier = {path: path.stat() for path in (*out.rglob("*"), out) if path.exists()}
-        model = write_folder(self._source, out, write)
-        for graph in map(model.with_name, self.graphs):
-            if (data := data_file(twin := in_browser(graph))).exists():
-                with atomic_write(twin) as file:
-                    file.write(pointing_at(onnx.load(graph, load_external_data=False), data))
-        for path, status in earlier.items():
-            keep_access(path, status)
-        return model
+        replayed = _replayed(self._source, out, self._inputs, self.plan)
+        return write_folder(self._source, out, write, replayed)
 
     def _write(self, path: Path) -> Path:
         texts = (

@@ -1,26 +1,27 @@
 """Exports PyTorch and transformers models to ONNX, and checks the export against the model."""
 
-import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir
-import onnxruntime
 
 from bitwright.data.libraries import INSTALL, installed, quietly
 from bitwright.data.roles import is_cache, quoted
 from bitwright.errors import InputError
 from bitwright.events import assume, step
 from bitwright.graph.names import SCOPES
+from bitwright.models.export_check import WAY_OUT, ExportCheck, Graph
 from bitwright.models.export_specs import ExportSpec, module_spec, tensors_for, transformers_spec
+from bitwright.models.export_trials import Ranges
 from bitwright.records import Reading
 
 LARGE_BYTES = 1_800_000_000  # near protobuf's limit of 2 GB, weights go to a file of their own
 _OPSET = 18  # the one that torch's exporter translates to
-_TOLERANCE = 0.01  # of an output's norm. By hand: far above rounding, and below a frozen branch
+_check: ContextVar[ExportCheck] = ContextVar("export_check")
 
 
 def require_torch(name: str, packages: tuple[str, ...] = ("torch", "transformers", "onnxscript")) -> None:
@@ -28,29 +29,22 @@ def require_torch(name: str, packages: tuple[str, ...] = ("torch", "transformers
         raise InputError(f"{name} is not in ONNX form. To export it: {INSTALL}.")
 
 
-def _check(model: Any, spec: ExportSpec, path: Path) -> None:
-    """An exporter can freeze a shape or a branch without a word, so other shapes are tried too."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    for trial in (spec.example, *spec.trials):
-        shapes = {each.name: each.shape for each in session.get_inputs()}
-        sizes = (pair for name in shapes for pair in zip(shapes[name], trial[name].shape, strict=True))
-        if any(isinstance(declared, int) and declared != size for declared, size in sizes):
-            logging.getLogger(__name__).info("The export fixed an axis that was left free: %s", shapes)
-            continue
-        found = session.run(None, {name: trial[name] for name in shapes})
-        results = spec.call(model, tensors_for(model, trial))
-        for (name, tensor), array in zip(results.items(), found, strict=True):
-            wanted = np.nan_to_num(tensor.cpu().numpy().astype(np.float64), posinf=0, neginf=0)
-            got = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
-            allowed = _TOLERANCE * np.linalg.norm(wanted) + 1e-6
-            if got.shape != wanted.shape or np.linalg.norm(got - wanted) > allowed:
-                raise ValueError(f"the exported model computes another {name!r}")
+def _traced_ranges(program: Any) -> Ranges:
+    """A branch on an axis's size narrows the range that the exporter records for it."""
+    recorded = {str(symbol): bounds for symbol, bounds in program.exported_program.range_constraints.items()}
+    ranges: dict[tuple[str, int], tuple[int, float]] = {}
+    for value in program.model.graph.inputs:
+        for position, size in enumerate(value.shape):
+            if isinstance(size, int):
+                continue
+            bounds = recorded.get(str(size.value))
+            least = int(bounds.lower) if bounds and bounds.lower.is_Integer else 0
+            greatest = int(bounds.upper) if bounds and bounds.upper.is_Integer else math.inf
+            ranges[value.name, position] = (least, greatest)
+    return ranges
 
 
-def _export(model: Any, spec: ExportSpec, outputs: list[str], path: Path) -> None:
+def _export(model: Any, spec: ExportSpec, outputs: list[str], path: Path) -> Graph:
     import torch
 
     def forward(self: Any, *inputs: Any) -> Any:
@@ -68,8 +62,22 @@ def _export(model: Any, spec: ExportSpec, outputs: list[str], path: Path) -> Non
         dynamo=True,
         verbose=False,
     )
+    ranges = _traced_ranges(program)
     _tidy(program.model, spec)
     program.save(path, external_data=sum(weight.nbytes for weight in model.parameters()) > LARGE_BYTES)
+    return Graph(path, spec, ranges)
+
+
+@contextmanager
+def checking(model: Any, reading: Reading) -> Iterator[ExportCheck]:
+    """Every graph that is exported in this block is checked against the model, which is left as it was."""
+    check = ExportCheck(model, reading)
+    token = _check.set(check)
+    try:
+        yield check
+    finally:
+        _check.reset(token)
+        check.restore_model()
 
 
 @contextmanager
@@ -78,8 +86,7 @@ def exporting(model: Any) -> Iterator[None]:
     require_torch(name := type(model).__name__, ("torch", "onnxscript"))
     import torch
 
-    way_out = "Export it to ONNX yourself, and give that file."
-    with step("Exporting to ONNX"), quietly(f"Cannot export {name}", way_out) as restore, torch.no_grad():
+    with step("Exporting to ONNX"), quietly(f"Cannot export {name}", WAY_OUT) as restore, torch.no_grad():
         for module in model.modules():
             restore.callback(setattr, module, "training", module.training)
         model.eval()
@@ -87,7 +94,7 @@ def exporting(model: Any) -> Iterator[None]:
 
 
 def write_graph(model: Any, spec: ExportSpec, path: Path, lacking: Sequence[str]) -> list[str]:
-    """Returns the outputs' names.
+    """Export one graph and check it, within `checking`. Returns the outputs' names.
 
     `lacking` names weights that are NaN, for want of a value. That is no fault if no output needs them.
     """
@@ -98,8 +105,8 @@ def write_graph(model: Any, spec: ExportSpec, path: Path, lacking: Sequence[str]
             f"({quoted(lacking, 4)}), so they would be random. Check `architectures` in its config.json, "
             "or save the trained model again."
         )
-    _export(model, spec, list(results), path)
-    _check(model, spec, path)
+    graph = _export(model, spec, list(results), path)
+    _check.get().on_shapes(graph)
     return list(results)
 
 
@@ -110,9 +117,10 @@ def export_module(model: Any, data: Any, reading: Reading, path: Path, lacking: 
         if spec is None:
             spec, data = module_spec(model, data, reading)
         outputs = write_graph(model, spec, path, lacking)
-    assume(
-        "export", f"{type(model).__name__}, with the outputs {quoted(x for x in outputs if not is_cache(x))}"
-    )
+    told = f"{type(model).__name__}, with the outputs {quoted(x for x in outputs if not is_cache(x))}"
+    if tokens := _check.get().tokens_checked:
+        told += f"; it agrees with PyTorch up to {tokens:,} tokens"
+    assume("export", told)
     return data
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from bitwright.data.features import extractor
 from bitwright.data.named_arrays import from_value, is_whole, whole
 from bitwright.data.own_processor import own_processor
 from bitwright.data.preprocessing import IMAGE_SUFFIXES, both_sides
@@ -203,6 +204,22 @@ def image_sizes(reading: Reading, config: Any) -> list[tuple[int, ...]]:
     return [frame, frame] if frame else [(256, 320), (352, 288)]
 
 
+def _audio_spec(model: Any, lead: str, reading: Reading) -> ExportSpec | None:
+    """For the features that the model's own extractor makes; without one, for a waveform if it takes that."""
+    if reading.audio_processor:
+        own = extractor(reading)
+        first, second = (own(noise(int(seconds * own.rate))).shape for seconds in (0.5, 0.75))
+    elif hasattr(model.config, "conv_kernel"):  # the convolutions that read a waveform, as in wav2vec2
+        first, second = (8000,), (9999,)
+    else:
+        return None
+    axes = {0: BATCH}
+    for position, (one, other) in enumerate(zip(first, second, strict=True), 1):
+        if one != other:
+            axes[position] = SEQUENCES.get(position, f"{lead}_{position}")
+    return _heads_spec(model, {lead: noise(2, *first)}, axes, {lead: noise(1, *second)})
+
+
 def transformers_spec(model: Any, reading: Reading) -> ExportSpec | None:
     """None for a model that is not from transformers, or whose inputs only the data can show."""
     config, lead = getattr(model, "config", None), getattr(model, "main_input_name", None)
@@ -212,14 +229,14 @@ def transformers_spec(model: Any, reading: Reading) -> ExportSpec | None:
         return None
     if lead == "input_ids" and not hasattr(config, "vision_config"):
         return _decoder_spec(model) if _generates(model) else _encoder_spec(model)
-    if lead == "pixel_values":
+    if lead == "pixel_values" and not hasattr(config, "num_frames"):  # only the data shows a video's shape
         (first, second), channels = image_sizes(reading, config), getattr(config, "num_channels", 3)
         axes = {0: BATCH} if first == second else {0: BATCH, 2: "height", 3: "width"}
         return _heads_spec(
             model, {lead: noise(2, channels, *first)}, axes, {lead: noise(1, channels, *second)}
         )
-    if lead == "input_values":
-        return _heads_spec(model, {lead: noise(2, 8000)}, SEQUENCES, {lead: noise(1, 9999)})
+    if lead in ("input_values", "input_features"):
+        return _audio_spec(model, lead, reading)
     return None
 
 
@@ -249,6 +266,8 @@ def module_spec(model: Any, data: Any, reading: Reading) -> tuple[ExportSpec, An
     parameters = list(inspect.signature(model.forward).parameters.values())
     names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     required = [each.name for each in parameters if each.name in names and each.default is each.empty]
+    if data is None:
+        raise InputError(f"Only data can show the inputs of {type(model).__name__}. Give some samples.")
     if isinstance(data, str | os.PathLike):
         first: Any = _stored_example(Path(data), reading)
     elif is_whole(data, len(required)):

@@ -22,25 +22,37 @@ _DECODERS = ((DECODER,), ("decoder_model", "decoder_with_past_model"))
 _HALF_A_PAIR = re.compile(r"(^|/)(en|de)coder_\w*model")
 _QUANTIZED = re.compile(r"quant(?!ile)|(^|[/_.-])(q?u?int\d|q\d|bnb4|[iu]8\b)", re.IGNORECASE)
 _ALTERED = re.compile(r"(^|[/_.-])(b?fp?16|O\d\b)", re.IGNORECASE)
-_COMPANION = re.compile(
-    r"(?!quantize_|ort_)\w*config[\w-]*\.json|(vocab|merges)\.txt|[\w.]+\.(model|spm|jinja)|bpe\.codes"
-    r"|(tokenizer|vocab|modules|special_tokens_map|added_tokens|normalizer|chat_template)\.json"
-    r"|(README|LICEN[CS]E|NOTICE)[\w.]*"
+_CONFIGS = (
+    *("config.json", "generation_config.json", "modules.json", "config_sentence_transformers.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "chat_template.json", "chat_template.jinja"),
 )
+_COMPANIONS = frozenset((*_CONFIGS, *tokenizer_files.FILES, *tokenizer_files.COMPANIONS, "README.md"))
+_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)([-_.][A-Z][A-Z0-9.-]*)?(\.txt|\.md|\.rst)?")
+_CHAT_TEMPLATE = re.compile(r"additional_chat_templates/[\w-]+\.jinja")
 _RESIZING = ("resize", "crop", "letterbox")
 _COLOUR = ("mean", "std", "pixel_scale", "channel_order", "resample", "longest_side")
 _MISREAD = (KeyError, IndexError, TypeError, AttributeError, ArithmeticError, ValueError)
 
 
 def folder_files(folder: Path) -> list[str]:
-    """Names two levels deep, as the hub would list them."""
+    """As the hub would list them: names two levels deep, and deeper graphs if no model is among those."""
     paths = [*folder.glob("*"), *folder.glob("*/*")]
+    if not any(path.suffix.lower() in (".onnx", ".safetensors") for path in paths):
+        paths += folder.glob("[!.]*/*/**/*.onnx")
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def companions(files: Sequence[str]) -> list[str]:
-    """The configs, tokenizer and licence: all but the weights."""
-    return [name for name in files if _COMPANION.fullmatch(name)]
+    """Pick the configs and the tokenizer that a loader reads, and the card and the licence.
+
+    They are known by name, since a result is made to be published and any other file may be private.
+    """
+    return [
+        name
+        for name in files
+        if name in _COMPANIONS or _LICENCE.fullmatch(name) or _CHAT_TEMPLATE.fullmatch(name)
+    ]
 
 
 def incomplete(name: str) -> InputError:
@@ -66,6 +78,10 @@ def find_graphs(name: str, files: Sequence[str]) -> list[str]:
     return find_pair(files) or list(filter(None, [find_graph(name, files)]))
 
 
+def _name_one(name: str, graphs: Sequence[str]) -> str:
+    return f"Name one by its own path, as in {name.rstrip('/')}/{graphs[0]}"
+
+
 def find_graph(name: str, files: Sequence[str]) -> str | None:
     """The float ONNX file, or None if the model must be exported."""
     graphs = [file for file in files if file.lower().endswith(".onnx") and file.count("/") <= 1]
@@ -83,9 +99,13 @@ def find_graph(name: str, files: Sequence[str]) -> str | None:
             return None
         raise incomplete(name)
     if floats:
-        raise InputError(f"{name} has several ONNX files ({quoted(floats)}). Quantize each by its own path.")
+        raise InputError(f"{name} has several ONNX files ({quoted(floats, 4)}). {_name_one(name, floats)}")
     if exportable:
         return None
+    if deep := [file for file in files if file.lower().endswith(".onnx")]:
+        raise InputError(
+            f"{name} has ONNX files only in sub-folders, {len(deep):,} in all. {_name_one(name, deep)}"
+        )
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) for file in files):
         raise InputError(
             f"{name} has its weights only as a pickle, which is never loaded because it can run code. "
@@ -143,7 +163,8 @@ def _with_texts(reading: Reading, folder: Path) -> Reading:
 
 
 def _audio_processor(folder: Path) -> dict[str, Any] | None:
-    nested = read_config(folder / "processor_config.json").get("feature_extractor")
+    processor = read_config(folder / "processor_config.json")
+    nested = processor.get("feature_extractor") or processor.get("audio_processor")
     found = nested or read_config(folder / "preprocessor_config.json")
     return found if "sampling_rate" in found else None
 

@@ -173,6 +173,11 @@ def unknown_module(folder: Path) -> str | None:
     return None
 
 
+def gives_result(model: onnx.ModelProto) -> bool:
+    """Whether a graph computes what sentence-transformers' last module gives, so that none need be added."""
+    return any(output.name in (_EMBEDDING, PAIR_SCORE) for output in model.graph.output)
+
+
 def _prompt_tokens(reading: Reading) -> int:
     """With the special tokens before it, and not a closing one."""
     tokenizer = Tokenizer(reading.tokenizer)
@@ -247,6 +252,7 @@ def with_head(source: Path, modules: Sequence[Module], folder: Path, path: Path)
     model.graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, [None, None]))
     _write(model, source, path)
     steps = [" and ".join(x.modes) if x.kind == "Pooling" else x.kind for x in modules]
-    without = ", without the prompt" * bool(modules[0].config.get("skipped"))
+    skipped = modules[0].config.get("skipped")
+    without = f", without the prompt, which must be the first {skipped} tokens" if skipped else ""
     assume("pooling", f"{', then '.join(steps)}{without}; added to the model as the output {output!r}")
     return path

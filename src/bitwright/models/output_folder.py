@@ -3,26 +3,28 @@
 import json
 import logging
 import os
-import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+
+import onnx
 
 from bitwright.data.tokenizer_files import FILES as TOKENIZER_FILES
 from bitwright.data.tokenizer_files import describe
-from bitwright.errors import InputError, OutputError
-from bitwright.files import PathLike, check_writable
+from bitwright.errors import InputError
+from bitwright.files import PathLike
+from bitwright.graph.save import data_file, pointing_at
 from bitwright.hub import read_config, repository_of
 from bitwright.models import sentence_modules
 from bitwright.models.card import model_card
 from bitwright.models.folder import companions, folder_files
+from bitwright.models.replacing import check_replaceable, replacing
 from bitwright.models.sentence_modules import MODE_KEYS, MODES
 from bitwright.models.sources import Source
 from bitwright.records import Reading
 from bitwright.records.generation import DECODER, ENCODER
 
 MODEL = Path("onnx", "model.onnx")  # what sentence-transformers, Optimum and transformers.js under Node load
-_MANIFEST, _VERSION = ".bitwright.json", 1
 _HINTS = "transformers.js_config"
 
 
@@ -36,32 +38,18 @@ def in_browser(graph: Path) -> Path:
     return graph.with_stem(f"{graph.stem}_quantized")
 
 
-def _contents(folder: Path) -> list[str]:
-    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder).as_posix() for path in paths if path.name != ".DS_Store")
+def check_folder(source: Source, out: PathLike, exempt: Collection[str] = ()) -> None:
+    """Fail now if `out` cannot be written, or holds anything but an earlier result as it was written.
 
-
-def check_folder(source: Source, out: PathLike) -> None:
-    """Fail now if `out` cannot be written, or holds anything but an earlier result."""
-    out = Path(out).resolve()
+    Args:
+        source: The model, which must not lie in `out`.
+        out: The folder, which need not exist.
+        exempt: Names of files in it that may have been edited.
+    """
     for given in filter(None, (source.folder, source.onnx.parent)):
-        if given.resolve().is_relative_to(out):
+        if given.resolve().is_relative_to(os.path.realpath(out)):
             raise InputError(f"The output {out} holds the model itself. Choose another folder.")
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file, and the result is a folder. Choose another name.")
-    check_writable(out.with_name(f"{out.name[:64]}.{secrets.token_hex(4)}"))
-    if not out.exists():
-        return
-    manifest = read_config(out / _MANIFEST)
-    if manifest and manifest.get("version") != _VERSION:
-        raise InputError(f"{out} was written by a newer bitwright. Upgrade, or choose another folder.")
-    ours = manifest.get("files")
-    known = {_MANIFEST, *map(str, ours)} if isinstance(ours, list) else set()
-    if foreign := [name for name in _contents(out) if name not in known]:
-        raise InputError(
-            f"{out} holds {foreign[0]}, which bitwright did not write, so it will not be replaced. "
-            "Choose a new or empty folder."
-        )
+    check_replaceable(out, exempt)
 
 
 def _write_json(path: Path, value: object) -> None:
@@ -136,51 +124,74 @@ def _write_configs(reading: Reading, draft: Path) -> None:
             _write_json(draft / name, config)
 
 
-def _link(graph: Path, twin: Path) -> None:
+def _add_browser_name(graph: Path) -> None:
+    """A loader asks for the data file that is named after the graph, so each name gets its own."""
+    second = in_browser(graph)
+    if data_file(graph).exists():
+        shutil.copyfile(data_file(graph), data_file(second))
+        without_weights = onnx.load(graph, load_external_data=False)
+        second.write_bytes(pointing_at(without_weights, data_file(second)))
+        return
     try:
-        twin.hardlink_to(graph)
+        second.hardlink_to(graph)
     except OSError as error:
         logging.getLogger(__name__).info("Copying the model, since it cannot be linked: %s", error)
-        shutil.copyfile(graph, twin)
+        shutil.copyfile(graph, second)
 
 
-def _swap(draft: Path, out: Path) -> None:
-    earlier = draft.with_suffix(".earlier")
-    try:
-        if out.exists():
-            out.rename(earlier)
-        draft.rename(out)
-    finally:
-        if earlier.exists() and not out.exists():
-            earlier.rename(out)
-    shutil.rmtree(earlier, ignore_errors=True)
+def _write_companions(source: Source, draft: Path) -> None:
+    (draft / MODEL).parent.mkdir()
+    if source.folder:
+        _copy_companions(source, source.folder, draft)
+    _write_configs(source.reading, draft)
 
 
-def write_folder(source: Source, out: PathLike, write_model: Callable[[Path], object]) -> Path:
-    """`write_model` saves the model, and what lies beside it. Returns the model's final path."""
-    check_folder(source, out)
-    target, graphs = Path(out).resolve(), graph_files(source)
-    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
-    try:
-        (draft / MODEL).parent.mkdir(parents=True)
-        if source.folder:
-            _copy_companions(source, source.folder, draft)
-        _write_configs(source.reading, draft)
+def write_folder(
+    source: Source, out: PathLike, write_model: Callable[[Path], object], exempt: Collection[str] = ()
+) -> Path:
+    """Write the folder of a quantized model.
+
+    Args:
+        source: The float model, whose configs and tokenizer are copied.
+        out: The folder to make or replace.
+        write_model: Saves the model at the path that it is given, with what lies beside it.
+        exempt: Names of files in `out` that may have been edited.
+
+    Returns:
+        The model's final path.
+    """
+    check_folder(source, out, exempt)
+    graphs = graph_files(source)
+    with replacing(out, source.folder, exempt) as draft:
+        _write_companions(source, draft)
         write_model(draft / graphs[-1])
         _write_loading_hints(draft, graphs)
         _write_card(source, draft)
         for graph in graphs:
-            _link(draft / graph, draft / in_browser(graph))
-        _write_json(draft / _MANIFEST, {"version": _VERSION, "files": _contents(draft)})
-        for name in _contents(draft):
-            with (draft / name).open("rb+") as file:
-                os.fsync(file.fileno())
-        _swap(draft, target)
-    except OutputError:
-        raise
-    except OSError as error:
-        why = error.strerror or error
-        raise OutputError(f"Cannot write {out}: {why}. Free some space or choose another place.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            _add_browser_name(draft / graph)
     return Path(out) / graphs[-1]
+
+
+def write_float_folder(
+    source: Source, out: PathLike, copy_graph: Callable[[Path, Path], object]
+) -> list[Path]:
+    """Write the folder of the float model itself, which keeps its own card.
+
+    Args:
+        source: The model.
+        out: The folder to make or replace.
+        copy_graph: Saves the graph at its first argument under its second.
+
+    Returns:
+        The graphs' final paths.
+    """
+    check_folder(source, out)
+    names = {source.onnx: MODEL}
+    if source.decoders:
+        names = {graph: MODEL.with_name(graph.name) for graph in (source.onnx, *source.decoders)}
+    with replacing(out, source.folder) as draft:
+        _write_companions(source, draft)
+        for graph, name in names.items():
+            copy_graph(graph, draft / name)
+        _write_loading_hints(draft, list(names.values()))
+    return [Path(out) / name for name in names.values()]

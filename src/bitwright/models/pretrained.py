@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,23 @@ from bitwright.errors import InputError
 from bitwright.hub import read_config
 
 _YOURSELF = "Load the model yourself and pass it to bitwright.quantize, or export it to ONNX."
+
+
+def _names_own_code(config: Mapping[str, Any]) -> bool:
+    """Whether this config, or that of one of the model's parts, maps the model to code in a repository."""
+    mapped = config.get("auto_map") or {}
+    keys = mapped if isinstance(mapped, Mapping) else ["AutoModel"]
+    if any(key == "AutoConfig" or key.startswith("AutoModel") for key in keys):
+        return True
+    return any(_names_own_code(part) for part in config.values() if isinstance(part, Mapping))
+
+
+def refuse_own_code(folder: Path, name: str) -> None:
+    """Fail if the model is defined by its own code. One of transformers' classes of that name is not it."""
+    if _names_own_code(read_config(folder / "config.json")):
+        raise InputError(
+            f"{name} needs its own code (`auto_map` in its config.json), which is never run. {_YOURSELF}"
+        )
 
 
 def _model_class(name: str, config: dict[str, Any], settings: Any, pooled: bool) -> Any:
@@ -37,7 +55,7 @@ def load_pretrained(folder: Path, name: str, pooled: bool) -> tuple[Any, list[st
     """The model, and the weights that the checkpoint lacks, which are NaN so that any use of them shows.
 
     Only transformers' own classes and safetensors weights are loaded, so that nothing in the folder is run.
-    `pooled` says that its token vectors are what is used.
+    `refuse_own_code` says whether that is the model. `pooled` says that its token vectors are what is used.
     """
     config = read_config(folder / "config.json")
     import torch
@@ -47,8 +65,6 @@ def load_pretrained(folder: Path, name: str, pooled: bool) -> tuple[Any, list[st
         if transformers.logging.is_progress_bar_enabled():
             transformers.logging.disable_progress_bar()
             restore.callback(transformers.logging.enable_progress_bar)
-        if "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise InputError(f"{name} needs its own code, which is never run. Export it to ONNX yourself.")
         settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         kind = _model_class(name, config, settings, pooled)
         # Given as arguments, these overrule a config that asks for a kernel from the hub.

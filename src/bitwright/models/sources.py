@@ -1,23 +1,26 @@
 """From whatever names a model to an ONNX file, and what the model's own files say about its data."""
 
+import difflib
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import onnx
 import onnx_ir
 
 from bitwright.data.libraries import quietly
+from bitwright.data.roles import quoted
 from bitwright.errors import InputError
-from bitwright.events import fall_back
 from bitwright.graph.external import data_files, locations
 from bitwright.graph.load import parse
-from bitwright.hub import download, is_hub_id, read_config
+from bitwright.hub import download, hub_file, is_hub_id, read_config
 from bitwright.models import export, head, sentence_modules
+from bitwright.models.early_checks import check_data_exists, check_texts
+from bitwright.models.export_check import ExportCheck
 from bitwright.models.export_pair import export_pair, writes
 from bitwright.models.folder import (
     INDEX,
@@ -31,7 +34,7 @@ from bitwright.models.folder import (
     weights,
     with_generation,
 )
-from bitwright.models.pretrained import load_pretrained
+from bitwright.models.pretrained import load_pretrained, refuse_own_code
 from bitwright.records import Reading
 from bitwright.records.generation import DECODER, ENCODER
 from bitwright.scratch import open_scratch
@@ -45,9 +48,18 @@ class Source:
     name: str
     data: Any  # to read in place of the caller's, since an export may have drawn from a one-shot iterable
     originals: tuple[Path, ...] = ()  # the user's graph and its data, where `onnx` is an extended copy
-    decoders: tuple[
-        Path, ...
-    ] = ()  # if `onnx` is an encoder: its merged decoder, or its first and cached one
+    decoders: tuple[Path, ...] = ()  # if `onnx` is an encoder: its merged decoder, or its first and cached
+    export_check: ExportCheck | None = None  # if it was exported: to be run on the data, once that is open
+    file: Path | None = None  # if the model was named by the path of a file on this machine
+
+    @property
+    def usual_output(self) -> Path:
+        """Where the result goes by default: never into the hub's cache or a scratch folder."""
+        if self.file:
+            return self.file.with_suffix(".quantized.onnx")
+        return Path(
+            f"{self.name}-quantized" if self.folder or self.decoders else f"{self.name}.quantized.onnx"
+        )
 
     def alone(self, command: str) -> Path:
         if self.decoders:
@@ -57,27 +69,64 @@ class Source:
         return self.onnx
 
 
-def _fetch(name: str) -> Path:
-    """In three rounds, since the configs name the weights, and a graph names its data files."""
+def _data_names(graphs: Sequence[str], files: Sequence[str], folder: Path) -> list[str]:
+    """The files of a repository that hold these graphs' external data."""
+    named = set()
+    for graph in graphs:
+        for location in locations(parse(folder / graph), folder / graph):
+            named.add(posixpath.normpath(posixpath.join(posixpath.dirname(graph), location)))
+    return sorted(named.intersection(files))
+
+
+def _fetch(name: str, data: Any, reading: Reading) -> Path:
+    """In rounds: the configs name the weights and can show bad input, and a graph names its data files."""
 
     def configs(files: Sequence[str], _: Path | None) -> list[str]:
-        if not (graphs := find_graphs(name, files)):
-            export.require_torch(name)  # before the weights are fetched
-        return [*companions(files), *(graphs or {INDEX}.intersection(files))]
+        if not find_graphs(name, files):
+            export.require_torch(name)
+        return companions(files)
 
     def modules(files: Sequence[str], folder: Path | None) -> list[str]:
         return [file for file in sentence_modules.module_files(folder) if file in files] if folder else []
 
+    def graphs_or_index(files: Sequence[str], folder: Path | None) -> list[str]:
+        graphs = find_graphs(name, files)
+        if folder:
+            _refuse_unknown_module(name, folder)
+            if not graphs:
+                refuse_own_code(folder, name)
+            check_texts(data, fill_reading(reading, folder))
+        return graphs or [file for file in files if file == INDEX]
+
     def tensors(files: Sequence[str], folder: Path | None) -> list[str]:
         assert folder is not None
-        named = {
-            posixpath.normpath(posixpath.join(posixpath.dirname(graph), x))
-            for graph in (find_graphs(name, files))
-            for x in locations(parse(folder / graph), folder / graph)
-        }
-        return sorted(named & {*files}) if find_graphs(name, files) else weights(folder, files)
+        graphs = find_graphs(name, files)
+        return _data_names(graphs, files, folder) if graphs else weights(folder, files)
 
-    return download(name, configs, modules, tensors)
+    return download(name, configs, modules, graphs_or_index, tensors)
+
+
+def _fetch_file(name: str, graph: str) -> Path:
+    """One graph of a repository, with its data and the configs that `_home` looks for."""
+    home = PurePosixPath(graph).parent
+    if home.name == "onnx":
+        home = home.parent
+
+    def graph_and_configs(files: Sequence[str], _: Path | None) -> list[str]:
+        if graph not in files:
+            graphs = [file for file in files if file.lower().endswith(".onnx")]
+            nearest = difflib.get_close_matches(graph, graphs, cutoff=0)
+            raise InputError(f"{name} has no file {graph}. Its nearest ONNX files are: {quoted(nearest)}.")
+        paths = [PurePosixPath(file) for file in files]
+        at_home = [str(path.relative_to(home)) for path in paths if path.is_relative_to(home)]
+        return [graph, *(str(home / file) for file in companions(at_home))]
+
+    def tensors_and_modules(files: Sequence[str], folder: Path | None) -> list[str]:
+        assert folder is not None
+        modules = [str(home / file) for file in sentence_modules.module_files(folder / home)]
+        return [*_data_names([graph], files, folder), *(file for file in modules if file in files)]
+
+    return download(name, graph_and_configs, tensors_and_modules) / graph
 
 
 def _home(graph: Path) -> Path | None:
@@ -102,7 +151,8 @@ def _save(model: onnx.ModelProto, path: Path) -> None:
 
 @contextmanager
 def resolve_model(model: Any, data: Any, reading: Reading) -> Iterator[Source]:
-    """`model` is an ONNX file or ModelProto, a model folder, a hub id, or a torch module."""
+    """`model` is an ONNX file (here or on the hub) or ModelProto, a folder, a hub id or a torch module."""
+    check_data_exists(data)
     with open_scratch() as scratch:
         made = scratch.folder / "model.onnx"
         if isinstance(model, onnx.ModelProto):
@@ -119,9 +169,22 @@ def resolve_model(model: Any, data: Any, reading: Reading) -> Iterator[Source]:
             )
 
 
+def _refuse_subclasses(model: Any) -> None:
+    """A sentence-transformers model is saved and loaded again, which would give transformers' own classes."""
+    for module in model.modules():
+        kind = type(module)
+        is_model = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
+        if is_model and not kind.__module__.startswith("transformers."):
+            raise InputError(
+                f"The {type(model).__name__} holds a {kind.__name__}, which is not one of transformers' "
+                "classes. Pass that module itself with `pooling`, or export the whole model to ONNX."
+            )
+
+
 def _loaded(model: Any, data: Any, reading: Reading, made: Path) -> Source:
     name = type(model).__name__
     if type(model).__module__.startswith("sentence_transformers.") and hasattr(model, "save_pretrained"):
+        _refuse_subclasses(model)
         with quietly(f"Cannot save the {name}", "Give the folder that it came from."):
             model.save_pretrained(os.fspath(home := made.with_name("saved")), create_model_card=False)
         return replace(_in_folder(name, home, data, reading, made), folder=None, name=name)
@@ -133,10 +196,29 @@ def _loaded(model: Any, data: Any, reading: Reading, made: Path) -> Source:
         config = {"pretrained_cfg": model.pretrained_cfg}
     home = Path(getattr(model, "name_or_path", None) or made)
     reading = fill_reading(reading, home if home.is_dir() else None, config)
+    check_texts(data, reading)
     if writes(model):
         reading = reading.filled(generation_config=model.generation_config.to_diff_dict())
-        return _pair(export_pair(model, reading, made.parent), reading, None, name, data)
-    return Source(made, reading, None, name, export.export_module(model, data, reading, made))
+    return _exported(model, name, None, data, reading, made)
+
+
+def _exported(
+    model: Any,
+    name: str,
+    folder: Path | None,
+    data: Any,
+    reading: Reading,
+    made: Path,
+    lacking: Sequence[str] = (),
+) -> Source:
+    with export.checking(model, reading) as check:
+        if writes(model):
+            source = _pair(export_pair(model, reading, made.parent, lacking), reading, folder, name, data)
+        else:
+            data = export.export_module(model, data, reading, made, lacking)
+            graph = _as_run(made, folder, reading, made) if folder else made
+            source = Source(graph, reading, folder, name, data)
+    return replace(source, export_check=check)
 
 
 def _pair(graphs: Sequence[Path], reading: Reading, folder: Path | None, name: str, data: Any) -> Source:
@@ -154,10 +236,15 @@ def _file(path: Path, data: Any, reading: Reading, made: Path) -> Source:
     graph = path
     if home := _home(path.absolute()):
         reading = fill_reading(reading, home)
-        if unknown := head.unknown_module(home):
-            fall_back(__name__, f"The graph is measured alone, without sentence-transformers' {unknown}.")
-        else:
+        unknown = head.unknown_module(home)
+        if not unknown:
             graph = _as_run(path, home, reading, made)
+        elif not head.gives_result(parse(path)):
+            raise InputError(
+                f"{path} runs through sentence-transformers' {unknown}, which bitwright cannot reproduce. "
+                "Export the whole model to ONNX, with the output `sentence_embedding`. To measure this "
+                "graph alone, copy it to a folder without a modules.json."
+            )
     return Source(graph, reading, None, path.stem, data, _originals(path, graph))
 
 
@@ -165,12 +252,16 @@ def _originals(graph: Path, used: Path) -> tuple[Path, ...]:
     return () if used == graph else (graph, *data_files(parse(graph), graph).values())
 
 
-def _in_folder(name: str, folder: Path, data: Any, reading: Reading, made: Path) -> Source:
+def _refuse_unknown_module(name: str, folder: Path) -> None:
     if unknown := head.unknown_module(folder):
         raise InputError(
             f"{name} runs through sentence-transformers' {unknown}, which bitwright cannot reproduce. "
-            "Export the whole model to ONNX, and name that file."
+            "Export the whole model to ONNX, with the output `sentence_embedding`, and name that file."
         )
+
+
+def _in_folder(name: str, folder: Path, data: Any, reading: Reading, made: Path) -> Source:
+    _refuse_unknown_module(name, folder)
     files, reading = folder_files(folder), fill_reading(reading, folder)
     if pair := find_pair(files):
         return _pair([folder / file for file in pair], reading, folder, name, data)
@@ -179,6 +270,8 @@ def _in_folder(name: str, folder: Path, data: Any, reading: Reading, made: Path)
             raise incomplete(name)
         whole = _as_run(folder / graph, folder, reading, made)
         return Source(whole, reading, folder, name, data, _originals(folder / graph, whole))
+    refuse_own_code(folder, name)
+    check_texts(data, reading)
     export.require_torch(name)
     weights(folder, files)  # refuses an index that names anything but the folder's own shards
     pooled = bool(reading.pooling or sentence_modules.pooling_module(folder))
@@ -186,19 +279,19 @@ def _in_folder(name: str, folder: Path, data: Any, reading: Reading, made: Path)
     if writes(model):  # transformers.js needs the counts that a config may leave to its class
         counts = {key: value for key, value in model.config.to_diff_dict().items() if type(value) is int}
         reading = replace(reading, model_config={**counts, **(reading.model_config or {})})
-        return _pair(export_pair(model, reading, made.parent, lacking), reading, folder, name, data)
-    data = export.export_module(model, data, reading, made, lacking)
-    return Source(_as_run(made, folder, reading, made), reading, folder, name, data)
+    return _exported(model, name, folder, data, reading, made, lacking)
 
 
 def _named(name: str, data: Any, reading: Reading, made: Path) -> Source:
     path = Path(name)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
-        return _file(path, data, reading, made)
+        return replace(_file(path, data, reading, made), file=path)
     if os.path.isdir(path):  # noqa: PTH112
         short = path.resolve().name
     elif is_hub_id(name):
-        path, short = _fetch(name), name.partition("@")[0].split("/")[1]
+        path, short = _fetch(name, data, reading), name.partition("@")[0].split("/")[1]
+    elif on_hub := hub_file(name):
+        return _file(_fetch_file(*on_hub), data, reading, made)
     else:
         raise InputError(f"There is no file or folder {name}. Name an ONNX file, a folder or a hub id.")
     return replace(_in_folder(name, path, data, reading, made), name=short)

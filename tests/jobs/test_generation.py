@@ -13,14 +13,10 @@ from models import pairs
 
 import bitwright
 from bitwright.graph import folding, protos
-from bitwright.graph.joining import load_pair
 from bitwright.metrics.faults import stops_early
-from bitwright.records import Batch
-from bitwright.records.generation import NOTHING, TOKENS, Rules
+from bitwright.records.generation import NOTHING, Rules
 from bitwright.runtime.generation import Generator
 from bitwright.runtime.session import Session
-from bitwright.scratch import open_scratch
-from bitwright.stages.generate import Texts
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitwright.BitwrightWarning")
 TEXTS = sentences(96)
@@ -204,14 +200,12 @@ def test_a_job_searches_with_the_configs_beams(tmp_path, no_benchmark):
     assert found.report["accuracy"]["details"]["words_changed"] < 0.2
 
 
-def test_derived_samples_may_share_an_id(home):
-    with open_scratch() as scratch:
-        loaded = load_pair(home / FILES[0], [home / FILES[1]], scratch)
-        texts = Texts(loaded, scratch, driver(home, max_length=9).rules)
-        for inputs in map(request, TEXTS[:3]):
-            batch = texts.extend(Batch(inputs, np.array([-1]), mask=inputs["attention_mask"] > 0))
-            assert batch.inputs[TOKENS][batch.mask].tolist() == pairs.greedy(inputs, 8)[:-1]
-            assert texts.extend(batch).source_mask is batch.source_mask
+def test_stress_samples_get_texts_of_their_own(home, no_benchmark):
+    plan = bitwright.Plan({"decoder/cross_key": "8bit-token"})
+    own, *stress = bitwright.quantize(home, TEXTS, 100, plan=plan).report["coverage"]["inputs"]
+    assert stress[0]["name"] == "long inputs"
+    assert stress[0]["lengths"][0] > own["lengths"][1]
+    assert 0 < stress[0]["judges"][0]["drop"] < 5
 
 
 def test_the_folder_keeps_all_the_settings_of_an_older_config(tmp_path, no_benchmark):

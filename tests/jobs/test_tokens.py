@@ -1,16 +1,14 @@
-"""Texts: their padding, and their rare words."""
+"""Texts: their padding, and the words that they lack."""
 
 import numpy as np
 import onnx
 import pytest
+from graphs import error
 from onnx import numpy_helper
 
 import bitwright
-from bitwright import BitwrightWarning, Plan
-from bitwright.recipes.catalog import IN_FLOAT
-from bitwright.recipes.costs import Rung
+from bitwright import BudgetError, Plan
 from bitwright.runtime.session import Session
-from bitwright.stages import verify
 
 pytestmark = pytest.mark.usefixtures("no_benchmark")
 WORDS, COMMON, LENGTH = 5000, 40, 12
@@ -55,31 +53,38 @@ def test_padding_is_cut_only_where_it_changes_nothing(masked, calibrated_on, mon
 
     monkeypatch.setattr(Session, "__call__", spy)
     options = {"plan": Plan({"head": "8bit-static"}), "progress": lambda name, *_: stage.append(name)}
-    bitwright.quantize(bag_of_words(masked), texts(64), metric="error", **options)
+    bitwright.quantize(bag_of_words(masked), texts(64), metric="error", stress=False, **options)
     assert lengths["calibrate"] == {calibrated_on}
     assert lengths["run on held-out data"] == {LENGTH}
 
 
-def test_a_replayed_plan_that_harms_rare_words_gets_a_warning():
-    with pytest.warns(BitwrightWarning, match="rarest tokens"):
-        found = bitwright.quantize(
-            bag_of_words(), texts(), 13, metric="error", plan=Plan({"table": "2.25bit-float"})
-        )
-    (rung,) = found.report["ladder"]
-    assert rung["drop"] < 13 < rung["rare_tokens"]["drop"] / 2
-    assert rung["rare_tokens"]["samples"] >= 16
+def common_texts(count=256):
+    rng = np.random.default_rng(1)
+    ids = rng.integers(1, COMMON, (count, LENGTH))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def test_a_bolder_plan_that_harms_rare_words_gives_way(monkeypatch):
-    check = verify.verify
+def other_language(count=500):
+    ids = np.random.default_rng(2).integers(COMMON, WORDS, (count, LENGTH))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
-    def with_two_rungs(ladder, *rest):
-        safe, bold = ({**ladder[0].choices, "table": IN_FLOAT[bits]} for bits in (8, 2.25))
-        return check([Rung(safe, 2), Rung(bold, 1)], *rest)
 
-    monkeypatch.setattr(verify, "verify", with_two_rungs)
-    found = bitwright.quantize(bag_of_words(), texts(), 13, metric="error", plan=Plan({}))
-    safe, bold = found.report["ladder"]
-    assert (safe["chosen"], safe["rare_tokens"]) == (True, None)
-    assert bold["drop"] < 13
-    assert not bold["passed"]
+def test_the_budget_holds_on_words_that_the_samples_never_have():
+    model, options = bag_of_words(), {"metric": "error", "prefer": "size", "config": "aggressive"}
+    covering = bitwright.quantize(model, common_texts(), 12, **options)
+    assert 100 * error(model, covering.model, other_language()) < 1.5 * 12
+    own, *stress = covering.report["coverage"]["inputs"]
+    assert own["vocabulary"] == (COMMON - 1) / WORDS
+    assert [each["name"] for each in stress] == ["long inputs", "unread tokens"]
+    narrow = bitwright.quantize(model, common_texts(), 12, stress=False, **options)
+    assert 100 * error(model, narrow.model, other_language()) > 1.5 * 12
+    assert narrow.model.ByteSize() < 0.8 * covering.model.ByteSize()
+    assert "use it only on inputs like these" in str(narrow)
+    assert bitwright.quantize(model, common_texts(), plan=narrow.plan).model == narrow.model
+
+
+def test_a_replayed_plan_that_harms_unread_words_is_refused():
+    options = {"metric": "error", "plan": Plan({"table": "2.25bit-float"}), "max_length": LENGTH}
+    with pytest.raises(BudgetError, match=r"on unread tokens, which is over 1\.5 times.*--no-stress"):
+        bitwright.quantize(bag_of_words(), common_texts(), 10, **options)
+    assert bitwright.quantize(bag_of_words(), common_texts(), 10, stress=False, **options).report["passed"]

@@ -17,9 +17,6 @@ from scipy.stats import pearsonr
 import bitwright
 from bitwright import BitwrightWarning, BudgetError, InputError, Plan
 from bitwright.data.split import open_data
-from bitwright.recipes.catalog import FLOAT, RECIPES
-from bitwright.recipes.costs import Rung, Trial
-from bitwright.records import Score
 from bitwright.records.settings import EFFORTS
 from bitwright.report.html import render_html
 from bitwright.stages import benchmark, verify
@@ -58,8 +55,8 @@ def test_a_regression_beside_classes_keeps_its_own_budget():
     assert result.report["accuracy"]["drop"] == classes["drop"] <= 2
     assert 2.5 < over_spread(net, result, net.data(1000)) == pytest.approx(rest["drop"], rel=0.15)
     assert (
-        f"{rest['drop']:.2f}% (90% upper bound {rest['upper_bound']:.2f}%) by error of y; budget 5%"
-        in str(result)
+        f"{rest['drop']:.2f}% error, relative to the output's spread, in y "
+        f"(90% upper bound {rest['upper_bound']:.2f}%); budget 5%" in str(result)
     )
     assert 'id="judges"' in render_html(result.report)
     ruined = Plan({"measures": "2bit-static"})
@@ -160,6 +157,21 @@ def test_a_plan_keeps_its_metric_and_budget(tmp_path):
     assert judged(bitwright.quantize(model, data, plan=EIGHT, max_size="1MB").plan) == ("error", None, False)
 
 
+def test_an_older_plan_is_held_to_what_it_was_made_for(tmp_path):
+    current = Path(__file__).parent / "fixtures" / "v3.plan.json"
+    older = json.loads(current.read_text()) | {"version": 2}
+    del older["settings"]["stress"]
+    (tmp_path / "plan").write_text(json.dumps(older))
+    net = mlp()
+    for plan, metrics, stress in (
+        (current, ["search", "similarity"], True),
+        (tmp_path / "plan", ["similarity"], False),
+    ):
+        report = bitwright.quantize(net.model(), net.data(), plan=plan).report
+        assert [judge["metric"] for judge in report["accuracy"]["judges"]] == metrics
+        assert report["settings"]["stress"] == stress
+
+
 def test_strict_needs_the_bound_and_the_samples_needed_can_be_scored(monkeypatch):
     net = mlp()
     model, data = net.model(), net.data()
@@ -198,49 +210,6 @@ def test_three_held_out_samples_give_no_bound():
         bitwright.quantize(net.model(), data, 20, plan=EIGHT, strict=True)
 
 
-@pytest.mark.parametrize(
-    ("bold", "seconds", "prefer", "place"),
-    [
-        ((90, 0.5), None, "balanced", 2),
-        ((110, 0.1), None, "balanced", 2),
-        ((110, 0.5), [1.0, 0.99], "balanced", 1),
-        ((110, 0.5), [1.0, 0.7], "balanced", 2),
-        ((110, 0.5), [1.0, 0.99], "speed", 2),
-        ((110, 0.5), None, "size", 1),
-        ((97, 0.6), None, "size", 1),
-        ((97, 0.6), [1.0, 0.7], "speed", 2),
-        ((97, 0.5), None, "size", 2),
-        ((90, 0.6), None, "size", 2),
-    ],
-)
-def test_a_rung_that_is_worse_or_unconfirmed_must_be_smaller_or_faster(bold, seconds, prefer, place):
-    rungs = [Trial({}, Score(drop, 2 * drop, 64), 0, nbytes) for nbytes, drop in ((400, 0), (100, 0.2), bold)]
-    assert verify.pick(rungs, [2, *(seconds or (1, 1))], 1, prefer) == (place, {1, 2} if seconds else set())
-
-
-def test_a_bound_is_no_reason_to_ship_a_rung_that_is_larger_and_worse():
-    rungs = [Trial({}, Score(0.6, 0.9, 64), 0, 102), Trial({}, Score(0.5, 1.1, 64), 0, 100)]
-    assert verify.pick(rungs, [1, 1], 1, "size") == (1, set())
-
-
-def test_the_faster_rung_shows_its_time():
-    net = mlp()
-    data, ladder = net.data(), [EIGHT, Plan({"up": "4bit-static"})]
-    with pytest.MonkeyPatch.context() as patch:
-        original = verify.verify
-
-        def both(rungs, build, *rest):
-            named = {str(recipe): recipe for recipe in reversed(RECIPES)}
-            in_float = dict.fromkeys(rungs[0].choices, FLOAT)
-            plans = [in_float | {x: named[recipe] for x, recipe in plan.layers.items()} for plan in ladder]
-            return original([Rung(plans[0], 1, 2.0), Rung(plans[1], 2, 1.0)], build, *rest)
-
-        patch.setattr(verify, "verify", both)
-        result = bitwright.quantize(net.model(), data, 50, plan=EIGHT)
-    assert [(x["chosen"], x["seconds"]) for x in result.report["ladder"]] == [(False, 2), (True, 1)]
-    assert "is safer, but slower: an estimated 2.00 s against 1.00 s" in str(result)
-
-
 def test_a_slower_result_and_stray_labels_are_warned_of(monkeypatch):
     monkeypatch.setattr(benchmark, "latencies", lambda runs: [1.0, 2.0])
     net = mlp()
@@ -252,6 +221,7 @@ def test_a_slower_result_and_stray_labels_are_warned_of(monkeypatch):
     assert [str(each.message) for each in caught] == [labels, slower]
     assert "label 96" in labels
     assert "slower than the float model here: 0.50x" in slower
+    assert f"Warning  {labels}\nWarning  {slower}" in str(result)
 
 
 def command(*arguments):

@@ -57,11 +57,6 @@ def test_a_harmless_plan_fails_no_more_often_than_is_stated():
         assert chances @ fails @ chances <= LEVEL
 
 
-def test_derived_samples_need_more_evidence():
-    assert not faults(looping(0, 0, 4), derived=True)
-    assert faults(looping(0, 0, 5), derived=True) == ["loops on 5 of 50 derived samples"]
-
-
 def test_text_that_is_invented_fails_a_speech_model_and_less_of_it_does_not():
     assert faults([Pair(EMPTY, SOUND, is_silent=True)], hears=True) == ["invents text on 1 of 1 samples"]
     assert not faults([Pair(EMPTY, SOUND)])

@@ -1,13 +1,14 @@
 """The release that a model is said to need is the first that runs it."""
 
 import subprocess
-import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 from graphs import Net, deep, kernels, mlp, relative, replay, run
+from releases import installed
 
 from bitwright.graph import folding
 from bitwright.runtime.versions import oldest_runtime
@@ -52,27 +53,7 @@ def test_what_a_model_needs(opset, kind, domain, minor):
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     """The Python of an environment with the first build of that release."""
-    home = tmp_path_factory.mktemp("releases")
-
-    def install(minor):
-        if not (python := home / str(minor) / "bin" / "python").exists():
-            subprocess.run([sys.executable, "-m", "venv", "--without-pip", python.parents[1]], check=True)
-            wanted = [f"onnxruntime==1.{minor}.{int(minor == 24)}", "numpy<2" if minor < 19 else "numpy"]
-            pip = [
-                sys.executable,
-                "-m",
-                "pip",
-                "--python",
-                python,
-                "install",
-                "-q",
-                "--no-deps",
-                "--no-compile",
-            ]
-            subprocess.run([*pip, *wanted], check=True)
-        return python
-
-    return install
+    return partial(installed, tmp_path_factory.mktemp("releases"))
 
 
 @pytest.mark.heavy

@@ -1,4 +1,4 @@
-"""The ladder and the correction loop, on tables of costs and with no model."""
+"""The candidates and the correction loop, on tables of costs and with no model."""
 
 import itertools
 import math
@@ -12,9 +12,9 @@ from bitwright.recipes.catalog import FLOAT, IN_FLOAT, RECIPES
 from bitwright.recipes.costs import Builder, Cost, Costs, LayerCosts, Link, Trial
 from bitwright.records.score import Score
 from bitwright.records.settings import Settings
+from bitwright.stages.choose.candidates import choose
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
-from bitwright.stages.choose.ladder import choose
 from bitwright.stages.choose.program import UNLIMITED, Program, Totals
 
 STATIC = {recipe.bits: recipe for recipe in reversed(RECIPES) if recipe.kernel.name == "static"}
@@ -62,17 +62,21 @@ class Model:
             Score(drop, (1 + 2 * self.spread) * drop, 64, self.spread * drop),
             drop / 100,
             self.weigh(choices),
+            forecast=(1 + 2 * self.spread) * drop,
         )
 
-    def ladder(self, budget=1, config=LOOSE, held_out=None, **settings):
+    def search(self, budget=1, config=LOOSE, has_bound=True, **settings):
         config = replace(config, max_accuracy_drop_percent=budget)
         return choose(
             self.costs,
             Builder(self.run, self.weigh),
             config,
             Settings(**{"prefer": "size"} | settings),
-            held_out,
+            has_bound,
         )
+
+    def plans(self, **options):
+        return [candidate.choices for candidate in self.search(**options).candidates]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -83,42 +87,56 @@ class Model:
 )
 def test_the_loop_lands_just_under_the_budget(drop, seed):
     model = Model(table(seed=seed), drop)
-    assert 0.7 < model.drop(model.ladder().rungs[-1]) <= 0.96
+    assert 0.7 < model.drop(model.plans()[0]) <= 1
     assert len(model.runs) <= 1 + Settings().work.corrections
     assert all(one != other for one, other in itertools.combinations(model.runs, 2))
 
 
-@pytest.mark.parametrize(("effort", "count"), [("normal", 6), ("quick", 4)])
-def test_the_ladder_goes_from_safe_to_bold(effort, count):
+def widths(choices):
+    return {recipe.bits for recipe in choices.values()}
+
+
+def test_the_candidates_go_from_the_preferred_to_the_safest():
     model = Model(table())
-    rungs = model.ladder(effort=effort).rungs
-    assert len(rungs) == count
-    assert {recipe.bits for recipe in rungs[0].values()} == {8, 32}
-    for safer, bolder in itertools.pairwise(rungs):
-        assert model.drop(safer) < model.drop(bolder)
-        assert model.weigh(safer) > model.weigh(bolder)
+    *narrow, safest, last_resort = candidates = model.search().candidates
+    assert len(narrow) == 4
+    assert not any(x.is_safest for x in narrow)
+    assert (widths(safest.choices), safest.is_safest, safest.is_last_resort) == ({8}, True, False)
+    assert (widths(last_resort.choices), last_resort.is_last_resort) == ({8, 32}, True)
+    for smaller, safer in itertools.pairwise(x.choices for x in candidates):
+        assert model.drop(safer) < model.drop(smaller)
+        assert model.weigh(safer) > model.weigh(smaller)
 
 
-def test_a_noisy_score_makes_the_loop_keep_its_distance():
-    model = Model(table(), spread=0.4)
-    assert 0.45 < model.drop(model.ladder().rungs[-1]) <= 0.96 / 1.4
+def test_without_a_bound_no_budget_is_spent():
+    model = Model(table())
+    assert [widths(x) for x in model.plans(has_bound=False)] == [{8}, {8, 32}]
 
 
-@pytest.mark.parametrize(("held_out", "margin"), [(64, 1.0), (16, 2.0), (1024, 0.25)])
-def test_a_strict_search_aims_the_bound_that_the_held_out_samples_will_give(held_out, margin):
-    model = Model(table(), spread=0.5)
-    assert 0.7 < (1 + margin) * model.drop(model.ladder(strict=True, held_out=held_out).rungs[-1]) <= 0.96
+def test_the_safest_plan_has_floats_where_8_bits_would_take_most_of_the_budget():
+    model = Model(table())
+    all_eight = model.drop(dict.fromkeys(model.costs.layers, STATIC[8]))
+    safest = model.plans(budget=1.2 * all_eight, has_bound=False)[0]
+    assert widths(safest) == {8, 32}
+    assert 0.5 * all_eight < model.drop(safest) <= 0.6 * all_eight
+
+
+@pytest.mark.parametrize("spread", [0.1, 0.5, 1.0])
+def test_the_search_aims_the_bound_and_not_the_drop(spread):
+    model = Model(table(), spread=spread)
+    assert 0.7 < (1 + 2 * spread) * model.drop(model.plans()[0]) <= 1
 
 
 def test_a_cliff_is_backed_away_from():
     model = Model(table(), lambda loss: 100 * loss if loss < 2e-3 else 25.0)
-    assert 0 < model.drop(model.ladder().rungs[-1]) < 0.2
+    assert 0 < model.drop(model.plans()[0]) < 0.2
 
 
 def test_if_nothing_passes_the_safest_plan_is_left_to_verify():
     model = Model(table(), lambda loss: 5 + loss)
-    (rung,) = model.ladder().rungs
-    assert {recipe.bits for recipe in rung.values()} == {8, 32}
+    for candidate in model.search().candidates:
+        assert candidate.is_safest
+        assert min(widths(candidate.choices)) == 8
 
 
 def test_a_wrecked_model_is_scaled_from_its_milder_layers():
@@ -131,21 +149,21 @@ def test_a_wrecked_model_is_scaled_from_its_milder_layers():
 
 def test_a_size_is_met_with_the_graph_counted():
     model = Model(table())
-    (rung,) = model.ladder(max_size=600_000).rungs
+    (rung,) = model.plans(max_size=600_000)
     assert 590_000 < model.weigh(rung) <= 600_000
     with pytest.raises(BudgetError, match="smallest allowed"):
-        model.ladder(max_size=1000)
+        model.search(max_size=1000)
 
 
 def test_layers_over_the_float_threshold_leave_no_plan():
     with pytest.raises(BudgetError, match="over the float threshold"):
-        Model(table()).ladder(config=AnalysisConfig(0, 0, 0))
+        Model(table()).search(config=AnalysisConfig(0, 0, 0))
 
 
 def test_the_front_holds_the_chosen_plan_with_its_true_figures():
     model = Model(table(8))
-    ladder = model.ladder()
-    front = explain(ladder.estimates, (), bold := ladder.rungs[-1], "size").front
+    search = model.search()
+    front = explain(search.estimates, (), bold := search.candidates[0].choices, "size").front
     (chosen,) = (point for point in front if point.choices == bold)
     assert (chosen.drop, chosen.smaller) == pytest.approx(
         (model.drop(bold), model.costs.in_float.nbytes / model.weigh(bold))
@@ -188,7 +206,7 @@ def test_layers_that_one_node_computes_are_integer_together():
 
 def test_without_a_config_the_default_spends_the_budget_and_with_one_it_keeps_the_cap():
     model = Model(table(), lambda loss: 10 * loss)
-    sizes = [model.weigh(model.ladder(prefer="balanced", configured=x).rungs[-1]) for x in (False, True)]
+    sizes = [model.weigh(model.plans(prefer="balanced", configured=x)[0]) for x in (False, True)]
     spent, capped = (model.costs.in_float.nbytes / size for size in sizes)
     assert spent > 11
     assert 8 <= capped < 8.3
@@ -197,14 +215,16 @@ def test_without_a_config_the_default_spends_the_budget_and_with_one_it_keeps_th
 def test_a_limit_on_memory_is_kept_or_refused():
     model = Model(table())
     weights = model.costs.in_float.memory // 4
-    ladder = model.ladder(max_memory=weights * 3 // 2)
-    assert 1.4 * weights < ladder.estimates.program.point(ladder.rungs[-1]).memory <= 1.5 * weights
+    search = model.search(max_memory=weights * 3 // 2)
+    assert (
+        1.4 * weights < search.estimates.program.point(search.candidates[0].choices).memory <= 1.5 * weights
+    )
     with pytest.raises(BudgetError, match="No plan peaks under"):
-        model.ladder(max_memory=weights - 1)
+        model.search(max_memory=weights - 1)
 
 
 def test_no_plan_is_much_bolder_than_the_boldest_that_was_tried():
     for seed in range(4):
         model = Model(table(seed=seed))
-        bold = model.ladder(effort="quick").rungs[-1]
+        bold = model.plans(effort="quick")[0]
         assert model.drop(bold) < 1.35 * max(map(model.drop, model.runs))

@@ -32,11 +32,19 @@ Strict = Annotated[
         "--strict/--no-strict", help="The drop's upper bound must keep the budget too.", show_default=False
     ),
 ]
+Stress = Annotated[
+    bool | None,
+    Option(
+        "--stress/--no-stress",
+        help="Also cover lengths, tokens and batches that the samples lack. [default: on]",
+        show_default=False,
+    ),
+]
 Metric = Annotated[
     str,
     option(
-        "auto, class, multilabel, entities, embedding, perplexity, generation, error, detection, ctc, audio, "
-        "rank, several with commas, or FILE.py:FUNCTION.",
+        "auto, class, multilabel, entities, embedding, search, similarity, perplexity, generation, error, "
+        "detection, ctc, audio, rank, several with commas, or FILE.py:FUNCTION.",
         "NAME",
     ),
 ]
@@ -76,6 +84,7 @@ def search_flags(
     cache: Annotated[Path | None, option("Keep costly results here, for the next run.", "DIR")] = None,
     batch_size: BatchSize = None,
     threads: Threads = None,
+    stress: Stress = None,
     effort: Effort = None,
     seed: Seed = None,
 ) -> dict[str, Any]:

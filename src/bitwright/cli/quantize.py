@@ -102,6 +102,7 @@ def calibrate(
     merge: Annotated[list[Path] | None, option("Add in an earlier calibration; repeatable.", "FILE")] = None,
     as_json: flags.AsJson = False,
     verbose: flags.Verbose = False,
+    stress: flags.Stress = None,
     effort: flags.Effort = None,
     seed: flags.Seed = None,
     **options: Any,
@@ -113,7 +114,15 @@ def calibrate(
 
     with running() as progress:
         found = calibrate(
-            model, data, out, merge=merge, progress=progress, effort=effort, seed=seed, **options
+            model,
+            data,
+            out,
+            merge=merge,
+            progress=progress,
+            stress=stress,
+            effort=effort,
+            seed=seed,
+            **options,
         )
     if world().is_root:
         text = f"{out}: {found['tensors']:,} tensors, from {found['samples']:,} samples"

@@ -83,8 +83,14 @@ def some_samples(signature: Signature, batch: Batch, which: slice | Array) -> Ba
     def part(array: Array | None) -> Array | None:
         return None if array is None else array[which]
 
-    return Batch(
-        inputs, batch.ids[which], *map(part, (batch.label, batch.mask, batch.group, batch.source_mask))
+    return replace(
+        batch,
+        inputs=inputs,
+        ids=batch.ids[which],
+        label=part(batch.label),
+        mask=part(batch.mask),
+        group=part(batch.group),
+        source_mask=part(batch.source_mask),
     )
 
 

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bitwright.data.collection import Collection, is_collection, open_collection
 from bitwright.data.labels import label_column
+from bitwright.data.questions import answers_in_cell, read_questions
 from bitwright.data.roles import quoted
 from bitwright.data.tokenizer import Text
 from bitwright.errors import InputError
@@ -15,7 +17,9 @@ from bitwright.tables.table import Table
 from bitwright.tables.text import TextFile
 
 Document = tuple[Text, str | None]  # a text or a pair, and its label
+_QUESTIONS = ("question", "context")
 _USUAL_NAMES = (
+    _QUESTIONS,
     *(("query", "passage"), ("query", "document"), ("query", "text"), ("sentence1", "sentence2")),
     *(("text",), ("sentence",), ("content",), ("document",)),
 )
@@ -53,6 +57,13 @@ class _TableRows:
         self.table = table = open_table(path, None, list(named), reading.encoding)
         self.notes, self.columns = table.notes, _text_columns(table, reading)
         self.label = label_column(table, reading, self.columns)
+        self.has_answers = (
+            self.columns == [table.find(name) for name in _QUESTIONS] and not reading.generation_config
+        )
+        if self.has_answers and self.label is None:
+            self.label = next((x for x in map(table.find, ("answers", "answer")) if x is not None), None)
+        else:
+            self.has_answers &= reading.label_column is not None and "answer" in reading.label_column.lower()
         others = [column for column in range(len(table.names)) if column not in self.columns]
         if self.label is None and len(others) == 1:
             cells = table.text(others[0], _SAMPLE_ROWS)
@@ -65,6 +76,8 @@ class _TableRows:
         for chunk in self.table.chunks():
             labels = [None] * len(chunk) if self.label is None else chunk.text(self.label)
             for texts, label in zip(zip(*map(chunk.text, self.columns), strict=True), labels, strict=True):
+                if self.has_answers and label is not None:
+                    label = answers_in_cell(label)
                 if all(texts):
                     yield texts if len(texts) > 1 else texts[0], label
 
@@ -75,6 +88,10 @@ class Corpus:
 
     parts: Sequence[TextFile | Iterable[Document]]
     notes: Sequence[str] = ()
+    has_answers: bool = False
+    """Whether the texts are questions with their passages, and the labels their answers."""
+    collection: Collection | None = None
+    """If it is one. `parts` then holds its documents."""
 
     def documents(self) -> Iterator[Document]:
         """One text a line or row."""
@@ -93,10 +110,42 @@ class Corpus:
                 yield from ((text if isinstance(text, str) else "\n".join(text)) + "\n\n" for text, _ in part)
 
 
+def _collection(paths: Sequence[Path], reading: Reading) -> Corpus:
+    if reading.text_column or reading.label_column:
+        raise InputError(
+            "The data is a collection of queries and documents, whose columns go by their usual names. "
+            "Leave out --text-column and --label-column, or name one of its files."
+        )
+    found = open_collection(paths, reading.encoding)
+    return Corpus([[(text, None) for text in found.documents]], found.notes, collection=found)
+
+
 def open_corpus(paths: Sequence[Path], reading: Reading) -> Corpus:
+    """From plain text, tables, files of questions, or the tables of a search collection."""
+    if is_collection(paths):
+        return _collection(paths, reading)
     named = reading.text_column or reading.label_column
-    parts: list[_TableRows | TextFile] = [
-        _TableRows(x, reading) if named or x.suffix.lower() in SUFFIXES else TextFile(x, reading.encoding)
-        for x in paths
-    ]
-    return Corpus(parts, [note for part in parts for note in part.notes])
+    parts: list[TextFile | Iterable[Document]] = []
+    notes: list[str] = []
+    has_answers = False
+    for path in paths:
+        if path.suffix.lower() == ".json":
+            if named:
+                raise InputError(
+                    f"{path} is read as questions on passages, which takes no names of columns. "
+                    "Leave them out, or save it as .jsonl."
+                )
+            questions, own_notes = read_questions(path, reading.encoding)
+            parts.append(questions)
+            notes += own_notes
+            has_answers = True
+        elif named or path.suffix.lower() in SUFFIXES:
+            rows = _TableRows(path, reading)
+            parts.append(rows)
+            notes += rows.notes
+            has_answers |= rows.has_answers
+        else:
+            file = TextFile(path, reading.encoding)
+            parts.append(file)
+            notes += file.notes
+    return Corpus(parts, notes, has_answers)

@@ -42,6 +42,7 @@ class SampleSet:
     state: StatePairs = ()
     keys: Keys | None = None  # [samples]: the `content_key` of each one's content
     groups: Keys | None = None  # [samples]: that of its query, where samples have one
+    length_limit: int | None = None  # the most tokens that the model takes, if its files say
 
 
 def content_key(content: bytes) -> int:

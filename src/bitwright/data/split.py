@@ -66,6 +66,16 @@ def _changed(batches: Sequence[Batch], change: Callable[[Batch], Batch]) -> Sequ
     return _LazyBatches([[place] for place in range(len(batches))], lambda at: change(batches[at[0]]))
 
 
+def joined(first: Sequence[Batch], second: Sequence[Batch]) -> Sequence[Batch]:
+    """One after the other, without loading them."""
+
+    def load(group: list[int]) -> Batch:
+        (place,) = group
+        return first[place] if place < len(first) else second[place - len(first)]
+
+    return _LazyBatches([[place] for place in range(len(first) + len(second))], load)
+
+
 @dataclass(frozen=True, eq=False)
 class _LazyBatches(Sequence[Batch]):
     """Batches that are loaded each time they are asked for."""
@@ -260,7 +270,7 @@ def open_data(
         for note in notes:
             warnings.warn(note, BitwrightWarning, stacklevel=3)
         calibration, held_out = (_LazyBatches(part, load) for part in groups)
-        resolved = replace(reading, state=samples.state)
+        resolved = replace(reading, state=samples.state).filled(length_limit=samples.length_limit)
         known = frozenset(np.flatnonzero(np.repeat(seen.known, samples.sizes)).tolist())
         yield Split(
             calibration,

@@ -4,11 +4,13 @@ import hashlib
 from array import array as packed
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bitwright.data.casts import cast
+from bitwright.data.collection import Collection
 from bitwright.data.documents import Corpus
 from bitwright.data.labels import encode_labels
 from bitwright.data.roles import PAIR_SCORE, fixed, is_cache, is_derived, is_segments, token_input, vocabulary
@@ -17,6 +19,7 @@ from bitwright.data.tokenizer import Text, Tokenizer
 from bitwright.data.tokenizer_files import position_limit
 from bitwright.errors import InputError
 from bitwright.events import assume
+from bitwright.hub import read_config
 from bitwright.records import Array, Reading, Signature, Tensors
 
 _WINDOW = 128  # tokens. By hand: context against the size of a decoder's logits
@@ -84,14 +87,14 @@ class _TokenInputs:
         return batch
 
 
-def _survey(texts: Iterable[Text], length: int) -> tuple[Array, Array | None, int, str]:
-    """Each text's key, its query's if there are pairs, the number of characters, and the fingerprint."""
+def _survey(texts: Iterable[Text], length: int, grouping: int = 0) -> tuple[Array, Array | None, int, str]:
+    """Each text's key, that of its `grouping` side if it is a pair, the characters, and the fingerprint."""
     keys, queries, characters, digest = packed("Q"), packed("Q"), 0, hashlib.sha256(repr((length,)).encode())
     for text in texts:
         characters += len(text)
         digest.update(content := ascii(text).encode())
         keys.append(content_key(content))
-        queries.append(keys[-1] if isinstance(text, str) else content_key(ascii(text[0]).encode()))
+        queries.append(keys[-1] if isinstance(text, str) else content_key(ascii(text[grouping]).encode()))
     groups = None if queries == keys else np.array(queries, np.uint64)
     return np.array(keys, np.uint64), groups, characters, digest.hexdigest()
 
@@ -129,7 +132,16 @@ def _windows(name: str, corpus: Corpus, inputs: _TokenInputs, length: int) -> Sa
     windows = ids[: len(ids) // step * step].astype("<i4").reshape(-1, step)
     keys = np.array([content_key(window.tobytes()) for window in windows], np.uint64)
     sizes, notes = np.ones(len(keys), np.int64), list(corpus.notes)
-    return SampleSet(sizes, fingerprint, fetch, inputs.collate, notes, inputs.fixed_batch, keys=keys)
+    return SampleSet(
+        sizes,
+        fingerprint,
+        fetch,
+        inputs.collate,
+        notes,
+        inputs.fixed_batch,
+        keys=keys,
+        length_limit=inputs.limit,
+    )
 
 
 def _is_decoder(signature: Signature, tokenizer: Tokenizer, reading: Reading) -> bool:
@@ -138,6 +150,31 @@ def _is_decoder(signature: Signature, tokenizer: Tokenizer, reading: Reading) ->
     names = " ".join(spec.name for spec in signature.outputs)
     embeds = reading.pooling or any(word in names for word in ("hidden", "embed", PAIR_SCORE))
     return not embeds and (predicts or any(is_cache(spec.name) for spec in signature.inputs))
+
+
+def _scores_pairs(signature: Signature) -> bool:
+    """Whether the model is a reranker, which reads a query and a document together."""
+    if any(spec.name == PAIR_SCORE for spec in signature.outputs):
+        return True
+    return all(len(spec.shape or ()) == 1 or fixed(spec, -1) in (1, 2) for spec in signature.outputs)
+
+
+def _queries_and_documents(collection: Collection, reading: Reading) -> Corpus:
+    """Each with its prompt, as sentence-transformers' `encode_query` and `encode_document` choose it."""
+    home = reading.tokenizer if isinstance(reading.tokenizer, str) else ""
+    prompts = read_config(Path(home, "config_sentence_transformers.json")).get("prompts") if home else None
+    if not isinstance(prompts, dict) or (reading.prompt and reading.prompt not in prompts.values()):
+        prompts = {}
+    for_queries = prompts.get("query", reading.prompt) or ""
+    names = (name for name in ("document", "passage", "corpus") if name in prompts)
+    for_documents = prompts.get(next(names, ""), reading.prompt) or ""
+    counts = f"{len(collection.queries):,} queries and {len(collection.documents):,} documents"
+    assume("collection", f"{counts}, {'with' if any(collection.relevant) else 'without'} judgments")
+    if for_queries or for_documents:
+        assume("prompt", f"{for_queries!r} for queries, and {for_documents!r} for documents")
+    queries = [(for_queries + text, None) for text in collection.queries]
+    documents = [(for_documents + text, None) for text in collection.documents]
+    return Corpus([queries, documents])
 
 
 def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Reading) -> SampleSet:
@@ -155,18 +192,32 @@ def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Readi
         why = "the model's limit" if limit else "since nothing gives the model's limit"
         assume("tokens", f"the {'last' if tokenizer.cuts_left else 'first'} {most:,} of each text, {why}")
 
+    prompt = reading.prompt or ""
+    collection = corpus.collection
+    if collection and _scores_pairs(signature):
+        assume("collection", "each query is paired with its relevant documents, and some others")
+        corpus = Corpus([list(collection.pairs())])
+        collection = None
+    elif collection:
+        corpus = _queries_and_documents(collection, reading)
+        prompt = ""
+    finds_answers = any("start_logit" in spec.name.lower() for spec in signature.outputs)
+
     def kept(whole: Any, size: int) -> Any:
         return whole[-size:] if tokenizer.cuts_left else whole[:size]
 
     def shortened(text: Text) -> Text:
         first, *second = [text] if isinstance(text, str) else text
-        parts = [kept(part, most * _CHARACTERS_A_TOKEN) for part in ((reading.prompt or "") + first, *second)]
+        parts = [kept(part, most * _CHARACTERS_A_TOKEN) for part in (prompt + first, *second)]
         return (parts[0], parts[1]) if second else parts[0]
 
-    keys, groups, _, fingerprint = _survey((text for text, _ in corpus.documents()), most)
+    # Questions on one passage stay on one side of the split, as do the documents of one query.
+    keys, groups, _, fingerprint = _survey((text for text, _ in corpus.documents()), most, int(finds_answers))
+    judgments = collection.labels() if collection else None
+    groups = collection.groups() if collection else groups
 
     def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
-        wanted, longest = set(numbers), 0
+        wanted = set(numbers)
         chosen = [
             (number, shortened(text), label)
             for number, (text, label) in enumerate(corpus.documents())
@@ -174,7 +225,11 @@ def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Readi
         ]
         cells = [label for _, _, label in chosen if label is not None]
         labels = None
-        if len(cells) == len(chosen):  # a model that writes has reference texts
+        if judgments is not None:
+            labels = judgments[[number for number, _, _ in chosen]]
+        elif corpus.has_answers:
+            labels = np.array(cells, str) if finds_answers and len(cells) == len(chosen) else None
+        elif len(cells) == len(chosen):  # a model that writes has reference texts
             labels = (
                 np.array(cells, str)
                 if reading.generation_config
@@ -182,14 +237,10 @@ def text_samples(name: str, corpus: Corpus, signature: Signature, reading: Readi
             )
         for at, (number, text, _) in enumerate(chosen):
             ids, segments = (kept(side, most) for side in tokenizer.encode(text, most))
-            longest = max(longest, len(ids))
             if ids:
                 yield number, inputs.unit(ids, segments, None if labels is None else labels[at : at + 1])
-        if limit and not reading.max_length and 4 * longest < limit:
-            notes.append(
-                f"The longest text has {longest} tokens and the model takes {limit}, so the drop on long "
-                "texts is not measured. If you will use some, add some; --max-length says that you will not."
-            )
 
     sizes, batch = np.ones(len(keys), np.int64), inputs.fixed_batch
-    return SampleSet(sizes, fingerprint, fetch, inputs.collate, notes, batch, keys=keys, groups=groups)
+    return SampleSet(
+        sizes, fingerprint, fetch, inputs.collate, notes, batch, keys=keys, groups=groups, length_limit=limit
+    )

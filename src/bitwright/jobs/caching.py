@@ -53,6 +53,8 @@ def caches(prepared: Prepared, split: Split, metric: Panel, request: Request) ->
         saved,
         settings.seed,
         settings.effort,
+        settings.stress,
+        (split.reading.max_length, split.reading.length_limit, repr(split.reading.model_config)),
         bool(metric.readings),
     )
     weights = statistics.given(request.target)

@@ -18,7 +18,17 @@ from bitwright.stages.compare import pair
 from bitwright.stages.prepare import try_out
 
 _MOST_SAMPLES = {"max_calibration": 1536, "max_held_out": 512}
-_SEARCH_ONLY = ("prefer", "cpu", "target", "runtime", "max_size", "max_memory", "keep_float", "tune_for")
+_SEARCH_ONLY = (
+    "prefer",
+    "cpu",
+    "target",
+    "runtime",
+    "max_size",
+    "max_memory",
+    "keep_float",
+    "tune_for",
+    "stress",
+)
 
 
 def compare(

@@ -13,6 +13,7 @@ from bitwright.cache import Cache
 from bitwright.calibration.activations import Calibrated
 from bitwright.cluster import world
 from bitwright.data.split import Split
+from bitwright.data.stress.batches import takes_one_sample
 from bitwright.errors import BitwrightWarning, BudgetError
 from bitwright.events import Progress
 from bitwright.files import PathLike, check_apart, check_writable, make_folder
@@ -24,19 +25,20 @@ from bitwright.jobs.protected import each_file
 from bitwright.jobs.result import Result, check_output
 from bitwright.jobs.surveying import survey
 from bitwright.metrics import MetricChoice
+from bitwright.metrics.checks import SAMPLES
 from bitwright.metrics.task import Task
 from bitwright.models.sources import Source
 from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Explanation, NonePassedError, Rung
+from bitwright.recipes.costs import Candidate, Explanation, NonePassedError
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.plan import Plan, plan_of, recipes_for
-from bitwright.records import AnalysisConfig
+from bitwright.records import LEAST_FOR_BOUND, AnalysisConfig
 from bitwright.records.generation import ENCODER
 from bitwright.report import contents
 from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, verify
+from bitwright.stages.choose.candidates import choose
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
-from bitwright.stages.choose.ladder import choose
 from bitwright.stages.measure.costs import measure
 
 Destination = Callable[[Source], PathLike]
@@ -99,7 +101,7 @@ def analyze(
         task, split, cache, calibrated, encoder = _first_stages(prepared, split, request)
         settings, config = request.settings, request.config_for(task.metric)
         if costs := measure(encoder, calibrated.unseen, task, settings, cache):
-            builder = build.builder(encoder, calibrated.unseen, task, settings, cache)
+            builder = build.builder(encoder, calibrated.unseen, task, settings, cache, {})
             explained = explain(estimate(costs, builder, config, settings), (), None, settings.prefer)
             found = contents.setup(source.name, task, split, calibrated, config, settings)
             found = contents.analysis(
@@ -135,7 +137,8 @@ def _first_stages(
     planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
     prepared = prepare.with_products(prepared, task, request.settings, planned)
     smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)
-    return task, split, kept.scores, calibrated, Encoder(smoothed, request.target, kept.weights)
+    encoder = Encoder(smoothed, request.target, kept.weights, any_token=request.settings.stress)
+    return task, split, kept.scores, calibrated, encoder
 
 
 def _planner(request: Request, task: Task) -> Callable[[Choices], Plan]:
@@ -152,33 +155,40 @@ def _quantize(
     if not world().is_root:
         return None
     setup = partial(contents.setup, source.name, task, split, calibrated, config, settings)
-    held_out = (
-        sum(batch.size for batch in verify.to_score(split, task, settings)) if settings.strict else None
-    )
+    held_out = verify.held_out(split, task, settings)
+    search = None
 
     def finish(choices: Choices) -> verify.Graphs:
         return build.files(encoder, choices, refit.refit(encoder, choices, split.calibration, task, settings))
 
     try:
-        builder = partial(build.builder, encoder, calibrated.unseen, task, settings, cache)
-        ladder = costs and choose(costs, builder(), config, settings, held_out)
-        rungs = ladder.estimated if ladder else [Rung(build.replay(request.plan or Plan({}), encoder))]
-        verified = verify.verify(rungs, finish, prepared, split, task, settings, cache)
+        if costs:
+            builder = build.builder(encoder, calibrated.unseen, task, settings, cache, held_out.counts)
+            search = choose(costs, builder, config, settings, held_out.counts[SAMPLES] >= LEAST_FOR_BOUND)
+            candidates = search.candidates
+        else:
+            candidates = (Candidate(build.replay(request.plan or Plan({}), encoder), is_safest=True),)
+        verified = verify.verify(candidates, finish, prepared, held_out, task, settings, cache)
         encoder.clear()
         timed = benchmark.benchmark(verified, partial(build.files, encoder, {}), prepared, task, settings)
     except BudgetError as error:
         tried = error.rungs if isinstance(error, NonePassedError) else ()
-        refusal = contents.jsonable(setup() | contents.refusal(error, tried, task.metric, settings.strict))
+        refusal = contents.jsonable(setup() | contents.refusal(error, tried, task.metric))
         raise BudgetError(str(error), error.closest, refusal) from None
     choices = verified.chosen.choices
     explained = (
-        explain(ladder.estimates, prepared.layers, choices, settings.prefer) if ladder else Explanation()
+        explain(search.estimates, prepared.layers, choices, settings.prefer) if search else Explanation()
     )
     report = contents.analysis(setup(), encoder.smoothed, explained, choices, planner)
     plan, graphs = planner(choices), {path.stem: onnx.load(path) for path in verified.paths}
     report |= contents.result(report["layers"], prepared, explained, verified, task.metric, settings)
     report |= contents.in_use(graphs.values(), prepared, choices, timed, task) | {"plan": plan.to_dict()}
-    notes = [*verified.chosen.score.notes, *contents.disappointments(timed, explained, choices, settings)]
+    report["coverage"] = contents.coverage(task.metric, verified, timed)
+    shares_batches = not takes_one_sample(prepared.original.signature)
+    notes = [
+        *verified.chosen.score.notes,
+        *contents.disappointments(timed, explained, choices, settings, shares_batches),
+    ]
     report["warnings"] = [*report["warnings"], *notes]
     for note in notes:
         warnings.warn(note, BitwrightWarning, stacklevel=4)

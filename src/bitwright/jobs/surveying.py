@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from bitwright.data.split import Split
+from bitwright.data.stress.generation import WithTexts
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.caching import Caches, caches
 from bitwright.jobs.options import Request
 from bitwright.metrics.task import Task, Writing
-from bitwright.stages import generate, prepare
+from bitwright.records.generation import ENCODER
+from bitwright.stages import generate, prepare, stress
 
 
 def survey(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
@@ -18,7 +20,10 @@ def survey(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Sp
     split = prepare.unpadded(prepared, split, task)
     answers = caches(prepared, split, task.metric, request).scores
     task, split = prepare.close_calls_last(prepared, split, task, request.settings, answers)
-    return task, split, caches(prepared, split, task.metric, request)
+    kept = caches(prepared, split, task.metric, request)
+    signature = prepared.original.signature
+    coverage = stress.coverage(prepared, signature, split, task, request.settings.stress, kept.statistics)
+    return replace(task, coverage=coverage), split, kept
 
 
 def _with_texts(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
@@ -30,4 +35,8 @@ def _with_texts(prepared: Prepared, split: Split, request: Request) -> tuple[Tas
     used = sum(len(task.affordable(split.calibration, x)) for x in (work.calibration, work.search))
     needed = split.calibration[:used], task.affordable(split.held_out, work.verification)
     steps = texts.write_ahead(needed, kept.statistics)
-    return replace(task, writing=Writing(rules, steps, step)), extended, kept
+    signature = prepared.original.graphs[ENCODER].signature
+    coverage = stress.coverage(prepared, signature, split, task, request.settings.stress, kept.statistics)
+    stressors = tuple(WithTexts(each, signature, texts.extend) for each in coverage.stressors)
+    task = replace(task, writing=Writing(rules, steps, step), coverage=replace(coverage, stressors=stressors))
+    return task, extended, kept

@@ -78,7 +78,7 @@ def word_f1(found: str, answers: str) -> float:
 
 
 class AnswerMetric(Metric):
-    name = "class"
+    name = "answers"
     description = (
         "the float model's probability of the chosen answer, lost: the exact match to expect to lose"
     )

@@ -1,28 +1,38 @@
 """Scores candidates against the float model's outputs."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from bitwright.cache import Cache
-from bitwright.events import report, track
+from bitwright.errors import InputError
+from bitwright.events import fall_back, track
 from bitwright.graph.prepare import Prepared
-from bitwright.metrics.base import Reference
+from bitwright.metrics.base import Reference, failed
 from bitwright.metrics.task import Task
 from bitwright.records import Batch, Score, Tensors
 from bitwright.runtime.driver import Results, Run, run_all
-from bitwright.runtime.session import Session
+from bitwright.runtime.session import RunError, Session
+
+Load = Callable[[], Run]
 
 
-def _answers(prepared: Prepared, task: Task, batches: Sequence[Batch]) -> Results:
+def float_model(prepared: Prepared) -> Load:
+    """Loads it once, if it is needed at all."""
+    return functools.cache(lambda: Session.of(prepared.reference, prepared.scratch))
+
+
+def _answers(load: Load, task: Task, batches: Sequence[Batch]) -> Results:
     def known(batch: Batch) -> tuple[Batch, Tensors]:
         return batch, {name: np.stack([task.answers[at][name] for at in batch.ids]) for name in task.outputs}
 
     if all(at in task.answers for batch in batches for at in batch.ids):
         return map(known, batches)
-    return run_all(Session.of(prepared.reference, prepared.scratch), batches, task.state)
+    return run_all(load(), batches, task.state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,31 +44,59 @@ class EvaluationSet:
     references: Mapping[int, Reference]
 
     @classmethod
-    def record(
-        cls, prepared: Prepared, task: Task, batches: Sequence[Batch], stage: str, cache: Cache
-    ) -> Self:
+    def record(cls, load: Load, task: Task, batches: Sequence[Batch], stage: str, cache: Cache) -> Self:
         def references() -> Mapping[int, Reference]:
-            found = prepared.scratch.cache()
-            for index, (batch, outputs) in enumerate(
-                track(_answers(prepared, task, batches), stage, len(batches))
-            ):
+            found = cache.scratch.cache()
+            answers = track(_answers(load, task, batches), stage, len(batches))
+            for index, (batch, outputs) in enumerate(answers):
                 found[index] = task.metric.reference(batch, outputs)
             return found
 
         return cls(task, batches, cache.kept(stage, references))
 
-    def evaluate(
-        self, run: Run, stage: str, settled: Callable[[Score], bool] | None = None
-    ) -> tuple[Score, float]:
-        """The score, and the smooth loss of the mean sample. It stops halfway if the score is `settled`."""
-        tally, loss, samples, count = self.task.metric.tally(run), 0.0, 0, len(self.batches)
-        for index, (batch, outputs) in enumerate(
-            track(run_all(run, self.batches, self.task.state), stage, count)
-        ):
-            tally.add(batch, reference := self.references[index], outputs)
+    def evaluate(self, run: Run, stage: str) -> tuple[Score, float]:
+        """The score, and the smooth loss of the mean sample."""
+        tally = self.task.metric.tally(run)
+        loss = 0.0
+        samples = 0
+        results = track(run_all(run, self.batches, self.task.state), stage, len(self.batches))
+        for index, (batch, outputs) in enumerate(results):
+            reference = self.references[index]
+            tally.add(batch, reference, outputs)
             loss += batch.size * self.task.metric.loss(batch, reference, outputs)
             samples += batch.size
-            if settled and index + 1 == count // 2 and settled(score := tally.result()):
-                report(stage, count, count)
-                return score, loss / samples
         return tally.result(), loss / samples
+
+
+def record_stress(
+    load: Load, task: Task, stress: Mapping[str, Sequence[Batch]], stage: str, cache: Cache
+) -> dict[str, EvaluationSet]:
+    """A set for each kind of stress samples, unless the float model does not take them."""
+    sets = {}
+    for name, batches in stress.items():
+        try:
+            sets[name] = EvaluationSet.record(load, task, batches, f"{stage}: {name}", cache)
+        except InputError as error:
+            fall_back(__name__, f"Nothing is checked on {name}, since the float model fails there. {error}")
+    return sets
+
+
+def evaluate_stress(sets: Mapping[str, EvaluationSet], run: Run, stage: str) -> dict[str, Score]:
+    """A candidate's score on each kind. Only the drop counts: free text on such inputs is often nonsense."""
+    scores = {}
+    for name, samples in sets.items():
+        try:
+            score = samples.evaluate(run, f"{stage}: {name}")[0]
+        except RunError as error:
+            scores[name] = failed(sum(batch.size for batch in samples.batches), str(error))
+        except InputError:
+            fall_back(__name__, f"Nothing is checked on {name}, since the metric finds nothing to score.")
+        else:
+            scores[name] = _without_failure(score)
+    return scores
+
+
+def _without_failure(score: Score) -> Score:
+    if not math.isfinite(score.drop):
+        return score
+    return replace(score, failure=None, parts=tuple(map(_without_failure, score.parts)))

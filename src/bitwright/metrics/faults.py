@@ -17,8 +17,6 @@ _LEAST_LOST = 4  # tokens
 _NEARLY_NOTHING = 2  # tokens. For silence, Whisper writes " you"
 LEVEL = 1 / 3
 """How often a harmless plan may fail by one kind of fault. It is high, since a safer plan then ships."""
-DERIVED_LEVEL = 0.05
-"""The same on derived samples, where the float model's own texts are unsteady."""
 
 
 class Text(NamedTuple):
@@ -98,16 +96,15 @@ def _counts(fault: Callable[[Text, Text], bool], pairs: Sequence[Pair]) -> tuple
     return new, cured
 
 
-def faults(pairs: Sequence[Pair], hears: bool = False, derived: bool = False) -> list[str]:
+def faults(pairs: Sequence[Pair], hears: bool = False) -> list[str]:
     """What the plan does more often than chance explains, each as a phrase.
 
     Where the float model has a fault on some samples, the least change moves it to others, so the counts are
-    tested. On the user's own samples, a fault that the float model never has is not excused even once.
+    tested. A fault that the float model never has is not excused even once.
 
     Args:
         pairs: One for each sample.
         hears: Whether the model writes down speech.
-        derived: Whether the samples were derived from the user's.
     """
     spoken = [pair for pair in pairs if not pair.is_silent]
     counts = {"loops": _counts(loops, pairs), "stops early": _counts(stops_early, spoken)}
@@ -118,12 +115,7 @@ def faults(pairs: Sequence[Pair], hears: bool = False, derived: bool = False) ->
 
     found = []
     for name, (new, cured) in counts.items():
-        if derived:
-            fails = is_beyond_chance(new, cured, DERIVED_LEVEL)
-        elif float_has_it[name]:
-            fails = is_beyond_chance(new, cured, LEVEL)
-        else:
-            fails = new > 0
+        fails = is_beyond_chance(new, cured, LEVEL) if float_has_it[name] else new > 0
         if fails:
-            found.append(f"{name} on {new} of {len(pairs):,} {'derived samples' if derived else 'samples'}")
+            found.append(f"{name} on {new} of {len(pairs):,} samples")
     return found

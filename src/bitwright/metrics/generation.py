@@ -25,7 +25,6 @@ _STILL = 1e-3  # the range of a silent clip's features. By hand: 30 steps of 16 
 class _Sample(NamedTuple):
     texts: Pair
     reference: str
-    is_derived: bool
 
 
 _Observed = tuple[Floats, list[_Sample]]
@@ -95,7 +94,7 @@ class GenerationMetric(Metric):
         for row, wanted in enumerate(self._wanted(batch)):
             found = text_of(written[row][written[row] != NOTHING], self.rules)
             is_silent = sound is not None and bool(np.ptp(sound[row]) < _STILL)
-            samples.append(_Sample(Pair(wanted, found, is_silent), references[row], batch.ids[row] < 0))
+            samples.append(_Sample(Pair(wanted, found, is_silent), references[row]))
         return samples
 
     def observe(self, batch: Batch, digest: Any, outputs: Tensors) -> _Observed:
@@ -138,9 +137,7 @@ class GenerationMetric(Metric):
         return details
 
     def _failure(self, samples: Sequence[_Sample]) -> str | None:
-        given = [sample.texts for sample in samples if not sample.is_derived]
-        derived = [sample.texts for sample in samples if sample.is_derived]
-        found = faults(given, self._hears) + faults(derived, self._hears, derived=True)
+        found = faults([sample.texts for sample in samples], self._hears)
         return f"Writing freely, it {' and '.join(found)}, where the float model does not." if found else None
 
     def score(self, observed: Sequence[_Observed], samples: int) -> Score:

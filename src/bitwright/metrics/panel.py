@@ -105,20 +105,6 @@ class Panel(Metric):
     def objections(self, score: Score, strict: bool = False) -> list[tuple[Judge, Score]]:
         return [(judge, own) for judge, own in self.verdicts(score) if not own.keeps(judge.budget, strict)]
 
-    def complaint(self, score: Score, strict: bool) -> str:
-        """What is wrong with a score, to follow "The model". There must be an objection."""
-        if score.failure:
-            return f"{'fails' if math.isfinite(score.drop) else 'cannot be scored'}. {score.failure}"
-        judge, own = self.objections(score, strict)[0]
-        what = f"{own.drop:.3g}% by the {judge.metric.name} metric"
-        what += f" on {', '.join(map(repr, judge.metric.subjects[:3]))}" * (len(self.judges) > 1)
-        budget = f"the budget of {judge.budget:g}% ({judge.flag})"
-        if own.keeps(judge.budget) and not math.isfinite(own.upper):
-            return f"loses {what}, but there are too few samples for the upper bound that --strict needs."
-        if own.keeps(judge.budget):
-            return f"loses {what}, and its upper bound of {own.upper:.3g}% is over {budget}."
-        return f"loses {what}, which is over {budget}."
-
     def samples_needed(self, score: Score) -> int | None:
         counts = [own.samples_needed(judge.budget) for judge, own in self.verdicts(score)]
         return None if None in counts else max(filter(None, counts), default=None)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bitwright.data.stress.base import Use
+from bitwright.data.stress.coverage import Coverage
 from bitwright.metrics.panel import Panel
 from bitwright.records import Batch, StatePairs, Tensors
 from bitwright.records.generation import Rules
@@ -10,6 +12,10 @@ from bitwright.records.generation import Rules
 Shapes = Mapping[str, tuple[int, ...]]
 _CHEAP = 1 / 8  # of an allowance
 _FEWEST_SAMPLES, _OVERDRAWN = 32, 650  # set by hand; the second is the most work that those may take
+# Set by hand: scoring one kind of stress samples takes at most so many times the work of the user's own
+# samples, or of a few batches.
+_STRESS_TIMES = 2.5
+_FEW_BATCHES = 16
 
 
 def decisions(outputs: Tensors) -> Tensors:
@@ -50,9 +56,10 @@ class Task:
     traced: Tensors | None = None
     """What stands in for the timed inputs, where those take a branch that the stages do not see."""
     masked: frozenset[str] = frozenset()
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
-    def _by_token(self) -> bool:
+    def by_token(self) -> bool:
         return self.metric.name in ("perplexity", "generation")
 
     def sufficient(
@@ -60,7 +67,7 @@ class Task:
     ) -> Sequence[Batch]:
         """Those that are affordable; but where each token is a sample, no costly ones past so many tokens."""
         found = self.affordable(batches, allowance, least)
-        if not self._by_token:
+        if not self.by_token:
             return found
         logits, mask = self.outputs[self.metric.outputs[0]], self.batch.mask
         each = logits.size // logits.shape[-1] if mask is None else max(int(mask.sum()), 1)
@@ -70,6 +77,25 @@ class Task:
         """As many of the batches as an allowance of work pays for. Unless one will do, a small allowance is
         overdrawn to reach a few dozen samples: fewer miss the ranges, and pass a bold plan by luck.
         """
-        if least > 1 and not self._by_token:
+        if least > 1 and not self.by_token:
             least = max(least, min(-(-_FEWEST_SAMPLES // self.batch.size), int(_OVERDRAWN / self.work)))
         return batches[: max(int(allowance / self.work), least)]
+
+    def stress_samples(
+        self, batches: Sequence[Batch], use: Use, allowance: float, seed: int
+    ) -> dict[str, Sequence[Batch]]:
+        """Each kind by its name, made from these batches for a stage with this allowance of work.
+
+        A user's own function can score only the user's own samples, so it gets none.
+        """
+        if use is not Use.CALIBRATION and not self.metric.readings:
+            return {}
+        made = {}
+        for stressor in self.coverage.stressors:
+            if use is Use.CALIBRATION:
+                wanted = stressor.share * len(batches)
+            else:
+                wanted = _STRESS_TIMES * max(len(batches), _FEW_BATCHES)
+            affordable = stressor.allowance * allowance / self.work
+            made[stressor.name] = stressor.derive(batches, use, min(wanted, affordable), seed)
+        return {name: derived for name, derived in made.items() if derived}

@@ -27,7 +27,7 @@ class Vectors(NamedTuple):
 
 def _joined(observed: Sequence[Vectors]) -> Vectors:
     """A field that some batch lacks is left out."""
-    fields = []
+    fields: list[Array | None] = []
     for parts in zip(*observed, strict=True):
         if any(part is None for part in parts):
             fields.append(None)

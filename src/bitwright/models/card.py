@@ -6,9 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from bitwright.records.wording.verdict import checked_on, drops, warnings_of
+
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 # Not `model-index` and the like, from which the hub would show the float model's scores as this one's.
 _STILL_TRUE = re.compile(r"license\w*|language\w*|pipeline_tag|library_name|tags|datasets|extra_gated\w*")
+_PATH = re.compile(r"\S*[/\\]\S*[\w/\\]|\S+\.[a-zA-Z]\w{1,11}\b")
 
 
 def _text(value: object) -> str:
@@ -33,14 +36,15 @@ def _metadata(front_matter: str, repository: str | None) -> str:
     return str(CardData(**kept).to_yaml())
 
 
+def _without_paths(sentence: str) -> str:
+    """A card is published, and should not name the user's own files."""
+    return _PATH.sub("(a file)", sentence)
+
+
 def _results(report: Mapping[str, Any], graph: str) -> list[str]:
-    accuracy, size, metric = report["accuracy"], report["size"], report["metric"]
-    bound, budget = accuracy["upper_bound"], report["budget"]
-    drop = f"{accuracy['drop']:.2f}% on {accuracy['samples']:,} held-out samples"
+    size = report["size"]
     rows = {
-        "Metric": f"{metric['name']}: {metric['description']}",
-        "Drop from the float model": drop + ("" if bound is None else f" (90% upper bound {bound:.2f}%)"),
-        "Budget": "none" if budget is None else f"{budget:g}%",
+        "Drop from the float model": ". ".join(drops(report)),
         "Size": f"{size['bytes'] / 1e6:,.2f} MB, {size['smaller']:.1f} times smaller",
         "ONNX Runtime": f"{report['runtime']['oldest']} or later",
     }
@@ -49,7 +53,10 @@ def _results(report: Mapping[str, Any], graph: str) -> list[str]:
     rows |= {what.capitalize(): value for what, value in report.get("assumed", {}).items() if what in told}
     return [
         *("| | |", "|---|---|", *(f"| {what} | {_text(value)} |" for what, value in rows.items())),
-        f"\nThe drop holds for data like those samples. The full report is `{graph}.report.html`.",
+        "\nIt was checked on:\n",
+        *(f"- {_text(line)}" for line in checked_on(report)),
+        *(f"\n**Warning:** {_text(_without_paths(warning))}" for warning in warnings_of(report)),
+        f"\nThe full report is `{graph}.report.html`.",
     ]
 
 

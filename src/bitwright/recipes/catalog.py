@@ -99,3 +99,8 @@ FLOAT = IN_FLOAT[32]
 def unchanged(prepared: Prepared) -> Recipe:
     """The recipe that keeps a weight as the user gave it."""
     return IN_FLOAT[16 if prepared.half else 32]
+
+
+def depends_on_batch(choices: Choices) -> bool:
+    """Whether a sample's result changes with the others in its batch."""
+    return not all(recipe.kernel.batch_invariant for recipe in choices.values())

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bitwright.data.stress.coverage import Extent
 from bitwright.errors import BudgetError
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
@@ -63,10 +64,12 @@ class Trial:
     score: Score
     loss: float
     nbytes: int
-    rare: Score | None = None
-    """On the samples with the rarest tokens, if it packs a vocabulary and was verified."""
-    rejected: bool = False
-    """Whether those ruled it out."""
+    stress: Mapping[str, Score] = field(default_factory=dict)
+    """Its score on each kind of stress samples, unless the user's own ruled it out."""
+    forecast: float = 0.0
+    """Of a trial in the search: the highest bound to expect on held-out data, in its score's units."""
+    seconds: float | None = None
+    """Of a verified plan: the search's estimate of its latency."""
 
 
 class NonePassedError(BudgetError):
@@ -115,13 +118,16 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class Rung:
-    """A plan to verify, with the search's estimates."""
+class Candidate:
+    """A plan to verify."""
 
     choices: Choices
-    nbytes: float = 0.0
-    seconds: float = 0.0
-    drop: float = 0.0
+    seconds: float | None = None
+    """The search's estimate."""
+    is_safest: bool = False
+    """Whether it may ship on its drop alone, if no plan is confirmed."""
+    is_last_resort: bool = False
+    """Whether it saves so little that it is only tried where no other plan can ship."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,10 +137,10 @@ class Verified:
     chosen: Trial
     paths: tuple[Path, ...]
     """The chosen plan's files, in the scratch store."""
-    seconds: Mapping[int, float] = field(default_factory=dict)
-    """The estimated latencies of the rungs that were chosen between by those, by their places."""
-    reach: Mapping[str, int] = field(default_factory=dict)
+    reach: Mapping[str, int]
     """The most held-out samples that each effort would score, from the one in use upwards."""
+    extents: Mapping[str, Extent]
+    """Of each set of inputs that the chosen plan was checked on."""
 
 
 @dataclass(frozen=True)
@@ -146,3 +152,5 @@ class Benchmark:
     float_loading: Mapping[str, float | None]
     loading: Mapping[str, float | None]
     threads: int
+    empty_inputs: tuple[str, ...] = ()
+    """The kinds of empty input that both models were seen to take."""

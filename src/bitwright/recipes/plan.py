@@ -11,9 +11,9 @@ from bitwright.files import PathLike, atomic_write
 from bitwright.recipes.catalog import RECIPES, Choices
 from bitwright.records import Layer, Settings
 
-VERSION = 2
+VERSION = 3
 MAX_FILE_BYTES = 64 << 20
-REPLAYED = ("seed", "effort", "cpu", "target")
+REPLAYED = ("seed", "effort", "cpu", "target", "stress")
 JUDGED = (
     "metric",
     "max_drop",
@@ -85,7 +85,17 @@ class Plan:
                 f"{path} is a plan of version {found.get('version')!r}, and this bitwright reads "
                 f"up to version {VERSION}. Upgrade bitwright."
             )
-        return cls(found.get("layers", ()), found.get("settings", {}))
+        plan = cls(found.get("layers", ()), found.get("settings", {}))
+        return plan if found["version"] >= 3 else cls(plan.layers, _from_version_2(plan.settings))
+
+
+def _from_version_2(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Such a plan was made without stress samples, and what it calls `embedding` is `similarity`."""
+    upgraded = {"stress": False, **settings}
+    if isinstance(settings.get("metric"), str):
+        names = settings["metric"].split(",")
+        upgraded["metric"] = ",".join("similarity" if name == "embedding" else name for name in names)
+    return upgraded
 
 
 def plan_of(choices: Choices, settings: Settings, judged: Mapping[str, Any]) -> Plan:

@@ -9,6 +9,7 @@ from bitwright.graph.editor import Editor
 from bitwright.graph.folding import spread
 from bitwright.graph.fusions import avoid_skip_norms, floor_scores
 from bitwright.recipes.catalog import FLOAT, Choices
+from bitwright.recipes.empty import keep_softmax_axes
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.records import Layer
@@ -47,6 +48,7 @@ def rewrite(
             kernel.write(editor, [encoded], smoothed, alone)
     for kernel, together in joint.items():
         kernel.write(editor, together, smoothed, alone)
+    keep_softmax_axes(editor)
     floor_scores(editor, prepared.masked)
     if not encoder.target.portable:
         avoid_skip_norms(editor)

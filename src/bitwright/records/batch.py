@@ -25,6 +25,10 @@ class Batch:
     """[samples]: equal for those that belong together, such as one query's pairs. None if all are apart."""
     source_mask: NDArray[np.bool_] | None = None
     """That of an encoder's input, where `mask` is its decoder's. Their lengths differ."""
+    stress: bool = False
+    """Whether it was derived from the user's samples. Its `ids` then lie past theirs."""
+    weight: float = 1.0
+    """How many of the user's batches it is as large as."""
 
     @property
     def masks(self) -> list[NDArray[np.bool_]]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from bitwright.records.batch import Array
 
-MOST_RELEVANT = 64  # documents kept for one query. By hand: far more than the ten that are scored
+MOST_RELEVANT = 16  # documents kept for one query. By hand: more than the ten that are scored
 NO_DOCUMENT = -1
 JUDGMENT = np.dtype(
     [("is_query", bool), ("documents", np.int64, MOST_RELEVANT), ("gains", np.float32, MOST_RELEVANT)]

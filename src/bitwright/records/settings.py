@@ -20,10 +20,8 @@ class Effort:
     verification: float
     probe_samples: int
     corrections: int
-    aim: float
-    """The share of the budget that a plan's drop, plus its standard error, may reach in the search."""
     trust: float
-    """From a trial within this factor of the aim, the last step is taken without another."""
+    """From a trial within this factor of the budget, the last step is taken without another."""
     refit: float = 0
 
     @property
@@ -36,11 +34,10 @@ class Effort:
 
 
 # Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
-# `quick` has few samples and trials to catch a bold plan with, so it keeps further from the budget.
 EFFORTS = {
-    "quick": Effort(200, 500, 200, 300, 16, 2, 0.68, 2.5),
-    "normal": Effort(1500, 5000, 1400, 3000, 32, 3, 0.96, 1.3),
-    "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 0.96, 1.1, 1500),
+    "quick": Effort(200, 500, 200, 300, 16, 2, 2.5),
+    "normal": Effort(1500, 5000, 1400, 3000, 32, 3, 1.3),
+    "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 1.1, 1500),
 }
 CHOICES = {
     "prefer": ("balanced", "size", "speed"),
@@ -87,6 +84,7 @@ class Settings:
     strict: bool = False
     max_memory: int | None = None
     tune_for: str | None = None
+    stress: bool = True
     configured: bool = False
     """Whether the caller gave a config, whose efficiency then ranks the plans. It is no option."""
 
@@ -94,8 +92,9 @@ class Settings:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise InputError(f"{name} is {getattr(self, name)!r}. Use one of: {', '.join(allowed)}.")
-        if not isinstance(self.strict, bool):
-            raise InputError(f"strict is {self.strict!r}. Give true or false.")
+        for name in ("strict", "stress"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} is {getattr(self, name)!r}. Give true or false.")
         check_count("The batch size", self.batch_size, 1, 65536)
         check_count("The thread count", self.threads, 1, 1024)
         check_count("The seed", self.seed, 0, 2**63 - 1)

@@ -12,13 +12,15 @@ import onnxruntime as ort
 from bitwright._version import __version__
 from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split
+from bitwright.data.stress.vocabulary import UnreadRows
 from bitwright.errors import BudgetError
 from bitwright.events import assumptions, fallbacks
 from bitwright.graph import protos
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics import Panel
+from bitwright.metrics.checks import SAMPLES, Check, checks_of, complaint
 from bitwright.metrics.task import Task
-from bitwright.recipes.catalog import Choices, Recipe, unchanged
+from bitwright.recipes.catalog import Choices, Recipe, depends_on_batch, unchanged
 from bitwright.recipes.costs import Benchmark, Explanation, Trial, Verified
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.smoothed import Smoothed
@@ -30,6 +32,7 @@ from bitwright.runtime.versions import oldest_runtime
 VERSION = 1
 # Set by hand. A shorter run is mostly the runtime's overhead, and small peaks differ by chance.
 _MISJUDGED, _BRIEF_SECONDS, _PEAK_NOISE = 1.25, 1e-3, 8 << 20
+_NEAR_BUDGET = 0.4  # of the noise's power that it allows. One bit fewer throughout would quadruple that
 Data = dict[str, Any]
 
 
@@ -65,7 +68,7 @@ def scored_on(task: Task, split: Split) -> Data:
 def accuracy(metric: Panel, score: Score, budgets: bool = True) -> Data:
     """The leading judge's figures, and then each one's own."""
     verdicts = metric.verdicts(score)
-    judges = [
+    judges: list[Data] = [
         {
             "metric": judge.metric.name,
             "outputs": judge.metric.subjects,
@@ -76,7 +79,11 @@ def accuracy(metric: Panel, score: Score, budgets: bool = True) -> Data:
         }
         for judge, own in verdicts
     ]
-    lead = {key: judges[0][key] for key in ("drop", "upper_bound", "details")}
+    details: Data = {}
+    for judge in judges:
+        if judge["outputs"] == judges[0]["outputs"]:
+            details |= {key: value for key, value in judge["details"].items() if key not in details}
+    lead = {key: judges[0][key] for key in ("drop", "upper_bound")} | {"details": details}
     return lead | {"samples": score.samples, "judges": judges}
 
 
@@ -85,7 +92,7 @@ def verdict(metric: Panel, score: Score, strict: bool, asked: bool) -> Data:
     if not asked:
         return {"budget": None, "passed": None, "failure": None}
     passed = not metric.objections(score, strict)
-    failure = None if passed else f"Model B {metric.complaint(score, strict)}"
+    failure = None if passed else f"Model B {complaint(checks_of(metric, score, {}), strict)[1]}"
     return {"budget": metric.budget, "passed": passed, "failure": failure}
 
 
@@ -188,27 +195,73 @@ def _left_in_float(rows: list[Data], bits: int, nbytes: int) -> list[Data]:
     return [*groups.values(), {"reason": small, "bytes": rest, "layers": []}]
 
 
-def _certainty(metric: Panel, score: Score, reach: Mapping[str, int], effort: str) -> Data:
+def _certainty(metric: Panel, verified: Verified, effort: str) -> Data:
     """More samples help only as far as an effort would score them."""
-    needed = metric.samples_needed(score)
-    within = not metric.objections(score, strict=True)
-    enough = next((name for name, most in reach.items() if needed and needed <= most), None)
+    chosen = verified.chosen
+    checks = checks_of(metric, chosen.score, chosen.stress)
+    unconfirmed = list(dict.fromkeys(check.inputs for check in checks if not check.is_confirmed))
+    needed = metric.samples_needed(chosen.score) if unconfirmed[:1] in ([], [SAMPLES]) else None
+    enough = next((name for name, most in verified.reach.items() if needed and needed <= most), None)
     return {
-        "bound_within_budget": within,
-        "samples_needed": needed if within or enough == effort else None,
-        "settled_by": {"samples": needed, "effort": enough} if enough and not within else None,
+        "bound_within_budget": not unconfirmed,
+        "samples_needed": needed if not unconfirmed or enough == effort else None,
+        "settled_by": {"samples": needed, "effort": enough} if enough and unconfirmed else None,
+        "unconfirmed_on": [inputs for inputs in unconfirmed if inputs != SAMPLES],
     }
 
 
-def _rung(trial: Trial, metric: Panel, strict: bool) -> Data:
-    scores = accuracy(metric, trial.score)
-    judges = [{key: judge[key] for key in ("metric", "drop", "upper_bound")} for judge in scores["judges"]]
-    passed = not (metric.objections(trial.score, strict) or trial.rejected)
-    rare = trial.rare and {
-        key: accuracy(metric, trial.rare)[key] for key in ("drop", "upper_bound", "samples")
+def _limit(metric: Panel, verified: Verified) -> Data | None:
+    """The check that the next smaller plan failed, or else the one that the result nearly fails."""
+    place = verified.rungs.index(verified.chosen)
+    trial = verified.rungs[min(place + 1, len(verified.rungs) - 1)]
+
+    def used(check: Check) -> float:
+        return math.inf if check.score.failure else check.used(check.score.upper, power=2)
+
+    worst = max(checks_of(metric, trial.score, trial.stress), key=used)
+    if used(worst) < _NEAR_BUDGET:
+        return None
+    return {"metric": worst.judge.metric.name, "inputs": worst.inputs, "is_stress": worst.inputs != SAMPLES}
+
+
+def _figures(check: Check) -> Data:
+    return {
+        "metric": check.judge.metric.name,
+        "outputs": check.judge.metric.subjects,
+        "budget": check.budget,
+        "drop": check.score.drop,
+        "upper_bound": check.score.upper,
     }
-    own = {"bytes": trial.nbytes, "passed": passed, "chosen": False, "seconds": None, "judges": judges}
-    return {"drop": scores["drop"], "upper_bound": scores["upper_bound"], "rare_tokens": rare} | own
+
+
+def _rung(trial: Trial, metric: Panel) -> Data:
+    checks = checks_of(metric, trial.score, trial.stress)
+    own = [_figures(check) for check in checks if check.inputs == SAMPLES]
+    unread = trial.stress.get(UnreadRows.name)
+    return {
+        "drop": own[0]["drop"],
+        "upper_bound": own[0]["upper_bound"],
+        "judges": own,
+        "stress": [_figures(check) | {"inputs": check.inputs} for check in checks if check.inputs != SAMPLES],
+        "rare_tokens": unread
+        and {x: accuracy(metric, unread)[x] for x in ("drop", "upper_bound", "samples")},
+        "bytes": trial.nbytes,
+        "seconds": trial.seconds,
+        "passed": all(check.is_confirmed for check in checks),
+        "chosen": False,
+    }
+
+
+def coverage(metric: Panel, verified: Verified, timed: Benchmark) -> Data:
+    """The inputs that the result was checked on."""
+    chosen = verified.chosen
+    checks = checks_of(metric, chosen.score, chosen.stress)
+    inputs = [
+        {"name": name, **asdict(extent), "judges": [_figures(x) for x in checks if x.inputs == name]}
+        for name, extent in verified.extents.items()
+    ]
+    any_batch = not depends_on_batch(chosen.choices)
+    return {"inputs": inputs, "any_batch": any_batch, "empty_inputs": timed.empty_inputs}
 
 
 def result(
@@ -225,33 +278,34 @@ def result(
     return heading("report") | {
         "passed": True,
         "budget": metric.budget,
-        "accuracy": accuracy(metric, score) | _certainty(metric, score, verified.reach, settings.effort),
+        "accuracy": accuracy(metric, score)
+        | _certainty(metric, verified, settings.effort)
+        | {"limited_by": _limit(metric, verified)},
         "size": sizes | {"left_in_float": _left_in_float(rows, unchanged(prepared).bits, chosen.nbytes)},
         "recipes": Counter(map(str, chosen.choices.values())),
         "trials": [{"drop": trial.score.drop, "bytes": trial.nbytes} for trial in explained.trials],
         "ladder": [
-            _rung(rung, metric, settings.strict)
-            | {"chosen": rung is chosen, "seconds": verified.seconds.get(at)}
-            for at, rung in enumerate(verified.rungs)
+            _rung(rung, metric) | ({"chosen": True, "passed": True} if rung is chosen else {})
+            for rung in verified.rungs
         ],
     }
 
 
-def refusal(error: BudgetError, rungs: Sequence[Trial], metric: Panel, strict: bool) -> Data:
+def refusal(error: BudgetError, rungs: Sequence[Trial], metric: Panel) -> Data:
     """What `quantize` adds to the setup where it has no result."""
     return heading("report") | {
         "passed": False,
         "failure": str(error),
         "closest": error.closest,
         "budget": metric.budget,
-        "accuracy": accuracy(metric, rungs[-1].score) if rungs else None,
-        "ladder": [_rung(rung, metric, strict) for rung in rungs],
+        "accuracy": accuracy(metric, rungs[0].score) if rungs else None,
+        "ladder": [_rung(rung, metric) for rung in rungs],
         "fallbacks": fallbacks(),
     }
 
 
 def disappointments(
-    timed: Benchmark, explained: Explanation, chosen: Choices, settings: Settings
+    timed: Benchmark, explained: Explanation, chosen: Choices, settings: Settings, shares_batches: bool
 ) -> list[str]:
     """Where the result, as measured here, falls short of the float model or of the estimate."""
     faster, notes = timed.float_seconds / timed.seconds, []
@@ -267,6 +321,11 @@ def disappointments(
             f"The result is {faster:.2f}x as fast here, where {estimated:.2f}x was estimated for the "
             f"processor class {settings.tune_for} ({processor_class(settings.tune_for).source}). "
             "The estimate may be off for this model, or the machine busy."
+        )
+    if depends_on_batch(chosen) and shares_batches:
+        notes.append(
+            "The dynamic kernel has one range for a whole batch, so a sample's result depends on the others, "
+            "and one huge value can ruin them all. Run one sample at a time, or use the token kernel."
         )
     before, after = (side["peak_bytes"] or 0 for side in (timed.float_loading, timed.loading))
     if before and after > before + _PEAK_NOISE:

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from bitwright.records.wording.units import duration, size
+from bitwright.records.wording.verdict import drops, some
 from bitwright.report.summary import (
-    details_of,
-    drop_rows,
     heading_rows,
     labelled,
     listed,
+    score_rows,
     setting,
-    some,
     table,
 )
-from bitwright.report.units import duration, size
 
 Data = dict[str, Any]
 _PROFILE_ROWS = 12
@@ -54,9 +53,11 @@ def summarize_comparison(found: Data) -> str:
         for row in map(tensors.__getitem__, apart["largest_jumps"])
     ]
     rows = [
+        *listed("Drop", drops(found, unlimited="")),
+        ("", accuracy["failure"] or ""),
+        ("Checked", samples),
         *heading_rows(found),
-        *drop_rows(found, samples, ""),
-        ("", accuracy["failure"] or details_of(accuracy)),
+        *score_rows(accuracy),
         (
             "Verdict",
             {True: "B keeps the budget.", False: "B does not keep the budget.", None: ""}[found["passed"]],

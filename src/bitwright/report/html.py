@@ -6,13 +6,13 @@ from typing import Any
 import jinja2
 
 from bitwright.errors import InputError
-from bitwright.report import charts, units
+from bitwright.records.wording import units
+from bitwright.records.wording.terms import lost, scores
+from bitwright.records.wording.verdict import bound_warning, checked_on, judges, limit_note
+from bitwright.report import charts
 from bitwright.report.escape import printable
 from bitwright.report.heat import heat_map
 from bitwright.report.summary import (
-    bound_warning,
-    judges,
-    ladder_note,
     memory_note,
     readings_note,
     rewrite_note,
@@ -74,7 +74,7 @@ def render_html(report: dict[str, Any]) -> str:
             f"The report is of version {report.get('version')!r}, and this bitwright reads version "
             f"{VERSION}. Upgrade bitwright."
         )
-    notes = [note(report) for note in (bound_warning, readings_note, speed_note, ladder_note)]
+    notes = [note(report) for note in (bound_warning, readings_note, speed_note)]
     notes += [*report["warnings"], *report.get("fallbacks", ())]
     last = max(at for at, rung in enumerate(report["ladder"]) if rung["passed"])  # what older reports chose
     layers = [row | {"number": number} for number, row in enumerate(report["layers"], 1)]
@@ -83,6 +83,10 @@ def render_html(report: dict[str, Any]) -> str:
         "heat": heat_map(layers),
         "ladder": [{"chosen": at == last, "seconds": None} | x for at, x in enumerate(report["ladder"])],
         "judges": judges(report),
+        "lost": lost(judges(report)[0]["metric"], report["accuracy"]["drop"]),
+        "checked_on": checked_on(report),
+        "limit_note": limit_note(report),
+        "scores": scores(report["accuracy"]["details"]),
         "memory_note": memory_note(report),
         "rewrite_note": rewrite_note(report),
         "timed": timed(report["speed"]),

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from bitwright.records.wording.terms import scores
+from bitwright.records.wording.units import duration, percent, size
+from bitwright.records.wording.verdict import checked_on, drops, limit_note, some, warnings_of
 from bitwright.report.escape import printable
-from bitwright.report.heat import WIDTHS, drops
-from bitwright.report.units import duration, percent, size
+from bitwright.report.heat import WIDTHS
+from bitwright.report.heat import drops as drops_by_width
 
 Data = dict[str, Any]
-_NAMED = 3
 _NOTABLE = 1.03  # set by hand, to be past what a noisy clock shows by chance
 
 
@@ -26,47 +28,10 @@ def listed(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
     return [(label * (number == 0), line) for number, line in enumerate(lines)]
 
 
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
-
-
-def judges(report: Data) -> list[Data]:
-    """Older reports had one, and did not list it."""
-    lead = {"metric": report["metric"]["name"], "outputs": [], "budget": report["budget"]}
-    return list(report["accuracy"].get("judges") or [report["accuracy"] | lead])
-
-
-def bound_warning(report: Data) -> str | None:
-    accuracy = report["accuracy"]
-    if accuracy["bound_within_budget"]:
-        return None
-    if any(judge["upper_bound"] is None for judge in judges(report)):
-        return "The estimate keeps the budget, but too few samples were held out and scored to bound it."
-    if needed := accuracy["samples_needed"]:
-        more = f"About {needed:,} held-out samples ({4 * needed:,} in all) would settle it for this plan, and"
-    elif way := accuracy.get("settled_by"):
-        count = f"About {way['samples']:,} held-out samples ({4 * way['samples']:,} in all)"
-        more = f"{count} would settle it for this plan, but only --effort {way['effort']} scores so many;"
-    else:
-        more = "No effort scores enough samples to settle it;"
-    return f"The estimate keeps the budget, but its upper bound does not. {more} --strict aims at the bound."
-
-
 def readings_note(report: Data) -> str | None:
     if len(names := report["metric"].get("readings", ())) < 2:
         return None
     return f"Each reading is judged. Settle it with {' or '.join(f'--metric {name}' for name in names)}."
-
-
-def ladder_note(report: Data) -> str | None:
-    """Why a plan was shipped although a safer one that passed is about as small."""
-    timed = [rung for rung in report["ladder"] if rung.get("seconds")]
-    chosen = next((rung for rung in timed if rung["chosen"]), None)
-    rivals = timed[: timed.index(chosen)] if chosen else []
-    if not chosen or not rivals:
-        return None
-    times = f"{duration(rivals[0]['seconds'])} against {duration(chosen['seconds'])}"
-    return f"A plan of {size(rivals[0]['bytes'])} is safer, but slower: an estimated {times}."
 
 
 def heading_rows(report: Data) -> list[tuple[str, str]]:
@@ -75,23 +40,8 @@ def heading_rows(report: Data) -> list[tuple[str, str]]:
     return [metric, ("", readings_note(report) or ""), *listed("Assumed", assumed)]
 
 
-def drop_rows(report: Data, samples: str, unlimited: str) -> list[tuple[str, str]]:
-    """A line for each judge. `unlimited` ends that of one without a budget."""
-    lines, panel = list[str](), judges(report)
-    for judge in panel:
-        upper, budget = judge["upper_bound"], judge["budget"]
-        bound = "no bound" if upper is None else f"90% upper bound {percent(upper)}"
-        who = f" by {judge['metric']} of {some(judge['outputs'])}" * (len(panel) > 1)
-        where = f" on {samples}" * (not lines)
-        limit = unlimited if budget is None else f"; budget {budget:g}%"
-        lines.append(f"{percent(judge['drop'])} ({bound}){who}{where}{limit}")
-    return listed("Drop", lines)
-
-
-def details_of(accuracy: Data) -> str:
-    return ", ".join(
-        f"{name} {value:.4g}" for name, value in accuracy["details"].items() if value is not None
-    )
+def score_rows(accuracy: Data) -> list[tuple[str, str]]:
+    return listed("Scores", [f"{label}: {value}" for label, value in scores(accuracy["details"], brief=True)])
 
 
 def timed(speed: Data) -> str:
@@ -144,18 +94,18 @@ def summarize(report: Data) -> str:
     times = f"{duration(speed['float_seconds'])} -> {duration(speed['seconds'])}"
     recipes = sorted(report["recipes"].items(), key=lambda item: -item[1])
     rows = [
-        *heading_rows(report),
-        *drop_rows(report, f"{accuracy['samples']:,} held-out samples", "; no budget"),
-        ("", bound_warning(report) or ""),
-        ("", details_of(accuracy)),
+        *listed("Drop", drops(report)),
+        *listed("Checked", checked_on(report)),
+        ("Limit", limit_note(report) or ""),
+        *(("Warning", warning) for warning in warnings_of(report)),
         ("Size", f"{size(sizes['float_bytes'])} -> {size(sizes['bytes'])}, {sizes['smaller']:.2f}x smaller"),
         ("Speed", f"{times}, {speed['faster']:.2f}x as fast (measured, {setting(speed)})"),
-        ("", "That is slower than the float model." * (speed["faster"] < 0.995)),
         ("", rewrite_note(report) or ""),
         ("", speed_note(report) or ""),
-        ("", ladder_note(report) or ""),
         ("Memory", _memory(loading)),
         ("", memory_note(report) or ""),
+        *heading_rows(report),
+        *score_rows(accuracy),
         ("Layers", ", ".join(f"{count} {name}" for name, count in recipes)),
         *(("In float" * (i == 0), _left_in_float(entry)) for i, entry in enumerate(sizes["left_in_float"])),
         ("Fallback", _fallbacks(report.get("fallbacks", ()))),
@@ -169,7 +119,7 @@ def summarize_analysis(analysis: Data) -> str:
         return "-" if row["class"] == "pinned" else percent(row["sensitivity"] and 100 * row["sensitivity"])
 
     def widths(row: Data) -> list[str]:
-        known = drops(row)
+        known = drops_by_width(row)
         return [f"{100 * known[bits]:.2g}" if bits in known else "-" for bits in WIDTHS]
 
     layers = [

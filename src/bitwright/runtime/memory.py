@@ -19,18 +19,21 @@ from bitwright.scratch import Scratch
 
 _SESSION_BYTES, _LIVE_TENSORS = 12_000_000, 4  # fitted to the peaks in benchmarks/models.py
 _WORTH_RELEASING = 50_000_000  # bytes of weights: with fewer, collecting takes longer than it is worth
-# A fresh process, so that nothing else is counted.
+# A fresh process, so that nothing else is counted, and a kernel that dies takes no job with it.
 _SCRIPT = """
 import ctypes, json, sys, time, numpy, onnxruntime, psutil
 options, own = onnxruntime.SessionOptions(), psutil.Process()
-feeds = [dict(numpy.load(file)) for file in sys.argv[2::2]]
+graphs, trials = json.loads(sys.argv[1])
+feeds = [dict(numpy.load(file)) for _, file in graphs]
 options.intra_op_num_threads, options.log_severity_level = 1, 4
 before, start = own.memory_info().rss, time.perf_counter()
-sessions = [onnxruntime.InferenceSession(x, options, ["CPUExecutionProvider"]) for x in sys.argv[1::2]]
+sessions = [onnxruntime.InferenceSession(x, options, ["CPUExecutionProvider"]) for x, _ in graphs]
 seconds, held, trimmed = time.perf_counter() - start, own.memory_info().rss, None
-for session, inputs in zip(sessions, feeds):
+def run(session, inputs):
     taken = {x.name: inputs[x.name] for x in session.get_inputs()}
-    session.run(None, {name: x.astype(object) if x.dtype.kind == "U" else x for name, x in taken.items()})
+    return session.run(None, {n: x.astype(object) if x.dtype.kind == "U" else x for n, x in taken.items()})
+for session, inputs in zip(sessions, feeds):
+    run(session, inputs)
 if sys.platform == "linux":  # where getrusage would count the parent's peak too
     peak = next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
@@ -38,7 +41,13 @@ if sys.platform == "linux":  # where getrusage would count the parent's peak too
         trimmed = min(own.memory_info().rss, held)
 else:
     peak = getattr(own.memory_info(), "peak_wset", 0) or __import__("resource").getrusage(0).ru_maxrss
-print(json.dumps([seconds, *(x and max(x - before, 0) for x in (held, trimmed, peak))]))
+print(json.dumps([seconds, *(x and max(x - before, 0) for x in (held, trimmed, peak))]), flush=True)
+for file in trials:
+    try:
+        shapes = [getattr(x, "shape", None) for x in run(sessions[0], dict(numpy.load(file)))]
+    except Exception:
+        shapes = None
+    print(json.dumps(shapes), flush=True)
 """
 _FIGURES = ("load_seconds", "memory_bytes", "trimmed_bytes", "peak_bytes")
 
@@ -52,17 +61,26 @@ def _saved(inputs: Tensors, scratch: Scratch) -> Path:
     return file
 
 
-def footprint(graphs: Sequence[tuple[Path, Tensors]], scratch: Scratch) -> dict[str, float | None]:
-    """Seconds to load; the resident bytes that it adds, those left once glibc returns what is free, and the
-    most that loading and one run of each graph take.
+def footprint(
+    graphs: Sequence[tuple[Path, Tensors]], scratch: Scratch, trials: Sequence[Tensors] = ()
+) -> tuple[dict[str, float | None], list[Any]]:
+    """Load a model in a fresh process, run each of its graphs once, and then the first on the `trials`.
+
+    Returns:
+        The seconds to load, the resident bytes that it adds, those left once glibc returns what is free, and
+        the peak. And for each trial its outputs' shapes, or None if it failed.
     """
-    files = [file for path, inputs in graphs for file in (path, _saved(inputs, scratch))]
+    files = [(str(path), str(_saved(inputs, scratch))) for path, inputs in graphs]
+    task = json.dumps([files, [str(_saved(inputs, scratch)) for inputs in trials]])
     try:
-        done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, *files], capture_output=True, check=True)
-        return dict(zip(_FIGURES, json.loads(done.stdout.splitlines()[-1]), strict=True))
-    except (OSError, subprocess.CalledProcessError, ValueError, IndexError) as error:
-        logging.getLogger(__name__).info("Loading %s was not measured: %s", files[0].name, error)
-        return dict.fromkeys(_FIGURES)
+        done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, task], capture_output=True, check=False)
+        figures, *shapes = (
+            json.loads(line) for line in done.stdout.splitlines() if line.startswith((b"[", b"null"))
+        )
+    except (OSError, ValueError) as error:
+        logging.getLogger(__name__).info("Loading %s was not measured: %s", graphs[0][0].name, error)
+        return dict.fromkeys(_FIGURES), []
+    return dict(zip(_FIGURES, figures, strict=True)), shapes + [None] * (len(trials) - len(shapes))
 
 
 def release_memory(scratch: Scratch) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx
 
+from bitwright.data.stress.empty import empty_inputs
 from bitwright.events import step
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
 from bitwright.recipes.costs import Benchmark, NonePassedError, Verified
-from bitwright.records import Settings
+from bitwright.records import Settings, Tensors
 from bitwright.runtime.generation import Generator
 from bitwright.runtime.memory import footprint, release_memory
 from bitwright.runtime.session import Session
@@ -23,6 +24,12 @@ def _use(sessions: Sequence[Session], task: Task) -> Callable[[], object]:
         return lambda: sessions[0](task.timed)
     generator = Generator(sessions[0], sessions[1], writing.rules)
     return lambda: generator.write(generator.encode(task.timed), writing.steps, may_end=False)
+
+
+def _empty_inputs(prepared: Prepared, task: Task, settings: Settings) -> dict[str, Tensors]:
+    if not settings.stress or task.writing:
+        return {}
+    return empty_inputs(prepared.original.signature, task.coverage.layout, task.batch)
 
 
 def benchmark(
@@ -48,14 +55,29 @@ def benchmark(
         del models
         release_memory(scratch)
         floats = [(file, x) for model, x in zip(given, feeds, strict=True) for file in model.graph_files]
-        loading = [
-            footprint(files, scratch) for files in (floats, list(zip(verified.paths, feeds, strict=True)))
-        ]
-    if (peak := loading[1]["peak_bytes"] or 0) > (most := settings.max_memory or peak):
+        empty = _empty_inputs(prepared, task, settings)
+        float_loading, float_shapes = footprint(floats, scratch, list(empty.values()))
+        loading, shapes = footprint(
+            list(zip(verified.paths, feeds, strict=True)), scratch, list(empty.values())
+        )
+    taken = []
+    for name, wanted, found in zip(empty, float_shapes, shapes, strict=False):
+        if wanted is not None and found is None:
+            raise NonePassedError(
+                f"The plan fails on {name}, which the float model takes. "
+                "If you never give it one, say --no-stress.",
+                verified.chosen.score.drop,
+                verified.rungs,
+            )
+        if wanted is not None and found == wanted:
+            taken.append(name)
+    if (peak := loading["peak_bytes"] or 0) > (most := settings.max_memory or peak):
         raise NonePassedError(
             f"The plan peaks at {peak:,} bytes, which is over the limit of {most:,}. Raise the limit; or, "
             "since the search goes by estimates, give one that is lower by a little more than the excess.",
             peak,
             verified.rungs,
         )
-    return Benchmark(before, after, next(iter(rewritten), None), loading[0], loading[1], threads)
+    return Benchmark(
+        before, after, next(iter(rewritten), None), float_loading, loading, threads, tuple(taken)
+    )

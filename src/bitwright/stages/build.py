@@ -2,18 +2,21 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import onnx
 
 from bitwright.cache import Cache
+from bitwright.data.stress.base import Use
 from bitwright.errors import InputError
 from bitwright.events import report
 from bitwright.graph.noise import freeze
 from bitwright.graph.parts import as_given, current
 from bitwright.graph.prepare import MARK, Part
 from bitwright.graph.save import standalone_bytes
-from bitwright.metrics.evaluation import EvaluationSet
+from bitwright.metrics.checks import checks_of, forecast, widening
+from bitwright.metrics.evaluation import EvaluationSet, evaluate_stress, float_model, record_stress
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, unchanged
 from bitwright.recipes.costs import Builder, Trial
@@ -54,32 +57,44 @@ def files(
 
 
 def builder(
-    encoder: Encoder, batches: Sequence[Batch], task: Task, settings: Settings, cache: Cache
+    encoder: Encoder,
+    batches: Sequence[Batch],
+    task: Task,
+    settings: Settings,
+    cache: Cache,
+    held_out: Mapping[str, int],
 ) -> Builder:
-    """Builds and scores the search's plans, on as many of the batches as the effort pays for."""
-    prepared, scratch, numbers = (
-        encoder.smoothed.prepared,
-        encoder.smoothed.prepared.scratch,
-        itertools.count(1),
-    )
-    batches = task.sufficient(batches, settings.work.search, settings.work.search_tokens)
-    samples = EvaluationSet.record(prepared, task, batches, "run the float model", cache)
+    """Builds and scores the search's plans, on as many of the batches as the effort pays for.
+
+    `held_out` counts the samples of each kind that will verify the result, whose bounds are forecast.
+    """
+    prepared = encoder.smoothed.prepared
+    scratch = prepared.scratch
+    numbers = itertools.count(1)
+    original = float_model(prepared)
+    scored = task.sufficient(batches, settings.work.search, settings.work.search_tokens)
+    samples = EvaluationSet.record(original, task, scored, "run the float model", cache)
+    stress = task.stress_samples(batches, Use.SEARCH, settings.work.search, settings.seed)
+    stress_sets = record_stress(original, task, stress, "run the float model", cache)
 
     def weigh(choices: Choices) -> int:
         return sum(map(standalone_bytes, files(encoder, choices).values()))
 
-    def score(choices: Choices, stage: str) -> tuple[Score, float, int]:
+    def measure(choices: Choices, stage: str) -> tuple[Score, float, int, dict[str, Score]]:
         report(stage, 0, 1)
         release_memory(scratch)
-        session = Session.of(
-            freeze(rewrite(prepared.proto, choices, encoder, unpacked=True), scratch), scratch
-        )
-        found = samples.evaluate(session, stage)
+        model = rewrite(prepared.proto, choices, encoder, unpacked=True)
+        session = Session.of(freeze(model, scratch), scratch)
+        del model
+        score, loss = samples.evaluate(session, stage)
+        stressed = evaluate_stress(stress_sets, session, stage)
         del session
-        return *found, weigh(choices)
+        return score, loss, weigh(choices), stressed
 
     def run(choices: Choices) -> Trial:
-        return Trial(choices, *cache.kept(choices, partial(score, choices, f"try plan {next(numbers)}")))
+        trial = Trial(choices, *cache.kept(choices, partial(measure, choices, f"try plan {next(numbers)}")))
+        checks = checks_of(task.metric, trial.score, trial.stress)
+        return replace(trial, forecast=forecast(checks, held_out, widening(place=0, count=2)))
 
     return Builder(run, weigh)
 

@@ -13,7 +13,8 @@ from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated, Moments, Origin, Sample, Statistics, sample_rows
 from bitwright.calibration.rows import IDS, drawn, finite, layer_rows, positions
 from bitwright.cluster import world
-from bitwright.data.split import Split
+from bitwright.data.split import Split, joined
+from bitwright.data.stress.base import Use
 from bitwright.errors import InputError
 from bitwright.events import fall_back, track
 from bitwright.files import PathLike
@@ -48,15 +49,30 @@ def calibrate(
     share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
     allowance, cheap = settings.work.calibration, int(_CHEAP_SHARE * settings.work.calibration / task.work)
     seen = task.affordable(share, allowance)[: task.ample and max(task.ample, cheap)]
-    load = partial(Session.of, prepared.reference, prepared.scratch)
     statistics, answers = cache.kept(
-        "statistics", lambda: _collect(prepared, record_feeds(load, seen, task.state), settings.seed), world()
+        "statistics",
+        lambda: _collect(prepared, _with_stress(prepared, seen, task, settings), settings.seed),
+        world(),
     )
     ids = tuple(int(i) for batch in seen for i in batch.ids)
     origin = Origin(split.fingerprint, settings.seed, ids, split.keys(seen))
     if len(seen) == len(batches):
         fall_back(__name__, "There is one batch to calibrate on, so plans are tried on that one too.")
-    return Calibrated(statistics, (origin,), batches[len(seen) :] or batches, answers)
+    return Calibrated(statistics, (origin,), batches[len(seen) :] or batches, answers[-len(seen) :])
+
+
+def _with_stress(
+    prepared: Prepared, seen: Sequence[Batch], task: Task, settings: Settings
+) -> Sequence[Batch]:
+    """Stress samples and then the batches that they are made from, each ready to run alone.
+
+    The longest come first, so that the other workers are kept busy meanwhile.
+    """
+    stress = task.stress_samples(seen, Use.CALIBRATION, settings.work.calibration, settings.seed)
+    derived = [batch for batches in stress.values() for batch in batches]
+    load = partial(Session.of, prepared.reference, prepared.scratch)
+    every = max(2 * len(derived) // len(seen), 1) if task.state else 1  # some steps of a long stream will do
+    return joined(record_feeds(load, derived, task.state)[::every], record_feeds(load, seen, task.state))
 
 
 def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: int) -> Calibrated:
@@ -85,7 +101,8 @@ class _Sampler:
     axes: dict[str, int]
     layers: list[Layer]
     """One for each source."""
-    batches: int
+    total_weight: float
+    """Of all the batches. Each gives rows in proportion to its own."""
     seed: int
     rows_taken: DiskCache[tuple[int, int], list[Array]]
     """Where sampled rows wait, so that memory holds only those of the sources being multiplied out."""
@@ -94,19 +111,21 @@ class _Sampler:
         return np.random.default_rng([self.seed, zlib.crc32(key.encode()), index])
 
     def sample(self, name: str, tensor: Array, batch: Batch, index: int) -> Sample | None:
-        if not tensor.size:
+        if not tensor.size or (batch.stress and self.axes[name] == IDS):  # those tell how common a word is
             return None
         grid = positions(tensor, self.axes[name], batch)
         if not np.isfinite(extremes := (grid.min(axis=(0, 1)), grid.max(axis=(0, 1)))).all():
             if not (grid := finite(grid.reshape(-1, grid.shape[-1]))[None]).size:
                 return None
             extremes = grid.min(axis=(0, 1)), grid.max(axis=(0, 1))
-        count, most = math.prod(grid.shape[:2]), -(-sample_rows(grid.shape[2]) // self.batches)
+        count = math.prod(grid.shape[:2])
+        most = math.ceil(sample_rows(grid.shape[2]) * batch.weight / self.total_weight)
         places = np.divmod(drawn(count, most, self._rng(name, index)), grid.shape[1])
         return Sample(*extremes, grid[places], np.array(count))
 
     def rows(self, layer: Layer, tensor: Array, batch: Batch, index: int) -> Array:
-        return finite(layer_rows(layer, tensor, batch, self.batches, self._rng(layer.source, index)))
+        shares = max(round(self.total_weight / batch.weight), 1)
+        return finite(layer_rows(layer, tensor, batch, shares, self._rng(layer.source, index)))
 
     def take(self, tensors: Tensors, batch: Batch, index: int) -> Samples:
         for number, layer in enumerate(self.layers):
@@ -132,6 +151,7 @@ def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> tuple[S
     statistics = Statistics(scratch.cache(), scratch.cache())
     waiting, rows_taken, mine = scratch.cache(), scratch.cache(), cluster.share(len(batches))
     outputs = {value.name for value in prepared.proto.graph.output}
+    total_weight = sum(batch.weight for batch in batches)
     answers = {index: dict[str, Array]() for index in mine}
 
     def step(part: Slice, sampler: _Sampler, session: Session, index: int) -> Samples:
@@ -157,7 +177,7 @@ def _collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> tuple[S
         here = part.makes() | {value.name for value in part.proto.graph.input}
         axes = {name: unseen.pop(name) for name in list(unseen) if name in here}
         layers = {x.source: x for x in prepared.layers if not axes.keys().isdisjoint(x.inputs)}
-        sampler = _Sampler(axes, list(layers.values()), len(batches), seed, rows_taken)
+        sampler = _Sampler(axes, list(layers.values()), total_weight, seed, rows_taken)
         session = Session.of(exposing(part.proto, part.makes() & axes.keys()), scratch)
         taken = cluster.allgather(list(in_parallel(partial(step, part, sampler, session), mine)))
         for name in axes:

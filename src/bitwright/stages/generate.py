@@ -20,9 +20,6 @@ from bitwright.runtime.session import Session
 from bitwright.scratch import Scratch
 from bitwright.threads import in_parallel
 
-_Key = tuple[int, int]
-"""A sample's id; and for a derived sample, whose id may be another's too, a digest of its content."""
-
 
 def rules_for(reading: Reading) -> Rules:
     """The model's rules of writing, which are also told to the user."""
@@ -55,11 +52,6 @@ def _content_key(batch: Batch, row: int) -> int:
     return content_key(b"".join(array.tobytes() for array in arrays))
 
 
-def _keys(batch: Batch) -> list[_Key]:
-    ids = batch.ids.tolist()
-    return [(place, _content_key(batch, row) if place < 0 else 0) for row, place in enumerate(ids)]
-
-
 class Texts:
     """Each is written when it is first needed, and kept by its sample's place in the data."""
 
@@ -67,7 +59,7 @@ class Texts:
         self._loaded = loaded
         self._scratch = scratch
         self._rules = rules
-        self._known: dict[_Key, Array] = {}
+        self._known: dict[int, Array] = {}
         self._driver: Generator | None = None
         self._lock = threading.Lock()
         _name_unjudged_outputs(loaded)
@@ -87,8 +79,8 @@ class Texts:
             return np.zeros(batch.size, bool)
         return np.array([_content_key(batch, row) % 2 == 1 for row in range(batch.size)])
 
-    def _write(self, batch: Batch) -> list[tuple[_Key, Array]]:
-        keys = _keys(batch)
+    def _write(self, batch: Batch) -> list[tuple[int, Array]]:
+        keys = batch.ids.tolist()
         if not all(key in self._known for key in keys):
             generator = self._generator()
             rows = without_last(generator.write_texts(generator.encode(batch.inputs), self._timed(batch)))
@@ -116,11 +108,11 @@ class Texts:
         """Write all that a job will need, side by side. Returns the median number of steps."""
         places = [(part, at) for part in parts for at in range(len(part))]
 
-        def write_one(place: tuple[Sequence[Batch], int]) -> list[tuple[_Key, Array]]:
+        def write_one(place: tuple[Sequence[Batch], int]) -> list[tuple[int, Array]]:
             part, at = place
             return self._write(part[at])
 
-        def write_all() -> dict[_Key, Array]:
+        def write_all() -> dict[int, Array]:
             mine = [places[at] for at in world().share(len(places))]
             done = list(track(in_parallel(write_one, mine), "write with the float model", len(mine)))
             return {key: text for rank in world().allgather(done) for texts in rank for key, text in texts}

@@ -1,18 +1,19 @@
-"""Checks a ladder of plans on held-out data, each as a saved file loaded afresh."""
+"""Picks the plan to ship, by checks on held-out data of saved files that are loaded afresh.
 
-import functools
-import itertools
-import math
+There is one rule. A plan is confirmed if its upper bound keeps every budget, and the first confirmed plan
+ships. If there is none, the safest plan ships, if its drop keeps the budgets.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
 from bitwright.cache import Cache
-from bitwright.data.rarity import rarest
 from bitwright.data.split import Split
+from bitwright.data.stress.base import Use
+from bitwright.data.stress.batches import LARGEST_BATCH, LargeBatches, takes_any_batch
 from bitwright.events import fall_back, report
 from bitwright.graph.endings import with_map_types
 from bitwright.graph.load import load
@@ -20,27 +21,153 @@ from bitwright.graph.noise import draws_random_numbers, freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.graph.save import embed_weights, save
 from bitwright.metrics import Panel
-from bitwright.metrics.evaluation import EvaluationSet
+from bitwright.metrics.checks import SAMPLES, Check, checks_of, complaint, widened, widening
+from bitwright.metrics.evaluation import EvaluationSet, evaluate_stress, float_model, record_stress
 from bitwright.metrics.task import Task
-from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import NonePassedError, Rung, Trial, Verified
-from bitwright.recipes.storage.graded import LEAST_ROWS
-from bitwright.records import Batch, Score, Settings
+from bitwright.recipes.catalog import Choices, depends_on_batch
+from bitwright.recipes.costs import Candidate, NonePassedError, Trial, Verified
+from bitwright.records import Batch, Settings
 from bitwright.records.settings import EFFORTS
 from bitwright.runtime.driver import Run
 from bitwright.runtime.generation import Generator
 from bitwright.runtime.memory import release_memory
-from bitwright.runtime.session import RunError, Session
+from bitwright.runtime.session import Session
 
 Graphs = Mapping[str, onnx.ModelProto]
 Build = Callable[[Choices], Graphs]
 MOST_HELD_OUT = 1024  # the split's default cap
-# What a confirmed budget may cost in bytes. On small classifiers, this left under half as many unconfirmed as
-# paying nothing, for about 1% of the mean size.
-_NEARLY_AS_SMALL = 1.08
-_FASTER, _MISWEIGHED = 1.05, 1.01  # set by hand, to be past the errors in two like plans' estimates
-_RARE_BUDGETS = 2  # set by hand: what the hardest eighth of the texts may lose
-_INTERIM = 2.4  # margins of the 90% bound in Haybittle and Peto's boundary, which is one chance in a thousand
+_LARGE_BATCH_WORK = 200  # billions of multiply-adds. By hand: it bounds the memory of one run
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """What plans are checked on."""
+
+    samples: Sequence[Batch]
+    stress: Mapping[str, Sequence[Batch]]
+    reach: Mapping[str, int]
+    """The most samples that each effort would score, from the one in use upwards."""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        sets = {SAMPLES: self.samples, **self.stress}
+        return {name: sum(batch.size for batch in batches) for name, batches in sets.items()}
+
+
+def held_out(split: Split, task: Task, settings: Settings) -> HeldOut:
+    """As many of the held-out samples as the effort pays for, and stress samples made from those."""
+    samples = task.affordable(split.held_out, settings.work.verification)
+    stress = task.stress_samples(samples, Use.CHECK, settings.work.verification, settings.seed)
+    return HeldOut(samples, stress, _reach(split, task, settings))
+
+
+def verify(
+    candidates: Sequence[Candidate],
+    build: Build,
+    prepared: Prepared,
+    data: HeldOut,
+    task: Task,
+    settings: Settings,
+    cache: Cache,
+) -> Verified:
+    """Check the candidates in their order, which is that of `--prefer`.
+
+    Raises:
+        NonePassedError: If the rule leaves no plan to ship.
+    """
+    stress = dict(data.stress)
+    if any(depends_on_batch(candidate.choices) for candidate in candidates):
+        stress |= _large_batches(prepared, data.samples, task, settings)
+    original = float_model(prepared)
+    samples = EvaluationSet.record(original, task, data.samples, "run on held-out data", cache)
+    stress_sets = record_stress(original, task, stress, "run on held-out data", cache)
+    del original
+    files: list[tuple[Path, ...]] = []
+
+    def check(place: int) -> Trial:
+        candidate = candidates[place]
+        stage = f"verify plan {place + 1} of {len(candidates)}"
+        report(stage, 0, 1)
+        release_memory(prepared.scratch)
+        files.append(_save(build(candidate.choices), prepared))
+        nbytes = sum(file.stat().st_size for file in files[-1][0].parent.iterdir())
+        session = _open(files[-1], prepared, task)
+        factor = widening(place, len(candidates))
+        score, loss = samples.evaluate(session, stage)
+        score = widened(score, factor)
+        ruled_out = not candidate.is_safest and task.metric.objections(score, strict=True)
+        scores = {} if ruled_out else evaluate_stress(stress_sets, session, stage)
+        stressed = {name: widened(each, factor) for name, each in scores.items()}
+        return Trial(candidate.choices, score, loss, nbytes, stressed, seconds=candidate.seconds)
+
+    trials, place = choose_plan(candidates, check, task.metric, settings.strict)
+    if place is None:
+        raise _refusal(trials, task.metric, settings.strict)
+    chosen = trials[place]
+    if settings.max_size and chosen.nbytes > settings.max_size:
+        message = f"The plan takes {chosen.nbytes:,} bytes, which is over the limit of {settings.max_size:,}."
+        raise NonePassedError(message, chosen.nbytes, trials[::-1])
+    for trial in trials[:place]:
+        if trial.score.failure:
+            fall_back(__name__, f"A plan of {trial.nbytes:,} bytes was passed over. {trial.score.failure}")
+    checked = {SAMPLES: data.samples} | {name: stress[name] for name in chosen.stress}
+    extents = {name: task.coverage.extent(batches, bool(task.state)) for name, batches in checked.items()}
+    return Verified(tuple(trials[::-1]), chosen, files[place], data.reach, extents)
+
+
+def choose_plan(
+    candidates: Sequence[Candidate], check: Callable[[int], Trial], metric: Panel, strict: bool
+) -> tuple[list[Trial], int | None]:
+    """Apply the rule.
+
+    Args:
+        candidates: In the order of preference.
+        check: Scores the candidate at a place.
+        metric: With the budgets.
+        strict: Whether only a confirmed plan may ship.
+
+    Returns:
+        The scores of the candidates that were checked, and the place of the one to ship, if there is one.
+    """
+    trials: list[Trial] = []
+    safest = None
+    for place, candidate in enumerate(candidates):
+        if candidate.is_last_resort and safest is not None:
+            break
+        trials.append(check(place))
+        checks = _checks(trials[-1], metric)
+        if all(each.is_confirmed for each in checks):
+            return trials, place
+        if safest is None and candidate.is_safest and not strict and all(each.is_kept for each in checks):
+            safest = place
+    return trials, safest
+
+
+def _checks(trial: Trial, metric: Panel) -> list[Check]:
+    return checks_of(metric, trial.score, trial.stress)
+
+
+def _refusal(trials: Sequence[Trial], metric: Panel, strict: bool) -> NonePassedError:
+    check, wrong = complaint(_checks(trials[-1], metric), strict)
+    message = f"No quantized plan keeps the budget on held-out data. The closest {wrong} "
+    message += "Raise the budget, or give more data."
+    if check.inputs != SAMPLES:
+        message += " If all of your inputs are like the samples, say --no-stress."
+    if len(metric.readings) > 1:
+        flags = " or ".join(f"--metric {name}" for name in metric.readings)
+        message += f" The task is not certain: if it is known, say {flags}."
+    return NonePassedError(message, check.score.drop, trials[::-1])
+
+
+def _large_batches(
+    prepared: Prepared, samples: Sequence[Batch], task: Task, settings: Settings
+) -> dict[str, Sequence[Batch]]:
+    size = max(settings.batch_size, LARGEST_BATCH if settings.stress else 0)
+    free = takes_any_batch(prepared.original.signature, samples[0])
+    if size <= samples[0].size or not free or task.state or task.writing or not task.metric.readings:
+        return {}
+    large = LargeBatches(size)
+    return {large.name: large.derive(samples, Use.CHECK, _LARGE_BATCH_WORK / task.work, settings.seed)}
 
 
 def _save(graphs: Graphs, prepared: Prepared) -> tuple[Path, ...]:
@@ -60,144 +187,11 @@ def _open(paths: Sequence[Path], prepared: Prepared, task: Task) -> Run:
     return Session(paths[0])
 
 
-def to_score(split: Split, task: Task, settings: Settings) -> Sequence[Batch]:
-    return task.affordable(split.held_out, settings.work.verification)
-
-
-def verify(
-    ladder: Sequence[Rung],
-    build: Build,
-    prepared: Prepared,
-    split: Split,
-    task: Task,
-    settings: Settings,
-    cache: Cache,
-) -> Verified:
-    batches, metric, strict = to_score(split, task, settings), task.metric, settings.strict
-    held_out = EvaluationSet.record(prepared, task, batches, "run on held-out data", cache)
-    scored, paths, last = dict[int, Trial](), dict[int, tuple[Path, ...]](), len(ladder) - 1
-
-    vocabularies = [x.name for x in prepared.layers if x.kind == "table" and x.rows >= LEAST_ROWS]
-    rare_set = functools.cache(partial(_rare_set, held_out, prepared, split, cache))
-
-    def passes(at: int) -> bool:
-        report(stage := f"verify plan {at + 1} of {len(ladder)}", 0, 1)
-        release_memory(prepared.scratch)
-        paths[at] = _save(build(ladder[at].choices), prepared)
-        # The figure that is reported should rest on every sample, so a plan that may ship is scored whole.
-        halt = partial(settled, metric, may_pass=strict and at < last)
-        score, loss = held_out.evaluate(
-            session := _open(paths[at], prepared, task), stage, halt if at else None
-        )
-        kept, rare = not metric.objections(score, strict), None
-        if kept and any(ladder[at].choices[x].bits < 8 for x in vocabularies) and (samples := rare_set()):
-            rare = samples.evaluate(session, f"{stage} on rare tokens")[0]
-        if harmed := bool(rare and _clearly_over(metric, rare, _RARE_BUDGETS)):
-            note = f"On the texts with the rarest tokens it loses over {_RARE_BUDGETS} times the budget."
-            score = replace(score, notes=(*score.notes, note))
-        rejected = harmed and at > 0  # the safest plan, or the only one, has nothing to give way to
-        nbytes = sum(file.stat().st_size for file in paths[at][0].parent.iterdir())
-        scored[at] = Trial(ladder[at].choices, score, loss, nbytes, rare, rejected)
-        return kept and not rejected
-
-    if strict:  # safest first, up to a failure, so that trying several does not wear the bound out
-        passed = list(itertools.takewhile(passes, range(len(ladder))))
-    else:
-        passed = list(itertools.islice(filter(passes, range(last, -1, -1)), 1))
-        if passed:
-            bold = ladder[passed[0]]
-            for at in reversed(range(passed[0])):
-                excess = scored[passed[0]].score.upper / (metric.budget or math.inf)
-                if _may_be_chosen(ladder[at], ladder[passed[0]], excess, bold.nbytes) and passes(at):
-                    passed.insert(0, at)
-    places = sorted(scored)
-    rungs = tuple(scored[at] for at in places)
-    if not passed:
-        closest = metric.objections(score := scored[0].score, strict)[0][1].drop
-        raise NonePassedError(_refusal(metric, score, strict), closest, rungs)
-    best, compared = pick(
-        [scored[at] for at in passed], [ladder[at].seconds for at in passed], metric.budget, settings.prefer
-    )
-    chosen = scored[passed[best]]
-    if chosen.nbytes > (most := settings.max_size or chosen.nbytes):
-        message = f"The plan takes {chosen.nbytes:,} bytes, which is over the limit of {most:,}."
-        raise NonePassedError(message, chosen.nbytes, rungs)
-    if failed := next((x for x in rungs if x.score.failure and x.nbytes < chosen.nbytes), None):
-        fall_back(__name__, f"A plan of {failed.nbytes:,} bytes was passed over. {failed.score.failure}")
-    seconds = {places.index(passed[at]): ladder[passed[at]].seconds for at in compared}
-    return Verified(rungs, chosen, paths[passed[best]], seconds, _reach(held_out, split, settings))
-
-
-def _may_be_chosen(safer: Rung, bolder: Rung, excess: float, least_bytes: float) -> bool:
-    """`excess` is the bolder one's bound over the budget. A bound falls about as the root of its drop."""
-    surer = excess > 1 and excess**2 * safer.drop <= bolder.drop
-    return safer.nbytes <= _MISWEIGHED * (_NEARLY_AS_SMALL * least_bytes if surer else bolder.nbytes)
-
-
-def _rare_set(
-    held_out: EvaluationSet, prepared: Prepared, split: Split, cache: Cache
-) -> EvaluationSet | None:
-    """Rare words get the fewest bits, and a mean over all texts could hide what that does to them."""
-    task, signature = held_out.task, prepared.original.signature
-    if task.state or not task.metric.readings:  # a stream cannot be thinned out, nor may a user's own samples
-        return None
-    try:
-        batches = rarest(signature, held_out.batches, split.calibration)
-        return EvaluationSet.record(prepared, task, batches, "run on rare tokens", cache) if batches else None
-    except RunError:  # its axes claim more freedom than its operators have
-        return None
-
-
-def _clearly_over(metric: Panel, score: Score, budgets: float) -> bool:
-    return any(2 * own.drop - own.upper > budgets * judge.budget for judge, own in metric.verdicts(score))
-
-
-def settled(metric: Panel, score: Score, may_pass: bool) -> bool:
-    """Whether half of the samples decide it, by a margin so wide that the look costs no confidence."""
-    spans = [
-        (own.drop, _INTERIM * (own.upper - own.drop), judge.budget) for judge, own in metric.verdicts(score)
-    ]
-    return any(drop - margin > budget for drop, margin, budget in spans) or (
-        may_pass and all(drop + margin <= budget for drop, margin, budget in spans)
-    )
-
-
-def _refusal(metric: Panel, score: Score, strict: bool) -> str:
-    flags = " or ".join(f"--metric {name}" for name in metric.readings)
-    settle = f" The task is not certain: if it is known, say {flags}." * (len(metric.readings) > 1)
-    return (
-        f"No quantized plan keeps the budget on held-out data. The closest {metric.complaint(score, strict)} "
-        f"Raise the budget, or give more data.{settle}"
-    )
-
-
-def pick(
-    passed: Sequence[Trial], seconds: Sequence[float], budget: float, prefer: str
-) -> tuple[int, set[int]]:
-    """The place of the plan to ship, and those of the plans whose estimated `seconds` had a say.
-
-    That is the boldest, unless a safer one loses less, is about as fast, and is either smaller, or nearly as
-    small with a bound that keeps the budget where the bolder one's does not.
-    """
-    best, compared = len(passed) - 1, set[int]()
-    ceiling = _NEARLY_AS_SMALL * passed[best].nbytes
-    for at in reversed(range(best)):
-        safer, bold = passed[at], passed[best]
-        surer = safer.score.upper <= budget < bold.score.upper
-        rivals = [bold, *(rung for rung in passed[at:] if rung.nbytes < safer.nbytes)]
-        better = all(safer.score.drop <= rival.score.drop for rival in rivals)
-        if better and safer.nbytes <= (ceiling if surer else bold.nbytes):
-            compared |= {at, best} if prefer != "size" else set()
-            slowest = seconds[best] * (1 if prefer == "speed" else _FASTER)
-            best = at if prefer == "size" or seconds[at] <= slowest else best
-    return best, compared
-
-
-def _reach(held_out: EvaluationSet, split: Split, settings: Settings) -> dict[str, int]:
+def _reach(split: Split, task: Task, settings: Settings) -> dict[str, int]:
     sizes, efforts = [batch.size for batch in split.held_out], list(EFFORTS)
     # Where far less than a quarter is held out of plenty, the split's own cap has been reached.
     most = sum(sizes) if 5 * sum(sizes) < split.total > MOST_HELD_OUT // 4 else max(MOST_HELD_OUT, sum(sizes))
-    batches = {name: max(int(EFFORTS[name].verification / held_out.task.work), 2) for name in efforts}
+    batches = {name: max(int(EFFORTS[name].verification / task.work), 2) for name in efforts}
     return {
         name: min(batches[name] * sum(sizes) // len(sizes), most)
         for name in efforts[efforts.index(settings.effort) :]

@@ -4,7 +4,7 @@ import numpy as np
 
 from bitwright.records import Array
 
-WIDTHS = (8, 4, 3, 2)  # the last is the floor, for rows that the data never showed
+WIDTHS = (8, 4, 3, 2)  # the last is the floor
 _BANDS = 64
 # Fitted on sentences, and checked on text of another kind: see benchmarks/ablations.py.
 _BY_ORDER, _TEMPER = 0.25, 0.6
@@ -27,6 +27,14 @@ def frequencies(ids: Array, rows: int) -> Array:
     unseen = (1 - _BY_ORDER) * once[band] + _BY_ORDER * once.mean() * zipf / zipf.mean()
     found = (np.maximum(counts - 0.6, 0) + unseen) ** _TEMPER
     return np.asarray(found / found.mean(), np.float32)
+
+
+def with_unread_rows(frequency: Array) -> Array:
+    """[rows]: for inputs that may be of any kind, such as another language, so that every row is read.
+
+    Such inputs may lose half as much again as the user's own, so they count for two thirds.
+    """
+    return np.asarray((frequency + 2) / 3, np.float32)
 
 
 def widths(frequency: Array, mean_bits: float) -> Array:

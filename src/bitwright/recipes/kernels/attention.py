@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from bitwright.graph.editor import MICROSOFT, Editor, Value, constant_shape, is_op, operand, sole_user
+from bitwright.recipes.empty import one_along, with_a_column, with_a_row
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage
@@ -23,13 +24,17 @@ def product_work(product: Product, shapes: Mapping[str, tuple[int, ...]], intege
         return {"batched product": count, "call": 1}
     ranged = right + left * (not product.probabilities)
     rounding = {"pass": 3 * ranged, "quantize": left + right, "move": right}  # the last is to pack it
-    return {"int8 product": count, "rescale": result, "call": 12} | rounding
+    return {"int8 product": count, "rescale": result, "call": 22} | rounding
 
 
-def _unit(editor: Editor, x: Value, *axes: int) -> tuple[Value, Value]:
-    """`x` between -1 and 1, and its peaks over these axes."""
-    peak = editor.op("Max", editor.reduce("ReduceMax", editor.op("Abs", x), *axes), np.float32(1e-20))
-    return editor.op("Mul", x, editor.op("Reciprocal", peak)), peak
+def _peaks(editor: Editor, magnitudes: Value, axis: int) -> Value:
+    return one_along(editor, editor.reduce("ReduceMax", magnitudes, axis), axis)
+
+
+def _unit(editor: Editor, x: Value, peaks: Value) -> tuple[Value, Value]:
+    """`x` between -1 and 1, and what it was divided by."""
+    divisors = editor.op("Max", peaks, np.float32(1e-20))
+    return editor.op("Mul", x, editor.op("Reciprocal", divisors)), divisors
 
 
 def _scaled(editor: Editor, result: Value) -> tuple[Value, float]:
@@ -51,7 +56,7 @@ class Attention(Kernel):
         return layer.product is not None
 
     def nbytes(self, layer: Layer) -> int:
-        return 600
+        return 1200
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
         """It follows from both operands' shapes: see `product_work`."""
@@ -62,10 +67,16 @@ class Attention(Kernel):
         assert product is not None
         node = editor.values[product.result].producer()
         assert node is not None
-        (right, scales), left = _unit(editor, operand(node, 1), -2), operand(node, 0)
+        left = operand(node, 0)
+        right = operand(node, 1)
+        if product.probabilities:  # a sum over no keys would kill the process
+            left = with_a_column(editor, left)
+            right = with_a_row(editor, right)
+        right, scales = _unit(editor, right, _peaks(editor, editor.op("Abs", right), -2))
         step, zero = (np.float32(1 / 255), np.uint8(0))
         if not product.probabilities:
-            left, peak = _unit(editor, left, -2, -1)
+            by_row = with_a_row(editor, _peaks(editor, editor.op("Abs", left), -1))
+            left, peak = _unit(editor, left, _peaks(editor, by_row, -2))
             step, zero, scales = np.float32(1 / 127), np.uint8(128), editor.op("Mul", scales, peak)
         end, factor = _scaled(editor, node.outputs[0])
         codes = (

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import Editor, Value, operand
+from bitwright.recipes.empty import reshaped
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Encoding, Form, Storage
 from bitwright.records import OLDEST_RUNTIME, Array, Layer, Site
@@ -113,7 +114,7 @@ def rotation(editor: Editor, x: Value) -> Value:
         return editor.reshape(editor.op("Mul", outer[:, None, :, None], inner[:, None]), BLOCK, BLOCK)
 
     blocks = editor.op("MatMul", editor.reshape(x, -1, BLOCK), editor.once("hadamard", matrix))
-    return editor.reshape_to(blocks, editor.op("Shape", x))
+    return reshaped(editor, blocks, editor.op("Shape", x))
 
 
 def write_lookups(editor: Editor, encoded: Encoded) -> None:

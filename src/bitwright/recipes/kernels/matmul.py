@@ -9,6 +9,7 @@ import numpy as np
 from bitwright.calibration.activations import row_weights
 from bitwright.calibration.static import Activation, covering
 from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
+from bitwright.recipes.empty import one_along
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, rotation, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, IntegerEncoding, Storage
@@ -166,7 +167,7 @@ class PerToken(Static):
 
     def quantize(self, editor: Editor, x: Value, seen: Activation) -> Quantized:
         high, low = editor.reduce("ReduceMax", x, -1), editor.reduce("ReduceMin", x, -1)
-        peak = editor.op("Max", high, editor.op("Neg", low), np.float32(1e-20))
+        peak = one_along(editor, editor.op("Max", high, editor.op("Neg", low), np.float32(1e-20)), -1)
         scale, zero = editor.constant(np.float32(1 / 127)), editor.constant(np.uint8(128))
         unit = editor.op("Mul", x, editor.op("Reciprocal", peak))
         return editor.op("QuantizeLinear", unit, scale, zero), scale, zero, peak

@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from bitwright.graph.editor import Editor, Value, ints
+from bitwright.recipes.empty import reshaped
 from bitwright.records import Array, Layer
 from bitwright.runtime.speeds import Work
 from bitwright.weights.gptq import Gptq
@@ -95,7 +96,7 @@ def scaled_rows(editor: Editor, codes: Value, scale: Value, indices: Value) -> V
 
 def shaped_like(editor: Editor, rows: Value, indices: Value, columns: int) -> Value:
     """From [count, columns] to what Gather gives for these indices."""
-    return editor.reshape_to(rows, editor.op("Concat", editor.op("Shape", indices), ints(columns), axis=0))
+    return reshaped(editor, rows, editor.op("Concat", editor.op("Shape", indices), ints(columns), axis=0))
 
 
 def in_layout(editor: Editor, layer: Layer, matrix: Value) -> Value:

@@ -1,1 +1,1 @@
-"""From a table of costs to a ladder of plans. It reaches the model only through a `Builder`."""
+"""From a table of costs to the plans to verify. It reaches the model only through a `Builder`."""

@@ -10,14 +10,18 @@ from bitwright.cache import Cache
 from bitwright.calibration.activations import MAX_HESSIAN_WIDTH
 from bitwright.cluster import world
 from bitwright.data.decoding import first_tokens, some_samples
+from bitwright.data.stress.batches import takes_one_sample
 from bitwright.events import fall_back
 from bitwright.graph.noise import freeze
 from bitwright.graph.prepare import Prepared
+from bitwright.metrics.checks import STRESS_FACTOR
 from bitwright.metrics.task import Task
+from bitwright.metrics.vectors import VectorMetric
 from bitwright.recipes.catalog import FLOAT, Recipe, unchanged
 from bitwright.recipes.costs import Cost, Costs, LayerCosts
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
+from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.records import Batch, Layer, Settings
 from bitwright.records.generation import DECODER, TOKENS
 from bitwright.runtime.driver import record_feeds
@@ -54,6 +58,9 @@ def measure(
     )
     if not world().is_root:
         return None
+    for layer in prepared.layers:
+        if layer.product and layer.name in losses:
+            losses[layer.name] = _for_long_inputs(losses[layer.name], task.coverage.lengthening)
     nodes = profile(
         freeze(rewrite(prepared.proto, {}, encoder), prepared.scratch),
         task.traced or task.timed,
@@ -87,6 +94,14 @@ def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[R
         or settings.max_memory != encoder.target.most_memory
     )
 
+    independent = _must_be_independent(prepared, task, settings)
+    weights = sum(layer.size for layer in prepared.layers)
+
+    def holds_positions(layer: Layer) -> bool:
+        """The probes read only the first rows of such a table, and narrowing it would save little."""
+        small = layer.kind == "table" and layer.rows < LEAST_ROWS and layer.size < _SMALL_TABLE * weights
+        return small and task.coverage.lengthening > 1
+
     def menu(layer: Layer) -> list[Recipe]:
         if layer.name in prepared.pinned:
             return [unchanged(prepared)]
@@ -101,8 +116,8 @@ def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[R
         return [
             recipe
             for recipe in recipes
-            # A vector is stored for later, and must not depend on its neighbours.
-            if (recipe.kernel.batch_invariant or task.metric.name != "embedding")
+            if (recipe.kernel.batch_invariant or not independent)
+            and (recipe.bits >= 8 or not holds_positions(layer))
             and (by_token or not recipe.kernel.for_decoding)
             and (
                 recipe.bits >= 8
@@ -113,6 +128,20 @@ def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[R
     return {layer.name: menu(layer) for layer in prepared.layers}
 
 
+def _must_be_independent(prepared: Prepared, task: Task, settings: Settings) -> bool:
+    """Whether a sample's result may not depend on the others in its batch, where one may be of any size."""
+    if takes_one_sample(prepared.original.signature):
+        return False
+    is_stored = any(isinstance(judge.metric, VectorMetric) for judge in task.metric.judges)
+    return settings.stress or is_stored
+
+
+def _for_long_inputs(losses: Losses, lengthening: float) -> Losses:
+    """Attention's probabilities have one fixed step, so its squared error grows about as the length does."""
+    factor = max(lengthening / STRESS_FACTOR, 1)
+    return replace(losses, by_recipe={recipe: factor * loss for recipe, loss in losses.by_recipe.items()})
+
+
 def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: Settings) -> Sequence[Batch]:
     """A layer's error is measured on the first, which is small, and the metric's loss on all of them."""
     work, signature = settings.work, prepared.original.signature
@@ -121,7 +150,7 @@ def _probes(prepared: Prepared, batches: Sequence[Batch], task: Task, settings: 
     probes = task.sufficient(batches, allowance, work.probe_tokens, least=1)
     if allowance >= task.work / 3 or task.state:
         values = sum(task.outputs[name].size for name in task.metric.outputs) / task.batch.size
-        wide = values >= _WIDE_OUTPUT and task.metric.name in ("class", "embedding")
+        wide = values >= _WIDE_OUTPUT and task.metric.name in ("class", "embedding", "search", "similarity")
         wide &= task.work / task.batch.size > _COSTLY
         wanted = work.probe_samples // (2 if wide else 1) // task.batch.size
         first, *rest = record_feeds(load, probes[: max(wanted, 1)], task.state)

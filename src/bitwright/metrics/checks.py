@@ -1,0 +1,110 @@
+"""A check is one metric on one set of inputs, with its budget. A plan must pass them all."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from scipy.special import ndtri
+
+from bitwright.metrics.panel import Judge, Panel
+from bitwright.records import Score
+
+SAMPLES = "held-out samples"
+STRESS_FACTOR = 1.5  # stress samples may lose this many budgets
+_RISK = 0.1  # that a metric's own bound is too low
+
+
+@dataclass(frozen=True)
+class Check:
+    inputs: str
+    """`SAMPLES`, or a kind of stress samples."""
+    judge: Judge
+    score: Score
+
+    @property
+    def factor(self) -> float:
+        return 1.0 if self.inputs == SAMPLES else STRESS_FACTOR
+
+    @property
+    def budget(self) -> float:
+        return self.factor * self.judge.budget
+
+    @property
+    def is_kept(self) -> bool:
+        return self.score.keeps(self.budget)
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.score.keeps(self.budget, strict=True)
+
+    def used(self, drop: float, power: int) -> float:
+        """The share of the budget that this drop takes, made to grow as the noise does to this power."""
+        share = drop / (self.factor * self.judge.scale)
+        return float(share ** (power / self.judge.metric.power))
+
+
+def checks_of(metric: Panel, score: Score, stress: Mapping[str, Score]) -> list[Check]:
+    """From the panel's score on the user's samples, and on each kind of stress samples."""
+    scores = {SAMPLES: score, **stress}
+    return [Check(inputs, *each) for inputs, whole in scores.items() for each in metric.verdicts(whole)]
+
+
+def widening(place: int, count: int) -> float:
+    """What the margins of the `place`-th of `count` plans are multiplied by, counted from 0.
+
+    Each plan takes half of the risk that is left, and the last all of it. So all their bounds hold together
+    as often as a lone plan's does, whichever is shipped (Bonferroni's inequality).
+    """
+    share = 0.5 ** min(place + 1, count - 1)
+    return float(ndtri(1 - share * _RISK) / ndtri(1 - _RISK))
+
+
+def widened(score: Score, factor: float) -> Score:
+    """With the margin of its bound, and of each part's, multiplied."""
+    if factor == 1 or not math.isfinite(score.upper):
+        return score
+    parts = tuple(widened(part, factor) for part in score.parts)
+    return replace(score, upper=score.drop + factor * (score.upper - score.drop), parts=parts)
+
+
+def forecast(checks: Sequence[Check], held_out: Mapping[str, int], factor: float) -> float:
+    """The highest bound to expect on held-out data, in the first check's units.
+
+    Args:
+        checks: A plan's, on the search's samples.
+        held_out: How many samples of each kind of inputs will be scored.
+        factor: The `widening` of the bounds.
+    """
+    lead = checks[0].judge
+    shares = []
+    for check in checks:
+        score = check.score
+        # Too few samples for a bound still show roughly how the drop varies.
+        margin = score.upper - score.drop if math.isfinite(score.upper) else 2 * score.standard_error
+        margin *= factor * math.sqrt(score.samples / held_out.get(check.inputs, score.samples))
+        shares.append(check.used(score.drop + margin, lead.metric.power))
+    return lead.scale * max(shares)
+
+
+def complaint(checks: Sequence[Check], strict: bool) -> tuple[Check, str]:
+    """The first check that is not passed, and what is wrong with it, to follow "The model"."""
+    check = next(x for x in sorted(checks, key=lambda x: x.is_kept) if not x.score.keeps(x.budget, strict))
+    score = check.score
+    where = "" if check.inputs == SAMPLES else f" on {check.inputs}"
+    if score.failure:
+        return (
+            check,
+            f"{'fails' if math.isfinite(score.drop) else 'cannot be scored'}{where}. {score.failure}",
+        )
+    loses = f"loses {score.drop:.3g}% by the {check.judge.metric.name} metric"
+    if len({id(each.judge) for each in checks}) > 1:
+        loses += f" on {', '.join(map(repr, check.judge.metric.subjects[:3]))}"
+    budget = f"the budget of {check.judge.budget:g}% ({check.judge.flag})"
+    if where:
+        loses += f",{where}"
+        budget = f"{STRESS_FACTOR:g} times {budget}"
+    if not check.is_kept:
+        return check, f"{loses}, which is over {budget}."
+    if not math.isfinite(score.upper):
+        return check, f"{loses}, but there are too few samples for the upper bound that --strict needs."
+    return check, f"{loses}, and its upper bound of {score.upper:.3g}% is over {budget}."

@@ -78,6 +78,8 @@ def checking(model: Any, reading: Reading) -> Iterator[ExportCheck]:
     finally:
         _check.reset(token)
         check.restore_model()
+    if check.tokens_checked:
+        assume("export check", f"it agrees with PyTorch on texts of up to {check.tokens_checked:,} tokens")
 
 
 @contextmanager
@@ -117,10 +119,8 @@ def export_module(model: Any, data: Any, reading: Reading, path: Path, lacking: 
         if spec is None:
             spec, data = module_spec(model, data, reading)
         outputs = write_graph(model, spec, path, lacking)
-    told = f"{type(model).__name__}, with the outputs {quoted(x for x in outputs if not is_cache(x))}"
-    if tokens := _check.get().tokens_checked:
-        told += f"; it agrees with PyTorch up to {tokens:,} tokens"
-    assume("export", told)
+    kept = [name for name in outputs if not is_cache(name)]
+    assume("export", f"{type(model).__name__}, with the outputs {quoted(kept)}")
     return data
 
 

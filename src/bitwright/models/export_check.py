@@ -94,7 +94,7 @@ def _shapes(inputs: Tensors) -> str:
 
 def _first_samples(graph: Graph, batch: Batch) -> tuple[dict[str, Array], Array | None]:
     """The inputs and the mask of a batch, cut to a few samples where the graph allows that."""
-    inputs = {name: batch.inputs[name] for name in graph.spec.example}
+    inputs = {name: batch.inputs[name].astype(like.dtype) for name, like in graph.spec.example.items()}
     batched = [name for name in inputs if graph.spec.axes[name].get(0) == BATCH]
     if not batched or any((name, 0) not in graph.ranges for name in batched):
         return inputs, batch.mask
@@ -161,6 +161,9 @@ class ExportCheck:
         session = _open(graph)
         way_out = "Check that the data is what the model takes."
         for batch in _extremes(batches):
+            if not graph.spec.example.keys() <= batch.inputs.keys():
+                _log.info("The data was read for a model with other inputs, so it cannot check the export")
+                break
             inputs, mask = _first_samples(graph, batch)
             with quietly(f"{self._name} fails on the data", way_out):
                 wanted = self._oracle(graph.spec, inputs)

@@ -43,18 +43,20 @@ def quantize(
     """
     from bitwright.jobs.options import request_of
     from bitwright.jobs.quantize import run
+    from bitwright.models.replacing import check_place
 
     chosen: list[Path] = []
 
     def destination(source: "Source") -> Path:
-        usual = f"{source.name}-quantized" if source.folder else source.onnx.with_suffix(".quantized.onnx")
-        chosen.append(out or Path(usual))
+        chosen.append(out or source.usual_output)
         return chosen[0]
 
     options |= {"prefer": prefer, "max_size": max_size, "strict": strict}
     try:
         with running(REPLAY if plan else QUANTIZE) as progress:
             request = request_of(options, metric, preset, max_drop, calibration, plan)
+            if out is not None:
+                check_place(out, request.cache)
             result = run(model, data, request, progress, destination)
     except BudgetError as error:
         if as_json:

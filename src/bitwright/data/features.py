@@ -128,6 +128,11 @@ def extractor(reading: Reading) -> Extractor:
         InputError: If nothing gives the sample rate, or the config is malformed.
     """
     config = reading.audio_processor or {}
+    if "AutoFeatureExtractor" in str(config.get("auto_map")):
+        raise InputError(
+            "The model's feature extractor needs its own code, which is never run. Give its features as "
+            "arrays, in a .npz."
+        )
     try:
         return _extractor(config, _rate(config, reading.sample_rate))
     except InputError:

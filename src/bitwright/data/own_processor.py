@@ -58,6 +58,8 @@ def own_processor(given: Any) -> OwnProcessor | None:
     """For a `Reading.image_processor`. None if our own options must serve, and give the same pixels."""
     if not isinstance(given, Mapping):
         return None if given is None else OwnProcessor(type(given).__name__, given)
+    if "AutoImageProcessor" in str(given.get("auto_map")):
+        raise InputError(f"The model's image processor needs its own code, which is never run. {_BY_HAND}.")
     library, load = ("timm", _from_timm) if is_timm(given) else ("transformers", _from_transformers)
     beyond = beyond_options(given)
     try:

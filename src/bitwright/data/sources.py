@@ -179,7 +179,8 @@ def _texts_or_images(items: list[Any], signature: Signature, reading: Reading) -
     paths = not token_input(signature) and all(isinstance(item, str | os.PathLike) for item in items)
     if paths and len(clips := having(list(map(Path, items)), *AUDIO_SUFFIXES)) == len(items):
         return _clips(_UNNAMED, clips, (), signature, reading)
-    if image_input(signature) or isinstance(items[0], Image.Image):
+    takes_images = image_input(signature) and not token_input(signature)  # a cache can look like images
+    if takes_images or isinstance(items[0], Image.Image):
         return _image_list(items, signature, reading)
     if not all(map(_is_text, items)):
         raise InputError("The data mixes texts with other things. Give only strings, or pairs of strings.")

@@ -69,6 +69,9 @@ def compare(
         with open_data(
             second.data, models[0].common, second.reading, settings.seed, **_MOST_SAMPLES
         ) as split:
+            for source in (first, second):
+                if source.export_check:
+                    source.export_check.on_samples(split.calibration)
             runs = [model.open() for model in models]
             task = try_out(runs[0], models[0].common, split, request.metric, settings.batch_size, scratch)
             diverged, notes, work = pair.diverge(models, runs, split, task)

@@ -101,13 +101,12 @@ class Listing:
         table = tables[name].astype(np.float64)
         variance = float(self.seen[name][:10_000].var()) if self.seen[name].size else 0.0
         scale = math.sqrt((variance or 1.0) * max(table.shape[1], 1) * len(self.measures))
-        scaled: Array = table / scale
-        return scaled
+        return table / scale
 
 
 def _owners(places: Array, count: int, batch: Batch) -> Array:
     """A list runs through the samples in order, so equal stretches of it stand in for them."""
-    return places * batch.size // max(count, 1)
+    return np.asarray(places * batch.size // max(count, 1))
 
 
 class _OfListing(Part):

@@ -8,7 +8,6 @@ import hashlib
 import json
 import logging
 import sys
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -20,8 +19,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bitwright.cluster import SOLO, Cluster
-from bitwright.errors import BitwrightWarning, InputError, OutputError
-from bitwright.events import fall_back, recording
+from bitwright.errors import InputError, OutputError
+from bitwright.events import fall_back, recording, warn
 from bitwright.files import PathLike, atomic_write, make_folder
 from bitwright.npz import open_arrays
 from bitwright.records import Array
@@ -159,4 +158,4 @@ def _write(path: Path, entry: Mapping[str, Any]) -> None:
         logging.getLogger(__name__).info("A result is not cached: %s", error)
     except OutputError:
         message = f"The cache {path.parent} cannot be written, so the run goes on without adding to it."
-        warnings.warn(message, BitwrightWarning, stacklevel=2)
+        warn(message)

@@ -115,6 +115,17 @@ def test_a_stream_is_checked_on_four_times_its_steps(no_benchmark):
     assert inputs_of(result)["a long stream"]["lengths"] == [256, 256]
 
 
+def test_errors_build_up_even_where_the_data_supplies_the_state(no_benchmark):
+    net = Net()
+    x = net.input("x", "N", 64)
+    state = net.op("Add", net.input("h", "N", 64), net.linear(x, 64, 64, name="up"))
+    net.output(state, "N", 64, name="h_next")
+    data = {"x": 1 + 0.1 * net.random(128, 64), "h": net.random(128, 64)}
+    with pytest.warns(BitwrightWarning, match="--state h_next=h"):
+        result = bitwright.quantize(net.model(), data, 1e6, metric="error", plan=Plan({"up": "8bit-float"}))
+    assert inputs_of(result)["a long stream"]["lengths"][0] >= 64
+
+
 def test_by_default_a_row_gets_the_same_answer_beside_a_huge_or_infinite_one(no_benchmark):
     net = mlp()
     data = {"x": net.data(256)["x"] * np.exp(net.random(256, 1))}  # which a fixed range suits least

@@ -153,7 +153,7 @@ class ArrayReader:
         if not self._state and (pairs := recorded_state(self._signature)):
             flags = " ".join(f"--state {output}={state}" for output, state in pairs)
             notes.append(
-                "The data supplies the model's state, so errors cannot build up from step to step. "
+                "The data supplies the model's state, so errors build up only in the stress samples. "
                 f"If the samples are the steps of a stream, add {flags}."
             )
         starts = [0, *accumulate(map(len, good))]

@@ -130,7 +130,11 @@ def _folder(folder: Path, signature: Signature, reading: Reading) -> SampleSet:
         return _image_folder(folder, files, signature, reading)
     if arrays := archives or having(files, ".npy"):
         return ArrayReader(signature, reading).samples(name, lambda: from_files(arrays))
-    texts = [x for x in tables or having(files, *_TEXTS) if x.stem.upper() not in ("README", "LICENSE")]
+    texts = [
+        x
+        for x in tables or having(files, *_TEXTS) or having(files, ".json")
+        if x.stem.upper() not in ("README", "LICENSE")
+    ]
     if texts and _takes_text(signature, reading):
         return text_samples(name, open_corpus(texts, reading), signature, reading)
     if tables:

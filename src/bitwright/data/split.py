@@ -1,7 +1,6 @@
 """Splits the user's data, by its content and a seed, into a part to calibrate on and a part held out."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +14,8 @@ from bitwright.data.samples import Keys, SampleSet, Unit, scramble
 from bitwright.data.seen import Seen, keys_of
 from bitwright.data.sides import Content, Flags, Numbers, capped, divide, repeats
 from bitwright.data.sources import data_name, open_samples
-from bitwright.errors import BitwrightWarning, InputError
+from bitwright.errors import InputError
+from bitwright.events import warn
 from bitwright.records import Batch, Reading, Signature, StatePairs
 from bitwright.scratch import open_scratch
 
@@ -37,6 +37,7 @@ class Split:
     keys: Callable[[Sequence[Batch]], tuple[int, ...] | None]  # by which these samples are known again
     seen: frozenset[int]  # the ids of those that saved calibrations saw, which lead the calibration part
     ending_with: Callable[[Collection[int]], Sequence[Batch]]  # that part again, with these ids last
+    is_independent: bool = True  # whether the held-out samples are known to differ from the others
 
     @property
     def state(self) -> StatePairs:
@@ -176,21 +177,29 @@ def _choose(
             return parts
 
 
+def _share_samples(content: Content, parts: list[list[int]]) -> bool:
+    first, last = (content.of(np.isin(np.arange(len(content.sizes)), part)) for part in parts)
+    return bool(np.isin(last.keys, first.keys).any())
+
+
 def _flaws(content: Content, parts: list[list[int]], seen: Seen, total: int, stream: bool) -> Iterator[str]:
     """What the user should know about how well the held-out part stands for new data."""
     first, last = (content.of(np.isin(np.arange(len(content.sizes)), part)) for part in parts)
     for name in seen.unsure:
         yield (
             f"{name} knows its samples only by their places in other data. If this is that data, edited, "
-            "it may have seen held-out samples, and the drop may read too low. Run `bitwright calibrate` "
-            "again to be sure."
+            "it may have seen held-out samples, so no search goes under 8 bits. Run `bitwright calibrate` "
+            "again."
         )
     if 8 * (rest := int(content.sizes[~seen.known].sum())) < total and seen.known.any():
         yield f"The calibration saw all but {rest:,} of the samples, so few are held out. Add new ones."
     if stream:
         return
-    if np.isin(last.keys, first.keys).any():
-        yield "The samples are all alike, so the held-out ones show nothing about others. Give varied data."
+    if _share_samples(content, parts):
+        yield (
+            "The samples are all alike, so the held-out ones show nothing about others, and no search goes "
+            "under 8 bits. Give varied data."
+        )
     elif 2 * (distinct := len(np.unique(last.keys))) <= len(last.keys) and last.sizes.max() == 1:
         yield (
             f"The {len(last.keys):,} held-out samples are copies of only {distinct:,}, so the drop is less "
@@ -268,7 +277,7 @@ def open_data(
             notes.append(f"There are only {total} samples, so the drop is uncertain. {advice}")
         notes += _flaws(content, parts, seen, total, bool(samples.state))
         for note in notes:
-            warnings.warn(note, BitwrightWarning, stacklevel=3)
+            warn(note)
         calibration, held_out = (_LazyBatches(part, load) for part in groups)
         resolved = replace(reading, state=samples.state).filled(length_limit=samples.length_limit)
         known = frozenset(np.flatnonzero(np.repeat(seen.known, samples.sizes)).tolist())
@@ -283,4 +292,5 @@ def open_data(
             keys,
             known,
             ending_with,
+            is_independent=not seen.unsure and (bool(samples.state) or not _share_samples(content, parts)),
         )

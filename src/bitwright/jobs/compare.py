@@ -87,6 +87,6 @@ def compare(
         "accuracy": contents.accuracy(task.metric, score, gate) | {"failure": score.failure},
         "speed": times | contents.speed(task, settings.threads, before, after),
         "divergence": diverged,
-        "warnings": [*split.notes, *score.notes, *notes],
+        "warnings": [*setup["warnings"], *score.notes, *notes],
     } | contents.verdict(task.metric, score, settings.strict, gate)
     return dict(contents.jsonable(setup | found))

@@ -1,6 +1,5 @@
 """Opens what a job works on, and cleans up however it ends."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,8 +12,8 @@ from bitwright.calibration.archive import observed
 from bitwright.cluster import world
 from bitwright.data.decoding import is_cached_step
 from bitwright.data.split import Split, open_data
-from bitwright.errors import BitwrightWarning, InputError
-from bitwright.events import Progress, fall_back, listening, step
+from bitwright.errors import InputError
+from bitwright.events import Progress, listening, step, warn
 from bitwright.files import check_can_be_folder
 from bitwright.graph.joining import load_pair
 from bitwright.graph.load import Loaded, load
@@ -59,8 +58,7 @@ def _check_use(source: Source, loaded: Loaded) -> None:
             f"{source.onnx.name} is one graph of an encoder-decoder model, and is judged alone. To judge the "
             "text that the model writes, name its folder."
         )
-        warnings.warn(message, BitwrightWarning, stacklevel=5)
-        fall_back(__name__, message)
+        warn(message)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The main job, and `analyze`, which is its first half."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,8 +13,8 @@ from bitwright.calibration.activations import Calibrated
 from bitwright.cluster import world
 from bitwright.data.split import Split
 from bitwright.data.stress.batches import takes_one_sample
-from bitwright.errors import BitwrightWarning, BudgetError
-from bitwright.events import Progress
+from bitwright.errors import BudgetError
+from bitwright.events import Progress, warn, warned
 from bitwright.files import PathLike, check_apart, check_writable, make_folder
 from bitwright.graph.load import Loaded
 from bitwright.graph.prepare import Prepared
@@ -164,7 +163,8 @@ def _quantize(
     try:
         if costs:
             builder = build.builder(encoder, calibrated.unseen, task, settings, cache, held_out.counts)
-            search = choose(costs, builder, config, settings, held_out.counts[SAMPLES] >= LEAST_FOR_BOUND)
+            has_bound = split.is_independent and held_out.counts[SAMPLES] >= LEAST_FOR_BOUND
+            search = choose(costs, builder, config, settings, has_bound)
             candidates = search.candidates
         else:
             candidates = (Candidate(build.replay(request.plan or Plan({}), encoder), is_safest=True),)
@@ -189,9 +189,9 @@ def _quantize(
         *verified.chosen.score.notes,
         *contents.disappointments(timed, explained, choices, settings, shares_batches),
     ]
-    report["warnings"] = [*report["warnings"], *notes]
     for note in notes:
-        warnings.warn(note, BitwrightWarning, stacklevel=4)
+        warn(note)
+    report["warnings"] = warned()
     *_, model = graphs.values()
     source, encoding = replace(source, data=None), graphs.get(ENCODER)
     return Result(model, plan, contents.jsonable(report), _source=source, _inputs=inputs, _encoder=encoding)

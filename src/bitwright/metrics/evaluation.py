@@ -13,6 +13,7 @@ from bitwright.errors import InputError
 from bitwright.events import fall_back, track
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.base import Reference, failed
+from bitwright.metrics.carry import carried_over
 from bitwright.metrics.task import Task
 from bitwright.records import Batch, Score, Tensors
 from bitwright.runtime.driver import Results, Run, run_all
@@ -74,25 +75,32 @@ def record_stress(
     """A set for each kind of stress samples, unless the float model does not take them."""
     sets = {}
     for name, batches in stress.items():
+        carrying = replace(task, state=task.state_of(name))
         try:
-            sets[name] = EvaluationSet.record(load, task, batches, f"{stage}: {name}", cache)
+            sets[name] = EvaluationSet.record(load, carrying, batches, f"{stage}: {name}", cache)
         except InputError as error:
             fall_back(__name__, f"Nothing is checked on {name}, since the float model fails there. {error}")
     return sets
 
 
-def evaluate_stress(sets: Mapping[str, EvaluationSet], run: Run, stage: str) -> dict[str, Score]:
-    """A candidate's score on each kind. Only the drop counts: free text on such inputs is often nonsense."""
+def evaluate_stress(
+    sets: Mapping[str, EvaluationSet], run: Run, stage: str, own: Score, own_loss: float
+) -> dict[str, Score]:
+    """A candidate's score on each kind, given its score and smooth loss on the user's samples.
+
+    Only the drop counts: free text on such inputs is often nonsense.
+    """
     scores = {}
     for name, samples in sets.items():
         try:
-            score = samples.evaluate(run, f"{stage}: {name}")[0]
+            score, loss = samples.evaluate(run, f"{stage}: {name}")
         except RunError as error:
             scores[name] = failed(sum(batch.size for batch in samples.batches), str(error))
         except InputError:
             fall_back(__name__, f"Nothing is checked on {name}, since the metric finds nothing to score.")
         else:
-            scores[name] = _without_failure(score)
+            ratio = loss / own_loss if own_loss else math.inf
+            scores[name] = _without_failure(carried_over(samples.task.metric, own, score, ratio))
     return scores
 
 

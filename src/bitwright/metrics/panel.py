@@ -85,12 +85,15 @@ class Panel(Metric):
 
     def score(self, observed: Sequence[list[Any]], samples: int) -> Score:
         each = zip(self.judges, zip(*observed, strict=True), strict=True)
-        parts = tuple(judge.metric.score(own, samples) for judge, own in each)
+        return self.joined([judge.metric.score(own, samples) for judge, own in each])
+
+    def joined(self, parts: Sequence[Score]) -> Score:
+        """The panel's score, from each judge's."""
         if not all(math.isfinite(part.drop) for part in parts):
-            return failed(samples)
+            return failed(parts[0].samples)
         drop, upper = self._worst([x.drop for x in parts]), self._worst([x.upper for x in parts])
         error = self._worst([x.drop + x.standard_error for x in parts]) - drop
-        return replace(parts[0], drop=drop, upper=upper, standard_error=error, parts=parts)
+        return replace(parts[0], drop=drop, upper=upper, standard_error=error, parts=tuple(parts))
 
     def _worst(self, drops: Sequence[float]) -> float:
         """The others' drops are made to grow with the noise as the leader's does."""

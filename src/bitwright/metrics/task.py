@@ -81,6 +81,11 @@ class Task:
             least = max(least, min(-(-_FEWEST_SAMPLES // self.batch.size), int(_OVERDRAWN / self.work)))
         return batches[: max(int(allowance / self.work), least)]
 
+    def state_of(self, inputs: str) -> StatePairs:
+        """What is carried from batch to batch through the inputs of this name."""
+        own = (stressor.state for stressor in self.coverage.stressors if stressor.name == inputs)
+        return next(own, ()) or self.state
+
     def stress_samples(
         self, batches: Sequence[Batch], use: Use, allowance: float, seed: int
     ) -> dict[str, Sequence[Batch]]:

@@ -1,7 +1,6 @@
 """Checks exported graphs against the PyTorch model, since an exporter can freeze a branch without a word."""
 
 import logging
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,8 +12,8 @@ import onnxruntime
 
 from bitwright.data.libraries import quietly
 from bitwright.data.tokenizer_files import position_limit
-from bitwright.errors import BitwrightWarning, InputError
-from bitwright.events import fall_back
+from bitwright.errors import InputError
+from bitwright.events import fall_back, warn
 from bitwright.models import export_trials
 from bitwright.models.export_specs import BATCH, SEQUENCES, ExportSpec, tensors_for
 from bitwright.models.export_trials import Ranges, Trial
@@ -240,5 +239,5 @@ class ExportCheck:
             f"The export of {self._name} is not the PyTorch model at {tokens:,} tokens: {difference}. "
             f"Use the result only up to your --max-length of {most:,}."
         )
-        warnings.warn(message, BitwrightWarning, stacklevel=2)
+        warn(message)
         fall_back(__name__, message)

@@ -1,7 +1,6 @@
 """What a model's folder holds, and what its configs say about the data."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 
 from bitwright.data import processor_config, tokenizer_files
 from bitwright.data.roles import quoted
-from bitwright.errors import BitwrightWarning, InputError
-from bitwright.events import assume
+from bitwright.errors import InputError
+from bitwright.events import assume, warn
 from bitwright.hub import read_config
 from bitwright.models import sentence_modules
 from bitwright.records import Reading
@@ -142,7 +141,7 @@ def _with_images(reading: Reading, config: Mapping[str, Any] | None) -> Reading:
         message = (
             f"The options for images replace {beyond}, which they may not reproduce. Leave all out to use it."
         )
-        warnings.warn(message, BitwrightWarning, stacklevel=2)
+        warn(message)
     try:
         resizing, colour = processor_config.options(config)
         reading = reading.filled(**colour, **({} if resized else resizing))

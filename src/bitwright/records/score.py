@@ -26,6 +26,8 @@ class Score:
     """What the user should know before trusting it."""
     parts: tuple["Score", ...] = ()
     """Each judge's own, where this stands for a panel of them."""
+    is_carried_over: bool = False
+    """It is estimated from the score on other samples, and from how much more the outputs moved here."""
 
     def keeps(self, budget: float, strict: bool = False) -> bool:
         return self.failure is None and (self.upper if strict else self.drop) <= budget

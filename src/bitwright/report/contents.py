@@ -14,7 +14,7 @@ from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split
 from bitwright.data.stress.vocabulary import UnreadRows
 from bitwright.errors import BudgetError
-from bitwright.events import assumptions, fallbacks
+from bitwright.events import assumptions, fallbacks, warned
 from bitwright.graph import protos
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics import Panel
@@ -61,7 +61,7 @@ def scored_on(task: Task, split: Split) -> Data:
         },
         "data": {"samples": split.total, "skipped": split.skipped},
         "assumed": assumptions(),
-        "warnings": split.notes,
+        "warnings": warned(),
     }
 
 
@@ -231,6 +231,7 @@ def _figures(check: Check) -> Data:
         "budget": check.budget,
         "drop": check.score.drop,
         "upper_bound": check.score.upper,
+        "carried_over": check.score.is_carried_over,
     }
 
 

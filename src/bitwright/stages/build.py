@@ -87,7 +87,7 @@ def builder(
         session = Session.of(freeze(model, scratch), scratch)
         del model
         score, loss = samples.evaluate(session, stage)
-        stressed = evaluate_stress(stress_sets, session, stage)
+        stressed = evaluate_stress(stress_sets, session, stage, score, loss)
         del session
         return score, loss, weigh(choices), stressed
 

@@ -69,10 +69,13 @@ def _with_stress(
     The longest come first, so that the other workers are kept busy meanwhile.
     """
     stress = task.stress_samples(seen, Use.CALIBRATION, settings.work.calibration, settings.seed)
-    derived = [batch for batches in stress.values() for batch in batches]
     load = partial(Session.of, prepared.reference, prepared.scratch)
-    every = max(2 * len(derived) // len(seen), 1) if task.state else 1  # some steps of a long stream will do
-    return joined(record_feeds(load, derived, task.state)[::every], record_feeds(load, seen, task.state))
+    derived: list[Batch] = []
+    for name, batches in stress.items():
+        state = task.state_of(name)
+        every = max(2 * len(batches) // len(seen), 1) if state else 1  # some steps of a long stream will do
+        derived += record_feeds(load, batches, state)[::every]
+    return joined(derived, record_feeds(load, seen, task.state))
 
 
 def _reuse(prepared: Prepared, split: Split, files: Sequence[PathLike], seed: int) -> Calibrated:

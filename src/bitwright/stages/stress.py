@@ -9,6 +9,7 @@ import numpy as np
 
 from bitwright.cache import Cache
 from bitwright.data.split import Split
+from bitwright.data.state import recorded_state
 from bitwright.data.stress.base import Stressor
 from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.lengths import SHORT_TOKENS, TIMES_LONGER, LongInputs, LongStream, ShortInputs
@@ -42,8 +43,8 @@ def coverage(
         return found
     runs = _trial_runs(prepared, task)
     stressors: list[Stressor] = []
-    if task.state:
-        stressors.append(LongStream(len(split.calibration) + len(split.held_out)))
+    if state := task.state or recorded_state(signature):
+        stressors.append(LongStream(len(split.calibration) + len(split.held_out), state))
     if layout:
         samples = [sample for batch in split.calibration[:_LOOKED_AT] for sample in layout.split(batch)]
         stressors += _lengths(prepared, layout, samples, split.reading, task, runs, kept)

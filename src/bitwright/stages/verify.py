@@ -93,10 +93,10 @@ def verify(
         nbytes = sum(file.stat().st_size for file in files[-1][0].parent.iterdir())
         session = _open(files[-1], prepared, task)
         factor = widening(place, len(candidates))
-        score, loss = samples.evaluate(session, stage)
-        score = widened(score, factor)
+        own, loss = samples.evaluate(session, stage)
+        score = widened(own, factor)
         ruled_out = not candidate.is_safest and task.metric.objections(score, strict=True)
-        scores = {} if ruled_out else evaluate_stress(stress_sets, session, stage)
+        scores = {} if ruled_out else evaluate_stress(stress_sets, session, stage, own, loss)
         stressed = {name: widened(each, factor) for name, each in scores.items()}
         return Trial(candidate.choices, score, loss, nbytes, stressed, seconds=candidate.seconds)
 
@@ -111,7 +111,9 @@ def verify(
         if trial.score.failure:
             fall_back(__name__, f"A plan of {trial.nbytes:,} bytes was passed over. {trial.score.failure}")
     checked = {SAMPLES: data.samples} | {name: stress[name] for name in chosen.stress}
-    extents = {name: task.coverage.extent(batches, bool(task.state)) for name, batches in checked.items()}
+    extents = {
+        name: task.coverage.extent(batches, bool(task.state_of(name))) for name, batches in checked.items()
+    }
     return Verified(tuple(trials[::-1]), chosen, files[place], data.reach, extents)
 
 

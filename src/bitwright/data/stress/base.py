@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from bitwright.records import LEAST_FOR_BOUND, Array, Batch
+from bitwright.records import LEAST_FOR_BOUND, Array, Batch, StatePairs
 
 _FIRST_ID = 1 << 40  # past the place of any sample in a user's data
 _IDS_EACH = 1 << 24
@@ -38,6 +38,9 @@ class Stressor(ABC):
     """How much of them a calibration sees, for each of the user's samples."""
     allowance: float = 0.05
     """The share of a stage's allowance of work that they may take."""
+
+    state: StatePairs = ()
+    """The outputs that each batch hands to the next, where the user's samples do not."""
 
     @abstractmethod
     def derive(self, batches: Sequence[Batch], use: Use, most: float, seed: int) -> Sequence[Batch]:

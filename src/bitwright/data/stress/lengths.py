@@ -9,7 +9,7 @@ import numpy as np
 
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.data.stress.sequences import Frame, Layout, Steps, concatenate
-from bitwright.records import Batch
+from bitwright.records import Batch, StatePairs
 
 TIMES_LONGER = 4  # than the longest sample, where the model has no limit
 SHORT_TOKENS = (8, 16, 12)  # of a text itself: about a query's, or a short sentence's
@@ -132,6 +132,7 @@ class LongStream(Stressor):
 
     steps: int
     """In all of the user's data."""
+    state: StatePairs = ()
     name = "a long stream"
 
     def derive(self, batches: Sequence[Batch], use: Use, most: float, seed: int) -> Sequence[Batch]:

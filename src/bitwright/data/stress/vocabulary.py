@@ -10,8 +10,9 @@ import numpy as np
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.records import Array, Batch
 
-# By hand. With more swapped, a text would mean too little for the float model's answer to matter.
-_SWAPPED = 1 / 3
+# Tokens drawn at random unsettle a model far more than real words do. With this share of them in English
+# sentences, a multilingual model loses about twice what it does on German or Chinese ones.
+_SWAPPED = 1 / 6
 _LEAST_UNREAD = 0.05  # of a table's rows
 _STRUCTURAL = 0.95  # a token in this share of the samples marks their structure, as [CLS] and [SEP] do
 
@@ -25,7 +26,7 @@ def real_ids(batch: Batch, name: str) -> tuple[Array, Array]:
 
 @dataclass(frozen=True, eq=False)
 class UnreadRows(Stressor):
-    """The user's samples, with a third of their ids swapped for ones that they never have."""
+    """The user's samples, with a sixth of their ids swapped for ones that they never have."""
 
     unread: Mapping[str, Array]
     """By input, as is the next."""

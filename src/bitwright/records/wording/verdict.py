@@ -23,6 +23,8 @@ def judges(report: Data) -> list[Data]:
 def _drop(judge: Data, name_outputs: bool, unlimited: str) -> str:
     upper = judge["upper_bound"]
     bound = "no bound" if upper is None else f"90% upper bound {percent(upper)}"
+    if judge.get("carried_over"):
+        bound = f"estimated from the held-out drop; {bound}"
     where = f", in {some(judge['outputs'])}" if name_outputs else ""
     limit = unlimited if judge["budget"] is None else f"; budget {judge['budget']:g}%"
     return f"{lost(judge['metric'], judge['drop'])}{where} ({bound}){limit}"

@@ -217,3 +217,16 @@ def test_the_folder_keeps_all_the_settings_of_an_older_config(tmp_path, no_bench
     found = bitwright.quantize(home, TEXTS[:16], 100, plan=bitwright.Plan({LAYERS[1]: "8bit-token"}))
     found.save(tmp_path / "out")
     assert json.loads((tmp_path / "out/generation_config.json").read_text()) == settings
+
+
+@pytest.mark.parametrize(
+    ("config", "metrics"),
+    [(WHISPER | {"alignment_heads": [[0, 0]]}, ["language", "timestamps", "word_times"]), ({}, ["error"])],
+    ids=["Whisper's", "another's"],
+)
+def test_all_that_callers_read_is_judged(tmp_path, no_benchmark, config, metrics):
+    home = pairs.folder(tmp_path, one_decoder=False, attentions=True, **config)
+    plan = bitwright.Plan({"decoder/cross_key": "8bit-token"})
+    judges = bitwright.quantize(home, TEXTS, 100, plan=plan).report["accuracy"]["judges"]
+    assert [judge["metric"] for judge in judges] == ["generation", *metrics]
+    assert all(judge["upper_bound"] > 0 for judge in judges)

@@ -50,6 +50,19 @@ def test_an_input_with_a_default_stays_an_input():
         assert relative(run(result.model, feed), run(net.model(), feed)) < 0.075
 
 
+def test_the_data_may_override_a_default():
+    net = Net()
+    x = net.input("x", "N", 64)
+    samples = net.data() | {"gain": np.array(8, np.float32), "shift": net.random(96, 64)}
+    gain = net.weight(1.0, net.input("gain"))
+    shift = net.weight(np.zeros((1, 64), np.float32), net.input("shift", "N", 64))
+    x = net.op("Add", net.op("Mul", x, gain), shift)
+    net.output(net.linear(net.op("Relu", net.linear(x, 64, 128)), 128, 64), "N", 64)
+    result = quantized(net, samples)
+    assert relative(run(result.model, samples), run(net.model(), samples)) < 0.05
+    assert result.report["layers"][1]["activations"]["extremes"][1] > 16
+
+
 def test_weights_that_an_exporter_listed_are_not_inputs():
     net = mlp()
     samples = net.data()

@@ -31,12 +31,14 @@ _NO_KEYS = np.zeros(0, np.uint64)
 class ArrayReader:
     def __init__(self, signature: Signature, reading: Reading) -> None:
         self._signature, self._asked = signature, reading.state_pairs
-        self._specs = {spec.name: spec for spec in signature.inputs}
+        self._specs = {spec.name: spec for spec in (*signature.inputs, *signature.optional)}
         self._state: StatePairs | None = None
         self._axes: dict[str, int | NoAxis] = {}
         self._grouped_by = self._unused_ids = ""
 
     def _layout(self, named: NamedArrays) -> tuple[ArrayLayout, Rows | None]:
+        if self._state is None:  # the first arrays settle which defaults the data overrides
+            self._signature = self._signature.taking(named.arrays)
         arrays, label = by_input(named.arrays, self._signature)
         for rows in (*arrays.values(), label):
             if isinstance(rows, StoredArray) and rows.dtype.hasobject:

@@ -76,7 +76,7 @@ def complete(signature: Signature, given: Tensors) -> dict[str, Array]:
     lead = token_input(signature)
     tokens = given[lead.name] if lead and lead.name in given else next(iter(given.values()))
     inputs = {}
-    for spec in signature.inputs:
+    for spec in signature.taking(given).inputs:
         if spec.name in given:
             inputs[spec.name] = given[spec.name]
         elif is_cache(spec.name):

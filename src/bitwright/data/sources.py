@@ -201,7 +201,7 @@ def _items_with_room(first: Any, reader: ArrayReader, signature: Signature, most
     if _is_file_or_text(first):
         return most
     needed = [spec.name for spec in signature.inputs if not is_derived(spec.name)]
-    named = from_value(first, [spec.name for spec in signature.inputs], 0)
+    named = from_value(first, [spec.name for spec in (*signature.inputs, *signature.optional)], 0)
     if len(needed) > 1 and not named.arrays.keys() >= set(needed):
         return None
     by_count = most // max(reader.count(named), 1)
@@ -225,10 +225,11 @@ def _items(source: Any, signature: Signature, reading: Reading, most: int) -> It
 
 def open_samples(source: Any, signature: Signature, reading: Reading, most: int, disk: Scratch) -> SampleSet:
     """A one-shot iterable, which may be endless, is copied to `disk` up to `most` samples."""
-    reader, names = ArrayReader(signature, reading), [spec.name for spec in signature.inputs]
+    reader = ArrayReader(signature, reading)
+    names = [spec.name for spec in (*signature.inputs, *signature.optional)]
     if isinstance(source, str | os.PathLike):
         return _path(Path(source), signature, reading)
-    if is_whole(source, len(names)):
+    if is_whole(source, len(signature.inputs)):
         whole = from_value(source, names)
         return reader.samples(_UNNAMED, lambda: [whole])
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):

@@ -53,8 +53,7 @@ def unlist_weights(model: ir.Model, optional: set[str]) -> None:
 def read_defaults_once(editor: Editor) -> None:
     """Let one Identity at the start read each optional input.
 
-    A slice of the model then either computes that node itself or is handed its result, and never waits for
-    an input that nobody feeds.
+    The model's later slices are then handed that node's result, and never wait for an input that is not fed.
     """
     for value in editor.defaults:
         uses = list(value.uses())

@@ -11,7 +11,7 @@ from onnx import helper
 from bitwright.errors import InputError
 from bitwright.graph import branches, protos
 from bitwright.graph.load import Loaded, load, signature_of
-from bitwright.records.generation import DECODER, ENCODER, MASK, STATES, TOKENS
+from bitwright.records.generation import CROSS_ATTENTIONS, DECODER, ENCODER, MASK, STATES, TOKENS
 from bitwright.scratch import Scratch
 
 PREFIXES = {ENCODER: "e/", DECODER: "d/"}
@@ -57,9 +57,12 @@ def _feeding(name: str, encoder: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 def joined(encoder: onnx.ModelProto, decoder: onnx.ModelProto) -> onnx.ModelProto:
     """Both have their prefixes, and the decoder's branches lie side by side."""
-    first = leading_to(decoder, {f"{PREFIXES[DECODER]}{branches.FIRST}logits": "logits"}).graph
+    step = f"{PREFIXES[DECODER]}{branches.FIRST}"
+    given = [value.name.removeprefix(step) for value in decoder.graph.output]
+    judged = ["logits", *(name for name in given if name.startswith(CROSS_ATTENTIONS))]
+    first = leading_to(decoder, {step + name: name for name in judged}).graph
     weights = [*encoder.graph.initializer, *first.initializer]
-    read = protos.needed(first, ["logits"]) - {tensor.name for tensor in weights}
+    read = protos.needed(first, judged) - {tensor.name for tensor in weights}
     inputs = [value for value in encoder.graph.input if value.name not in {x.name for x in weights}]
     plain = [onnx.ValueInfoProto(name=x.name.removeprefix(PREFIXES[ENCODER]), type=x.type) for x in inputs]
     nodes = [helper.make_node("Identity", [a.name], [b.name]) for a, b in zip(plain, inputs, strict=True)]

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from bitwright.errors import InputError
 from bitwright.graph import protos
+from bitwright.graph.defaults import optional_inputs
 from bitwright.graph.endings import Types, last_operators, take_map_types
 from bitwright.graph.external import data_files
 from bitwright.graph.missing import tested_for_infinity, tested_for_nan
@@ -199,4 +200,6 @@ def signature_of(model: onnx.ModelProto, path: Path) -> Signature:
         raise InputError(
             f"{path} has no tensor {'outputs' if inputs else 'inputs'}, so nothing can be measured."
         )
-    return Signature(inputs, outputs, sequences, frozenset(x.op_type for x in protos.all_nodes(model)))
+    operators = frozenset(node.op_type for node in protos.all_nodes(model))
+    optional = tuple(spec(x) for x in optional_inputs(model) if x.type.tensor_type.elem_type in known)
+    return Signature(inputs, outputs, sequences, operators, optional)

@@ -1,7 +1,7 @@
 """From the user's model to an equal one whose layers are easy to find and to rewrite."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -74,6 +74,11 @@ class Prepared:
     def _tensors(self) -> dict[str, onnx.TensorProto]:
         models = *(part.proto for part in self.parts), self.proto
         return {tensor.name: tensor for model in models for tensor in model.graph.initializer}
+
+    def taking(self, names: Collection[str]) -> "Prepared":
+        """For data that has values for these inputs, some of which may have a default."""
+        signature = self.original.signature.taking(names)
+        return replace(self, original=replace(self.original, signature=signature))
 
     def constant(self, name: str) -> Array:
         return read_tensor(ir.serde.deserialize_tensor(self._tensors[name]), self.scratch)

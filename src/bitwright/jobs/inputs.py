@@ -81,6 +81,8 @@ def open_inputs(
         if request.plan:  # refused now, before the long work
             recipes_for(request.plan, prepared.layers + prepared.products)
         signature = loaded.graphs.get(ENCODER, loaded).signature
+        if prepared.parts:  # a model of several graphs is run on its defaults
+            signature = replace(signature, optional=())
         names = [spec.name for spec in signature.inputs]
         saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
         _check_use(source, loaded)
@@ -92,4 +94,4 @@ def open_inputs(
                 if cached := is_cached_step(split.calibration[0]):
                     prepared = prepare(loaded, scratch, request.target, settings.keep_float, cached)
                 split = split.calibrating_where(lambda batch: is_cached_step(batch) == cached)
-            yield source, prepared, split
+            yield source, prepared.taking(split.calibration[0].inputs), split

@@ -31,6 +31,7 @@ from bitwright.metrics.rare import auc_alone, iou_alone, rare_class_metrics
 from bitwright.metrics.residual import residual_metrics
 from bitwright.metrics.search import SearchMetric
 from bitwright.metrics.similarity import SimilarityMetric
+from bitwright.metrics.speech import generation_metrics
 from bitwright.records import check_number
 
 _METRICS: dict[str, Callable[[Evidence], Metric]] = {
@@ -93,7 +94,9 @@ class Goal:
 
 def _fitted(name: str, evidence: Evidence) -> list[Metric]:
     """The metric, once for each output that reads as its task: a model may have several heads."""
-    if name in ("error", "detection", "perplexity", "generation"):
+    if name == "generation":
+        return generation_metrics(evidence)
+    if name in ("error", "detection", "perplexity"):
         return [_METRICS[name](evidence)]
     if name == "embedding":
         return [metric for use in _USES_OF_EMBEDDINGS for metric in _fitted(use, evidence)]

@@ -64,7 +64,7 @@ class Layer:
     pinned: str = ""
     """Why the layer must stay in float, if it must."""
     conditional: bool = False
-    """Used in a branch or a loop, which the data may seldom reach."""
+    """Used in a branch or a loop, which the data may seldom reach, or fed by an optional input."""
     aliases: tuple[str, ...] = ()
     """Other names that it answers to. The first is its name in the graph."""
     product: Product | None = None

@@ -1,6 +1,7 @@
 """What a model takes and gives."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,18 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
-    """A model's inputs and outputs, in order. Inputs that have a default value are left out."""
+    """A model's inputs and outputs, in order. Inputs that only stand for weights are left out."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     sequences: tuple[TensorSpec, ...] = ()
     """The outputs that are lists of tensors or of maps. A session gives each as one array."""
     operators: frozenset[str] = field(default=frozenset(), compare=False)
+    optional: tuple[TensorSpec, ...] = ()
+    """The inputs that have a default value, and so are not among `inputs`."""
+
+    def taking(self, names: Collection[str]) -> "Signature":
+        """With those of the optional inputs that are named as inputs like any other."""
+        given = tuple(spec for spec in self.optional if spec.name in names)
+        others = tuple(spec for spec in self.optional if spec.name not in names)
+        return replace(self, inputs=(*self.inputs, *given), optional=others) if given else self

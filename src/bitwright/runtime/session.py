@@ -62,6 +62,7 @@ class Session:
                 str(path), chosen, providers=["CPUExecutionProvider"], enable_fallback=0
             )
             self.inputs = [value.name for value in self.inner.get_inputs()]
+            self._optional = {value.name for value in self.inner.get_overridable_initializers()}
             self.outputs = [x.name for x in self.inner.get_outputs() if x.type.startswith(("tensor", "seq"))]
         except Exception as error:  # the runtime's errors share no base class
             raise _refusal("load the model", error) from error
@@ -83,6 +84,7 @@ class Session:
 
     def __call__(self, tensors: Tensors) -> dict[str, Array]:
         feed = {name: tensors[name] for name in self.inputs}
+        feed |= {name: tensors[name] for name in self._optional.intersection(tensors)}
         try:
             found = self.inner.run(self.outputs, feed)
         except Exception as error:

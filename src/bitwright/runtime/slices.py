@@ -43,7 +43,7 @@ def exposing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
 def cut(prepared: Prepared, at_every_layer: bool = False) -> list[Slice]:
     model = freeze(prepared.proto, prepared.scratch)
     graph = model.graph
-    fixed = {tensor.name for tensor in graph.initializer}
+    fixed = {tensor.name for tensor in graph.initializer} - {value.name for value in graph.input}
     constant, nodes = list[onnx.NodeProto](), list[onnx.NodeProto]()
     for node in graph.node:  # a slice computes its own constants
         is_constant = fixed.issuperset(protos.reads(node)) and node.op_type != "Multinomial"

@@ -68,7 +68,7 @@ def _storage(estimates: Estimates, layer: Layer, recipe: Recipe, prefer: str) ->
     if verdict.level == "moderate":
         return "too sensitive to go under 8 bits"
     if layer.conditional:
-        return "the data may seldom reach its branch, so it goes no lower"
+        return "the data may seldom reach its branch, or vary its optional input, so it goes no lower"
     return "fewer would be no faster" if prefer == "speed" else "the fewest on offer"
 
 

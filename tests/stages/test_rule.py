@@ -5,10 +5,12 @@ import pytest
 from scipy.stats import norm
 from scoring import Case
 
+from bitwright.metrics.carry import carried_over
 from bitwright.metrics.checks import checks_of, forecast, widened, widening
 from bitwright.recipes.costs import Candidate, Trial
 from bitwright.records import Score
-from bitwright.stages.verify import choose_plan
+from bitwright.stages.choose.candidates import _SHARES
+from bitwright.stages.rule import choose_plan
 
 METRIC = Case("class", {"logits": np.random.default_rng(0).normal(size=(16, 3))}).metric
 CANDIDATES = [
@@ -48,24 +50,70 @@ def test_stress_samples_may_lose_half_as_much_again(bound, shipped):
     assert found[1] == shipped
 
 
-def test_trying_several_plans_does_not_wear_the_bound_out():
-    """The worst case: every plan is just over the budget, and their estimates err independently."""
-    rng, count, runs = np.random.default_rng(0), 5, 4000
+@pytest.mark.parametrize("aimed", [0.57, 1.001, 1.78])
+def test_trying_several_plans_does_not_wear_the_bound_out(aimed):
+    """The worst cases: a plan is just over the budget, and the plans' estimates err independently."""
+    rng = np.random.default_rng(0)
+    drops = aimed * np.array(_SHARES)
 
-    def share_shipped(factor):
+    def shares_wrong(factor):
         def check(place):
-            drop = 1.0001 + rng.normal(0, 0.1)
-            return Trial({}, widened(Score(drop, drop + 0.1 * norm.ppf(0.9), 64), factor(place)), 0, 0)
+            error = 0.2 * drops[place]
+            found = drops[place] + rng.normal(0, error)
+            return Trial({}, widened(Score(found, found + error * norm.ppf(0.9), 64, error), factor), 0, 0)
 
-        candidates = [Candidate({})] * count
-        return np.mean([choose_plan(candidates, check, METRIC, True)[1] is not None for _ in range(runs)])
+        runs = [
+            choose_plan([Candidate({}, relative_drop=x) for x in _SHARES], check, METRIC, True)
+            for _ in range(3000)
+        ]
+        shipped = np.array(
+            [(drops[place], trials[place].score.upper) for trials, place in runs if place is not None]
+        )
+        return np.mean(shipped[:, 0] > 1), np.mean(shipped[:, 0] > shipped[:, 1])
 
-    assert share_shipped(lambda place: widening(place, count)) == pytest.approx(0.1, abs=0.015)
-    assert share_shipped(lambda place: 1) > 0.35
-    assert widening(0, 1) == 1
+    over_budget, over_bound = shares_wrong(widening(len(drops)))
+    assert over_budget < 0.1
+    assert over_bound < 0.13
+    assert shares_wrong(0)[1] > 0.13
+    assert widening(1) == 0
+
+
+@pytest.mark.parametrize(("bound", "order", "shipped"), [(0.3, [2, 0], 0), (0.9, [2], 2), (3, [2, 4], 4)])
+def test_a_check_says_which_plan_is_worth_the_next(bound, order, shipped):
+    shares = [3, 1.5, 1, 0.5, 0.25]
+    candidates = [*(Candidate({}, relative_drop=share) for share in shares), Candidate({}, is_safest=True)]
+    checked = []
+
+    def check(place):
+        checked.append(place)
+        return trial(0.1, bound * shares[place])
+
+    assert choose_plan(candidates, check, METRIC, strict=False)[1] == shipped
+    assert checked == order
+
+
+def test_a_counted_drop_is_carried_over_to_few_stress_samples():
+    def panel_score(drop, upper, samples):
+        return METRIC.joined([Score(drop, upper, samples)] * len(METRIC.judges))
+
+    own = panel_score(0.2, 0.4, 128)
+    carried = carried_over(METRIC, own, panel_score(0.0, 9.0, 8), loss_ratio=3).parts[0]
+    assert (carried.drop, carried.upper, carried.is_carried_over) == (
+        pytest.approx(0.6),
+        pytest.approx(1.2),
+        True,
+    )
+    assert carried_over(METRIC, own, panel_score(5.0, 9.0, 8), loss_ratio=3).upper == 5
+    assert carried_over(METRIC, own, panel_score(0.7, 0.9, 8), loss_ratio=3).upper == 0.9
+    assert carried_over(METRIC, own, panel_score(0.0, 9.0, 128), loss_ratio=3).upper == 9
 
 
 def test_the_forecast_is_the_bound_that_the_held_out_samples_will_give():
-    checks = checks_of(METRIC, Score(0.4, 0.6, 64), {"long": Score(0.9, 1.2, 16)})
-    assert forecast(checks, {"held-out samples": 4, "long": 16}, 1) == pytest.approx(0.4 + 4 * 0.2)
-    assert forecast(checks, {"held-out samples": 64, "long": 64}, 2) == pytest.approx((0.9 + 0.3) / 1.5)
+    metric = Case("similarity", {"embedding": np.random.default_rng(0).normal(size=(16, 8))}).metric
+    checks = checks_of(
+        metric,
+        Score(0.4, 0.6, 64),
+        {"long": Score(0.9, 1.2, 16, 0.3)},
+    )
+    assert forecast(checks, {"held-out samples": 4, "long": 16}, 0) == pytest.approx(0.4 + 4 * 0.2)
+    assert forecast(checks, {"held-out samples": 64, "long": 64}, 1) == pytest.approx((0.9 + 0.3) / 1.5)

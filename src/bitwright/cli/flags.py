@@ -43,8 +43,8 @@ Stress = Annotated[
 Metric = Annotated[
     str,
     option(
-        "auto, class, multilabel, entities, embedding, search, similarity, perplexity, generation, error, "
-        "detection, ctc, audio, rank, several with commas, or FILE.py:FUNCTION.",
+        "auto, class, accuracy, iou, auc, multilabel, entities, embedding, search, similarity, perplexity, "
+        "generation, error, residual, detection, ctc, audio, rank, several with commas, or FILE.py:FUNCTION.",
         "NAME",
     ),
 ]

@@ -37,7 +37,9 @@ class Split:
     keys: Callable[[Sequence[Batch]], tuple[int, ...] | None]  # by which these samples are known again
     seen: frozenset[int]  # the ids of those that saved calibrations saw, which lead the calibration part
     ending_with: Callable[[Collection[int]], Sequence[Batch]]  # that part again, with these ids last
+    sample_keys: Callable[[Sequence[Batch]], list[int]]  # one for each sample, which its copies share
     is_independent: bool = True  # whether the held-out samples are known to differ from the others
+    spare: Sequence[Batch] = ()  # more to check on, which may hold more than their share of close calls
 
     @property
     def state(self) -> StatePairs:
@@ -52,10 +54,7 @@ class Split:
         )
 
     def calibrating_where(self, wanted: Callable[[Batch], bool]) -> "Split":
-        batches = self.calibration
-        kept = _LazyBatches(
-            [[at] for at, batch in enumerate(batches) if wanted(batch)], lambda at: batches[at[0]]
-        )
+        kept = picked(self.calibration, [at for at, batch in enumerate(self.calibration) if wanted(batch)])
         return replace(self, calibration=kept, ending_with=lambda _: kept)
 
     def with_each(self, change: Callable[[Batch], Batch]) -> "Split":
@@ -65,6 +64,11 @@ class Split:
 
 def _changed(batches: Sequence[Batch], change: Callable[[Batch], Batch]) -> Sequence[Batch]:
     return _LazyBatches([[place] for place in range(len(batches))], lambda at: change(batches[at[0]]))
+
+
+def picked(batches: Sequence[Batch], places: Sequence[int]) -> Sequence[Batch]:
+    """Those at these places, without loading them."""
+    return _LazyBatches([[place] for place in places], lambda at: batches[at[0]])
 
 
 def joined(first: Sequence[Batch], second: Sequence[Batch]) -> Sequence[Batch]:
@@ -263,6 +267,9 @@ def open_data(
         def keys(batches: Sequence[Batch]) -> tuple[int, ...] | None:
             return None if samples.keys is None else keys_of(batches, given, signature)
 
+        def sample_keys(batches: Sequence[Batch]) -> list[int]:
+            return [key for batch in batches for key in given.keys[batch.ids].tolist()]
+
         def ending_with(ids: Collection[int]) -> Sequence[Batch]:
             sides = ([at for at in parts[0] if (ends[at] - 1 in ids) == last] for last in (False, True))
             first, last = (_grouped(side, buckets, samples.fixed_batch) for side in sides)
@@ -292,5 +299,6 @@ def open_data(
             keys,
             known,
             ending_with,
+            sample_keys,
             is_independent=not seen.unsure and (bool(samples.state) or not _share_samples(content, parts)),
         )

@@ -164,11 +164,6 @@ class Editor:
     def reshape(self, value: Value, *shape: int) -> Value:
         return self.op("Reshape", value, ints(*shape))
 
-    def reshape_to(self, value: Value, shape: Value) -> Value:
-        """Reshape reads a 0 as "copy this axis", unless it is told otherwise, which opset 13 cannot do."""
-        zero: dict[str, Any] = {"allowzero": 1} if self.opset >= 14 else {}
-        return self.op("Reshape", value, shape, **zero)
-
     def cast(self, value: Operand, to: ir.DataType = ir.DataType.FLOAT) -> Value:
         return self.op("Cast", value, to=int(to))
 

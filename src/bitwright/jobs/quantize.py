@@ -34,7 +34,7 @@ from bitwright.recipes.plan import Plan, plan_of, recipes_for
 from bitwright.records import LEAST_FOR_BOUND, AnalysisConfig
 from bitwright.records.generation import ENCODER
 from bitwright.report import contents
-from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, verify
+from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, spare, verify
 from bitwright.stages.choose.candidates import choose
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
@@ -133,6 +133,7 @@ def _first_stages(
     )
     if world().is_root:
         prepare.study(prepared, split, calibrated.answers, task, request.settings, kept.scores)
+    calibrated, split = spare.set_aside(calibrated, split, task, request.settings)
     planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
     prepared = prepare.with_products(prepared, task, request.settings, planned)
     smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)

@@ -34,6 +34,7 @@ class AgreementMetric(Metric):
     """
 
     name = "agreement"
+    counts_decisions = True
     description = "the share of labels that change"
     power, gain = 1, 0.4
 

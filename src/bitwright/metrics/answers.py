@@ -79,6 +79,7 @@ def word_f1(found: str, answers: str) -> float:
 
 class AnswerMetric(Metric):
     name = "answers"
+    counts_decisions = True
     description = (
         "the float model's probability of the chosen answer, lost: the exact match to expect to lose"
     )

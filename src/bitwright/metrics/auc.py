@@ -33,6 +33,7 @@ def expected_auc(chances: Floats, scores: Floats) -> float:
 
 class AucMetric(Metric):
     name = "auc"
+    counts_decisions = True
     description = "AUC lost in ranking the rare class, if the float model's probabilities are right"
     gain = 0.2  # for normal logits and noise
 

@@ -39,6 +39,7 @@ class Metric(ABC):
     power: int = 2  # the drop grows roughly as the amplitude of the noise to this power
     gain: float = 1.0  # and is about `gain * loss ** (power / 2)`. Rough, by hand: it only weighs judges
     smooth = True  # its loss is not a mere count
+    counts_decisions = False  # its drop comes from the few decisions that change, so it needs many samples
     studies = False  # it gains from the float model's outputs on samples that it does not score
     any_shape: Collection[str] = ()  # outputs that may have another shape than the float model's
     unread: Mapping[str, Array | None] = {}  # of joined outputs: the columns that it does not read, or all

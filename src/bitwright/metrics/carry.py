@@ -11,19 +11,6 @@ from bitwright.metrics.base import Metric
 from bitwright.metrics.panel import Panel
 from bitwright.records import Score
 
-_COUNTED = {
-    "class",
-    "answers",
-    "multilabel",
-    "entities",
-    "iou",
-    "auc",
-    "agreement",
-    "alarms",
-    "language",
-    "ctc",
-}
-
 
 def carried_over(panel: Panel, own: Score, stressed: Score, loss_ratio: float) -> Score:
     """The panel's score on stress samples.
@@ -37,23 +24,16 @@ def carried_over(panel: Panel, own: Score, stressed: Score, loss_ratio: float) -
     if not (own.parts and stressed.parts and math.isfinite(loss_ratio)) or stressed.samples >= own.samples:
         return stressed
     each = zip(panel.judges, own.parts, stressed.parts, strict=True)
-    return panel.joined([_for_judge(judge.metric, *scores, loss_ratio) for judge, *scores in each])
+    return panel.joined([_for_judge(judge.metric, usual, found, loss_ratio) for judge, usual, found in each])
 
 
 def _for_judge(metric: Metric, own: Score, stressed: Score, loss_ratio: float) -> Score:
-    """Long inputs may hold more decisions than the user's samples do. Then their own count is the better."""
-    if metric.name not in _COUNTED or not math.isfinite(own.upper) or _is_surer(stressed, own):
+    """The estimate with the tighter bound. A carried one may not say less than the stress samples showed."""
+    if not metric.counts_decisions or not math.isfinite(own.upper):
         return stressed
     growth = loss_ratio ** (metric.power / 2)
-    return replace(
-        stressed,
-        drop=growth * own.drop,
-        upper=max(growth * own.upper, stressed.drop),
-        standard_error=growth * own.standard_error,
-        is_carried_over=True,
-    )
-
-
-def _is_surer(score: Score, other: Score) -> bool:
-    """Whether its bound is the nearer to its drop, as a multiple of that."""
-    return score.drop > 0 and score.upper * other.drop <= other.upper * score.drop and other.drop > 0
+    upper = max(growth * own.upper, stressed.drop)
+    if stressed.upper <= upper:
+        return stressed
+    error = growth * own.standard_error
+    return replace(stressed, drop=growth * own.drop, upper=upper, standard_error=error, is_carried_over=True)

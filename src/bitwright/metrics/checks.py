@@ -49,31 +49,31 @@ def checks_of(metric: Panel, score: Score, stress: Mapping[str, Score]) -> list[
     return [Check(inputs, *each) for inputs, whole in scores.items() for each in metric.verdicts(whole)]
 
 
-def widening(place: int, count: int) -> float:
-    """What the margins of the `place`-th of `count` plans are multiplied by, counted from 0.
+def widening(plans: int) -> float:
+    """The standard errors that are added to each bound, when the first of so many plans to pass is shipped.
 
-    Each plan takes half of the risk that is left, and the last all of it. So all their bounds hold together
-    as often as a lone plan's does, whichever is shipped (Bonferroni's inequality).
+    A plan is likelier to be shipped when its bound came out low, so each takes only half of the risk. That is
+    enough because their drops are far apart: those well over the budget hardly ever pass, and those far under
+    it are hardly ever reached by luck.
     """
-    share = 0.5 ** min(place + 1, count - 1)
-    return float(ndtri(1 - share * _RISK) / ndtri(1 - _RISK))
+    return float(ndtri(1 - _RISK / min(plans, 2)) - ndtri(1 - _RISK))
 
 
-def widened(score: Score, factor: float) -> Score:
-    """With the margin of its bound, and of each part's, multiplied."""
-    if factor == 1 or not math.isfinite(score.upper):
+def widened(score: Score, errors: float) -> Score:
+    """With so many standard errors added to its bound, and to each part's."""
+    if not errors or not math.isfinite(score.upper):
         return score
-    parts = tuple(widened(part, factor) for part in score.parts)
-    return replace(score, upper=score.drop + factor * (score.upper - score.drop), parts=parts)
+    parts = tuple(widened(part, errors) for part in score.parts)
+    return replace(score, upper=score.upper + errors * score.standard_error, parts=parts)
 
 
-def forecast(checks: Sequence[Check], held_out: Mapping[str, int], factor: float) -> float:
+def forecast(checks: Sequence[Check], held_out: Mapping[str, int], errors: float) -> float:
     """The highest bound to expect on held-out data, in the first check's units.
 
     Args:
         checks: A plan's, on the search's samples.
         held_out: How many samples of each kind of inputs will be scored.
-        factor: The `widening` of the bounds.
+        errors: The `widening` of the bounds.
     """
     lead = checks[0].judge
     shares = []
@@ -81,7 +81,10 @@ def forecast(checks: Sequence[Check], held_out: Mapping[str, int], factor: float
         score = check.score
         # Too few samples for a bound still show roughly how the drop varies.
         margin = score.upper - score.drop if math.isfinite(score.upper) else 2 * score.standard_error
-        margin *= factor * math.sqrt(score.samples / held_out.get(check.inputs, score.samples))
+        margin += errors * score.standard_error if errors else 0
+        margin *= math.sqrt(score.samples / held_out.get(check.inputs, score.samples))
+        if check.inputs != SAMPLES and check.judge.metric.counts_decisions:
+            margin = 0  # on the search's few stress samples it is mostly chance
         shares.append(check.used(score.drop + margin, lead.metric.power))
     return lead.scale * max(shares)
 

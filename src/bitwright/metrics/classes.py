@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_softmax
 
+from bitwright.data.stress.base import FIRST_ID
 from bitwright.metrics.base import Floats, Metric, bounded, checked, real_positions
 from bitwright.metrics.close_calls import LEAST_LOGIT, expected_loss
 from bitwright.metrics.evidence import CLASS_WORDS, Evidence, says
@@ -110,6 +112,7 @@ class ClassGrid(Grid):
 
 class ClassMetric(Metric):
     name = "class"
+    counts_decisions = True
     description = "the float model's probability of the chosen class, lost: the accuracy drop to expect"
     gain = TEMPERATURE / 2  # for two classes whose margins are spread evenly
 
@@ -181,12 +184,16 @@ class ClassMetric(Metric):
         drop, error, groups, slack = expected_loss(wanted, found, owner, others)
         kept = np.exp(wanted[np.arange(len(found)), found.argmax(-1)]).sum() / np.exp(wanted[:, 0]).sum()
         details = {"agreement": (chosen[:, 0] == chosen[:, 1]).mean(), "counted_drop": 100 * (1 - kept)}
-        truth, notes = as_classes(label, max(part.classes for part in parts))
+        classes = max(part.classes for part in parts)
+        truth, notes = as_classes(label, classes)
         if (known := truth >= 0).any():
             details["float_accuracy"], details["accuracy"] = (chosen[known] == truth[known, None]).mean(0)
-        if samples >= 16 and len(np.unique(chosen[:, 0])) == 1:
+        is_one_class = samples >= 16 and len(np.unique(chosen[:, 0])) == 1 and ids.max() < FIRST_ID
+        if is_one_class:
             notes += (
                 f"The float model gives all {samples} samples that were scored the same class, so the drop "
                 "says nothing of the others. Add samples of each class, and check their preprocessing.",
             )
-        return bounded(drop, error, groups, samples, details, slack, notes)
+        score = bounded(drop, error, groups, samples, details, slack, notes)
+        # Of two classes the other is then a rare positive, which has a judge of its own.
+        return replace(score, upper=math.inf) if is_one_class and classes > 2 else score

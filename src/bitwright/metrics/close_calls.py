@@ -98,4 +98,6 @@ def expected_loss(
     # A mean of so many squares of normal noise is at least this unsure, however alike they came out.
     error = max(error, each * math.sqrt(2 * near @ near) / near.sum())
     unsure = float(np.linalg.norm(dense - density * sure) / sure.sum())
+    # Samples that were picked as close calls stand for more than their own number.
+    slack *= min(confidence.sum() * density / near.sum(), 1.0)
     return each * density, math.hypot(error * density, unsure * each), groups, slack

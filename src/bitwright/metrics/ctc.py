@@ -31,6 +31,7 @@ class _Digest(NamedTuple):
 
 class CtcMetric(Metric):
     name = "ctc"
+    counts_decisions = True
     description = "the character error rate, with the float model's transcripts as the truth"
     power = 1
 

@@ -34,6 +34,7 @@ class _Tokens(NamedTuple):
 
 class EntitiesMetric(Metric):
     name = "entities"
+    counts_decisions = True
     description = "the F1 score of whole entities lost, with the float model's as the truth"
     power, gain = 1, 1.5
 

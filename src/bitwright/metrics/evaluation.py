@@ -43,9 +43,13 @@ class EvaluationSet:
     task: Task
     batches: Sequence[Batch]
     references: Mapping[int, Reference]
+    spare: int = 0
+    """The last so many batches need not be typical, and only sharpen the first judge's drop and bound."""
 
     @classmethod
-    def record(cls, load: Load, task: Task, batches: Sequence[Batch], stage: str, cache: Cache) -> Self:
+    def record(
+        cls, load: Load, task: Task, batches: Sequence[Batch], stage: str, cache: Cache, spare: int = 0
+    ) -> Self:
         def references() -> Mapping[int, Reference]:
             found = cache.scratch.cache()
             answers = track(_answers(load, task, batches), stage, len(batches))
@@ -53,20 +57,29 @@ class EvaluationSet:
                 found[index] = task.metric.reference(batch, outputs)
             return found
 
-        return cls(task, batches, cache.kept(stage, references))
+        return cls(task, batches, cache.kept((stage, len(batches)), references), spare)
 
     def evaluate(self, run: Run, stage: str) -> tuple[Score, float]:
         """The score, and the smooth loss of the mean sample."""
-        tally = self.task.metric.tally(run)
+        panel = self.task.metric
+        tally = panel.tally(run)
+        with_spare = panel.judges[0].metric.tally(run)
         loss = 0.0
         samples = 0
         results = track(run_all(run, self.batches, self.task.state), stage, len(self.batches))
         for index, (batch, outputs) in enumerate(results):
             reference = self.references[index]
-            tally.add(batch, reference, outputs)
-            loss += batch.size * self.task.metric.loss(batch, reference, outputs)
-            samples += batch.size
-        return tally.result(), loss / samples
+            if self.spare:
+                with_spare.add(batch, reference.digest[0], outputs)
+            if index < len(self.batches) - self.spare:
+                tally.add(batch, reference, outputs)
+                loss += batch.size * panel.loss(batch, reference, outputs)
+                samples += batch.size
+        score = tally.result()
+        if self.spare and score.parts:
+            first = replace(with_spare.result(), details=score.details, notes=score.notes)
+            score = panel.joined([first, *score.parts[1:]])
+        return score, loss / samples
 
 
 def record_stress(

@@ -98,6 +98,7 @@ class IouMetric(Metric):
     """`ruling` is the class that is left out of the mean, such as the background."""
 
     name = "iou"
+    counts_decisions = True
     description = "mean IoU lost, with each rare class counting alike"
     gain = 4.0
 

@@ -63,6 +63,7 @@ class LabelGrid(Grid):
 
 class MultilabelMetric(Metric):
     name = "multilabel"
+    counts_decisions = True
     description = "the F1 score lost over all labels, with the float model's as the truth"
     power, gain = 1, 1.5
 

@@ -162,6 +162,7 @@ class AlarmMetric(_OfResidual):
     """
 
     name = "alarms"
+    counts_decisions = True
     description = "false alarms added for each 100 normal samples, where the float model rings for one"
     smooth = False  # the residual's loss stands for it
 

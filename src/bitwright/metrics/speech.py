@@ -57,6 +57,7 @@ class LanguageMetric(Metric):
     """
 
     name = "language"
+    counts_decisions = True
     description = "the share of clips whose detected language changes"
     outputs = ("logits",)
     power = 1

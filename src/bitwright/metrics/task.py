@@ -14,7 +14,7 @@ _CHEAP = 1 / 8  # of an allowance
 _FEWEST_SAMPLES, _OVERDRAWN = 32, 650  # set by hand; the second is the most work that those may take
 # Set by hand: scoring one kind of stress samples takes at most so many times the work of the user's own
 # samples, or of a few batches.
-_STRESS_TIMES = 2.5
+_STRESS_TIMES = 1.5
 _FEW_BATCHES = 16
 
 

@@ -128,6 +128,8 @@ class Candidate:
     """Whether it may ship on its drop alone, if no plan is confirmed."""
     is_last_resort: bool = False
     """Whether it saves so little that it is only tried where no other plan can ship."""
+    relative_drop: float | None = None
+    """Its estimated drop, over that of the plan aimed for. None if it is not to be passed over for that."""
 
 
 @dataclass(frozen=True, eq=False)

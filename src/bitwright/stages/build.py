@@ -94,7 +94,7 @@ def builder(
     def run(choices: Choices) -> Trial:
         trial = Trial(choices, *cache.kept(choices, partial(measure, choices, f"try plan {next(numbers)}")))
         checks = checks_of(task.metric, trial.score, trial.stress)
-        return replace(trial, forecast=forecast(checks, held_out, widening(place=0, count=2)))
+        return replace(trial, forecast=forecast(checks, held_out, widening(plans=2)))
 
     return Builder(run, weigh)
 

@@ -1,8 +1,4 @@
-"""Picks the plan to ship, by checks on held-out data of saved files that are loaded afresh.
-
-There is one rule. A plan is confirmed if its upper bound keeps every budget, and the first confirmed plan
-ships. If there is none, the safest plan ships, if its drop keeps the budgets.
-"""
+"""Checks plans on held-out data, as saved files that are loaded afresh."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from bitwright.cache import Cache
-from bitwright.data.split import Split
+from bitwright.data.split import Split, joined
 from bitwright.data.stress.base import Use
 from bitwright.data.stress.batches import LARGEST_BATCH, LargeBatches, takes_any_batch
 from bitwright.events import fall_back, report
@@ -32,6 +28,7 @@ from bitwright.runtime.driver import Run
 from bitwright.runtime.generation import Generator
 from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import Session
+from bitwright.stages.rule import choose_plan
 
 Graphs = Mapping[str, onnx.ModelProto]
 Build = Callable[[Choices], Graphs]
@@ -44,13 +41,15 @@ class HeldOut:
     """What plans are checked on."""
 
     samples: Sequence[Batch]
+    spare: Sequence[Batch]
+    """More samples, for the first judge alone."""
     stress: Mapping[str, Sequence[Batch]]
     reach: Mapping[str, int]
     """The most samples that each effort would score, from the one in use upwards."""
 
     @property
     def counts(self) -> dict[str, int]:
-        sets = {SAMPLES: self.samples, **self.stress}
+        sets = {SAMPLES: joined(self.samples, self.spare), **self.stress}
         return {name: sum(batch.size for batch in batches) for name, batches in sets.items()}
 
 
@@ -58,7 +57,7 @@ def held_out(split: Split, task: Task, settings: Settings) -> HeldOut:
     """As many of the held-out samples as the effort pays for, and stress samples made from those."""
     samples = task.affordable(split.held_out, settings.work.verification)
     stress = task.stress_samples(samples, Use.CHECK, settings.work.verification, settings.seed)
-    return HeldOut(samples, stress, _reach(split, task, settings))
+    return HeldOut(samples, split.spare, stress, _reach(split, task, settings))
 
 
 def verify(
@@ -79,70 +78,46 @@ def verify(
     if any(depends_on_batch(candidate.choices) for candidate in candidates):
         stress |= _large_batches(prepared, data.samples, task, settings)
     original = float_model(prepared)
-    samples = EvaluationSet.record(original, task, data.samples, "run on held-out data", cache)
+    own_samples = joined(data.samples, data.spare)
+    samples = EvaluationSet.record(
+        original, task, own_samples, "run on held-out data", cache, len(data.spare)
+    )
     stress_sets = record_stress(original, task, stress, "run on held-out data", cache)
     del original
-    files: list[tuple[Path, ...]] = []
+    files: dict[int, tuple[Path, ...]] = {}
 
     def check(place: int) -> Trial:
         candidate = candidates[place]
-        stage = f"verify plan {place + 1} of {len(candidates)}"
+        stage = f"verify plan {len(files) + 1}"
         report(stage, 0, 1)
         release_memory(prepared.scratch)
-        files.append(_save(build(candidate.choices), prepared))
-        nbytes = sum(file.stat().st_size for file in files[-1][0].parent.iterdir())
-        session = _open(files[-1], prepared, task)
-        factor = widening(place, len(candidates))
+        files[place] = _save(build(candidate.choices), prepared)
+        nbytes = sum(file.stat().st_size for file in files[place][0].parent.iterdir())
+        session = _open(files[place], prepared, task)
+        errors = widening(len(candidates))
         own, loss = samples.evaluate(session, stage)
-        score = widened(own, factor)
+        score = widened(own, errors)
         ruled_out = not candidate.is_safest and task.metric.objections(score, strict=True)
         scores = {} if ruled_out else evaluate_stress(stress_sets, session, stage, own, loss)
-        stressed = {name: widened(each, factor) for name, each in scores.items()}
+        stressed = {name: widened(each, errors) for name, each in scores.items()}
         return Trial(candidate.choices, score, loss, nbytes, stressed, seconds=candidate.seconds)
 
-    trials, place = choose_plan(candidates, check, task.metric, settings.strict)
+    by_place, place = choose_plan(candidates, check, task.metric, settings.strict)
+    trials = list(by_place.values())
     if place is None:
         raise _refusal(trials, task.metric, settings.strict)
-    chosen = trials[place]
+    chosen = by_place[place]
     if settings.max_size and chosen.nbytes > settings.max_size:
         message = f"The plan takes {chosen.nbytes:,} bytes, which is over the limit of {settings.max_size:,}."
         raise NonePassedError(message, chosen.nbytes, trials[::-1])
-    for trial in trials[:place]:
+    for trial in trials:
         if trial.score.failure:
             fall_back(__name__, f"A plan of {trial.nbytes:,} bytes was passed over. {trial.score.failure}")
-    checked = {SAMPLES: data.samples} | {name: stress[name] for name in chosen.stress}
+    checked = {SAMPLES: own_samples} | {name: stress[name] for name in chosen.stress}
     extents = {
         name: task.coverage.extent(batches, bool(task.state_of(name))) for name, batches in checked.items()
     }
     return Verified(tuple(trials[::-1]), chosen, files[place], data.reach, extents)
-
-
-def choose_plan(
-    candidates: Sequence[Candidate], check: Callable[[int], Trial], metric: Panel, strict: bool
-) -> tuple[list[Trial], int | None]:
-    """Apply the rule.
-
-    Args:
-        candidates: In the order of preference.
-        check: Scores the candidate at a place.
-        metric: With the budgets.
-        strict: Whether only a confirmed plan may ship.
-
-    Returns:
-        The scores of the candidates that were checked, and the place of the one to ship, if there is one.
-    """
-    trials: list[Trial] = []
-    safest = None
-    for place, candidate in enumerate(candidates):
-        if candidate.is_last_resort and safest is not None:
-            break
-        trials.append(check(place))
-        checks = _checks(trials[-1], metric)
-        if all(each.is_confirmed for each in checks):
-            return trials, place
-        if safest is None and candidate.is_safest and not strict and all(each.is_kept for each in checks):
-            safest = place
-    return trials, safest
 
 
 def _checks(trial: Trial, metric: Panel) -> list[Check]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bitwright.records import LEAST_FOR_BOUND, Array, Batch, StatePairs
 
-_FIRST_ID = 1 << 40  # past the place of any sample in a user's data
+FIRST_ID = 1 << 40  # past the place of any sample in a user's data
 _IDS_EACH = 1 << 24
 
 
@@ -34,7 +34,7 @@ class Stressor(ABC):
 
     name: str
     """What the summary calls these inputs, such as "long inputs"."""
-    share: float = 0.25
+    share: float = 0.125
     """How much of them a calibration sees, for each of the user's samples."""
     allowance: float = 0.05
     """The share of a stage's allowance of work that they may take."""
@@ -56,4 +56,4 @@ class Stressor(ABC):
     def ids(self, use: Use, start: int, count: int) -> Array:
         """[count]: ids that no other sample has, from the `start`-th of this use on."""
         block = len(Use) * (zlib.crc32(self.name.encode()) % 4096) + use
-        return np.arange(start, start + count, dtype=np.int64) + _FIRST_ID + block * _IDS_EACH
+        return np.arange(start, start + count, dtype=np.int64) + FIRST_ID + block * _IDS_EACH

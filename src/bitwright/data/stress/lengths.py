@@ -48,7 +48,7 @@ class LongInputs(Stressor):
     batch_steps: int
     """In a batch of the user's, which is the unit of work."""
     name = "long inputs"
-    share = 0.5
+    share = 0.25
     allowance = 0.17
 
     def _lengthened(self, sample: Steps, others: Iterator[Steps], length: int) -> Steps:

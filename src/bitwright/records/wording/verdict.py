@@ -101,8 +101,8 @@ def bound_warning(report: Data) -> str | None:
         return None
     if any(judge["upper_bound"] is None for judge in judges(report)):
         return (
-            "The estimate keeps the budget, but too few samples were held out and scored to bound it. "
-            "That takes 8 (32 in all), from at least 4 queries or batches; a few hundred are better."
+            "The estimate keeps the budget, but too few samples were held out and scored to bound it. That "
+            "takes 8 (32 in all) that differ, from at least 4 queries or batches; a few hundred are better."
         )
     if needed := accuracy["samples_needed"]:
         more = f"About {needed:,} held-out samples ({4 * needed:,} in all) would settle it."

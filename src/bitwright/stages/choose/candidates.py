@@ -11,13 +11,18 @@ from bitwright.records import AnalysisConfig, Settings
 from bitwright.stages.choose.estimates import Estimates, estimate
 from bitwright.stages.choose.program import Point, Totals
 
-_SHARES = (1, 0.75, 0.5, 0.25)
+_SHARES = tuple(0.75**step for step in range(-4, 7))
 """The candidates' drops, as shares of that of the plan whose bound is expected to meet the budget."""
 _AIM = 0.9  # of the budget, so that the correction loop ends under it
 _SAFEST_SHARE = 0.5  # of the budget: what a plan that ships without a bound is expected to lose, at most
 _RETREATS = 5
+_MOST_WIDER = 3  # plans with more in float than the safest has, that are worth a check
 _LONGEST_STEP = 1.3  # without a trial: past the last one, a drop may rise far faster than estimated
 _WIDEST_BOUND = 4  # in drops. A bound on next to no drop says nothing of a larger one's
+_USUAL_BOUND = 2  # in drops. By hand, as are the next three
+_NARROW_BOUND = 1.3
+_WIDE_TRUST = 2  # a trial with a wide bound is too unsure to correct one that came within this factor
+_FARTHEST_LINE = 2  # in losses of the last trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,25 +45,37 @@ def choose(
         return _within(estimates, builder, settings.max_size, settings.prefer)
     budget = config.max_accuracy_drop_percent
     points: list[Point] = []
+    shares: list[float] = []
     if has_bound:
         estimates, aimed = _aimed(estimates, builder, budget, floor, settings)
-        preference = estimates.preference(settings.prefer)
-        limits = [aimed.loss * share ** (1 / estimates.rate.exponent) for share in _SHARES[1:]]
-        points = [aimed, *filter(None, map(preference.best, limits))]
+        points = _around(aimed, estimates, settings.prefer)
+        shares = [(point.loss / (aimed.loss or 1)) ** estimates.rate.exponent for point in points]
     eight_bits = _at_eight_bits(estimates, budget, settings.prefer) or floor
-    # A plan with narrow weights is preferred to the safest, and one with more layers in float is not.
-    before = [x for x in points if _is_narrow(x) or x.loss > eight_bits.loss]
-    after = [x for x in points if x not in before]
     candidates = []
-    for point in (*before, eight_bits, *after, floor):
-        is_safest = point.choices in (eight_bits.choices, floor.choices)
-        is_last_resort = point.choices == floor.choices != eight_bits.choices
-        candidate = Candidate(point.choices, point.seconds, is_safest, is_last_resort)
-        if is_last_resort and point is not floor:
+    wider = []
+    for point, share in zip(points, shares, strict=True):
+        if point.choices in (eight_bits.choices, floor.choices):
             continue
-        if candidate not in candidates:
-            candidates.append(candidate)
+        # A plan with narrow weights is preferred to the safest, and one with more layers in float is not.
+        if _is_narrow(point) or point.loss > eight_bits.loss or point.nbytes < eight_bits.nbytes:
+            candidates.append(Candidate(point.choices, point.seconds, relative_drop=share))
+        else:
+            wider.append(Candidate(point.choices, point.seconds))
+    candidates += [Candidate(eight_bits.choices, eight_bits.seconds, is_safest=True), *wider[:_MOST_WIDER]]
+    if floor.choices != eight_bits.choices:
+        candidates.append(Candidate(floor.choices, floor.seconds, is_safest=True, is_last_resort=True))
     return Search(tuple(candidates), estimates)
+
+
+def _around(aimed: Point, estimates: Estimates, prefer: str) -> list[Point]:
+    """With bolder plans before it and safer ones after it, each once."""
+    preference = estimates.preference(prefer)
+    points: list[Point] = []
+    for share in _SHARES:
+        point = aimed if share == 1 else preference.best(aimed.loss * share ** (1 / estimates.rate.exponent))
+        if point and all(point.choices != other.choices for other in points):
+            points.append(point)
+    return points
 
 
 def _is_narrow(point: Point) -> bool:
@@ -103,8 +120,8 @@ def _aimed(
 ) -> tuple[Estimates, Point]:
     """The preferred plan among those whose bounds on held-out data are expected to keep the budget."""
     first = estimates.trials[-1]
-    bound_in_drops = first.forecast / first.score.drop if 0 < first.score.drop < math.inf else 1
-    limit = estimates.rate.loss(_AIM * budget / 100 / min(max(bound_in_drops, 1), _WIDEST_BOUND))
+    at_eight_bits = estimates.program.point(first.choices).loss, first.forecast
+    limit = estimates.rate.loss(_first_aim(first, budget) / 100)
     passed = None
     seen = []
     for turn in range(1, settings.work.corrections + _RETREATS):
@@ -117,7 +134,8 @@ def _aimed(
         seen.append((point.loss, bound))
         if bound <= budget:
             passed = point
-        if best and budget / settings.work.trust < bound < budget * settings.work.trust:
+        trust = max(settings.work.trust, _WIDE_TRUST if _has_wide_bound(trial) else 1)
+        if best and budget / trust < bound < budget * trust:
             step = min(_AIM * budget / bound, _LONGEST_STEP) ** (1 / estimates.rate.exponent)
             estimates, last = _best(estimates, builder, point.loss * step, settings.prefer)
             return estimates, last or passed or floor
@@ -126,7 +144,26 @@ def _aimed(
         if (passed and turn >= settings.work.corrections) or (point is floor and not passed):
             break
         limit = _next_limit(seen, budget, 1 / estimates.rate.exponent, limit)
+        if all(each <= budget for _, each in seen):
+            limit = max(limit, _extrapolated(at_eight_bits, seen[-1], _AIM * budget))
     return estimates, passed or floor
+
+
+def _first_aim(first: Trial, budget: float) -> float:
+    """The drop to try for, from the 8-bit trial. Much of its bound may not grow as the weights narrow."""
+    if not 0 < first.score.drop < math.inf:
+        return _AIM * budget
+    bound_in_drops = min(max(first.forecast / first.score.drop, 1), _WIDEST_BOUND)
+    room = _AIM * budget - first.forecast
+    return max(_AIM * budget / bound_in_drops, first.score.drop + room / min(bound_in_drops, _USUAL_BOUND))
+
+
+def _extrapolated(first: tuple[float, float], last: tuple[float, float], aim: float) -> float:
+    """The loss at which a line through two trials' losses and forecasts reaches the aim. 0 if it cannot."""
+    (first_loss, first_bound), (loss, bound) = first, last
+    if not (first_loss < loss and first_bound < bound < aim):
+        return 0.0
+    return min(loss + (aim - bound) * (loss - first_loss) / (bound - first_bound), _FARTHEST_LINE * loss)
 
 
 def _best(
@@ -148,13 +185,17 @@ def _best(
     return estimates, point
 
 
+def _has_wide_bound(trial: Trial) -> bool:
+    return trial.score.upper >= _NARROW_BOUND * trial.score.drop
+
+
 def _pooled_forecast(trial: Trial, estimates: Estimates) -> float:
-    """The smooth loss is steadier than the bound, so their ratio is pooled over trials of a like loss."""
+    """The smooth loss is steadier than a wide bound, so their ratio is pooled over trials of a like loss."""
 
     def is_usable(each: Trial) -> bool:
         return 0 < each.loss < math.inf and 0 < each.forecast < math.inf
 
-    if not is_usable(trial):
+    if not is_usable(trial) or not _has_wide_bound(trial):
         return trial.forecast
     near = [x for x in estimates.trials if is_usable(x) and trial.loss / 3 < x.loss < 3 * trial.loss]
     return float(np.mean([x.forecast * (trial.loss / x.loss) ** estimates.rate.exponent for x in near]))

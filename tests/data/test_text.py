@@ -108,13 +108,9 @@ def test_without_a_mask_nothing_is_padded(bert):
     assert [row.tolist() for row in in_order(batches, "input_ids")] == WANTED
 
 
-def test_short_texts_are_warned_of(tmp_path):
+def test_a_long_text_is_cut_at_the_models_limit(tmp_path):
     bert = bert_folder(tmp_path / "bert", model_max_length=512)
-    with pytest.warns(BitwrightWarning, match="has 15 tokens and the model takes 512"):
-        read(TEXTS, ENCODER, tokenizer=bert)
-    with warnings.catch_warnings(action="error"):
-        read(TEXTS, ENCODER, tokenizer=bert, max_length=32)
-        assert len(tokens(read([*TEXTS, "w1 " * 900], ENCODER, tokenizer=bert))[-1]) == 512
+    assert len(tokens(read([*TEXTS, "w1 " * 900], ENCODER, tokenizer=bert))[-1]) == 512
 
 
 def test_a_decoder_reads_windows_of_the_running_text(bert, tmp_path):

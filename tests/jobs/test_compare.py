@@ -21,7 +21,7 @@ def _short_timing(monkeypatch):
 def compare(a, b, data, **options):
     found = bitwright.compare(a, b, data, metric=options.pop("metric", "error"), **options)
     assert json.loads(json.dumps(found, allow_nan=False)) == found
-    assert summarize_comparison(found).startswith("Metric")
+    assert summarize_comparison(found).startswith("Drop")
     return found
 
 

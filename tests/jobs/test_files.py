@@ -45,7 +45,7 @@ def test_version_1_files_still_open():
     data = {"x": np.random.default_rng(1).standard_normal((64, 16), np.float32)}
     files = {"plan": FIXTURES / "v1.plan.json", "calibration": FIXTURES / "v1.calibration"}
     result = bitwright.quantize(FIXTURES / "tiny.onnx", data, 5, metric="error", **files)
-    settings = {"seed": 3, "effort": "normal", "cpu": "any", "target": "onnxruntime"}
+    settings = {"seed": 3, "effort": "normal", "cpu": "any", "target": "onnxruntime", "stress": False}
     assert result.plan == Plan({"dense": "8bit-static"}, settings | {"metric": "error", "max_drop": 5})
     assert result.report["data"]["calibration_samples"] == 32
     assert error(FIXTURES / "tiny.onnx", result.model, data) < 0.03
@@ -63,7 +63,7 @@ def test_a_plan_as_editors_save_it(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
         ({"layers": {"up": "7bit"}}, "Use one of"),
         ({"layers": {"sideways": "float"}}, "does not have"),
         ({"settings": {"seed": "x"}}, "whole number"),

@@ -86,5 +86,5 @@ def test_the_budget_holds_on_words_that_the_samples_never_have():
 def test_a_replayed_plan_that_harms_unread_words_is_refused():
     options = {"metric": "error", "plan": Plan({"table": "2.25bit-float"}), "max_length": LENGTH}
     with pytest.raises(BudgetError, match=r"on unread tokens, which is over 1\.5 times.*--no-stress"):
-        bitwright.quantize(bag_of_words(), common_texts(), 10, **options)
-    assert bitwright.quantize(bag_of_words(), common_texts(), 10, stress=False, **options).report["passed"]
+        bitwright.quantize(bag_of_words(), common_texts(), 6, **options)
+    assert bitwright.quantize(bag_of_words(), common_texts(), 6, stress=False, **options).report["passed"]

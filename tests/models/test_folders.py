@@ -200,7 +200,7 @@ def test_the_card_gives_the_result_and_claims_none_of_the_float_models(folder, s
         "base_model_relation": "quantized",
     }
     ours, theirs = card.text.split("## The card of the float model")
-    assert f"| {report['accuracy']['drop']:.2f}% on " in ours
+    assert f"| {report['accuracy']['drop']:.2f}% error, " in ours
     assert "| Prompt | &lt;img src=x&gt; \\| \\[a\\](b) # c |" in ours
     assert ("91.3" in ours, "private" in ours, "It scores 91.3." in theirs) == (False, False, True)
 

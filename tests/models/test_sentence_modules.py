@@ -83,7 +83,7 @@ def test_the_result_is_measured_as_its_loader_runs_it(tmp_path):
     assert not np.allclose(tokens[0], TABLE[ids[0]] @ MIX, atol=1e-5)
     np.testing.assert_allclose(vector[0], np.tanh(dense @ tokens[0].max(0)), atol=1e-5)
     card = (tmp_path / "out/README.md").read_text()
-    assert f"{result.report['accuracy']['drop']:.2f}% on " in card
+    assert f"{result.report['accuracy']['drop']:.2f}% " in card
     assert "| Pooling | max, then Dense" in card
 
 

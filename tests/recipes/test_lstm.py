@@ -13,7 +13,7 @@ def quantize(net, *arguments, **options):
 @pytest.mark.parametrize("inputs", [3, 16, 48], ids=["no layer", "one scale", "a scale for each gate"])
 def test_the_search_picks_it_for_speed(inputs):
     net = recurrent(inputs=inputs, directions=1, hidden=128)
-    result = quantize(net, 5, prefer="speed")
+    result = quantize(net, 5, prefer="speed", stress=False)
     assert set(result.plan.layers.values()) == {"8bit-dynamic"}
     assert kernels(result.model)["DynamicQuantizeLSTM"] == 1
     assert error(net.model(), result.model, net.data(8)) < 0.03

@@ -137,7 +137,7 @@ def _first_stages(
     planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
     prepared = prepare.with_products(prepared, task, request.settings, planned)
     smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)
-    encoder = Encoder(smoothed, request.target, kept.weights, any_token=request.settings.stress)
+    encoder = Encoder(smoothed, request.target, kept.weights)
     return task, split, kept.scores, calibrated, encoder
 
 

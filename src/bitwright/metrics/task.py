@@ -16,6 +16,7 @@ _FEWEST_SAMPLES, _OVERDRAWN = 32, 650  # set by hand; the second is the most wor
 # samples, or of a few batches.
 _STRESS_TIMES = 1.5
 _FEW_BATCHES = 16
+_CHEAP_WORK = 160  # a calibration of less gets its stress samples as if it took so much. By hand
 
 
 def decisions(outputs: Tensors) -> Tensors:
@@ -98,7 +99,7 @@ class Task:
         made = {}
         for stressor in self.coverage.stressors:
             if use is Use.CALIBRATION:
-                wanted = stressor.share * len(batches)
+                wanted = min(stressor.share * max(len(batches), _CHEAP_WORK / self.work), len(batches))
             else:
                 wanted = _STRESS_TIMES * max(len(batches), _FEW_BATCHES)
             affordable = stressor.allowance * allowance / self.work

@@ -17,7 +17,7 @@ from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.recipes.targets import Target
 from bitwright.records import Array, Layer
 from bitwright.scratch import DiskCache
-from bitwright.weights.frequency import frequencies, with_unread_rows
+from bitwright.weights.frequency import frequencies
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid
 from bitwright.weights.rotation import rotate_hessian, rotate_rows
@@ -29,9 +29,7 @@ _Form = tuple[Storage, Form, bool, bool]
 
 
 class Encoder:
-    def __init__(self, smoothed: Smoothed, target: Target, cache: Cache, any_token: bool = False) -> None:
-        """With `any_token`, a vocabulary's rows count whether or not the samples read them."""
-        self._any_token = any_token
+    def __init__(self, smoothed: Smoothed, target: Target, cache: Cache) -> None:
         self.smoothed, self.target, self._cache = smoothed, target, cache
         self._solved: DiskCache[tuple[str, bool], tuple[Gptq, Array]] = smoothed.prepared.scratch.cache()
         self._locks = {layer.source: threading.Lock() for layer in smoothed.prepared.layers}
@@ -105,7 +103,7 @@ class Encoder:
             tensors = self.smoothed.statistics.tensors
             ids = [tensors[site.input].rows for site in layer.lookups if site.input in tensors]
             frequency = frequencies(np.concatenate([np.empty((0, 1)), *ids]), layer.rows)
-            return Gptq.none(with_unread_rows(frequency) if self._any_token else frequency), None
+            return Gptq.none(frequency), None
         if layer.source not in self.smoothed.statistics.sources:
             return Gptq.none(np.ones(layer.rows, np.float32)), None
         with self._locks[layer.source]:

@@ -35,7 +35,9 @@ def choose_plan(
     trials: dict[int, Trial] = {}
     confirmed = None
     safest = None
-    place: int | None = next(at for at, x in enumerate(candidates) if (x.relative_drop or 1) <= 1)
+    place: int | None = next(
+        at for at, x in enumerate(candidates) if x.is_safest or (x.relative_drop or 1) <= 1
+    )
     while place is not None:
         trials[place] = check(place)
         checks = checks_of(metric, trials[place].score, trials[place].stress)
@@ -65,7 +67,7 @@ def _budgets_used(checks: Sequence[Check], metric: Panel) -> float:
 
 def _may_pass(candidate: Candidate, checked: Candidate, used: float) -> bool:
     """Going by another plan, whose bound took so many budgets."""
-    if candidate.relative_drop is None:
+    if candidate.is_safest or candidate.relative_drop is None:
         return True
     if checked.relative_drop is None:
         return False

@@ -29,14 +29,6 @@ def frequencies(ids: Array, rows: int) -> Array:
     return np.asarray(found / found.mean(), np.float32)
 
 
-def with_unread_rows(frequency: Array) -> Array:
-    """[rows]: for inputs that may be of any kind, such as another language, so that every row is read.
-
-    Such inputs may lose half as much again as the user's own, so they count for two thirds.
-    """
-    return np.asarray((frequency + 2) / 3, np.float32)
-
-
 def widths(frequency: Array, mean_bits: float) -> Array:
     """[rows]: the widths of that mean which leave the least error, as each bit quarters a row's."""
     choices = np.array(WIDTHS[::-1])

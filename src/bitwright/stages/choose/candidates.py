@@ -15,6 +15,7 @@ _SHARES = tuple(0.75**step for step in range(-4, 7))
 """The candidates' drops, as shares of that of the plan whose bound is expected to meet the budget."""
 _AIM = 0.9  # of the budget, so that the correction loop ends under it
 _SAFEST_SHARE = 0.5  # of the budget: what a plan that ships without a bound is expected to lose, at most
+_CLEARLY_SMALLER = 0.9
 _RETREATS = 5
 _MOST_WIDER = 3  # plans with more in float than the safest has, that are worth a check
 _LONGEST_STEP = 1.3  # without a trial: past the last one, a drop may rise far faster than estimated
@@ -44,24 +45,25 @@ def choose(
     if settings.max_size is not None:
         return _within(estimates, builder, settings.max_size, settings.prefer)
     budget = config.max_accuracy_drop_percent
-    points: list[Point] = []
-    shares: list[float] = []
+    aimed = None
     if has_bound:
         estimates, aimed = _aimed(estimates, builder, budget, floor, settings)
-        points = _around(aimed, estimates, settings.prefer)
-        shares = [(point.loss / (aimed.loss or 1)) ** estimates.rate.exponent for point in points]
     eight_bits = _at_eight_bits(estimates, budget, settings.prefer) or floor
+
+    def relative_drop(point: Point) -> float | None:
+        return (point.loss / aimed.loss) ** estimates.rate.exponent if aimed and aimed.loss else None
+
     candidates = []
     wider = []
-    for point, share in zip(points, shares, strict=True):
+    for point in _around(aimed, estimates, settings.prefer) if aimed else ():
         if point.choices in (eight_bits.choices, floor.choices):
             continue
-        # A plan with narrow weights is preferred to the safest, and one with more layers in float is not.
-        if _is_narrow(point) or point.loss > eight_bits.loss or point.nbytes < eight_bits.nbytes:
-            candidates.append(Candidate(point.choices, point.seconds, relative_drop=share))
+        if _is_preferred(point, eight_bits, settings.prefer):
+            candidates.append(Candidate(point.choices, point.seconds, relative_drop=relative_drop(point)))
         else:
             wider.append(Candidate(point.choices, point.seconds))
-    candidates += [Candidate(eight_bits.choices, eight_bits.seconds, is_safest=True), *wider[:_MOST_WIDER]]
+    safest = Candidate(eight_bits.choices, eight_bits.seconds, True, relative_drop=relative_drop(eight_bits))
+    candidates += [safest, *wider[:_MOST_WIDER]]
     if floor.choices != eight_bits.choices:
         candidates.append(Candidate(floor.choices, floor.seconds, is_safest=True, is_last_resort=True))
     return Search(tuple(candidates), estimates)
@@ -78,8 +80,11 @@ def _around(aimed: Point, estimates: Estimates, prefer: str) -> list[Point]:
     return points
 
 
-def _is_narrow(point: Point) -> bool:
-    return any(recipe.bits < 8 for recipe in point.choices.values())
+def _is_preferred(point: Point, eight_bits: Point, prefer: str) -> bool:
+    """To the safest plan. One that only has more layers in float is not."""
+    is_narrow = any(recipe.bits < 8 for recipe in point.choices.values())
+    is_smaller = prefer != "speed" and point.nbytes < _CLEARLY_SMALLER * eight_bits.nbytes
+    return is_narrow or is_smaller or point.loss > eight_bits.loss
 
 
 def _at_eight_bits(estimates: Estimates, budget: float, prefer: str) -> Point | None:

@@ -21,7 +21,7 @@ from bitwright.recipes.catalog import FLOAT, Recipe, unchanged
 from bitwright.recipes.costs import Cost, Costs, LayerCosts
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.rewrite import rewrite
-from bitwright.recipes.storage.graded import LEAST_ROWS
+from bitwright.recipes.storage.graded import LEAST_ROWS, Graded
 from bitwright.records import Batch, Layer, Settings
 from bitwright.records.generation import DECODER, TOKENS
 from bitwright.runtime.driver import record_feeds
@@ -118,6 +118,7 @@ def _menus(encoder: Encoder, task: Task, settings: Settings) -> dict[str, list[R
             for recipe in recipes
             if (recipe.kernel.batch_invariant or not independent)
             and (recipe.bits >= 8 or not holds_positions(layer))
+            and not (settings.stress and isinstance(recipe.storage, Graded))  # it starves the unread rows
             and (by_token or not recipe.kernel.for_decoding)
             and (
                 recipe.bits >= 8

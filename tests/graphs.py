@@ -166,7 +166,10 @@ def optimized(model):
 
 
 def kernels(model):
-    return Counter(node.op_type for node in optimized(model).graph.node)
+    """What runs on each call, but for the Gather that lets a reduction take an empty input."""
+    nodes = optimized(model).graph.node
+    makers = {name: node.op_type for node in nodes for name in node.output}
+    return Counter(x.op_type for x in nodes if x.op_type != "Gather" or makers.get(x.input[0]) != "Max")
 
 
 def replay(net, recipe, data=None, **options):

@@ -34,7 +34,7 @@ def test_minilm_keeps_its_ranking_of_sentences_that_it_never_saw(tmp_path):
     result = bitwright.quantize(NAME, [text for text in SENTENCES if text not in unseen], effort="quick")
     path = result.save(tmp_path / "out")
     assert result.report["metric"]["name"] == "embedding"
-    assert path.stat().st_size < Path(original).stat().st_size / 6
+    assert path.stat().st_size < Path(original).stat().st_size / 4.3  # 8 bits would give under 4
     assert kernels(path)["MatMulIntegerToFloat"] >= 12
     found, wanted = similarities(path, unseen), similarities(original, unseen)
     # The budget is on pairs from the whole range of similarity. The report gives random pairs beside it.

@@ -141,8 +141,7 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         if recipe.integer:
             ran = kernels(made)
             assert kernel.operator in ran
-            for_empty_inputs = int("ReduceMax" in ran)
-            assert (ran["Gather"], ran["Cast"]) == (for_empty_inputs, 0), "unpacking must fold away at load"
+            assert not ran.keys() & {"Gather", "Cast"}, "unpacking must fold away at load"
             assert ran[layers[0].op] == kernel.rotates
 
 

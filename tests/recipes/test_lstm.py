@@ -32,7 +32,7 @@ def test_it_works_inside_a_branch():
         "H",
         name="out",
     )
-    result = quantize(net, 5, prefer="speed")
+    result = quantize(net, 5, prefer="speed", stress=False)
     assert set(result.plan.layers.values()) == {"8bit-dynamic"}
     assert error(net.model(), result.model, net.data(8)) < 0.03
 

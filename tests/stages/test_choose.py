@@ -16,6 +16,7 @@ from bitwright.stages.choose.candidates import choose
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
 from bitwright.stages.choose.program import UNLIMITED, Program, Totals
+from bitwright.stages.rule import first_to_check
 
 STATIC = {recipe.bits: recipe for recipe in reversed(RECIPES) if recipe.kernel.name == "static"}
 LOOSE = AnalysisConfig(1, 1, 1)
@@ -76,7 +77,9 @@ class Model:
         )
 
     def plans(self, **options):
-        return [candidate.choices for candidate in self.search(**options).candidates]
+        """From the first that would be checked."""
+        candidates = self.search(**options).candidates
+        return [candidate.choices for candidate in candidates[first_to_check(candidates) :]]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -97,9 +100,10 @@ def widths(choices):
 
 
 def test_the_candidates_go_from_the_preferred_to_the_safest():
-    model = Model(table())
+    model = Model(table(), spread=0.2)
     *narrow, safest, last_resort = candidates = model.search().candidates
-    assert len(narrow) == 4
+    assert narrow[0].relative_drop > 2
+    assert narrow[-1].relative_drop < 0.25
     assert not any(x.is_safest for x in narrow)
     assert (widths(safest.choices), safest.is_safest, safest.is_last_resort) == ({8}, True, False)
     assert (widths(last_resort.choices), last_resort.is_last_resort) == ({8, 32}, True)
@@ -134,7 +138,8 @@ def test_a_cliff_is_backed_away_from():
 
 def test_if_nothing_passes_the_safest_plan_is_left_to_verify():
     model = Model(table(), lambda loss: 5 + loss)
-    for candidate in model.search().candidates:
+    candidates = model.search().candidates
+    for candidate in candidates[first_to_check(candidates) :]:
         assert candidate.is_safest
         assert min(widths(candidate.choices)) == 8
 

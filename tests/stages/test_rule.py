@@ -74,7 +74,7 @@ def test_trying_several_plans_does_not_wear_the_bound_out(aimed):
     over_budget, over_bound = shares_wrong(widening(len(drops)))
     assert over_budget < 0.1
     assert over_bound < 0.13
-    assert shares_wrong(0)[1] > 0.13
+    assert shares_wrong(0)[1] > 1.5 * over_bound
     assert widening(1) == 0
 
 

@@ -35,9 +35,7 @@ def choose_plan(
     trials: dict[int, Trial] = {}
     confirmed = None
     safest = None
-    place: int | None = next(
-        at for at, x in enumerate(candidates) if x.is_safest or (x.relative_drop or 1) <= 1
-    )
+    place: int | None = first_to_check(candidates)
     while place is not None:
         trials[place] = check(place)
         checks = checks_of(metric, trials[place].score, trials[place].stress)
@@ -52,6 +50,11 @@ def choose_plan(
         used = _budgets_used(checks, metric)
         place = next((at for at in unsettled if _may_pass(candidates[at], candidates[place], used)), None)
     return dict(sorted(trials.items())), safest if confirmed is None else confirmed
+
+
+def first_to_check(candidates: Sequence[Candidate]) -> int:
+    """The place of the plan that the search aimed for, or of the safest if that is preferred to it."""
+    return next(at for at, each in enumerate(candidates) if each.is_safest or (each.relative_drop or 1) <= 1)
 
 
 def _before_last_resort(candidates: Sequence[Candidate]) -> int:

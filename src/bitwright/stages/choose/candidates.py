@@ -70,10 +70,11 @@ def choose(
 
 
 def _around(aimed: Point, estimates: Estimates, prefer: str) -> list[Point]:
-    """With bolder plans before it and safer ones after it, each once."""
+    """With safer plans after it, each once; and bolder ones before it, if the trials left the aim unsure."""
+    boldest = math.inf if _has_wide_bound(estimates.trials[-1]) else 1
     preference = estimates.preference(prefer)
     points: list[Point] = []
-    for share in _SHARES:
+    for share in (each for each in _SHARES if each <= boldest):
         point = aimed if share == 1 else preference.best(aimed.loss * share ** (1 / estimates.rate.exponent))
         if point and all(point.choices != other.choices for other in points):
             points.append(point)

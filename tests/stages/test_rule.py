@@ -103,7 +103,7 @@ def test_a_counted_drop_is_carried_over_to_few_stress_samples():
         pytest.approx(1.2),
         True,
     )
-    assert carried_over(METRIC, own, panel_score(5.0, 9.0, 8), loss_ratio=3).upper == 5
+    assert carried_over(METRIC, own, panel_score(5.0, 9.0, 8), loss_ratio=3).drop == 5
     assert carried_over(METRIC, own, panel_score(0.7, 0.9, 8), loss_ratio=3).upper == 0.9
     assert carried_over(METRIC, own, panel_score(0.0, 9.0, 128), loss_ratio=3).upper == 9
 

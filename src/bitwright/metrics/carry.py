@@ -28,12 +28,12 @@ def carried_over(panel: Panel, own: Score, stressed: Score, loss_ratio: float) -
 
 
 def _for_judge(metric: Metric, own: Score, stressed: Score, loss_ratio: float) -> Score:
-    """The estimate with the tighter bound. A carried one may not say less than the stress samples showed."""
+    """The estimate with the tighter bound. A carried one gives way where the stress samples belie it."""
     if not metric.counts_decisions or not math.isfinite(own.upper):
         return stressed
     growth = loss_ratio ** (metric.power / 2)
-    upper = max(growth * own.upper, stressed.drop)
-    if stressed.upper <= upper:
+    upper = growth * own.upper
+    if not stressed.drop <= upper < stressed.upper:
         return stressed
     error = growth * own.standard_error
     return replace(stressed, drop=growth * own.drop, upper=upper, standard_error=error, is_carried_over=True)

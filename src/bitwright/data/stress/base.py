@@ -38,6 +38,8 @@ class Stressor(ABC):
     """How much of them a calibration sees, for each of the user's samples."""
     allowance: float = 0.05
     """The share of a stage's allowance of work that they may take."""
+    allowance_to_count: float = 0.4
+    """The same of the check's, where the metric counts decisions and so needs many samples."""
 
     state: StatePairs = ()
     """The outputs that each batch hands to the next, where the user's samples do not."""

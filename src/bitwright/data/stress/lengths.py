@@ -50,6 +50,7 @@ class LongInputs(Stressor):
     name = "long inputs"
     share = 0.25
     allowance = 0.17
+    allowance_to_count = 0.17
 
     def _lengthened(self, sample: Steps, others: Iterator[Steps], length: int) -> Steps:
         end = len(sample) - self.frame.closing

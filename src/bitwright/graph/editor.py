@@ -139,7 +139,7 @@ class Editor:
         return self.once((data.dtype, data.shape, data.tobytes()), lambda: self.initializer(ir.Tensor(data)))
 
     def deferred(self, size: int) -> Callable[[Array], Value]:
-        """Stores the constants that unfold to `size` weights, which `folding.spread` may hold back."""
+        """Stores constants that take the room of `size` weights to unfold. `folding.spread` holds them."""
         held: list[Value] = []
         self.chains.append((size, held))
 

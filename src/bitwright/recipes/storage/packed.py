@@ -34,6 +34,8 @@ _SYMBOLS = {2: (4, 0), 3: (4, 4), 4: (2, 0), 5: (2, 2), 6: (2, 4)}
 # At the lowest widths GPTQ moves weights by much of their size, and layers' errors more than add up.
 # Set by hand, from whole models' losses.
 _OVERLOAD = {2: 1.5, 3: 1.1}
+# By width: the memory that unpacking a weight takes, over that of a 4-bit one. Counted from the steps below.
+_WORKING_ROOM = {2: 0.7, 3: 1.0, 4: 1.0, 5: 1.5, 6: 1.6}
 _OCTAVES = (2.0 ** np.arange(-31, 1)).astype(np.float32)[:, None]
 _STEPS = (2.0 ** (np.arange(-7, 1) / 8)).astype(np.float32)
 _POWERS = (_OCTAVES * _STEPS).ravel()
@@ -159,7 +161,7 @@ class _Integers(IntegerEncoding):
 
     def integers(self, editor: Editor) -> Value:
         def make() -> Value:
-            planes = editor.deferred(self.coded.codes.size * 2)
+            planes = editor.deferred(round(self.coded.codes.size * 2 * _WORKING_ROOM[self.coded.bits]))
             return _unpack(editor, self.coded, len(self.scale), editor.constant, planes)
 
         return editor.once((id(self), "codes"), make)

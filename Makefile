@@ -63,6 +63,7 @@ test-heavy: .venv-heavy/.ready .venv-loaders/.ready
 
 bench: .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/models.py $(YARDSTICK)
+	$(HEAVY)/python benchmarks/labelled.py $(YARDSTICK)
 	$(HEAVY)/python benchmarks/generation.py $(YARDSTICK) $(LOADERS)/python
 	$(HEAVY)/python benchmarks/browser.py $(YARDSTICK)/../data
 	$(HEAVY)/python benchmarks/ablations.py $(YARDSTICK)

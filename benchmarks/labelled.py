@@ -49,7 +49,9 @@ def figures(yardstick: Path, case: str, quantizer: str) -> dict[str, float]:
             flags = ["--score", peer_file(case)]
         elif quantizer != "default":
             flags = [quantizer]
-        printed = subprocess.check_output([sys.executable, yardstick / "labelled.py", case, *flags], text=True)
+        printed = subprocess.check_output(
+            [sys.executable, yardstick / "labelled.py", case, *flags], text=True
+        )
         kept.write_text(printed.splitlines()[-1])
     return json.loads(kept.read_text())
 

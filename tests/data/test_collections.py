@@ -160,3 +160,13 @@ def test_labels_that_are_answers_are_kept_from_other_models(bert, tmp_path):
     assert not np.any(
         [batch.label is not None for batch in read(tmp_path / "rows.jsonl", RERANKER, tokenizer=bert)]
     )
+
+
+def test_judgments_as_a_spreadsheet_saves_them(tmp_path, bert):
+    files = ("corpus.jsonl", "queries.jsonl", "qrels/test.tsv")
+    clean = collection(tmp_path / "clean", files)
+    saved = collection(tmp_path / "saved", files)
+    rows = [{"Query Id": float(q), "Corpus Id": f"d{d}", "Score": float(gain)} for q, d, gain in RELEVANT]
+    write_rows(saved / files[2], rows)
+    wanted, found = (read(folder, EMBEDDER, tokenizer=bert) for folder in (clean, saved))
+    assert [batch.label.tobytes() for batch in found] == [batch.label.tobytes() for batch in wanted]

@@ -117,6 +117,12 @@ def test_logits_probabilities_and_a_lone_probability_agree():
         )
 
 
+def test_samples_of_one_class_among_many_give_no_bound():
+    wanted = np.tile([[4.0, -4.0, -4.0]], (32, 1))
+    result = score("accuracy", wanted, wanted + np.random.default_rng(0).normal(0, 0.1, wanted.shape))
+    assert result.upper == np.inf
+
+
 def test_no_changed_class_is_not_certainty():
     wanted = np.tile([[4.0, -4.0]], (32, 1))
     result = score("class", wanted, wanted + np.random.default_rng(0).normal(0, 1, wanted.shape))

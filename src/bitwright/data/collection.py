@@ -1,6 +1,7 @@
 """A search collection in BEIR's layout: documents, queries, and judgments of which answer which."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -72,6 +73,12 @@ def _key(text: str) -> int:
     return content_key(ascii(text).encode())
 
 
+def _id(cell: str) -> str:
+    """A column of whole numbers that has passed through floats is written as 7.0."""
+    whole = cell.removesuffix(".0")
+    return whole if whole.isdecimal() else cell
+
+
 def _named(paths: Sequence[Path], names: Sequence[str]) -> list[Path]:
     """A part is a file of that name, or the files in a folder of that name."""
 
@@ -91,8 +98,9 @@ def _column(table: Table, names: Sequence[str], place: int, what: str) -> int:
     if not table.has_header:
         return table.column(place)
     for name in names:
-        if (found := table.find(name)) is not None:
-            return found
+        for spelling in (name, name.replace("-", " ")):
+            if (found := table.find(spelling)) is not None:
+                return found
     raise InputError(
         f"{table.path} has no column of {what} (it has {quoted(table.names)}). Call it {names[0]!r}."
     )
@@ -109,7 +117,7 @@ def _rows(tables: Sequence[Table], ids: Sequence[str]) -> Iterator[Row]:
             for name, title, text in zip(chunk.text(id_column), titles, chunk.text(text_column), strict=True):
                 whole = text if text.startswith(title) else f"{title} {text}".strip()
                 if whole:
-                    yield name, whole
+                    yield _id(name), whole
 
 
 def _judgments(tables: Sequence[Table]) -> dict[str, dict[str, float]]:
@@ -124,8 +132,10 @@ def _judgments(tables: Sequence[Table]) -> dict[str, dict[str, float]]:
             for query, name, gain in zip(
                 chunk.text(query_column), chunk.text(document_column), gains, strict=True
             ):
+                if gain == math.inf:
+                    raise InputError(f"{table.path} has an infinite relevance. Give a grade, such as 1.")
                 if gain > 0:
-                    found[query][name] = gain
+                    found[_id(query)][_id(name)] = gain
     return dict(found)
 
 

@@ -16,7 +16,7 @@ from bitwright.stages.choose.candidates import choose
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
 from bitwright.stages.choose.program import UNLIMITED, Program, Totals
-from bitwright.stages.rule import first_to_check
+from bitwright.stages.verify.rule import first_to_check
 
 STATIC = {recipe.bits: recipe for recipe in reversed(RECIPES) if recipe.kernel.name == "static"}
 LOOSE = AnalysisConfig(1, 1, 1)

@@ -10,7 +10,7 @@ from bitwright.metrics.checks import checks_of, forecast, widened, widening
 from bitwright.recipes.costs import Candidate, Trial
 from bitwright.records import Score
 from bitwright.stages.choose.candidates import _SHARES
-from bitwright.stages.rule import choose_plan
+from bitwright.stages.verify.rule import choose_plan
 
 METRIC = Case("class", {"logits": np.random.default_rng(0).normal(size=(16, 3))}).metric
 CANDIDATES = [

@@ -34,11 +34,12 @@ from bitwright.recipes.plan import Plan, plan_of, recipes_for
 from bitwright.records import LEAST_FOR_BOUND, AnalysisConfig
 from bitwright.records.generation import ENCODER
 from bitwright.report import contents
-from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, spare, verify
+from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, spare
 from bitwright.stages.choose.candidates import choose
 from bitwright.stages.choose.estimates import estimate
 from bitwright.stages.choose.explain import explain
 from bitwright.stages.measure.costs import measure
+from bitwright.stages.verify.plans import Graphs, held_out, verify
 
 Destination = Callable[[Source], PathLike]
 
@@ -155,21 +156,21 @@ def _quantize(
     if not world().is_root:
         return None
     setup = partial(contents.setup, source.name, task, split, calibrated, config, settings)
-    held_out = verify.held_out(split, task, settings)
+    checked_on = held_out(split, task, settings)
     search = None
 
-    def finish(choices: Choices) -> verify.Graphs:
+    def finish(choices: Choices) -> Graphs:
         return build.files(encoder, choices, refit.refit(encoder, choices, split.calibration, task, settings))
 
     try:
         if costs:
-            builder = build.builder(encoder, calibrated.unseen, task, settings, cache, held_out.counts)
-            has_bound = split.is_independent and held_out.counts[SAMPLES] >= LEAST_FOR_BOUND
+            builder = build.builder(encoder, calibrated.unseen, task, settings, cache, checked_on.counts)
+            has_bound = split.is_independent and checked_on.counts[SAMPLES] >= LEAST_FOR_BOUND
             search = choose(costs, builder, config, settings, has_bound)
             candidates = search.candidates
         else:
             candidates = (Candidate(build.replay(request.plan or Plan({}), encoder), is_safest=True),)
-        verified = verify.verify(candidates, finish, prepared, held_out, task, settings, cache)
+        verified = verify(candidates, finish, prepared, checked_on, task, settings, cache)
         encoder.clear()
         timed = benchmark.benchmark(verified, partial(build.files, encoder, {}), prepared, task, settings)
     except BudgetError as error:

@@ -28,7 +28,7 @@ from bitwright.runtime.driver import Run
 from bitwright.runtime.generation import Generator
 from bitwright.runtime.memory import release_memory
 from bitwright.runtime.session import Session
-from bitwright.stages.rule import choose_plan
+from bitwright.stages.verify.rule import choose_plan
 
 Graphs = Mapping[str, onnx.ModelProto]
 Build = Callable[[Choices], Graphs]

@@ -1,0 +1,1 @@
+"""Checks plans on held-out data, and picks the one to ship."""

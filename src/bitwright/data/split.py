@@ -181,14 +181,14 @@ def _choose(
             return parts
 
 
-def _share_samples(content: Content, parts: list[list[int]]) -> bool:
-    first, last = (content.of(np.isin(np.arange(len(content.sizes)), part)) for part in parts)
+def _share_samples(first: Content, last: Content) -> bool:
     return bool(np.isin(last.keys, first.keys).any())
 
 
-def _flaws(content: Content, parts: list[list[int]], seen: Seen, total: int, stream: bool) -> Iterator[str]:
+def _flaws(
+    content: Content, first: Content, last: Content, seen: Seen, total: int, stream: bool
+) -> Iterator[str]:
     """What the user should know about how well the held-out part stands for new data."""
-    first, last = (content.of(np.isin(np.arange(len(content.sizes)), part)) for part in parts)
     for name in seen.unsure:
         yield (
             f"{name} knows its samples only by their places in other data. If this is that data, edited, "
@@ -199,7 +199,7 @@ def _flaws(content: Content, parts: list[list[int]], seen: Seen, total: int, str
         yield f"The calibration saw all but {rest:,} of the samples, so few are held out. Add new ones."
     if stream:
         return
-    if _share_samples(content, parts):
+    if _share_samples(first, last):
         yield (
             "The samples are all alike, so the held-out ones show nothing about others, and no search goes "
             "under 8 bits. Give varied data."
@@ -282,7 +282,8 @@ def open_data(
         if (total := int(ends[-1]) - skipped) < _FEW_SAMPLES:
             advice = "A few hundred are better."
             notes.append(f"There are only {total} samples, so the drop is uncertain. {advice}")
-        notes += _flaws(content, parts, seen, total, bool(samples.state))
+        first, last = (content.of(np.isin(np.arange(len(content.sizes)), part)) for part in parts)
+        notes += _flaws(content, first, last, seen, total, bool(samples.state))
         for note in notes:
             warn(note)
         calibration, held_out = (_LazyBatches(part, load) for part in groups)
@@ -300,5 +301,5 @@ def open_data(
             known,
             ending_with,
             sample_keys,
-            is_independent=not seen.unsure and (bool(samples.state) or not _share_samples(content, parts)),
+            is_independent=not seen.unsure and (bool(samples.state) or not _share_samples(first, last)),
         )

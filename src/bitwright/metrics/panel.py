@@ -43,6 +43,7 @@ class Panel(Metric):
         lead = judges[0].metric
         self.name = readings[0] if readings else lead.name
         self.description, self.power = lead.description, lead.power
+        self.counts_decisions = lead.counts_decisions
         self.default_budget, self.studies = lead.default_budget, any(x.metric.studies for x in judges)
         self.outputs = tuple(dict.fromkeys(name for judge in judges for name in judge.metric.outputs))
         # A count of changed labels is no guide to a layer's sensitivity, where there is a better one.

@@ -102,7 +102,7 @@ class Task:
                 wanted = min(stressor.share * max(len(batches), _CHEAP_WORK / self.work), len(batches))
             else:
                 wanted = _STRESS_TIMES * max(len(batches), _FEW_BATCHES)
-            needs_many = use is Use.CHECK and self.metric.judges[0].metric.counts_decisions
+            needs_many = use is Use.CHECK and self.metric.counts_decisions
             share = stressor.allowance_to_count if needs_many else stressor.allowance
             affordable = share * allowance / self.work
             made[stressor.name] = stressor.derive(batches, use, min(wanted, affordable), seed)

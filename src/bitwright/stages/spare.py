@@ -22,9 +22,8 @@ def set_aside(
     No stage has used them yet but to run the float model, and none will before the check.
     """
     unseen = calibrated.unseen
-    counts_decisions = task.metric.judges[0].metric.counts_decisions
     if (
-        not counts_decisions
+        not task.metric.counts_decisions
         or task.state
         or task.batch.group is not None
         or len(unseen) == len(split.calibration)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -17,7 +18,7 @@ from bitwright.graph.noise import draws_random_numbers, freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.graph.save import embed_weights, save
 from bitwright.metrics import Panel
-from bitwright.metrics.checks import SAMPLES, Check, checks_of, complaint, widened, widening
+from bitwright.metrics.checks import SAMPLES, checks_of, complaint, widened, widening
 from bitwright.metrics.evaluation import EvaluationSet, evaluate_stress, float_model, record_stress
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, depends_on_batch
@@ -47,7 +48,7 @@ class HeldOut:
     reach: Mapping[str, int]
     """The most samples that each effort would score, from the one in use upwards."""
 
-    @property
+    @cached_property
     def counts(self) -> dict[str, int]:
         sets = {SAMPLES: joined(self.samples, self.spare), **self.stress}
         return {name: sum(batch.size for batch in batches) for name, batches in sets.items()}
@@ -69,7 +70,7 @@ def verify(
     settings: Settings,
     cache: Cache,
 ) -> Verified:
-    """Check the candidates in their order, which is that of `--prefer`.
+    """Check the candidates that the rule asks for. They come in the order of `--prefer`.
 
     Raises:
         NonePassedError: If the rule leaves no plan to ship.
@@ -120,12 +121,9 @@ def verify(
     return Verified(tuple(trials[::-1]), chosen, files[place], data.reach, extents)
 
 
-def _checks(trial: Trial, metric: Panel) -> list[Check]:
-    return checks_of(metric, trial.score, trial.stress)
-
-
 def _refusal(trials: Sequence[Trial], metric: Panel, strict: bool) -> NonePassedError:
-    check, wrong = complaint(_checks(trials[-1], metric), strict)
+    closest = trials[-1]
+    check, wrong = complaint(checks_of(metric, closest.score, closest.stress), strict)
     message = f"No quantized plan keeps the budget on held-out data. The closest {wrong} "
     message += "Raise the budget, or give more data."
     if check.inputs != SAMPLES:

@@ -26,12 +26,12 @@ from scipy.stats import spearmanr
 from synthetic import Graph, encoder
 
 import bitwright
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends.timing import latencies
 from bitwright.recipes.storage.base import Matrix
 from bitwright.recipes.storage.packed import Packed
 from bitwright.records import Layer
 from bitwright.records.settings import EFFORTS
-from bitwright.runtime.session import Session
-from bitwright.runtime.timing import latencies
 from bitwright.weights.codebook import BLOCK, spiral
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid

@@ -28,7 +28,7 @@ from bitwright.boost.settings import Settings
 from bitwright.boost.text_format import to_text
 from bitwright.boost.training import Execution, Problem
 from bitwright.boost.trees import Schema
-from bitwright.cluster import world
+from bitwright.support.cluster import world
 
 SHAPES = {"base": (28, 63), "leaves": (28, 255), "wide": (200, 63)}
 SEEDS = range(5)

@@ -14,8 +14,8 @@ from chromium import in_chromium, install
 from common import print_table
 
 import bitwright
-from bitwright.hub import download
-from bitwright.models.folder import companions
+from bitwright.sources.folder import companions
+from bitwright.support.hub import download
 
 MODEL, FOLDER = "Xenova/all-MiniLM-L6-v2", Path("build", "bench")
 

@@ -22,19 +22,20 @@ from common import print_table
 from scipy.optimize import least_squares
 from synthetic import Model, chain, convolutions, encoder, lookup, recurrent
 
-from bitwright.cache import Cache
+from bitwright.backends.cost_model import Processor, processor_class
+from bitwright.backends.onnx_runtime.profile import profile
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends.processor import processor
+from bitwright.backends.timing import latencies
 from bitwright.graph.save import embed_weights
 from bitwright.jobs.inputs import open_inputs
 from bitwright.jobs.options import request_of
 from bitwright.recipes.catalog import FLOAT
 from bitwright.recipes.encoder import Encoder
 from bitwright.records import Tensors
-from bitwright.runtime.processor import processor
-from bitwright.runtime.session import Session
-from bitwright.runtime.speeds import Processor, processor_class
-from bitwright.runtime.timing import latencies, profile
 from bitwright.stages import build, calibrate, prepare, smooth
 from bitwright.stages.measure.latency import Latency
+from bitwright.support.cache import Cache
 
 PRODUCTS = ("8bit-static", "8bit-token", "8bit-nbits")
 MODELS: list[tuple[Callable[[], Model], tuple[str, ...]]] = [

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bitwright.runtime.processor import processor
+from bitwright.backends.processor import processor
 
 # Without dot-product instructions, full-range weights saturate, and the advice is to give up a bit.
 SATURATES = not processor()["dot_product"]

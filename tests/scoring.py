@@ -6,7 +6,7 @@ import numpy as np
 
 from bitwright.metrics import Evidence, Goal, choose_metric
 from bitwright.records.batch import Batch
-from bitwright.records.reading import Reading
+from bitwright.records.data_options import DataOptions
 from bitwright.records.signature import Signature, TensorSpec
 
 
@@ -56,13 +56,15 @@ class Case:
         outputs = _parts(wanted, size)
         specs = _specs(outputs[0], last_ops, selected)
         signature = Signature(_specs(inputs), specs, (), frozenset(operators))
-        evidence = Evidence(signature, self.batches[:4], outputs[:4], Reading(**options), self.batches, run)
+        evidence = Evidence(
+            signature, self.batches[:4], outputs[:4], DataOptions(**options), self.batches, run
+        )
         self.metric = choose_metric(name if isinstance(name, Goal) else Goal(name), evidence)
         self.references = pickle.loads(pickle.dumps(list(map(self.metric.reference, self.batches, outputs))))
 
     @property
-    def judges(self):
-        return [(x.metric.name, *x.metric.subjects, x.budget) for x in self.metric.judges]
+    def criteria(self):
+        return [(x.metric.name, *x.metric.subjects, x.budget) for x in self.metric.criteria]
 
     def score(self, found, run=None):
         tally = self.metric.tally(run)
@@ -70,10 +72,10 @@ class Case:
             tally.add(*triple)
         return tally.result()
 
-    def study(self, others):
+    def learn_from_float(self, others):
         """The float model's outputs on samples that are not scored."""
         count = len(next(iter(others.values())))
-        self.metric.study(Batch({}, 10**6 + np.arange(count)), others)
+        self.metric.learn_from_float(Batch({}, 10**6 + np.arange(count)), others)
         return self
 
     def loss(self, found):

@@ -11,11 +11,6 @@ if TYPE_CHECKING:
     from bitwright.boost.gradients import GradientStats as GradientStats
     from bitwright.calibration.observer import CalibStats as CalibStats
     from bitwright.calibration.observer import Observer as Observer
-    from bitwright.errors import BitwrightError as BitwrightError
-    from bitwright.errors import BitwrightWarning as BitwrightWarning
-    from bitwright.errors import BudgetError as BudgetError
-    from bitwright.errors import InputError as InputError
-    from bitwright.errors import OutputError as OutputError
     from bitwright.jobs.calibrate import calibrate as calibrate
     from bitwright.jobs.compare import compare as compare
     from bitwright.jobs.export import export as export
@@ -27,6 +22,11 @@ if TYPE_CHECKING:
     from bitwright.records.config import AnalysisConfig as AnalysisConfig
     from bitwright.records.config import EfficiencyWeights as EfficiencyWeights
     from bitwright.records.config import NormalizationFactors as NormalizationFactors
+    from bitwright.support.errors import BitwrightError as BitwrightError
+    from bitwright.support.errors import BitwrightWarning as BitwrightWarning
+    from bitwright.support.errors import BudgetError as BudgetError
+    from bitwright.support.errors import InputError as InputError
+    from bitwright.support.errors import OutputError as OutputError
     from bitwright.tensor.checkpoints import pack as pack
     from bitwright.tensor.checkpoints import unpack as unpack
     from bitwright.tensor.formats import AccPrecision as AccPrecision
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "boost.gradients": "GradientStats",
     "calibration.observer": "CalibStats Observer",
-    "errors": "BitwrightError BitwrightWarning BudgetError InputError OutputError",
+    "support.errors": "BitwrightError BitwrightWarning BudgetError InputError OutputError",
     "jobs.calibrate": "calibrate",
     "jobs.compare": "compare",
     "jobs.export": "export",

@@ -1,38 +1,44 @@
-"""The modules that release 1's pickles name, which have since moved.
+"""Lets the pickles of release 1 load, which name modules that have since moved.
 
 A public class now names itself `bitwright.X` or `bitwright.boost.X`, so this list does not grow with moves.
 """
 
 import sys
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
 
-_PUBLIC = {
-    "calibration": "stats",
-    "numerics": "formats gguf_codecs gradients params qparams qtensor scheme strategy tensor_files",
-    "pipeline": "analyze calibrate checkpoints compare inspect quantize result sources",
-    "records": "plan",
+_OLD_PACKAGES = ("numerics", "pipeline")
+_OLD_MODULES = {
+    "": "errors",
+    "calibration.": "stats",
+    "numerics.": "formats gguf_codecs gradients params qparams qtensor scheme strategy tensor_files",
+    "pipeline.": "analyze calibrate checkpoints compare inspect quantize result sources",
+    "records.": "plan reading",
 }
-# What public objects held, and their pickles name too.
-_PRIVATE = {
-    "QParamsArray": "tensor.qparams",
-    "QuantStrategy": "tensor.strategy",
-    "Source": "models.sources",
-}
+# Private classes that public objects held, by their modules of today.
+_PRIVATE = {"QParamsArray": "bitwright.tensor.qparams", "QuantStrategy": "bitwright.tensor.strategy"}
+# Those that a `Result` held. They load as plain fields, from which it takes what it needs.
+_FIELDS_ONLY = ("Source", "Reading")
 
 
-def _find(name: str) -> Any:
+def _find(name: str) -> object:
     if name.startswith("__"):
         raise AttributeError(name)
-    return getattr(import_module(f"bitwright.{_PRIVATE[name]}" if name in _PRIVATE else "bitwright"), name)
+    if name in _FIELDS_ONLY:
+        return SimpleNamespace
+    return getattr(import_module(_PRIVATE.get(name, "bitwright")), name)
+
+
+def _add_module(name: str) -> ModuleType:
+    module = ModuleType(f"bitwright.{name}")
+    sys.modules[module.__name__] = module
+    return module
 
 
 def register() -> None:
-    for package, modules in _PUBLIC.items():
-        for name in (f"bitwright.{package}.{module}" for module in modules.split()):
-            sys.modules[name] = ModuleType(name)
-            vars(sys.modules[name])["__getattr__"] = _find
-    for name in ("bitwright.numerics", "bitwright.pipeline"):  # packages that are gone
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__path__ = []
+    """Make each old module importable, with every name that it had."""
+    for package, modules in _OLD_MODULES.items():
+        for module in modules.split():
+            vars(_add_module(package + module))["__getattr__"] = _find
+    for package in _OLD_PACKAGES:
+        _add_module(package).__path__ = []

@@ -228,8 +228,8 @@ def test_any_two_values_can_be_told_apart(column):
 def test_bins_are_even_and_a_heavy_value_gets_its_own():
     from bitwright.boost.binning import find_bins
     from bitwright.boost.trees import Schema
-    from bitwright.cluster import SOLO
-    from bitwright.threads import Pool
+    from bitwright.support.cluster import SOLO
+    from bitwright.support.threads import Pool
 
     rng = np.random.default_rng(0)
     x = rng.standard_normal((50_000, 2))

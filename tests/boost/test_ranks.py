@@ -14,9 +14,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bitwright import InputError, cluster
+from bitwright import InputError
 from bitwright.boost import Regressor
 from bitwright.boost.jobs import TrainingJob, train_table
+from bitwright.support import cluster
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 TRAIN = ["-m", "bitwright", "boost", "train"]
@@ -27,7 +28,7 @@ import numpy as np
 from scipy import sparse
 from bitwright import InputError
 from bitwright.boost import Classifier, Ranker, Regressor
-from bitwright.cluster import world
+from bitwright.support.cluster import world
 
 cuts = json.loads(sys.argv[1])
 own = slice(*cuts[world().rank : world().rank + 2])
@@ -75,7 +76,7 @@ COLLECTIVES = """
 import sys
 import numpy as np
 from bitwright import BitwrightError, BudgetError, InputError
-from bitwright.cluster import world
+from bitwright.support.cluster import world
 
 cluster = world()
 try:
@@ -175,7 +176,7 @@ def test_ranks_that_mpi_cannot_see_are_refused(variables, refused, monkeypatch):
 
 def test_srun_without_pmi_is_refused():
     slurm = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}
-    command = [sys.executable, "-c", "from bitwright.cluster import world; world()"]
+    command = [sys.executable, "-c", "from bitwright.support.cluster import world; world()"]
     done = subprocess.run(command, env=slurm, capture_output=True, text=True)
     assert "started 2 ranks, but the MPI library sees 1" in done.stderr
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from bitwright.data.sources import open_samples
 from bitwright.data.split import open_data
-from bitwright.records.reading import Reading
+from bitwright.records.data_options import DataOptions
 from bitwright.records.signature import Signature, TensorSpec
-from bitwright.scratch import open_scratch
+from bitwright.support.scratch import open_scratch
 
 WORDS = [f"w{number}" for number in range(60)] + ["café", ",", "."]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
@@ -35,13 +35,13 @@ def numbered(count, width=4):
 
 def read(source, signature=PLAIN, seed=0, **options):
     """Every batch, the calibration part first."""
-    with open_data(source, signature, Reading(**options), seed) as split:
+    with open_data(source, signature, DataOptions(**options), seed) as split:
         return [*split.calibration, *split.held_out]
 
 
 def sample_set(source, signature, **options):
     with open_scratch() as scratch:
-        return open_samples(source, signature, Reading(**options), 4096, scratch)
+        return open_samples(source, signature, DataOptions(**options), 4096, scratch)
 
 
 def in_order(batches, name=None):

@@ -10,10 +10,10 @@ import pytest
 from data.samples import PLAIN, in_order, numbered, read, spec, takes
 
 from bitwright import BitwrightWarning, InputError
-from bitwright.data.decoding import decode_step, first_tokens, timing_inputs
+from bitwright.data.batches import decode_step, first_tokens, timing_inputs
 from bitwright.data.roles import find_mask
 from bitwright.data.split import open_data
-from bitwright.records.reading import Reading
+from bitwright.records.data_options import DataOptions
 
 X = numbered(40)
 PARTS = [X[at : at + 5] for at in range(0, 40, 5)]
@@ -38,7 +38,7 @@ def folder(path, batches):
 
 def test_a_seeded_quarter_is_held_out_whatever_the_caps():
     def parts(seed, **caps):
-        with open_data({"x": numbered(200)}, PLAIN, Reading(), seed, **caps) as split:
+        with open_data({"x": numbered(200)}, PLAIN, DataOptions(), seed, **caps) as split:
             assert {batch.size for batch in split.calibration[:-1]} == {8}
             return ids(split.calibration), ids(split.held_out), split.fingerprint
 
@@ -49,7 +49,7 @@ def test_a_seeded_quarter_is_held_out_whatever_the_caps():
     assert parts(0, max_calibration=16, max_held_out=8) == (calibration[:16], held_out[:8], fingerprint)
     assert parts(1)[1] != held_out
     assert parts(1)[2] == fingerprint
-    with open_data({"x": numbered(200) + 1}, PLAIN, Reading(), 0) as other:
+    with open_data({"x": numbered(200) + 1}, PLAIN, DataOptions(), 0) as other:
         assert other.fingerprint != fingerprint
 
 
@@ -90,7 +90,7 @@ def test_a_generator_may_reuse_its_buffer_and_never_end():
     caps = {"max_calibration": 30, "max_held_out": 10}
     with (
         pytest.warns(BitwrightWarning, match="first 40"),
-        open_data(endless(), PLAIN, Reading(), 0, **caps) as split,
+        open_data(endless(), PLAIN, DataOptions(), 0, **caps) as split,
     ):
         np.testing.assert_array_equal(in_order([*split.calibration, *split.held_out], "x"), X)
 
@@ -271,7 +271,7 @@ def test_ten_times_the_data_takes_no_more_memory(as_folder, tmp_path):
         else:
             np.savez(path, x=np.tile(block, (files, 1)))
         tracemalloc.start()
-        with open_data(path, takes(spec("x", "N", 16384)), Reading(), 0) as split:
+        with open_data(path, takes(spec("x", "N", 16384)), DataOptions(), 0) as split:
             assert sum(batch.size for batch in split.calibration) == min(48 * files, 512)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -314,4 +314,4 @@ def test_timing_inputs_and_a_step_of_decoding():
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
-        Reading.of(**options)
+        DataOptions.of(**options)

@@ -159,7 +159,7 @@ def test_a_playlist_is_not_followed(tmp_path):
 
 
 def test_the_other_files_are_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr("bitwright.data.sound_files.installed", lambda name: False)
+    monkeypatch.setattr("bitwright.data.audio.files.installed", lambda name: False)
     for name in ("a.m4a", "b.mid", "notes.txt"):
         (clips(tmp_path) / name).touch()
     missing, others = sorted(sample_set(tmp_path, WAVEFORM, sample_rate=16000).notes)

@@ -10,7 +10,7 @@ from data.samples import ENCODER, VOCABULARY, bert_folder, read, sentences, spec
 
 from bitwright import InputError
 from bitwright.data.split import open_data
-from bitwright.records import Reading
+from bitwright.records import DataOptions
 
 EMBEDDER = takes(*ENCODER.inputs, gives=[spec("last_hidden_state", "N", "T", 8)])
 RERANKER = takes(*ENCODER.inputs, gives=[spec("logits", "N", 1)])
@@ -73,7 +73,7 @@ def spelled(batches):
     ],
 )
 def test_a_collection_gives_queries_and_documents_with_their_judgments(layout, bert, tmp_path):
-    with open_data(collection(tmp_path / "c", **layout), EMBEDDER, Reading(tokenizer=bert), 0) as split:
+    with open_data(collection(tmp_path / "c", **layout), EMBEDDER, DataOptions(tokenizer=bert), 0) as split:
         held_out = spelled(split.held_out)
         samples = spelled(split.calibration) | held_out
     assert {text for text, label in samples.values() if label["is_query"]} == set(QUERIES)
@@ -140,7 +140,7 @@ def squad(path):
 def test_questions_come_with_their_passages_and_answers(name, bert, tmp_path):
     path = tmp_path / name
     squad(path) if name == "squad.json" else write_rows(path, ROWS)
-    with open_data(path, READER, Reading(tokenizer=bert), 0) as split:
+    with open_data(path, READER, DataOptions(tokenizer=bert), 0) as split:
         sides = [spelled(part).values() for part in (split.calibration, split.held_out)]
     wanted = {(f"{row['question']} [SEP] {row['context']}", "w1\nw2 w3") for row in ROWS}
     assert {sample for side in sides for sample in side} == wanted

@@ -4,8 +4,8 @@ import numpy as np
 from data.samples import PLAIN
 
 from bitwright.data.sources import open_samples
-from bitwright.records import Reading
-from bitwright.scratch import open_scratch
+from bitwright.records import DataOptions
+from bitwright.support.scratch import open_scratch
 
 
 class Sorted:
@@ -20,7 +20,7 @@ class Sorted:
 
 def test_a_large_one_is_drawn_from_throughout():
     with open_scratch() as scratch:
-        samples = open_samples(Sorted(), PLAIN, Reading(), 100, scratch)
+        samples = open_samples(Sorted(), PLAIN, DataOptions(), 100, scratch)
         labels = [unit.label.item() for _, unit in samples.fetch(range(len(samples.sizes)))]
     assert len(labels) == 100
     assert set(labels) == set(range(10))

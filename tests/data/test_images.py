@@ -200,8 +200,8 @@ def test_what_the_libraries_read_is_read(tmp_path, suffix):
 
 
 def test_the_other_files_are_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr("bitwright.data.image_files.installed", lambda name: False)
-    monkeypatch.setattr("bitwright.data.image_files._formats", lambda: ["PNG"])
+    monkeypatch.setattr("bitwright.data.images.files.installed", lambda name: False)
+    monkeypatch.setattr("bitwright.data.images.files._formats", lambda: ["PNG"])
     saved(tmp_path, ".png", [PIXELS + number for number in range(4)])
     for name in ("a.heic", "b.CR2", "c.cr2", "d.eps", "labels.txt"):
         (tmp_path / name).touch()

@@ -8,15 +8,15 @@ from data.samples import ENCODER, PLAIN, spec, takes
 
 from bitwright import BitwrightWarning
 from bitwright.data.split import open_data
-from bitwright.events import assumptions, listening
-from bitwright.records.reading import Reading
+from bitwright.records.data_options import DataOptions
+from bitwright.support.events import assumptions, listening
 
 pytestmark = pytest.mark.filterwarnings("ignore:There are only")
 X = np.random.default_rng(0).standard_normal((400, 4), np.float32)
 
 
 def sides(data, signature=PLAIN, seed=0, **caps):
-    with open_data(data, signature, Reading(), seed, **caps) as split:
+    with open_data(data, signature, DataOptions(), seed, **caps) as split:
         return list(split.calibration), list(split.held_out)
 
 

@@ -7,8 +7,8 @@ from bitwright.data.split import open_data
 from bitwright.metrics import choose_metric
 from bitwright.metrics.choice import Goal
 from bitwright.metrics.evidence import Evidence
-from bitwright.records.reading import Reading
-from bitwright.runtime.driver import run_in_order
+from bitwright.model.running import run_in_order
+from bitwright.records.data_options import DataOptions
 
 X = numbered(400)
 STREAM = takes(
@@ -25,11 +25,11 @@ def model(leak):
 
 
 def test_a_stream_is_split_in_order_and_its_error_builds_up():
-    with open_data(X, STREAM, Reading(), 0) as split:
+    with open_data(X, STREAM, DataOptions(), 0) as split:
         assert split.state == (("kept", "memory"),)
         assert [batch.ids.tolist() for batch in split.held_out] == [[step] for step in range(300, 400)]
         batches, outputs = zip(*run_in_order(model(1.0), split.held_out, split.state), strict=True)
-        metric = choose_metric(Goal("error"), Evidence(STREAM, batches[:4], outputs[:4], split.reading))
+        metric = choose_metric(Goal("error"), Evidence(STREAM, batches[:4], outputs[:4], split.data_options))
         assert metric.outputs == ("y",)
         assert batches[7].inputs["memory"][0, 0, 0] == 7
         own, borrowed = metric.tally(model(0.995)), metric.tally(model(0.995))
@@ -48,7 +48,7 @@ def test_names_settle_states_of_one_shape_or_else_the_user_must():
             spec("x", "N", 4), spec("h0", "N", 3), spec("c0", "N", 3), gives=[spec(n, "N", 3) for n in names]
         )
 
-    with open_data(X, lstm("y", "cn", "hn"), Reading(), 0) as split:
+    with open_data(X, lstm("y", "cn", "hn"), DataOptions(), 0) as split:
         assert split.state == (("hn", "h0"), ("cn", "c0"))
     with pytest.raises(InputError, match="--state"):
         read(X, lstm("y", "a", "b"))

@@ -5,9 +5,9 @@ import pytest
 import tokenizers
 
 from bitwright import InputError
-from bitwright.data.tokenizer import Tokenizer
-from bitwright.data.translation import require_source_tags, rules_of
-from bitwright.records import Reading
+from bitwright.data.text.tokenizer import Tokenizer
+from bitwright.data.text.translation import require_source_tags, rules_of
+from bitwright.records import DataOptions
 from bitwright.records.generation import NOTHING, Rules
 
 WHISPER = {
@@ -73,7 +73,9 @@ def test_a_translator_of_many_languages_is_told_one(tmp_path, codes, language):
     home = tokenizer_with(tmp_path, *codes)
 
     def prompt(language=None, **config):
-        return rules_of(Reading(tokenizer=home, generation_config=PLAIN | config, language=language)).prompt
+        return rules_of(
+            DataOptions(tokenizer=home, generation_config=PLAIN | config, language=language)
+        ).prompt
 
     with pytest.raises(InputError, match=f"Give --language, with a code such as {language}"):
         prompt()
@@ -88,7 +90,7 @@ def test_a_translator_of_many_languages_is_told_one(tmp_path, codes, language):
 
 def test_a_translator_without_a_tokenizer_is_known_by_its_type():
     with pytest.raises(InputError, match="the id of the language's token"):
-        rules_of(Reading(generation_config=PLAIN, model_config={"model_type": "m2m_100"}))
+        rules_of(DataOptions(generation_config=PLAIN, model_config={"model_type": "m2m_100"}))
 
 
 def test_a_translator_that_reads_its_language_from_the_text_is_given_one(tmp_path):

@@ -9,8 +9,8 @@ import pytest
 from jobs.nets import damaged, mlp, mlp_tensors, mlp_weights, model, node, renamed
 
 import bitwright
+from bitwright.backends.timing import latencies
 from bitwright.report.examined import summarize_comparison
-from bitwright.runtime.timing import latencies
 
 
 @pytest.fixture(autouse=True)

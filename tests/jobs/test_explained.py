@@ -5,7 +5,7 @@ from graphs import Net
 
 import bitwright
 from bitwright import InputError, Plan
-from bitwright.graph.names import SCOPES
+from bitwright.graph.analysis.names import SCOPES
 from bitwright.report.heat import heat_map
 
 pytestmark = pytest.mark.usefixtures("no_benchmark")

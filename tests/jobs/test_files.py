@@ -13,7 +13,7 @@ import bitwright
 from bitwright import InputError, Plan
 from bitwright.calibration import archive
 from bitwright.graph import save
-from bitwright.scratch import Scratch
+from bitwright.support.scratch import Scratch
 
 FIXTURES = Path(__file__).with_name("fixtures")
 EIGHT = Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))

@@ -12,11 +12,12 @@ from graphs import optimized, relative, run
 from models import pairs
 
 import bitwright
-from bitwright.graph import folding, protos
-from bitwright.metrics.faults import stops_early
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.graph import protos
+from bitwright.graph.passes import gates as folding
+from bitwright.metrics.language.faults import stops_early
+from bitwright.model.writing.generator import Generator
 from bitwright.records.generation import NOTHING, Rules
-from bitwright.runtime.generation import Generator
-from bitwright.runtime.session import Session
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitwright.BitwrightWarning")
 TEXTS = sentences(96)
@@ -146,7 +147,7 @@ def test_a_plan_that_breaks_off_fails_whatever_its_drop(home, monkeypatch, no_be
 
     monkeypatch.setattr(Generator, "__call__", broken)
     monkeypatch.setattr(
-        "bitwright.metrics.faults.stops_early", lambda a, b: stops_early(a._replace(is_cut=False), b)
+        "bitwright.metrics.language.faults.stops_early", lambda a, b: stops_early(a._replace(is_cut=False), b)
     )
     with pytest.raises(bitwright.BudgetError, match=r"stops early on \d+ of 24 samples"):
         bitwright.quantize(home, TEXTS, 100, plan=bitwright.Plan({LAYERS[1]: "8bit-token"}))
@@ -227,6 +228,6 @@ def test_the_folder_keeps_all_the_settings_of_an_older_config(tmp_path, no_bench
 def test_all_that_callers_read_is_judged(tmp_path, no_benchmark, config, metrics):
     home = pairs.folder(tmp_path, one_decoder=False, attentions=True, **config)
     plan = bitwright.Plan({"decoder/cross_key": "8bit-token"})
-    judges = bitwright.quantize(home, TEXTS, 100, plan=plan).report["accuracy"]["judges"]
-    assert [judge["metric"] for judge in judges] == ["generation", *metrics]
-    assert all(judge["upper_bound"] > 0 for judge in judges)
+    criteria = bitwright.quantize(home, TEXTS, 100, plan=plan).report["accuracy"]["judges"]
+    assert [criterion["metric"] for criterion in criteria] == ["generation", *metrics]
+    assert all(criterion["upper_bound"] > 0 for criterion in criteria)

@@ -93,7 +93,7 @@ def test_external_data(tmp_path):
 def test_a_hub_id(tmp_path, monkeypatch):
     (tmp_path / "onnx").mkdir()
     onnx.save(mlp(), tmp_path / "onnx" / "model.onnx")
-    monkeypatch.setattr("bitwright.models.sources.download", lambda *_: tmp_path)
+    monkeypatch.setattr("bitwright.sources.resolve.download", lambda *_: tmp_path)
     found = inspect("owner/net")
     assert (found["model"]["name"], len(found["layers"])) == ("net", 4)
 

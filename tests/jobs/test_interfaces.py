@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 
 import bitwright
 from bitwright import InputError
-from bitwright.graph.defaults import optional_inputs
 from bitwright.graph.load import signature_of
+from bitwright.graph.passes.defaults import optional_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The result is slower")
 
@@ -176,8 +176,8 @@ def test_a_near_copy_keeps_its_residual(skip, budget):
     y = net.op("MatMul", x, projection)
     net.output(net.op("Add", x, net.op("Mul", y, 0.02)) if skip else y, "N", 128)
     result = bitwright.quantize(net.model(), noisy(400), effort="quick")
-    judge = result.report["accuracy"]["judges"][1]
-    assert (judge["metric"], judge["budget"]) == ("residual", budget)
+    criterion = result.report["accuracy"]["judges"][1]
+    assert (criterion["metric"], criterion["budget"]) == ("residual", budget)
     fresh = noisy(500)
     differences = [run(model, fresh) - fresh["x"] for model in (result.model, net.model())]
     assert 100 * relative(*differences) < 1.1 * budget

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from scipy.stats import spearmanr
 
 import bitwright
-from bitwright.data.tokenizer import Tokenizer
+from bitwright.data.text.tokenizer import Tokenizer
 
 NAME = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = (Path(__file__).parents[2] / "examples" / "sentences.txt").read_text("utf-8").splitlines()

@@ -10,8 +10,8 @@ from graphs import language_model, mlp, resnet
 
 import bitwright
 from bitwright import InputError
-from bitwright.cache import Cache
-from bitwright.scratch import Scratch
+from bitwright.support.cache import Cache
+from bitwright.support.scratch import Scratch
 
 pytestmark = pytest.mark.usefixtures("no_benchmark")
 COSTLY = {"calibrate", "measure sensitivity", "run the float model", "run on held-out data"}

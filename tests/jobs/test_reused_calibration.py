@@ -17,7 +17,7 @@ from bitwright.calibration.archive import Observed
 from bitwright.data.split import open_data
 from bitwright.jobs.inputs import open_inputs
 from bitwright.jobs.options import request_of
-from bitwright.records import Reading
+from bitwright.records import DataOptions
 
 FIXTURES = Path(__file__).with_name("fixtures")
 TINY = FIXTURES / "tiny.onnx"
@@ -100,7 +100,7 @@ def test_version_1_warns_where_it_cannot_know(kind, tmp_path):
 
 
 def saved_from(data, signature, batches):
-    with open_data(data, signature, Reading(), 0) as split:
+    with open_data(data, signature, DataOptions(), 0) as split:
         ids = np.concatenate([batch.ids for batch in split.calibration[:batches]])
         origin = Origin(split.fingerprint, 0, tuple(ids), split.keys(split.calibration[:batches]))
         return ids, [Observed("saved", [origin], {})]
@@ -109,7 +109,7 @@ def saved_from(data, signature, batches):
 def test_samples_are_found_when_fixed_batches_have_shifted():
     data, signature = np.random.default_rng(0).standard_normal((200, 4)), takes(spec("x", 2, 4))
     seen, saved = saved_from(data, signature, 40)
-    with open_data(data[1:-1], signature, Reading(), 0, saved) as split:
+    with open_data(data[1:-1], signature, DataOptions(), 0, saved) as split:
         found = np.concatenate([batch.ids for batch in split.held_out]) + 1
     assert len(found) == 50
     assert not set(seen) & set(found)
@@ -119,7 +119,7 @@ def test_a_shortened_stream_keeps_its_order_and_loses_what_was_seen():
     data = np.random.default_rng(0).standard_normal((200, 4))
     data[[3, 4, 110]] = 0  # silence
     stream = takes(*PLAIN.inputs, spec("h", "N", 3), gives=[spec("y", "N", 4), spec("h_out", "N", 3)])
-    with open_data(data[:120], stream, Reading(), 0, saved_from(data, stream, 100)[1]) as split:
+    with open_data(data[:120], stream, DataOptions(), 0, saved_from(data, stream, 100)[1]) as split:
         assert [batch.ids[0] for batch in split.held_out] == list(range(100, 120))
 
 
@@ -127,7 +127,7 @@ def test_windows_of_text_are_found_after_an_edit_has_shifted_them():
     signature = takes(spec("input_ids", "N", "T", dtype=np.int64))
     text = np.random.default_rng(0).integers(0, 500, 200 * 128)
     seen, saved = saved_from(text.reshape(-1, 128), signature, 8)
-    with open_data(text[64:-64].reshape(-1, 128), signature, Reading(), 0, saved) as split:
+    with open_data(text[64:-64].reshape(-1, 128), signature, DataOptions(), 0, saved) as split:
         found = np.concatenate([batch.ids for batch in split.held_out])
     assert len(found) == 50
     assert not set(seen) & {*found, *(found + 1)}

@@ -6,12 +6,13 @@ from graphs import Net, error, kernels, mlp, relative, resnet, run
 
 import bitwright
 from bitwright import AnalysisConfig, BudgetError, InputError, NormalizationFactors
-from bitwright.data import array_keys, arrays
+from bitwright.backends.cost_model import processor_class
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.data.arrays import keys as array_keys
+from bitwright.data.arrays import samples as arrays
 from bitwright.data.split import open_data
-from bitwright.records.reading import Reading
+from bitwright.records.data_options import DataOptions
 from bitwright.records.signature import Signature, TensorSpec
-from bitwright.runtime.session import Session
-from bitwright.runtime.speeds import processor_class
 
 
 def lopsided():
@@ -140,7 +141,7 @@ def test_an_impossible_budget_gives_the_closest_figure():
 
 def held_out_ids(data):
     spec = TensorSpec("x", np.dtype("float32"), ("N", 128))
-    with open_data(data, Signature((spec,), (spec,)), Reading(), 0) as split:
+    with open_data(data, Signature((spec,), (spec,)), DataOptions(), 0) as split:
         return np.concatenate([batch.ids for batch in split.held_out])
 
 

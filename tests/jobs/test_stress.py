@@ -7,8 +7,8 @@ from graphs import Net, error, mlp, relative, run, session
 
 import bitwright
 from bitwright import BitwrightWarning, BudgetError, Plan
-from bitwright.models.card import model_card
-from bitwright.runtime.session import Session
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.bundles.card import model_card
 from bitwright.stages import benchmark
 
 START, END, POSITIONS = 1, 2, 96

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 import bitwright
 from bitwright import BudgetError, Plan
-from bitwright.runtime.session import Session
+from bitwright.backends.onnx_runtime.session import Session
 
 pytestmark = pytest.mark.usefixtures("no_benchmark")
 WORDS, COMMON, LENGTH = 5000, 40, 12

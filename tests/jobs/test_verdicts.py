@@ -69,16 +69,16 @@ def test_a_regression_beside_classes_keeps_its_own_budget():
     )
 
 
-@pytest.mark.parametrize(("op", "readings"), [("Sigmoid", "class"), ("HardSigmoid", "class,error")])
-def test_the_graph_is_evidence_and_open_readings_are_replayed(op, readings):
+@pytest.mark.parametrize(("op", "metric_names"), [("Sigmoid", "class"), ("HardSigmoid", "class,error")])
+def test_the_graph_is_evidence_and_open_readings_are_replayed(op, metric_names):
     net, hidden = trunk()
     score = net.op("MatMul", hidden, net.random(128, 1, scale=0.3) * np.float32([[0]] * 120 + [[1]] * 8))
     net.output(
         net.op("Reshape", net.op(op, net.op("Sub", score, net.op("ReduceMean", score))), np.array([-1])), "N"
     )
     result = bitwright.quantize(net.model(), data := net.data(), plan=Plan({"up": "8bit-float"}))
-    assert result.plan.settings["metric"] == readings
-    assert ("--metric class or --metric error" in str(result)) == ("," in readings)
+    assert result.plan.settings["metric"] == metric_names
+    assert ("--metric class or --metric error" in str(result)) == ("," in metric_names)
     assert (
         bitwright.quantize(net.model(), data, plan=result.plan).report["accuracy"]
         == result.report["accuracy"]
@@ -104,14 +104,14 @@ def tensors(net, hidden):
 
 
 @pytest.mark.parametrize(
-    ("ending", "judges"),
+    ("ending", "criteria"),
     [(zipmap, [("class", ["y"]), ("agreement", ["label"])]), (tensors, [("error", ["y"])])],
 )
-def test_a_list_as_an_output_is_judged_and_keeps_its_type(ending, judges, tmp_path):
+def test_a_list_as_an_output_is_judged_and_keeps_its_type(ending, criteria, tmp_path):
     net, hidden = trunk()
     net.outputs += [helper.make_value_info("y", helper.make_sequence_type_proto(ending(net, hidden)))]
     result = bitwright.quantize(model := net.model(), data := net.data(), effort="quick")
-    assert [(x["metric"], x["outputs"]) for x in result.report["accuracy"]["judges"]] == judges
+    assert [(x["metric"], x["outputs"]) for x in result.report["accuracy"]["judges"]] == criteria
     onnx.checker.check_model(saved := onnx.load(result.save(tmp_path / "q.onnx")))
     assert saved.graph.output[-1].type == model.graph.output[-1].type
     assert isinstance(session(saved).run(["y"], data)[0], list)
@@ -169,7 +169,7 @@ def test_an_older_plan_is_held_to_what_it_was_made_for(tmp_path):
         (tmp_path / "plan", ["similarity"], False),
     ):
         report = bitwright.quantize(net.model(), net.data(), plan=plan).report
-        assert [judge["metric"] for judge in report["accuracy"]["judges"]] == metrics
+        assert [criterion["metric"] for criterion in report["accuracy"]["judges"]] == metrics
         assert report["settings"]["stress"] == stress
 
 

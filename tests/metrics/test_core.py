@@ -6,7 +6,7 @@ from scoring import Case, score
 
 from bitwright.metrics import Evidence, Goal, choose_metric
 from bitwright.records.batch import Batch
-from bitwright.records.reading import Reading
+from bitwright.records.data_options import DataOptions
 from bitwright.records.score import Score
 from bitwright.records.signature import Signature, TensorSpec
 
@@ -42,7 +42,7 @@ NOISES = {
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize("draw", [two_classes, many_classes])
 def test_the_class_estimate_is_true_steadier_than_counting_and_bounded(draw, noise, monkeypatch):
-    monkeypatch.setattr("bitwright.metrics.close_calls._DRAWS", 20_000)
+    monkeypatch.setattr("bitwright.metrics.classification.low_margin._DRAWS", 20_000)
     rng = np.random.default_rng(0)
     population = draw(rng, 100_000)
     noisy = NOISES[noise](rng, population)
@@ -60,7 +60,7 @@ def test_the_class_estimate_is_true_steadier_than_counting_and_bounded(draw, noi
 @pytest.mark.parametrize(("noise", "most"), [("even", 0.9), ("heavy tails", 0.95), ("shifted", 1.05)])
 def test_margins_from_other_samples_tighten_the_bound(noise, most, monkeypatch):
     """A pure shift gains only a steadier estimate, since the bound allows for noise that is normal."""
-    monkeypatch.setattr("bitwright.metrics.close_calls._DRAWS", 5_000)
+    monkeypatch.setattr("bitwright.metrics.classification.low_margin._DRAWS", 5_000)
     rng = np.random.default_rng(0)
     population = two_classes(rng, 100_000)
     truth = counted(population, noisy := NOISES[noise](rng, population))
@@ -68,7 +68,7 @@ def test_margins_from_other_samples_tighten_the_bound(noise, most, monkeypatch):
     for at in range(0, 128 * 100, 128):
         case, found = Case("class", {"y": population[at : at + 32]}, size=32), {"y": noisy[at : at + 32]}
         alone.append(case.score(found))
-        informed.append(case.study({"y": population[at + 32 : at + 128]}).score(found))
+        informed.append(case.learn_from_float({"y": population[at + 32 : at + 128]}).score(found))
     assert np.mean([x.drop for x in informed]) == pytest.approx(truth, rel=0.2)
     assert np.std([x.drop for x in informed]) < 0.9 * np.std([x.drop for x in alone])
     assert np.mean([x.upper for x in informed]) < most * np.mean([x.upper for x in alone])
@@ -271,7 +271,7 @@ def test_labels_count_by_the_share_changed_and_masked_logits_are_no_fault():
 def test_channels_are_found_where_the_exporter_left_their_number_unstated():
     signature = Signature((), (TensorSpec("y", np.dtype(float), ("N", "dim_1")),))
     batch, wanted = Batch({}, np.arange(8)), np.tile([600, 600, 600, 0.5], (8, 1))
-    metric = choose_metric(Goal("error"), Evidence(signature, [batch], [{"y": wanted}], Reading()))
+    metric = choose_metric(Goal("error"), Evidence(signature, [batch], [{"y": wanted}], DataOptions()))
     tally = metric.tally(None)
     tally.add(batch, metric.reference(batch, {"y": wanted}), {"y": wanted * [1, 1, 1, 0.5]})
     assert tally.result().drop == pytest.approx(25)

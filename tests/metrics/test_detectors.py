@@ -64,7 +64,7 @@ def detector(rows, layout, count=32, size=8):
 def test_rows_in_any_number_and_order(layout):
     rng = np.random.default_rng(0)
     case = detector(rows := objects(rng), layout)
-    assert [judge[0] for judge in case.judges] == ["detection"]
+    assert [criterion[0] for criterion in case.criteria] == ["detection"]
     shuffled = batched(rng.permutation(rows), layout)
     assert (case.score(shuffled).drop, case.loss(shuffled)) == (0, 0)
     fewer = case.score(batched(rows[rows[:, 5] > 0], layout))
@@ -108,7 +108,7 @@ def test_keypoints_joined_to_a_grid_of_boxes(scale):
     boxes, scores = scenes(rng, classes=1)
     points = rng.uniform(0, scale, (32, 120, 10))
     case = Case("auto", {"out": yolo(boxes, np.dstack([scores, points]))}, pictures(32))
-    assert case.judges == [("detection", "out", 1), ("error", "out[5:15]", 5)]
+    assert case.criteria == [("detection", "out", 1), ("error", "out[5:15]", 5)]
     moved = np.dstack([scores, points + 0.2 * points[:, :4].std((0, 1))])  # the first four are the objects
     assert [x.drop for x in case.score({"out": yolo(boxes, moved)}).parts] == pytest.approx([0, 20])
 
@@ -143,7 +143,7 @@ def test_masks_follow_their_boxes(joined):
     rng = np.random.default_rng(0)
     rows = objects(rng)
     case = detector(rows := np.hstack([rows, rng.normal(size=(len(rows), 400))]), layout)
-    assert case.judges[1] == ("error", "output[7:39]" if joined else "masks", 5)
+    assert case.criteria[1] == ("error", "output[7:39]" if joined else "masks", 5)
     fewer = rng.permutation(rows)[5:]
     assert case.score(batched(fewer, layout)).parts[1].drop == 0
     fewer[:, 7:] += rng.normal(0, 0.2, (len(fewer), 400))

@@ -38,7 +38,7 @@ def test_the_score_is_of_all_samples_at_once():
     before, after = (roc_auc_score(label, run(inputs)["y"]) for run in (exact, noisy))
     assert result.drop == pytest.approx(100 * (1 - after / before))
     assert result.details == {"float_score": before, "score": after}
-    assert case.judges == [("auc", "y", 1), ("error", "other", 5)]
+    assert case.criteria == [("auc", "y", 1), ("error", "other", 5)]
 
 
 def test_the_bound_holds():

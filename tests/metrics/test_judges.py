@@ -21,7 +21,7 @@ def config(**entries):
 
 
 @pytest.mark.parametrize(
-    ("readings", "outputs", "options"),
+    ("metric_names", "outputs", "options"),
     [
         ("class", {"logits": VECTORS[:, :2]}, TEXT),
         ("class", {"logits": STATES[..., :9]}, TEXT),
@@ -70,11 +70,13 @@ def config(**entries):
         ("error", {"out": RNG.uniform(size=(16, 3, 16, 16))}, IMAGES),
     ],
 )
-def test_auto(readings, outputs, options):
+def test_auto(metric_names, outputs, options):
     case = Case("auto", outputs, **options)
-    assert case.metric.readings == tuple(readings.split())
+    assert case.metric.metric_names == tuple(metric_names.split())
     assert case.score(outputs).drop == pytest.approx(0, abs=1e-9)
-    assert Case(readings.replace(" ", ","), outputs, **options).judges == case.judges, "as a plan replays it"
+    assert Case(metric_names.replace(" ", ","), outputs, **options).criteria == case.criteria, (
+        "as a plan replays it"
+    )
     for name in (name for name in outputs if not name.startswith("present")):
         ruined = outputs | {name: np.roll(outputs[name], 1, 0)}
         assert case.metric.objections(case.score(ruined)), name
@@ -93,15 +95,15 @@ HEADS = {"logits": 3 * VECTORS, "style_logits": VECTORS[:, :4], "age": 40 + LONE
     ],
 )
 def test_each_head_has_a_judge_with_its_own_budget(goal, budgets):
-    judges = ("class", "logits"), ("class", "style_logits"), ("error", "age")
-    assert Case(goal, HEADS).judges == [(*x, budget) for x, budget in zip(judges, budgets, strict=True)]
+    criteria = ("class", "logits"), ("class", "style_logits"), ("error", "age")
+    assert Case(goal, HEADS).criteria == [(*x, budget) for x, budget in zip(criteria, budgets, strict=True)]
 
 
 @pytest.mark.parametrize(
     ("goal", "budgets"), [(Goal(), [1, 5]), (Goal(budget=2), [2, 2]), (Goal(budget=2, max_error=7), [2, 7])]
 )
 def test_a_budget_holds_under_each_open_reading(goal, budgets):
-    assert [judge[-1] for judge in Case(goal, {"out": expit(LONE)}).judges] == budgets
+    assert [criterion[-1] for criterion in Case(goal, {"out": expit(LONE)}).criteria] == budgets
 
 
 @pytest.mark.parametrize("error", [0.01, 0.045, 0.055, 0.3])
@@ -117,32 +119,32 @@ def test_the_panel_is_within_its_budget_just_when_every_judge_is(error):
 def test_columns_joined_to_the_classes_are_judged_too():
     wanted = np.hstack([40 + LONE, softmax(3 * VECTORS[:, :5], 1), VECTORS[:, 5:7]])
     case = Case("auto", {"out": wanted}, last_ops={"out": "Concat"})
-    assert case.judges == [("class", "out", 1), ("error", "out[0:1,6:8]", 5)]
+    assert case.criteria == [("class", "out", 1), ("error", "out[0:1,6:8]", 5)]
     classes, rest = case.score({"out": wanted + np.eye(8)[0] * LONE.std()}).parts
     assert (classes.drop, rest.drop) == pytest.approx((0, 100 / 3**0.5))
     unknown = Case("auto", {"logits": VECTORS}, last_ops={"logits": "Concat"})
-    assert unknown.judges == [("class", "logits", 1), ("error", "logits", 5)]
+    assert unknown.criteria == [("class", "logits", 1), ("error", "logits", 5)]
 
 
 def test_a_label_that_names_the_best_class_is_held_to_the_tasks_budget(monkeypatch):
     def labelled(logits):
         return {"label": np.array(list("abcd"), object)[logits.argmax(1)], "logits": logits}
 
-    monkeypatch.setattr("bitwright.metrics.close_calls._DRAWS", 5_000)
+    monkeypatch.setattr("bitwright.metrics.classification.low_margin._DRAWS", 5_000)
     rng, options = np.random.default_rng(0), {"last_ops": {"label": "ArgMax"}, "size": 64}
     wanted = rng.normal(0, 2, (40, 64, 4))
     found = wanted + rng.normal(0, 0.1, wanted.shape)
     cases = [Case("auto", labelled(each), **options) for each in wanted]
     scores = [case.score(labelled(each)).parts[1] for case, each in zip(cases, found, strict=True)]
     changed = 100 * (wanted.argmax(-1) != found.argmax(-1)).mean(1)
-    assert cases[0].judges == [("class", "logits", 1), ("agreement", "label", 1)]
+    assert cases[0].criteria == [("class", "logits", 1), ("agreement", "label", 1)]
     assert np.mean([x.drop for x in scores]) == pytest.approx(changed.mean(), rel=0.2)
     assert np.std([x.drop for x in scores]) < 0.5 * changed.std()
     assert np.mean([x.upper > changed.mean() for x in scores]) >= 0.85
     assert cases[0].score(labelled(wanted[0]) | {"label": np.full(64, "e", object)}).parts[1].drop == 100
     outputs = labelled(VECTORS[:, :4])
     other = outputs | {"label": VECTORS[:, 4:8].argmax(1)}
-    assert Case("auto", other, last_ops={"label": "ArgMax"}).judges[1] == ("error", "label", 5)
+    assert Case("auto", other, last_ops={"label": "ArgMax"}).criteria[1] == ("error", "label", 5)
 
 
 def test_what_a_function_does_not_read_is_held_to_the_error():
@@ -152,5 +154,5 @@ def test_what_a_function_does_not_read_is_held_to_the_error():
     def every(wanted, found):
         return max(np.abs(wanted[name] - array).max() for name, array in found.items())
 
-    assert Case(one, HEADS).judges == [("one", "logits", 1), ("error", "style_logits", "age", 5)]
-    assert Case(every, HEADS).judges == [("every", "logits", "style_logits", "age", 1)]
+    assert Case(one, HEADS).criteria == [("one", "logits", 1), ("error", "style_logits", "age", 5)]
+    assert Case(every, HEADS).criteria == [("every", "logits", "style_logits", "age", 1)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scoring import Case
 
-from bitwright.runtime.agreement import disagreement
+from bitwright.model.agreement import disagreement
 
 RNG = np.random.default_rng(0)
 DENSE = RNG.normal(-1, 1, (32, 300))
@@ -28,7 +28,7 @@ def case_of(batches, **options):
 @pytest.mark.parametrize("layout", SPARSE.values(), ids=SPARSE)
 def test_sparse_weights(layout):
     case = case_of(batched(layout, DENSE))
-    assert case.judges == [("error", "weights", 5)]
+    assert case.criteria == [("error", "weights", 5)]
     error = np.linalg.norm(MOVED.clip(0) - DENSE.clip(0)) / np.linalg.norm(DENSE.clip(0))
     score = case.score(batched(layout, MOVED))
     assert score.drop == pytest.approx(100 * error, rel=0.03)

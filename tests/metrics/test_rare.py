@@ -9,7 +9,7 @@ from scoring import Case, pictures
 from sklearn.metrics import jaccard_score, roc_auc_score
 
 from bitwright import InputError
-from bitwright.metrics.auc import expected_auc
+from bitwright.metrics.classification.auc import expected_auc
 
 RNG = np.random.default_rng(0)
 SIGMOID = {"last_ops": {"out": "Sigmoid"}}
@@ -24,11 +24,11 @@ def calibrated(rng, shape, classes, share, strength=4.0):
 
 
 def names(case):
-    return [judge[0] for judge in case.judges]
+    return [criterion[0] for criterion in case.criteria]
 
 
 @pytest.mark.parametrize(
-    ("judges", "outputs", "options"),
+    ("criteria", "outputs", "options"),
     [
         ("class", {"logits": RNG.normal(size=(32, 2))}, {}),
         ("class", {"logits": RNG.normal(size=(32, 1000))}, {}),
@@ -43,10 +43,10 @@ def names(case):
         ("multilabel", {"out": expit(RNG.normal(-2, 2, (32, 20)))}, SIGMOID),
     ],
 )
-def test_only_a_ruling_class_brings_more_judges(judges, outputs, options):
+def test_only_a_ruling_class_brings_more_judges(criteria, outputs, options):
     case = Case("auto", outputs, **options)
-    assert names(case) == judges.split()
-    assert Case(",".join(case.metric.readings), outputs, **options).judges == case.judges
+    assert names(case) == criteria.split()
+    assert Case(",".join(case.metric.metric_names), outputs, **options).criteria == case.criteria
     assert case.score(outputs).drop == pytest.approx(0, abs=1e-6)
     broken = {name: np.full_like(array, np.nan) for name, array in outputs.items()}
     assert case.score(broken).failure
@@ -67,7 +67,7 @@ def test_each_use_of_a_classifier_can_be_asked_for_alone(name):
     logits, _ = calibrated(np.random.default_rng(0), 256, 2, 0.15)
     noise = np.random.default_rng(1).normal(0, 1e-3, logits.shape)
     case = Case(name, {"logits": logits})
-    assert len(case.judges) == 1
+    assert len(case.criteria) == 1
     losses = [case.loss({"logits": logits + size * noise}) for size in (1, 2)]
     assert losses[1] / losses[0] == pytest.approx(4, rel=0.05)
 

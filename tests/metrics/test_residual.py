@@ -12,7 +12,7 @@ NOISY = CLEAN + RNG.normal(0, 0.2, CLEAN.shape)
 
 
 @pytest.mark.parametrize(
-    ("given", "output", "readings"),
+    ("given", "output", "metric_names"),
     [
         (NOISY, CLEAN, "error residual"),
         (NOISY.reshape(-1, 1, 8, 8), CLEAN, "error residual"),
@@ -22,9 +22,9 @@ NOISY = CLEAN + RNG.normal(0, 0.2, CLEAN.shape)
         (NOISY, CLEAN[::-1], "error"),
     ],
 )
-def test_a_copy_is_told_by_its_values(given, output, readings):
+def test_a_copy_is_told_by_its_values(given, output, metric_names):
     case = Case("auto", {"out": output}, {"x": given})
-    assert case.metric.readings == tuple(readings.split())
+    assert case.metric.metric_names == tuple(metric_names.split())
     assert case.score({"out": output}).drop == pytest.approx(0, abs=1e-9)
     assert case.score({"out": output * np.nan}).failure
 
@@ -46,7 +46,7 @@ def test_false_alarms_are_those_that_many_samples_show():
     before, after = (np.square(side - given).mean(1) for side in (wanted, found))
     added = 100 * np.mean(after > np.quantile(before, 0.99)) - 1
     case = Case("residual", {"out": wanted[:512]}, {"x": given[:512]})
-    assert [judge[0] for judge in case.judges] == ["residual", "alarms", "error"]
+    assert [criterion[0] for criterion in case.criteria] == ["residual", "alarms", "error"]
     assert case.score({"out": found[:512]}).parts[1].drop == pytest.approx(added, rel=0.35)
 
 

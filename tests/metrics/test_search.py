@@ -9,8 +9,8 @@ from scipy.stats import zscore
 from scoring import Case, score
 from sklearn.metrics import ndcg_score
 
-from bitwright.metrics.answers import word_f1
-from bitwright.metrics.search import ndcg_lost
+from bitwright.metrics.classification.answers import word_f1
+from bitwright.metrics.retrieval.search import ndcg_lost
 from bitwright.records.judgments import JUDGMENT
 
 DISCOUNTS = 1 / np.log2(np.arange(2, 12))
@@ -55,7 +55,7 @@ def test_a_rotation_loses_nothing_but_a_float_index():
 def test_embedding_keeps_the_budget_under_both_uses():
     wanted, found = vectors(100)
     case = Case("embedding", {"y": wanted})
-    assert case.judges == [("search", "y", 1), ("similarity", "y", 1)]
+    assert case.criteria == [("search", "y", 1), ("similarity", "y", 1)]
     parts = case.score({"y": found}).parts
     assert [part.drop for part in parts] == [score(x, wanted, found).drop for x in ("search", "similarity")]
 
@@ -89,7 +89,7 @@ def test_an_answer_is_a_whole_span_of_the_passage():
     lost = 100 * (1 - chances[np.arange(count), after.argmax(1)].sum() / chances.max(1).sum())
     case = Case("auto", wanted, {"input_ids": ids})
     result = case.score(found)
-    assert case.judges == [("answers", "start_logits", "end_logits", 1)]
+    assert case.criteria == [("answers", "start_logits", "end_logits", 1)]
     assert result.details["counted_drop"] == pytest.approx(lost)
     assert result.drop == pytest.approx(lost, rel=0.15)
 

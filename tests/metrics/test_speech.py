@@ -8,8 +8,8 @@ from scipy.stats import entropy, norm
 
 from bitwright import InputError
 from bitwright.metrics.evidence import Evidence
-from bitwright.metrics.speech import generation_metrics
-from bitwright.records import Batch, Reading
+from bitwright.metrics.language.speech import generation_metrics
+from bitwright.records import Batch, DataOptions
 
 CLIPS = 200
 FRAMES = 120
@@ -42,8 +42,8 @@ FLOAT = {"logits": LOGITS, "cross_attentions.0": attending([0, 0, 0, 0, 10, 40, 
 
 def metrics(outputs=FLOAT, language=None, **config):
     signature = takes(spec("decoder_input_ids", "N", "T", dtype=np.int64), gives=list(map(spec, outputs)))
-    reading = Reading(generation_config=CONFIG | config, language=language)
-    return {x.name: x for x in generation_metrics(Evidence(signature, [BATCH], [outputs], reading))}
+    data_options = DataOptions(generation_config=CONFIG | config, language=language)
+    return {x.name: x for x in generation_metrics(Evidence(signature, [BATCH], [outputs], data_options))}
 
 
 def score(name, found, wanted=FLOAT):

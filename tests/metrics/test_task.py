@@ -11,8 +11,8 @@ BATCHES = list(range(100))
 
 
 def task(metric, work):
-    judge, batch = SimpleNamespace(name=metric, outputs=("y",)), SimpleNamespace(size=4, mask=None)
-    return Task(judge, batch, {"y": np.zeros((4, 64, 10))}, work, (), {}, {}, False)
+    criterion, batch = SimpleNamespace(name=metric, outputs=("y",)), SimpleNamespace(size=4, mask=None)
+    return Task(criterion, batch, {"y": np.zeros((4, 64, 10))}, work, (), {}, {}, False)
 
 
 @pytest.mark.parametrize(("work", "count"), [(10, 20), (70, 8), (200, 3), (1000, 2)])

@@ -8,7 +8,7 @@ from scoring import Case, pictures, scenes, score, tones, transcripts, yolo
 from sklearn.metrics import f1_score, label_ranking_average_precision_score, ndcg_score
 
 from bitwright import InputError
-from bitwright.metrics.ctc import edit_distance
+from bitwright.metrics.language.ctc import edit_distance
 
 
 def corners(boxes):

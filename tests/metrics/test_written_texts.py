@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, poisson
 
-from bitwright.metrics.faults import LEVEL, Pair, Text, faults, is_beyond_chance, loops, stops_early, text_of
-from bitwright.metrics.texts import chrf, in_capitals, plain, word_error_rate
+from bitwright.metrics.language.faults import (
+    LEVEL,
+    Pair,
+    Text,
+    faults,
+    is_beyond_chance,
+    loops,
+    stops_early,
+    text_of,
+)
+from bitwright.metrics.language.texts import chrf, in_capitals, plain, word_error_rate
 from bitwright.records.generation import Rules
 
 SOUND = Text(np.arange(12))

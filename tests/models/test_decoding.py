@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from bitwright import InputError
-from bitwright.data.translation import rules_of
-from bitwright.metrics.word_times import token_frames
-from bitwright.models.export_pair import _step
-from bitwright.records import Reading
+from bitwright.data.text.translation import rules_of
+from bitwright.metrics.language.word_times import token_frames
+from bitwright.model.writing.generator import Generator
+from bitwright.records import DataOptions
 from bitwright.records.generation import NOTHING, STATES, Rules
 from bitwright.records.generation_settings import SETTINGS
 from bitwright.records.languages import language_code
-from bitwright.runtime.generation import Generator
+from bitwright.sources.export.encoder_decoder import _step
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
@@ -170,6 +170,6 @@ def test_a_target_language_is_the_tokenizers_own(transformers, kind, language):
     tokenizer = getattr(transformers, kind)()
     config = {"decoder_start_token_id": 2, "eos_token_id": 2}
     with pytest.raises(InputError, match="Give --language"):
-        rules_of(Reading(tokenizer=tokenizer, generation_config=config))
-    rules = rules_of(Reading(tokenizer=tokenizer, generation_config=config, language=language))
+        rules_of(DataOptions(tokenizer=tokenizer, generation_config=config))
+    rules = rules_of(DataOptions(tokenizer=tokenizer, generation_config=config, language=language))
     assert rules.prompt == (2, tokenizer.convert_tokens_to_ids(language))

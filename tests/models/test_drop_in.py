@@ -21,10 +21,10 @@ from graphs import deep, kernels, replay
 from models.tiny import outputs
 
 import bitwright
-from bitwright.data.tokenizer import Tokenizer
-from bitwright.graph import folding
-from bitwright.hub import download
-from bitwright.models.folder import companions
+from bitwright.data.text.tokenizer import Tokenizer
+from bitwright.graph.passes import gates as folding
+from bitwright.sources.folder import companions
+from bitwright.support.hub import download
 
 pytestmark = pytest.mark.heavy
 

@@ -15,8 +15,8 @@ from data.samples import bert_folder, ids_of, in_order, read, sentences, spec, t
 from models.tiny import SIZES, TEXT, edit, outputs
 
 from bitwright import BitwrightWarning, InputError
-from bitwright.models.sources import resolve_model
-from bitwright.records.reading import Reading
+from bitwright.records.data_options import DataOptions
+from bitwright.sources.resolve import resolve_model
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:There are only", "ignore:The longest")]
 
@@ -29,7 +29,9 @@ def test_a_module_is_exported_from_its_data_and_left_as_it_was(form, torch):
     model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 3))
     x = torch.randn(40, 6, dtype=torch.float64)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, torch.arange(40)), batch_size=7)
-    with resolve_model(model, loader if form == "loader" else (each for each in loader), Reading()) as source:
+    with resolve_model(
+        model, loader if form == "loader" else (each for each in loader), DataOptions()
+    ) as source:
         found = onnxruntime.InferenceSession(source.onnx).run(None, {"input": x.float().numpy()})[0]
         assert in_order(read(source.data, takes(spec("input", "N", 6)))) == list(range(40))
     assert all(module.training for module in model.modules())
@@ -47,7 +49,10 @@ def test_an_export_is_quiet_and_silences_nobody_else(torch, capfd, caplog):
             warnings.warn("warned", BitwrightWarning, stacklevel=1)
             return super().forward(x)
 
-    with pytest.warns(BitwrightWarning), resolve_model(Model(4, 2), np.ones((8, 4), np.float32), Reading()):
+    with (
+        pytest.warns(BitwrightWarning),
+        resolve_model(Model(4, 2), np.ones((8, 4), np.float32), DataOptions()),
+    ):
         assert set(caplog.messages) == {"logged"}
     assert (capfd.readouterr(), logging.getLogger("torch").level) == (("", ""), level)
 
@@ -59,7 +64,7 @@ def test_a_decoder_generates_from_its_cache(torch, transformers, tmp_path):
         transformers.LlamaConfig(vocab_size=99, num_hidden_layers=2, **sizes)
     )
     model.save_pretrained(tmp_path)
-    with resolve_model(tmp_path, None, Reading()) as source:
+    with resolve_model(tmp_path, None, DataOptions()) as source:
         session = onnxruntime.InferenceSession(source.onnx)
         assert str(tmp_path.parent.parent).encode() not in source.onnx.read_bytes()
         assert b"site-packages" not in source.onnx.read_bytes()
@@ -78,7 +83,7 @@ def test_a_folders_own_code_is_never_run(transformers, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (tmp_path / "model.safetensors").touch()
-    with pytest.raises(InputError, match="its own code"), resolve_model(tmp_path, None, Reading()):
+    with pytest.raises(InputError, match="its own code"), resolve_model(tmp_path, None, DataOptions()):
         pass
     assert not (tmp_path / "ran").exists()
 
@@ -103,7 +108,7 @@ def test_weights_that_would_be_random_are_refused(transformers, tmp_path):
         ({"architectures": ["BertForMyTask"]}, "BertForMyTask"),
     ):
         edit(tmp_path / "config.json", **changes)
-        with pytest.raises(InputError, match=named), resolve_model(tmp_path, None, Reading()):
+        with pytest.raises(InputError, match=named), resolve_model(tmp_path, None, DataOptions()):
             pass
 
 
@@ -111,7 +116,7 @@ def test_weights_that_would_be_random_are_refused(transformers, tmp_path):
 def test_a_head_is_not_dropped_for_want_of_its_name(transformers, tmp_path):
     transformers.BertForTokenClassification(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path)
     edit(tmp_path / "config.json", architectures=None)
-    with pytest.raises(InputError, match=r"classifier\.weight"), resolve_model(tmp_path, None, Reading()):
+    with pytest.raises(InputError, match=r"classifier\.weight"), resolve_model(tmp_path, None, DataOptions()):
         pass
 
 
@@ -150,9 +155,9 @@ def test_a_subclass_gives_what_its_forward_returns(torch, transformers, tmp_path
             return {"score": logits[:, 1, 7:8] - logits[:, 1, 8:9]}
 
     model = Reranker(transformers.GPT2Config(**TEXT))
-    found, reading = outputs(model, TEXTS, tokenizer=bert_folder(tmp_path))
+    found, data_options = outputs(model, TEXTS, tokenizer=bert_folder(tmp_path))
     assert_rows(found, "score", alone(torch, model, "score"))
-    assert reading.model_config["architectures"] == ["GPT2LMHeadModel"]
+    assert data_options.model_config["architectures"] == ["GPT2LMHeadModel"]
 
 
 def test_a_model_with_two_towers_takes_its_inputs_from_the_data(torch, transformers, tmp_path):
@@ -160,7 +165,7 @@ def test_a_model_with_two_towers_takes_its_inputs_from_the_data(torch, transform
     model = transformers.CLIPModel(transformers.CLIPConfig(text_config=TEXT, vision_config=vision)).eval()
     model.save_pretrained(tmp_path)
     data = {"input_ids": torch.randint(3, 60, (4, 6)), "pixel_values": torch.randn(4, 3, 16, 16)}
-    with resolve_model(tmp_path, data, Reading()) as source:
+    with resolve_model(tmp_path, data, DataOptions()) as source:
         session = onnxruntime.InferenceSession(source.onnx)
     names = [output.name for output in session.get_outputs()]
     assert names == ["logits_per_image", "logits_per_text", "text_embeds", "image_embeds"]

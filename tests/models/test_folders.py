@@ -16,11 +16,11 @@ from models.tiny import edit, put
 from onnx import TensorProto, helper
 
 from bitwright import BitwrightWarning, InputError, OutputError
-from bitwright.data.tokenizer import Tokenizer
-from bitwright.models.folder import fill_reading, find_graph
-from bitwright.models.output_folder import check_folder, write_folder
-from bitwright.models.sources import resolve_model
-from bitwright.records.reading import Reading
+from bitwright.bundles.hub_folder import check_folder, write_folder
+from bitwright.data.text.tokenizer import Tokenizer
+from bitwright.records.data_options import DataOptions
+from bitwright.sources.folder import fill_options, find_graph
+from bitwright.sources.resolve import resolve_model
 
 MODEL = helper.make_model(
     helper.make_graph(
@@ -52,16 +52,20 @@ def folder(tmp_path):
 
 @pytest.fixture
 def source(folder):
-    with resolve_model(folder, None, Reading()) as found:
+    with resolve_model(folder, None, DataOptions()) as found:
         yield found
 
 
 def test_a_folder_fills_in_what_the_user_left_out(folder, source):
-    reading = source.reading
+    data_options = source.data_options
     assert (source.onnx, source.name) == (folder / "onnx/model.onnx", "tiny")
-    assert (reading.pooling, reading.length_limit, reading.class_names) == ("cls", 256, ("no", "yes"))
-    with resolve_model(folder / "onnx/model.onnx", None, Reading(pooling="mean")) as single:
-        assert (single.folder, single.reading.pooling, single.reading.tokenizer) == (
+    assert (data_options.pooling, data_options.length_limit, data_options.class_names) == (
+        "cls",
+        256,
+        ("no", "yes"),
+    )
+    with resolve_model(folder / "onnx/model.onnx", None, DataOptions(pooling="mean")) as single:
+        assert (single.folder, single.data_options.pooling, single.data_options.tokenizer) == (
             None,
             "mean",
             str(folder),
@@ -69,7 +73,7 @@ def test_a_folder_fills_in_what_the_user_left_out(folder, source):
 
 
 def test_a_model_in_memory_is_saved_for_the_while():
-    with resolve_model(MODEL, None, Reading()) as found:
+    with resolve_model(MODEL, None, DataOptions()) as found:
         assert onnx.load(found.onnx) == MODEL
     assert not found.onnx.exists()
 
@@ -85,13 +89,13 @@ def test_a_model_in_memory_is_saved_for_the_while():
 )
 def test_image_preprocessing(config, wanted, tmp_path):
     put(tmp_path / "preprocessor_config.json", config | {"image_mean": [0.5, 0.4, 0.3], "resample": 3})
-    reading = fill_reading(Reading(), tmp_path)
-    assert (reading.resize, reading.crop, reading.mean, reading.resample) == (
+    data_options = fill_options(DataOptions(), tmp_path)
+    assert (data_options.resize, data_options.crop, data_options.mean, data_options.resample) == (
         *wanted,
         (0.5, 0.4, 0.3),
         "bicubic",
     )
-    assert fill_reading(Reading(resize=64), tmp_path).crop is None
+    assert fill_options(DataOptions(resize=64), tmp_path).crop is None
 
 
 def test_odd_configs_raise_only_our_errors(folder):
@@ -113,7 +117,7 @@ def test_odd_configs_raise_only_our_errors(folder):
             put(folder / name, {key: values[rng.integers(len(values))] for key in rng.choice(keys, 2)})
         put(folder / "modules.json", values[rng.integers(len(values))] if rng.random() < 0.2 else [])
         try:
-            fill_reading(Reading(), folder)
+            fill_options(DataOptions(), folder)
         except InputError:
             refused += 1
     assert 0 < refused < 300
@@ -137,7 +141,7 @@ def test_refusals(folder, monkeypatch):
     shutil.rmtree(folder / "onnx")
     monkeypatch.setitem(sys.modules, "torch", None)
     for model, message in ((folder, r"bitwright\[torch\]"), ("models/typo.onnx", "no file"), (3, "is a int")):
-        with pytest.raises(InputError, match=message), resolve_model(model, None, Reading()):
+        with pytest.raises(InputError, match=message), resolve_model(model, None, DataOptions()):
             pass
 
 
@@ -306,26 +310,26 @@ def test_the_manifest_of_each_version_opens_and_a_newer_is_refused(version, sour
 )
 def test_own_code_is_refused_though_transformers_has_a_class_of_its_name(config, folder):
     edit(folder / "config.json", model_type="bert", architectures=["BertForSequenceClassification"], **config)
-    with resolve_model(folder, None, Reading()):  # its ONNX file needs no code
+    with resolve_model(folder, None, DataOptions()):  # its ONNX file needs no code
         pass
     shutil.rmtree(folder / "onnx")
-    with pytest.raises(InputError, match="its own code"), resolve_model(folder, None, Reading()):
+    with pytest.raises(InputError, match="its own code"), resolve_model(folder, None, DataOptions()):
         pass
 
 
 def test_bad_data_is_found_before_the_weights_are_touched(folder, tmp_path):
     shutil.rmtree(folder / "onnx")
     (tmp_path / "texts.csv").write_text("text,label\nw1 w2 w3,0\nw4 w5 w6,1\n")
-    for data, reading, message in (
-        ("absent.csv", Reading(), "no file or folder"),
-        ("texts.csv", Reading(text_column="review"), "review"),
-        ("texts.csv", Reading(label_column="stars"), "stars"),
-        ("texts.csv", Reading(tokenizer=tmp_path / "absent"), "no tokenizer"),
+    for data, data_options, message in (
+        ("absent.csv", DataOptions(), "no file or folder"),
+        ("texts.csv", DataOptions(text_column="review"), "review"),
+        ("texts.csv", DataOptions(label_column="stars"), "stars"),
+        ("texts.csv", DataOptions(tokenizer=tmp_path / "absent"), "no tokenizer"),
     ):
-        with pytest.raises(InputError, match=message), resolve_model(folder, tmp_path / data, reading):
+        with pytest.raises(InputError, match=message), resolve_model(folder, tmp_path / data, data_options):
             pass
 
 
 def test_a_processor_may_call_its_feature_extractor_an_audio_processor(tmp_path):
     put(tmp_path / "processor_config.json", {"audio_processor": {"sampling_rate": 8000}})
-    assert fill_reading(Reading(), tmp_path).audio_processor == {"sampling_rate": 8000}
+    assert fill_options(DataOptions(), tmp_path).audio_processor == {"sampling_rate": 8000}

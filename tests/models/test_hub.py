@@ -13,10 +13,10 @@ from onnx import numpy_helper, parser
 
 from bitwright import InputError
 from bitwright.graph.external import data_files
-from bitwright.hub import hub_file
 from bitwright.jobs.result import check_output
-from bitwright.models import sources
-from bitwright.records import Reading
+from bitwright.records import DataOptions
+from bitwright.sources import resolve as sources
+from bitwright.support.hub import hub_file
 
 COMMIT = "c" * 40
 
@@ -81,11 +81,11 @@ def repository(snapshot, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: listed(remote))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(sources.export, "require_torch", lambda name: None)
-    return remote, lambda: listed(sources._fetch("owner/name", None, Reading()))
+    return remote, lambda: listed(sources._fetch("owner/name", None, DataOptions()))
 
 
 def resolved(name, data=None, **options):
-    with sources.resolve_model(name, data, Reading(**options)) as source:
+    with sources.resolve_model(name, data, DataOptions(**options)) as source:
         return source
 
 
@@ -139,7 +139,7 @@ def test_offline_what_was_fetched_opens_unless_a_file_is_gone(repository, snapsh
     put(remote / "pytorch_model.bin", {})
     fetched()
     monkeypatch.setattr(huggingface_hub, "list_repo_files", huggingface_hub.HfApi().list_repo_files)
-    assert resolved("owner/name").reading.prompt == "w1 "
+    assert resolved("owner/name").data_options.prompt == "w1 "
     (snapshot / "config_sentence_transformers.json").unlink()
     with pytest.raises(InputError, match=r"lacks config_sentence_transformers\.json"):
         resolved("owner/name")
@@ -156,7 +156,7 @@ def test_one_file_of_a_repository_comes_with_its_data_and_its_own_configs(reposi
         resolved("owner/name/voices/en/low.onnx")
     for name in ("name/{}", "name/{}@v1", "name@v1/{}"):
         source = resolved("owner/" + name.format("voices/en/onnx/low.onnx"))
-        assert source.reading.model_config == {"model_type": "en"}
+        assert source.data_options.model_config == {"model_type": "en"}
     assert listed(snapshot) == [
         f"voices/en/{name}" for name in ("config.json", "onnx/low.bin", "onnx/low.onnx")
     ]

@@ -3,9 +3,9 @@
 import pytest
 
 from bitwright import InputError
-from bitwright.data.features import extractor
-from bitwright.data.own_processor import own_processor
-from bitwright.records import Reading
+from bitwright.data.audio.features import extractor
+from bitwright.data.images.own_processor import own_processor
+from bitwright.records import DataOptions
 
 
 def test_an_image_processor():
@@ -17,4 +17,4 @@ def test_an_image_processor():
 def test_a_feature_extractor():
     mapped = {"AutoFeatureExtractor": "mine.Wav2Vec2FeatureExtractor"}
     with pytest.raises(InputError, match="its own code"):
-        extractor(Reading(audio_processor={"sampling_rate": 16_000, "auto_map": mapped}))
+        extractor(DataOptions(audio_processor={"sampling_rate": 16_000, "auto_map": mapped}))

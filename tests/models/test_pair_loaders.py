@@ -15,13 +15,13 @@ import soundfile
 from models.tiny import outputs
 
 import bitwright
-from bitwright.data.features import extractor
-from bitwright.data.tokenizer import Tokenizer
-from bitwright.models.sources import resolve_model
-from bitwright.records import Reading
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.data.audio.features import extractor
+from bitwright.data.text.tokenizer import Tokenizer
+from bitwright.model.writing.generator import Generator
+from bitwright.records import DataOptions
 from bitwright.records.generation import NOTHING, Rules
-from bitwright.runtime.generation import Generator
-from bitwright.runtime.session import Session
+from bitwright.sources.resolve import resolve_model
 
 pytestmark = pytest.mark.heavy
 BROWSER = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "chromium.py"))
@@ -71,15 +71,15 @@ def project(tmp_path_factory):
 
 
 def ours(folder, given):
-    with resolve_model(folder, None, Reading()) as source:
-        reading, tokenizer, text = source.reading, Tokenizer(folder), isinstance(given, str)
-        rules = Rules.of(reading.generation_config, None if text else "en")
+    with resolve_model(folder, None, DataOptions()) as source:
+        data_options, tokenizer, text = source.data_options, Tokenizer(folder), isinstance(given, str)
+        rules = Rules.of(data_options.generation_config, None if text else "en")
         generator = Generator(Session(source.onnx), Session(*source.decoders), rules)
     ids = np.array([tokenizer.encode(given)[0]]) if text else None
     inputs = (
         {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         if text
-        else {"input_features": extractor(reading)(given)[None]}
+        else {"input_features": extractor(data_options)(given)[None]}
     )
     (tokens,) = generator.write(generator.encode(inputs), MOST)
     return tokenizer.decode(tokens[tokens != NOTHING].tolist()).strip()

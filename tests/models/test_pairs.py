@@ -5,16 +5,16 @@ import json
 import numpy as np
 import pytest
 
-from bitwright.data.features import extractor
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.bundles.hub_folder import write_folder
+from bitwright.data.audio.features import extractor
 from bitwright.graph.joining import load_pair
-from bitwright.metrics.texts import chrf, word_error_rate
-from bitwright.models.output_folder import write_folder
-from bitwright.models.sources import resolve_model
-from bitwright.records import Reading
+from bitwright.metrics.language.texts import chrf, word_error_rate
+from bitwright.model.writing.generator import Generator
+from bitwright.records import DataOptions
 from bitwright.records.generation import NOTHING, Rules
-from bitwright.runtime.generation import Generator
-from bitwright.runtime.session import Session
-from bitwright.scratch import open_scratch
+from bitwright.sources.resolve import resolve_model
+from bitwright.support.scratch import open_scratch
 
 heavy = pytest.mark.heavy
 IDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
@@ -68,10 +68,10 @@ def test_an_export_writes_what_transformers_does(transformers, torch, tmp_path, 
     model.eval().save_pretrained(tmp_path)
     tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
     wanted = model.generate(**tensors, return_dict_in_generate=True)["sequences"].numpy()
-    with resolve_model(tmp_path, None, Reading()) as source, open_scratch() as scratch:
+    with resolve_model(tmp_path, None, DataOptions()) as source, open_scratch() as scratch:
         graphs = load_pair(source.onnx, source.decoders, scratch).graphs.values()
         generator = Generator(
-            *(Session.of(x.proto, scratch) for x in graphs), Rules.of(source.reading.generation_config)
+            *(Session.of(x.proto, scratch) for x in graphs), Rules.of(source.data_options.generation_config)
         )
         found = generator.write(generator.encode(inputs), generator.rules.most)[:, : wanted.shape[1]]
     assert len(np.unique(found)) > 4
@@ -88,7 +88,7 @@ def test_a_classifier_of_an_encoder_and_a_decoder_is_one_graph(transformers, tor
     ids = np.array([[1, 9, 2, 2, 7, 8, 2], [1, 5, 2, 2, 6, 2, 0], [1, 2, 2, 4, 2, 0, 0]])
     inputs = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64)}
     wanted = model(**{name: torch.from_numpy(x) for name, x in inputs.items()}).logits.detach()
-    with resolve_model(tmp_path, None, Reading()) as source:
+    with resolve_model(tmp_path, None, DataOptions()) as source:
         np.testing.assert_allclose(Session(source.onnx)(inputs)["logits"], wanted, rtol=1e-3, atol=1e-4)
 
 
@@ -98,7 +98,7 @@ def test_the_folder_spells_out_the_counts_that_a_config_leaves_to_its_class(tran
     given = json.loads((home / "config.json").read_text())
     del given["num_decoder_layers"]
     (home / "config.json").write_text(json.dumps(given))
-    with resolve_model(home, None, Reading()) as source:
+    with resolve_model(home, None, DataOptions()) as source:
         write_folder(
             source, tmp_path / "out", lambda path: (path.touch(), path.with_stem("encoder_model").touch())
         )
@@ -120,7 +120,9 @@ def test_features_are_those_of_transformers(transformers, kind, options):
     own, rng = getattr(transformers, kind)(**options), np.random.default_rng(0)
     sound = (np.sin(np.arange(24000) ** 1.3 / 90) / 3 + rng.normal(0.02, 0.003, 24000)).astype(np.float32)
     wanted = own(sound, sampling_rate=16000)[own.model_input_names[0]][0]
-    np.testing.assert_allclose(extractor(Reading(audio_processor=own.to_dict()))(sound), wanted, atol=2e-4)
+    np.testing.assert_allclose(
+        extractor(DataOptions(audio_processor=own.to_dict()))(sound), wanted, atol=2e-4
+    )
 
 
 def test_the_text_scores_are_those_of_jiwer_and_sacrebleu():

@@ -8,10 +8,11 @@ from data.samples import in_order, read, spec, takes
 from models.tiny import SIZES, outputs, put
 from PIL import Image
 
-from bitwright import BitwrightWarning, InputError, events
-from bitwright.data.processor_config import TYPES
-from bitwright.models.folder import fill_reading
-from bitwright.records import Reading
+from bitwright import BitwrightWarning, InputError
+from bitwright.data.images.processor_config import TYPES
+from bitwright.records import DataOptions
+from bitwright.sources.folder import fill_options
+from bitwright.support import events
 
 pytestmark = pytest.mark.filterwarnings("ignore:There are only")
 heavy = pytest.mark.heavy
@@ -23,7 +24,7 @@ ANY_SIZE = takes(spec("x", "N", 3, "H", "W"))
 
 
 def pixels(folder, signature=ANY_SIZE, name="x", **options):
-    return in_order(read(IMAGES, signature, **vars(fill_reading(Reading(**options), folder))), name)
+    return in_order(read(IMAGES, signature, **vars(fill_options(DataOptions(**options), folder))), name)
 
 
 def assert_same(found, wanted):
@@ -33,7 +34,7 @@ def assert_same(found, wanted):
 
 @pytest.fixture
 def light(monkeypatch):
-    monkeypatch.setattr("bitwright.data.own_processor.installed", lambda name: False)
+    monkeypatch.setattr("bitwright.data.images.own_processor.installed", lambda name: False)
 
 
 def test_a_processor_config_comes_first_and_its_type_fills_in_the_rest(light, tmp_path):
@@ -110,7 +111,7 @@ def test_the_librarys_processor_is_used(kind, options, transformers, tmp_path):
     assert_same(pixels(tmp_path), wanted)
     assert_same(pixels(None, image_processor=processor), wanted)
     with pytest.raises(InputError, match="does all the resizing"):
-        Reading(image_processor=processor, crop=8)
+        DataOptions(image_processor=processor, crop=8)
 
 
 @heavy

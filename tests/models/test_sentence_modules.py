@@ -13,9 +13,9 @@ from onnx import numpy_helper, parser
 
 import bitwright
 from bitwright import InputError
-from bitwright.models.output_folder import write_folder
-from bitwright.models.sources import resolve_model
-from bitwright.records import Reading
+from bitwright.bundles.hub_folder import write_folder
+from bitwright.records import DataOptions
+from bitwright.sources.resolve import resolve_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:There are only", "ignore:The longest text")
 heavy = pytest.mark.heavy
@@ -88,7 +88,7 @@ def test_the_result_is_measured_as_its_loader_runs_it(tmp_path):
 
 
 def test_the_folder_pools_as_the_user_said(tmp_path):
-    with resolve_model(dense_folder(tmp_path / "m"), None, Reading(pooling="weighted")) as source:
+    with resolve_model(dense_folder(tmp_path / "m"), None, DataOptions(pooling="weighted")) as source:
         write_folder(source, tmp_path / "out", lambda path: path.touch())
     config = json.loads((tmp_path / "out/1_Pooling/config.json").read_text())
     assert [key for key in config if config[key]] == ["pooling_mode_weightedmean_tokens"]
@@ -148,7 +148,7 @@ def encoder(tmp_path_factory):
     transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("encoder")
     transformers.set_seed(0)
     saved(transformers.BertForMaskedLM(transformers.BertConfig(**TEXT)), folder)
-    with resolve_model(folder, None, Reading(pooling="mean")) as source:
+    with resolve_model(folder, None, DataOptions(pooling="mean")) as source:
         return str(folder), source.onnx.read_bytes()
 
 
@@ -207,7 +207,7 @@ def test_a_loaded_model_is_not_exported_as_the_class_that_it_extends(encoder, li
 def test_splade_keeps_its_head(encoder, library, tmp_path):
     model = library.SparseEncoder(encoder[0])
     model.save_pretrained(str(tmp_path), create_model_card=False)
-    with resolve_model(encoder[0], None, Reading()) as source:
+    with resolve_model(encoder[0], None, DataOptions()) as source:
         logits = source.onnx.read_bytes()
     for strategy, activation in (("max", "relu"), ("sum", "log1p_relu")):
         edit(

@@ -9,10 +9,11 @@ import pytest
 from data.samples import ENCODER, VOCABULARY, bert_folder, ids_of, in_order, read, sentences, spec, takes
 from models.tiny import TEXT, edit, m2m_tokenizer, marian_tokenizer, put
 
-from bitwright import InputError, events
-from bitwright.data.tokenizer import Tokenizer
-from bitwright.data.tokenizer_files import describe, length_limit, position_limit
-from bitwright.models.folder import companions
+from bitwright import InputError
+from bitwright.data.text.tokenizer import Tokenizer
+from bitwright.data.text.tokenizer_files import describe, length_limit, position_limit
+from bitwright.sources.folder import companions
+from bitwright.support import events
 
 pytestmark = pytest.mark.filterwarnings("ignore:The longest text")
 
@@ -22,7 +23,7 @@ ODD = ["W1 Café, w2w3 [MASK] <new> 中文 w4.", "w1  W2\tcafe <s> w5"]
 
 @pytest.fixture
 def light(monkeypatch):
-    monkeypatch.setattr("bitwright.data.tokenizer_files.installed", lambda name: False)
+    monkeypatch.setattr("bitwright.data.text.tokenizer_files.installed", lambda name: False)
 
 
 def padding(folder, signature=ENCODER):

@@ -7,9 +7,9 @@ import onnxruntime
 from data.samples import VOCABULARY, read, sentences
 
 from bitwright.graph.load import load
-from bitwright.models.sources import resolve_model
-from bitwright.records import Reading
-from bitwright.scratch import open_scratch
+from bitwright.records import DataOptions
+from bitwright.sources.resolve import resolve_model
+from bitwright.support.scratch import open_scratch
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 TEXT = SIZES | {"vocab_size": len(VOCABULARY), "initializer_range": 0.5}
@@ -53,10 +53,10 @@ def m2m_tokenizer(transformers, folder):
 def outputs(model, data, **options):
     """For each sample in order, its row of each output; and the reading."""
     rows = {}
-    with resolve_model(model, data, Reading(**options)) as source, open_scratch() as scratch:
+    with resolve_model(model, data, DataOptions(**options)) as source, open_scratch() as scratch:
         session = onnxruntime.InferenceSession(source.onnx)
         names = [output.name for output in session.get_outputs()]
-        for batch in read(source.data, load(source.onnx, scratch).signature, **vars(source.reading)):
+        for batch in read(source.data, load(source.onnx, scratch).signature, **vars(source.data_options)):
             for place, *row in zip(batch.ids, *session.run(None, batch.inputs), strict=True):
                 rows[place] = dict(zip(names, row, strict=True))
-    return [rows[place] for place in sorted(rows)], source.reading
+    return [rows[place] for place in sorted(rows)], source.data_options

@@ -16,7 +16,7 @@ import pytest
 from graphs import Net, kernels, recurrent, relative, run
 from onnx import numpy_helper
 
-from bitwright.cache import Cache
+from bitwright.backends.onnx_runtime.versions import oldest_runtime
 from bitwright.graph.save import embed_weights
 from bitwright.jobs.inputs import open_inputs
 from bitwright.jobs.options import request_of
@@ -25,8 +25,8 @@ from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.matmul import MatMulKernel
 from bitwright.recipes.storage.base import Form
 from bitwright.recipes.targets import TARGETS
-from bitwright.runtime.versions import oldest_runtime
 from bitwright.stages import build, calibrate, prepare, smooth
+from bitwright.support.cache import Cache
 
 ABSENT_IN_BROWSERS = {onnx.TensorProto.INT16, onnx.TensorProto.UINT16, onnx.TensorProto.DOUBLE}
 LOAD_AS_TRANSFORMERS_JS_DOES = """

@@ -10,15 +10,15 @@ import pytest
 from graphs import Net
 from releases import installed
 
-from bitwright.cache import Cache
+from bitwright.backends.onnx_runtime.versions import oldest_runtime
 from bitwright.graph.save import embed_weights
 from bitwright.jobs.inputs import open_inputs
 from bitwright.jobs.options import request_of
 from bitwright.recipes.catalog import FLOAT, RECIPES
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.targets import TARGETS
-from bitwright.runtime.versions import oldest_runtime
 from bitwright.stages import build, calibrate, prepare, smooth
+from bitwright.support.cache import Cache
 
 # In a process of its own, since a kernel may kill it.
 RUN = """

@@ -7,7 +7,7 @@ from graphs import Net, deep, kernels, optimized, relative, replay, run
 
 import bitwright
 from bitwright import Plan
-from bitwright.graph import folding
+from bitwright.graph.passes import gates as folding
 
 pytestmark = pytest.mark.usefixtures("no_benchmark")
 

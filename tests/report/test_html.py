@@ -132,9 +132,9 @@ def test_doubts_are_spelled_out(report, show):
 
 
 def test_what_was_assumed_and_each_judge_are_shown(report, show):
-    judges = [("class", ["logits"], 0.5, 0.75, 1), ("error", ["age", "height"], 4, None, 5)]
+    criteria = [("class", ["logits"], 0.5, 0.75, 1), ("error", ["age", "height"], 4, None, 5)]
     keys = "metric", "outputs", "drop", "upper_bound", "budget"
-    report["accuracy"]["judges"] = [dict(zip(keys, each, strict=True)) for each in judges]
+    report["accuracy"]["judges"] = [dict(zip(keys, each, strict=True)) for each in criteria]
     page = show(report | {"assumed": {"pooling": "mean, from the folder"}})
     assert page.inner_text("#assumed") == "pooling: mean, from the folder"
     assert page.locator("#judges td").all_inner_texts() == [
@@ -188,8 +188,8 @@ def test_hostile_names_stay_text_and_fit_the_window(report, show, width):
     report["model"]["name"] = report["metric"]["why"] = report["speed"]["processor"]["name"] = every
     report["size"]["left_in_float"][0]["layers"] = report["settings"]["keep_float"] = HOSTILE
     report["speed"]["input_shapes"], report["accuracy"]["details"] = {every: [1]}, {every: 1.0}
-    judge = {"metric": every, "outputs": HOSTILE, "drop": 1, "upper_bound": None, "budget": None}
-    report["assumed"], report["accuracy"]["judges"] = {every: every}, [judge, judge]
+    criterion = {"metric": every, "outputs": HOSTILE, "drop": 1, "upper_bound": None, "budget": None}
+    report["assumed"], report["accuracy"]["judges"] = {every: every}, [criterion, criterion]
     report["warnings"] = [*HOSTILE, "a\u202eb\x00\udc80"]
     page = show(report, width)
     assert names(page) == HOSTILE

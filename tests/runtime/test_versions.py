@@ -10,8 +10,8 @@ import pytest
 from graphs import Net, deep, kernels, mlp, relative, replay, run
 from releases import installed
 
-from bitwright.graph import folding
-from bitwright.runtime.versions import oldest_runtime
+from bitwright.backends.onnx_runtime.versions import oldest_runtime
+from bitwright.graph.passes import gates as folding
 
 RUN = """
 import sys, numpy as np, onnxruntime as ort

@@ -12,10 +12,10 @@ from bitwright.recipes.catalog import FLOAT, IN_FLOAT, RECIPES
 from bitwright.recipes.costs import Builder, Cost, Costs, LayerCosts, Link, Trial
 from bitwright.records.score import Score
 from bitwright.records.settings import Settings
-from bitwright.stages.choose.candidates import choose
-from bitwright.stages.choose.estimates import estimate
-from bitwright.stages.choose.explain import explain
-from bitwright.stages.choose.program import UNLIMITED, Program, Totals
+from bitwright.stages.search.candidates import choose
+from bitwright.stages.search.estimates import estimate
+from bitwright.stages.search.explain import explain
+from bitwright.stages.search.program import UNLIMITED, Program, Totals
 from bitwright.stages.verify.rule import first_to_check
 
 STATIC = {recipe.bits: recipe for recipe in reversed(RECIPES) if recipe.kernel.name == "static"}

@@ -9,7 +9,7 @@ from bitwright.metrics.carry import carried_over
 from bitwright.metrics.checks import checks_of, forecast, widened, widening
 from bitwright.recipes.costs import Candidate, Trial
 from bitwright.records import Score
-from bitwright.stages.choose.candidates import _SHARES
+from bitwright.stages.search.candidates import _SHARES
 from bitwright.stages.verify.rule import choose_plan
 
 METRIC = Case("class", {"logits": np.random.default_rng(0).normal(size=(16, 3))}).metric
@@ -94,7 +94,7 @@ def test_a_check_says_which_plan_is_worth_the_next(bound, order, shipped):
 
 def test_a_counted_drop_is_carried_over_to_few_stress_samples():
     def panel_score(drop, upper, samples):
-        return METRIC.joined([Score(drop, upper, samples)] * len(METRIC.judges))
+        return METRIC.joined([Score(drop, upper, samples)] * len(METRIC.criteria))
 
     own = panel_score(0.2, 0.4, 128)
     carried = carried_over(METRIC, own, panel_score(0.0, 9.0, 8), loss_ratio=3).parts[0]

@@ -25,7 +25,7 @@ from bitwright import (
     save_tensors,
     unpack,
 )
-from bitwright.npz import open_arrays
+from bitwright.support.npz import open_arrays
 
 quantize = NdArrayQTensor.quantize
 FIXTURE = Path(__file__).parent / "fixtures" / "tensors-v1.safetensors"

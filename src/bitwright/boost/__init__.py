@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 if TYPE_CHECKING:
     from bitwright.boost.estimators import Classifier, Ranker, Regressor

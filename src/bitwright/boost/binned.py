@@ -8,7 +8,7 @@ from bitwright.boost.binning import Bins
 from bitwright.boost.dataset import blocks
 from bitwright.boost.matrices import Columns, Matrix
 from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array, count_below, helper, kernel, search_tree
-from bitwright.threads import Pool
+from bitwright.support.threads import Pool
 
 _BLOCK_CELLS, _LISTED_CELLS = 1 << 15, 1 << 21  # chosen by hand: to stay in the cache, and to bound memory
 

@@ -15,9 +15,9 @@ from bitwright.boost.matrices import Columns, Matrix, is_sparse
 from bitwright.boost.native import GROUP_WIDTH, SLOTS, Array, helper, kernel
 from bitwright.boost.settings import Settings
 from bitwright.boost.trees import Schema, round_down
-from bitwright.cluster import Cluster
-from bitwright.errors import InputError
-from bitwright.threads import Pool
+from bitwright.support.cluster import Cluster
+from bitwright.support.errors import InputError
+from bitwright.support.threads import Pool
 
 MAX_CATEGORY = (1 << 20) - 1
 """The largest code of a category. A split is stored as one bit for each code up to its largest."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from bitwright.boost.native import Array
 from bitwright.boost.trees import MAX_LITERAL, Label, Levels, Schema
-from bitwright.cluster import SOLO, Cluster
-from bitwright.errors import BitwrightWarning
+from bitwright.support.cluster import SOLO, Cluster
+from bitwright.support.errors import BitwrightWarning
 from bitwright.tables.numbers import is_missing, parse_number
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0")

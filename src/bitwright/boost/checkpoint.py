@@ -17,9 +17,9 @@ from bitwright.boost.matrices import Matrix, is_sparse
 from bitwright.boost.settings import Settings
 from bitwright.boost.text_format import from_text, read_text, to_text, to_version_2_text
 from bitwright.boost.trees import Ensemble, Schema, Tree
-from bitwright.cluster import Cluster
-from bitwright.errors import InputError
-from bitwright.files import PathLike, atomic_write
+from bitwright.support.cluster import Cluster
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, atomic_write
 
 VERSION = 3
 _ADDED_SINCE_2 = ("max_delta_step",)

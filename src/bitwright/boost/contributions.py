@@ -17,8 +17,8 @@ from bitwright.boost.matrices import Columns, Matrix, is_sparse
 from bitwright.boost.native import Array, kernel
 from bitwright.boost.predicting import Forest, goes_left
 from bitwright.boost.trees import Ensemble, Tree
-from bitwright.errors import InputError
-from bitwright.threads import Pool
+from bitwright.support.errors import InputError
+from bitwright.support.threads import Pool
 
 _BLOCK_ROWS, _BLOCK_CELLS = 256, 1 << 18  # chosen by hand, to stay in the cache
 

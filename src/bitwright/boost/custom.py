@@ -9,8 +9,8 @@ import numpy as np
 from bitwright.boost.dataset import Dataset
 from bitwright.boost.gradients import GradientStats
 from bitwright.boost.native import Array
-from bitwright.cluster import Cluster
-from bitwright.errors import InputError
+from bitwright.support.cluster import Cluster
+from bitwright.support.errors import InputError
 
 Function = Callable[..., Any]
 _NO_CURVATURE = 1e-3  # the default min_child_weight: with a larger one, the user asked for fewer splits

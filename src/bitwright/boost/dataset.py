@@ -8,7 +8,7 @@ import numpy as np
 
 from bitwright.boost.matrices import Matrix
 from bitwright.boost.native import Array
-from bitwright.cluster import Cluster
+from bitwright.support.cluster import Cluster
 
 BLOCK = 1 << 16  # chosen by hand
 """Rows that one NumPy expression or kernel call handles, so that its temporaries stay small."""

@@ -24,9 +24,9 @@ from bitwright.boost.objectives import MAX_CLASSES, check_labels, label_type
 from bitwright.boost.settings import REGRESSIONS, Parameters, Settings, objective_name
 from bitwright.boost.training import Execution, Problem, Watcher, train
 from bitwright.boost.trees import Ensemble, Schema
-from bitwright.cluster import SOLO, Cluster, training_world
-from bitwright.errors import InputError
-from bitwright.files import PathLike, check_writable
+from bitwright.support.cluster import SOLO, Cluster, training_world
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, check_writable
 
 
 class _Rows(NamedTuple):

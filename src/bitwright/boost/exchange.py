@@ -7,7 +7,7 @@ import numpy as np
 from bitwright.boost import growth
 from bitwright.boost.histograms import widen
 from bitwright.boost.native import Array, kernel
-from bitwright.cluster import Cluster
+from bitwright.support.cluster import Cluster
 
 
 @dataclass

@@ -18,8 +18,8 @@ from bitwright.boost.categories import (
 from bitwright.boost.matrices import Matrix, as_csr, is_sparse
 from bitwright.boost.native import Array
 from bitwright.boost.trees import Label, Schema
-from bitwright.cluster import SOLO, Cluster
-from bitwright.errors import InputError
+from bitwright.support.cluster import SOLO, Cluster
+from bitwright.support.errors import InputError
 from bitwright.tables.dates import are_dates, doubtful_dates, find_order, parse_date
 
 

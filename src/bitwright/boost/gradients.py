@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bitwright.boost.native import Array, kernel
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.kernels.jit import inline, round_code
 from bitwright.tensor.kernels.simd import Value, routine
 

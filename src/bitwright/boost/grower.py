@@ -26,9 +26,9 @@ from bitwright.boost.scales import Steps, choose_steps
 from bitwright.boost.settings import Settings
 from bitwright.boost.splitting import RULES, SPLIT
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Tree, bit_set
-from bitwright.cluster import Cluster
-from bitwright.errors import InputError
-from bitwright.threads import Pool
+from bitwright.support.cluster import Cluster
+from bitwright.support.errors import InputError
+from bitwright.support.threads import Pool
 
 T = TypeVar("T")
 MAX_HISTOGRAM_BYTES = 1 << 34  # set by hand, to refuse a run before it exhausts memory

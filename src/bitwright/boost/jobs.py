@@ -22,9 +22,9 @@ from bitwright.boost.settings import Settings
 from bitwright.boost.threads import count_threads
 from bitwright.boost.training import Execution, Problem, Training, Watcher, train
 from bitwright.boost.trees import Label, Schema
-from bitwright.cluster import Cluster, training_world, world
-from bitwright.errors import InputError
-from bitwright.files import atomic_write, check_apart, check_writable
+from bitwright.support.cluster import Cluster, training_world, world
+from bitwright.support.errors import InputError
+from bitwright.support.files import atomic_write, check_apart, check_writable
 from bitwright.tables.formats import open_table
 from bitwright.tables.table import Table
 from bitwright.tables.units import shared_unit

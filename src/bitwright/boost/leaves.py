@@ -9,8 +9,8 @@ from bitwright.boost.dataset import Dataset, blocks, exact_sum, fixed_point_unit
 from bitwright.boost.native import Array, kernel
 from bitwright.boost.rows import SHARD_ROWS
 from bitwright.boost.settings import Settings
-from bitwright.cluster import Cluster
-from bitwright.threads import Pool
+from bitwright.support.cluster import Cluster
+from bitwright.support.threads import Pool
 
 Shard = tuple[slice, Array, Array]
 """Its rows, their entries, and the entries' spans as (leaf, begin and end)."""

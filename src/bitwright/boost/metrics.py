@@ -11,8 +11,8 @@ from bitwright.boost.native import Array
 from bitwright.boost.objectives import query_gains
 from bitwright.boost.settings import REGRESSIONS, Settings
 from bitwright.boost.trees import link
-from bitwright.cluster import Cluster
-from bitwright.errors import InputError
+from bitwright.support.cluster import Cluster
+from bitwright.support.errors import InputError
 
 _ERRORS = ("l2", "rmse", "l1", "huber", "quantile")
 METRICS = {

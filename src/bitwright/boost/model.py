@@ -16,9 +16,9 @@ from bitwright.boost.predicting import Forest, add_scores, flatten
 from bitwright.boost.text_format import from_text, read_text, to_text
 from bitwright.boost.threads import count_threads
 from bitwright.boost.trees import Ensemble, Label, link
-from bitwright.errors import InputError
-from bitwright.files import PathLike, atomic_write
-from bitwright.threads import Pool
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, atomic_write
+from bitwright.support.threads import Pool
 
 
 class Model:

@@ -4,7 +4,7 @@ import numpy as np
 
 from bitwright.boost.native import Array
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, Tree
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 
 def monotone_values(tree: Tree, directions: Array) -> Array:

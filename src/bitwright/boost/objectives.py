@@ -14,9 +14,9 @@ from bitwright.boost.grower import shard_rows
 from bitwright.boost.leaves import Quantiles
 from bitwright.boost.native import Array
 from bitwright.boost.settings import REGRESSIONS, Settings
-from bitwright.cluster import Cluster
-from bitwright.errors import InputError
-from bitwright.threads import Pool
+from bitwright.support.cluster import Cluster
+from bitwright.support.errors import InputError
+from bitwright.support.threads import Pool
 
 MAX_RELEVANCE = 30  # the top of LightGBM's default label_gain
 MAX_CLASSES = 10_000  # set by hand: more is surely not a column of classes

@@ -13,8 +13,8 @@ from bitwright.boost.dataset import blocks
 from bitwright.boost.matrices import Columns, Matrix
 from bitwright.boost.native import Array, count_below, helper, kernel, search_tree
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, in_set
+from bitwright.support.threads import Pool
 from bitwright.tensor.kernels.jit import inline
-from bitwright.threads import Pool
 
 # Chosen by hand: rows whose ranks stay in the cache, and the limits beyond which walking is the faster.
 _BLOCK = 512

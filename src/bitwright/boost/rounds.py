@@ -16,8 +16,8 @@ from bitwright.boost.objectives import Gradients
 from bitwright.boost.settings import Settings
 from bitwright.boost.steps import backtrack, largest_step, needs_backtracking
 from bitwright.boost.trees import Ensemble, Tree
-from bitwright.cluster import Cluster
-from bitwright.threads import Pool
+from bitwright.support.cluster import Cluster
+from bitwright.support.threads import Pool
 
 
 class Rounds:

@@ -8,7 +8,7 @@ import numpy as np
 from bitwright.boost.gradients import MAX_BINS, GradientStats
 from bitwright.boost.native import Array
 from bitwright.boost.settings import Settings
-from bitwright.cluster import Cluster
+from bitwright.support.cluster import Cluster
 
 # Chosen by hand: the rows that judge a typical gradient, and the most for which the finest steps cost little.
 _PROBE_ROWS, _FEW_ROWS = 4096, 1 << 15

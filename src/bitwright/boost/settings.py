@@ -12,7 +12,7 @@ import numpy as np
 from bitwright.boost.gradients import BINS, BINS_WORDING
 from bitwright.boost.native import Array
 from bitwright.boost.trees import Schema
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 REGRESSIONS = ("regression", "l1", "huber", "quantile", "poisson", "tweedie")
 OBJECTIVES = (*REGRESSIONS, "binary", "multiclass", "lambdarank")

@@ -17,9 +17,9 @@ from bitwright.boost.gradients import stream_key
 from bitwright.boost.native import Array
 from bitwright.boost.objectives import MAX_CLASSES, check_labels, label_type
 from bitwright.boost.trees import Label, Levels, Schema
-from bitwright.cluster import SOLO, Cluster
-from bitwright.errors import InputError
-from bitwright.events import report
+from bitwright.support.cluster import SOLO, Cluster
+from bitwright.support.errors import InputError
+from bitwright.support.events import report
 from bitwright.tables.dates import are_dates, doubtful_dates, find_order, needs_order
 from bitwright.tables.numbers import is_missing, parse_number
 from bitwright.tables.table import Chunk, Table

@@ -19,7 +19,7 @@ from bitwright.boost.lightgbm_parameters import lightgbm_objective
 from bitwright.boost.native import Array
 from bitwright.boost.settings import objective_name
 from bitwright.boost.trees import CATEGORICAL, MISSING_LEFT, Ensemble, NamedValues, Schema, Tree
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tables.dates import DOTTED_DAY_FIRST, ORDERS
 
 VERSION = 3

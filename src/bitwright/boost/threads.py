@@ -4,8 +4,8 @@ import os
 import socket
 from numbers import Integral
 
-from bitwright.cluster import SOLO, Cluster
-from bitwright.errors import InputError
+from bitwright.support.cluster import SOLO, Cluster
+from bitwright.support.errors import InputError
 
 MAX_THREADS = 1024  # set by hand, only to catch a mistyped number
 

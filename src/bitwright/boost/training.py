@@ -23,9 +23,9 @@ from bitwright.boost.rounds import Rounds
 from bitwright.boost.settings import Settings
 from bitwright.boost.threads import count_threads
 from bitwright.boost.trees import Ensemble, Schema, Tree
-from bitwright.cluster import SOLO, Cluster
-from bitwright.errors import InputError
-from bitwright.threads import Pool
+from bitwright.support.cluster import SOLO, Cluster
+from bitwright.support.errors import InputError
+from bitwright.support.threads import Pool
 
 Watcher = Callable[[int, Sequence[str], Sequence[float]], None]
 """Called with the rounds done, the metrics' names, and each one's value on each validation set in turn."""

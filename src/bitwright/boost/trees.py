@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitwright.boost.native import Array
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.kernels.jit import inline
 
 CATEGORICAL, MISSING_LEFT = 1, 2

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bitwright.records import Array, Batch, Tensors
-from bitwright.scratch import DiskCache
+from bitwright.support.scratch import DiskCache
 
 MAX_HESSIAN_WIDTH = 8192
 """Wider inputs keep only the diagonal of XᵀX, since the whole would take over 256 MiB."""

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from bitwright.calibration.activations import Calibrated, Moments, Origin, Sample, Statistics
-from bitwright.errors import InputError
-from bitwright.files import PathLike, atomic_write
-from bitwright.npz import StoredArray, open_arrays
 from bitwright.records import Array
-from bitwright.scratch import Scratch
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, atomic_write
+from bitwright.support.npz import StoredArray, add_array, open_arrays
+from bitwright.support.scratch import Scratch
 
 VERSION = 2
 _HEADER = "header.json"
@@ -55,8 +55,7 @@ def save(path: PathLike, calibrated: Calibrated, model: str) -> None:
         for kind, cache in entries.items():
             for index, key in enumerate(sorted(cache)):
                 for name, array in zip(_FIELDS[kind], vars(cache[key]).values(), strict=True):
-                    with archive.open(zipfile.ZipInfo(f"{kind}/{index}/{name}.npy"), "w") as member:
-                        np.save(member, array)
+                    add_array(archive, f"{kind}/{index}/{name}", array)
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from bitwright.calibration import ranges
 from bitwright.calibration.sketch import NotFiniteError, Sketch, summarize
 from bitwright.calibration.state import State, from_arrays
-from bitwright.errors import InputError
-from bitwright.files import PathLike, atomic_write
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, atomic_write
 from bitwright.tensor.checks import member, not_finite, real_array
 from bitwright.tensor.params import QuantizationType
 

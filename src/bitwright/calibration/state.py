@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.calibration.sketch import LARGEST_KEY, Sketch
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 VERSION = 1
 _ARRAYS = {

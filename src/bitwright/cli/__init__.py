@@ -15,7 +15,7 @@ from bitwright._version import __version__
 from bitwright.cli import boost, checkpoints, examine, export, quantize
 from bitwright.cli.streams import forgiving
 from bitwright.cli.terminal import complain
-from bitwright.errors import BitwrightError, BitwrightWarning, BudgetError
+from bitwright.support.errors import BitwrightError, BitwrightWarning, BudgetError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None

@@ -15,9 +15,9 @@ from bitwright.cli.data_flags import Encoding
 from bitwright.cli.flags import with_flags
 from bitwright.cli.streams import stdout_is_lost
 from bitwright.cli.terminal import console, progress_bars
-from bitwright.errors import InputError
-from bitwright.events import listening, report
 from bitwright.report.escape import printable
+from bitwright.support.errors import InputError
+from bitwright.support.events import listening, report
 
 if TYPE_CHECKING:
     from bitwright.boost.jobs import TrainingJob, TrainingSummary
@@ -131,7 +131,7 @@ def train(
     given = dict(locals())  # the parameters bear the names of the job's fields
     from bitwright.boost.jobs import TrainingJob, train_table
     from bitwright.boost.settings import Settings
-    from bitwright.cluster import world
+    from bitwright.support.cluster import world
 
     cluster = world()
     with (
@@ -162,7 +162,7 @@ def predict(
 ) -> None:
     """Write one row of predictions for each row of a table."""
     from bitwright.boost.jobs import PredictionJob, as_csv, predict_table, save_predictions
-    from bitwright.cluster import world
+    from bitwright.support.cluster import world
 
     with world().guard():
         if not world().is_root:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from bitwright.cli.flags import option
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 _SIZE, _COLOUR = (int, "224 or 48x320"), (float, "0.5 or 0.485,0.456,0.406")
 _LISTS: dict[str, tuple[type, str]] = {"resize": _SIZE, "crop": _SIZE, "mean": _COLOUR, "std": _COLOUR}

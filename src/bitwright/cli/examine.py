@@ -8,7 +8,7 @@ from bitwright.cli import flags
 from bitwright.cli.data_flags import data_flags
 from bitwright.cli.flags import judging_flags, option, with_flags
 from bitwright.cli.terminal import running, show
-from bitwright.errors import BudgetError
+from bitwright.support.errors import BudgetError
 
 
 @with_flags(judging_flags, data_flags)

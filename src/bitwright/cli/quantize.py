@@ -10,10 +10,10 @@ from bitwright.cli.course import ANALYZE, QUANTIZE, REPLAY
 from bitwright.cli.data_flags import data_flags
 from bitwright.cli.flags import judging_flags, option, search_flags, with_flags
 from bitwright.cli.terminal import running, show
-from bitwright.errors import BudgetError
+from bitwright.support.errors import BudgetError
 
 if TYPE_CHECKING:
-    from bitwright.models.sources import Source
+    from bitwright.sources.resolve import Source
 
 
 @with_flags(judging_flags, search_flags, data_flags)
@@ -41,9 +41,9 @@ def quantize(
 
     Exits with 0 if the budget held on held-out data, 1 if no quantized plan keeps it, and 2 on bad input.
     """
+    from bitwright.bundles.replacing import check_place
     from bitwright.jobs.options import request_of
     from bitwright.jobs.quantize import run
-    from bitwright.models.replacing import check_place
 
     chosen: list[Path] = []
 
@@ -85,9 +85,9 @@ def analyze(
     **options: Any,
 ) -> None:
     """Measure each layer's sensitivity, without writing a model."""
-    from bitwright.cluster import world
     from bitwright.jobs.quantize import analyze
     from bitwright.report.summary import summarize_analysis
+    from bitwright.support.cluster import world
 
     options |= {"config": preset, "calibration": calibration}
     with running(ANALYZE) as progress:
@@ -110,9 +110,9 @@ def calibrate(
     **options: Any,
 ) -> None:
     """Save a model's statistics, for `quantize --calibration`."""
-    from bitwright.cluster import world
     from bitwright.jobs.calibrate import calibrate
     from bitwright.report.summary import labelled
+    from bitwright.support.cluster import world
 
     with running() as progress:
         found = calibrate(

@@ -10,8 +10,8 @@ from contextlib import contextmanager, redirect_stdout
 from rich.console import Console
 
 from bitwright.cli.course import Course, Shares
-from bitwright.events import Progress
 from bitwright.report.escape import printable
+from bitwright.support.events import Progress
 
 
 def console(stderr: bool = False) -> Console:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bitwright.errors import InputError
-from bitwright.records import Array, Reading
-from bitwright.tables.numbers import is_missing, readings
+from bitwright.records import Array, DataOptions
+from bitwright.support.errors import InputError
+from bitwright.tables.numbers import is_missing, metric_names
 from bitwright.tables.table import Table
 
 _USUAL_NAMES = ("label", "labels", "target", "class", "y", "score")
@@ -33,7 +33,7 @@ def encode_labels(cells: Sequence[str], class_names: Sequence[str]) -> Array:
     filled = {cell for cell in cells if cell in known or not is_missing(cell)}
     if filled <= set(known):
         return np.array([known.get(cell, -1) for cell in cells], np.int64)
-    values = {cell: next(iter(readings(cell).values()), None) for cell in filled}
+    values = {cell: next(iter(metric_names(cell).values()), None) for cell in filled}
     if None in values.values():
         return np.array([_key(cell)[:200] for cell in cells])
     numbers = np.array([values.get(cell, np.nan) for cell in cells], np.float64)
@@ -44,12 +44,14 @@ def encode_labels(cells: Sequence[str], class_names: Sequence[str]) -> Array:
     return numbers
 
 
-def label_column(table: Table, reading: Reading, taken: Sequence[int] = ()) -> int | None:
+def label_column(table: Table, data_options: DataOptions, taken: Sequence[int] = ()) -> int | None:
     """The column that the user named, or the first with a usual name."""
-    if reading.label_column is None:
-        found = (table.find(name) for name in (_REFERENCES if reading.generation_config else _USUAL_NAMES))
+    if data_options.label_column is None:
+        found = (
+            table.find(name) for name in (_REFERENCES if data_options.generation_config else _USUAL_NAMES)
+        )
         return next((column for column in found if column is not None and column not in taken), None)
-    column = table.column(reading.label_column)
+    column = table.column(data_options.label_column)
     if column in taken:
-        raise InputError(f"The column {reading.label_column!r} cannot be both an input and the label.")
+        raise InputError(f"The column {data_options.label_column!r} cannot be both an input and the label.")
     return column

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from bitwright.errors import BitwrightError, InputError
+from bitwright.support.errors import BitwrightError, InputError
 
 INSTALL = "pip install 'bitwright[torch]'"
 _CHATTY = ("torch", "onnxscript", "onnx_ir", "transformers", "timm", "sentence_transformers")

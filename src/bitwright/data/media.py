@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tables.formats import SUFFIXES as TABLES
 
 T = TypeVar("T")

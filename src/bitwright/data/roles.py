@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
 from bitwright.records import Array, Signature, Tensors, TensorSpec
+from bitwright.support.errors import InputError
 
 PAIR_SCORE = "pair_score"  # the output that a language model gains when it is a reranker
 _CACHE = re.compile(r"(past_key_values?|past_(key|value)s?|past|present\w*?)[._]\d+")

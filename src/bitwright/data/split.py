@@ -14,10 +14,10 @@ from bitwright.data.samples import Keys, SampleSet, Unit, scramble
 from bitwright.data.seen import Seen, keys_of
 from bitwright.data.sides import Content, Flags, Numbers, capped, divide, repeats
 from bitwright.data.sources import data_name, open_samples
-from bitwright.errors import InputError
-from bitwright.events import warn
-from bitwright.records import Batch, Reading, Signature, StatePairs
-from bitwright.scratch import open_scratch
+from bitwright.records import Batch, DataOptions, Signature, StatePairs
+from bitwright.support.errors import InputError
+from bitwright.support.events import warn
+from bitwright.support.scratch import open_scratch
 
 _LEAST_SAMPLES, _FEW_SAMPLES = 4, 32  # a quarter of 4 can be held out; by hand, a quarter of 32 says little
 _PART_BYTES = 1 << 30  # by hand: bounds the scratch disk
@@ -33,7 +33,7 @@ class Split:
     skipped: int
     fingerprint: str  # a digest of the data, whatever the seed
     notes: tuple[str, ...]
-    reading: Reading  # with the state resolved: what the metric should be chosen by
+    data_options: DataOptions  # with the state resolved: what the metric should be chosen by
     keys: Callable[[Sequence[Batch]], tuple[int, ...] | None]  # by which these samples are known again
     seen: frozenset[int]  # the ids of those that saved calibrations saw, which lead the calibration part
     ending_with: Callable[[Collection[int]], Sequence[Batch]]  # that part again, with these ids last
@@ -43,7 +43,7 @@ class Split:
 
     @property
     def state(self) -> StatePairs:
-        return self.reading.state_pairs
+        return self.data_options.state_pairs
 
     def calibrating_on(self, change: Callable[[Batch], Batch]) -> "Split":
         """With each calibration batch changed as it is loaded."""
@@ -96,9 +96,9 @@ class _LazyBatches(Sequence[Batch]):
         return replace(self, groups=chosen) if isinstance(index, slice) else self.load(chosen)
 
 
-def _batch_size(unit: Unit, signature: Signature, reading: Reading) -> int:
-    if reading.samples_per_run:
-        return reading.samples_per_run
+def _batch_size(unit: Unit, signature: Signature, data_options: DataOptions) -> int:
+    if data_options.samples_per_run:
+        return data_options.samples_per_run
     if all(fixed(spec, 0) == 1 for spec in signature.outputs):
         return 1  # the model was traced with one sample, whatever its inputs claim
     values = sum(array.size for array in unit.inputs.values())
@@ -217,7 +217,7 @@ def _flaws(
 def open_data(
     source: Any,
     signature: Signature,
-    reading: Reading,
+    data_options: DataOptions,
     seed: int,
     saved: Sequence[Observed] = (),
     /,
@@ -233,7 +233,7 @@ def open_data(
     name, enough = data_name(source), max(4 * max_held_out, math.ceil(max_calibration / 0.75))
     with open_scratch() as scratch:
         with open_scratch() as copies:
-            samples = open_samples(source, signature, reading, enough, copies)
+            samples = open_samples(source, signature, data_options, enough, copies)
             usable, given = _usable(name, samples), _content(samples)
             content = given.untangled()
             seen = Seen(saved, samples, content, signature)
@@ -245,7 +245,7 @@ def open_data(
                 )
             wanted, units, buckets = sorted(parts[0] + parts[1]), scratch.cache(), {}
             for number, unit in samples.fetch(wanted):
-                size = samples.fixed_batch or _batch_size(unit, signature, reading)
+                size = samples.fixed_batch or _batch_size(unit, signature, data_options)
                 units[number], buckets[number] = unit, (unit.bucket, 1 if unit.bucket is None else size)
         groups, notes = [_grouped(part, buckets, samples.fixed_batch) for part in parts], list(samples.notes)
         if not all(groups):
@@ -287,7 +287,7 @@ def open_data(
         for note in notes:
             warn(note)
         calibration, held_out = (_LazyBatches(part, load) for part in groups)
-        resolved = replace(reading, state=samples.state).filled(length_limit=samples.length_limit)
+        resolved = replace(data_options, state=samples.state).filled(length_limit=samples.length_limit)
         known = frozenset(np.flatnonzero(np.repeat(seen.known, samples.sizes)).tolist())
         yield Split(
             calibration,

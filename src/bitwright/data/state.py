@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 
 from bitwright.data.roles import fits, fixed, is_derived, quoted
-from bitwright.errors import InputError
 from bitwright.records import Signature, StatePairs, TensorSpec
+from bitwright.support.errors import InputError
 
 _AFFIX = r"(?:input|output|in|out|new|next|prev|old|init|initial|final|updated)"
 

@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bitwright.errors import InputError
 from bitwright.graph import protos
-from bitwright.graph.load import tensor_bytes
-from bitwright.scratch import Scratch
+from bitwright.graph.tensors import tensor_bytes
+from bitwright.support.errors import InputError
+from bitwright.support.scratch import Scratch
 
 FLAG = "use_cache_branch"
 FIRST, CACHED = "f/", "c/"

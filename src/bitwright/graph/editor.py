@@ -11,7 +11,7 @@ from onnx_ir.passes import common as passes
 
 from bitwright.graph.tensors import INLINE_BYTES, read_tensor, store_tensor
 from bitwright.records import Array
-from bitwright.scratch import Scratch
+from bitwright.support.scratch import Scratch
 
 T = TypeVar("T")
 Value = ir.Value

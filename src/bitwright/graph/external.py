@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from bitwright.errors import InputError
 from bitwright.graph import protos
+from bitwright.support.errors import InputError
 
 
 def locations(model: onnx.ModelProto, path: Path) -> list[str]:

@@ -8,11 +8,11 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from bitwright.errors import InputError
 from bitwright.graph import branches, protos
 from bitwright.graph.load import Loaded, load, signature_of
 from bitwright.records.generation import CROSS_ATTENTIONS, DECODER, ENCODER, MASK, STATES, TOKENS
-from bitwright.scratch import Scratch
+from bitwright.support.errors import InputError
+from bitwright.support.scratch import Scratch
 
 PREFIXES = {ENCODER: "e/", DECODER: "d/"}
 """Keep the two graphs' names apart."""

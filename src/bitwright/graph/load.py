@@ -1,7 +1,6 @@
 """Reads a user's model, checks it, and moves its weights into the store."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +10,16 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from bitwright.errors import InputError
 from bitwright.graph import protos
-from bitwright.graph.defaults import optional_inputs
-from bitwright.graph.endings import Types, last_operators, take_map_types
+from bitwright.graph.analysis.endings import Types, last_operators, take_map_types
+from bitwright.graph.analysis.missing import tested_for_infinity, tested_for_nan
+from bitwright.graph.analysis.outcomes import rounded_measures, selections, skip_connections
 from bitwright.graph.external import data_files
-from bitwright.graph.missing import tested_for_infinity, tested_for_nan
-from bitwright.graph.outcomes import rounded_measures, selections, skip_connections
-from bitwright.graph.tensors import INLINE_BYTES
+from bitwright.graph.passes.defaults import optional_inputs
+from bitwright.graph.tensors import INLINE_BYTES, tensor_bytes
 from bitwright.records import Signature, TensorSpec
-from bitwright.scratch import TENSOR_FILE, Scratch
+from bitwright.support.errors import InputError
+from bitwright.support.scratch import TENSOR_FILE, Scratch
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_TENSOR_BYTES = 16 << 30
@@ -110,12 +109,6 @@ def _check_structure(model: onnx.ModelProto, path: Path) -> None:
 
     if count(list(model.graph.node), 0) > MAX_NODES:
         raise InputError(f"{path} is over the limit of {MAX_NODES:,} nodes.")
-
-
-def tensor_bytes(tensor: onnx.TensorProto) -> int:
-    if tensor.data_type == onnx.TensorProto.STRING:
-        return sum(map(len, tensor.string_data))
-    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
 
 
 def _move(tensor: onnx.TensorProto, path: Path, files: dict[str, Path], scratch: Scratch) -> bytes:

@@ -15,7 +15,7 @@ from bitwright.graph.load import Loaded
 from bitwright.graph.prepare import Part, Prepared
 from bitwright.records import Layer
 from bitwright.records.generation import DECODER, ENCODER
-from bitwright.scratch import Scratch
+from bitwright.support.scratch import Scratch
 
 
 def _flat(loaded: Loaded, scratch: Scratch) -> Prepared:
@@ -32,7 +32,9 @@ def _as_seen(layers: Sequence[Layer], proto: onnx.ModelProto) -> tuple[Layer, ..
         sites = tuple(site for site in layer.sites if site.output in made)
         if layer.sites and not sites:
             return replace(layer, kind="constant", sites=(), lookups=(), window=None, conditional=True)
-        return replace(layer, sites=sites, twins=tuple(site for site in layer.sites if site not in sites))
+        return replace(
+            layer, sites=sites, cached_sites=tuple(site for site in layer.sites if site not in sites)
+        )
 
     return tuple(map(seen, layers))
 

@@ -9,22 +9,23 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from bitwright.errors import InputError
-from bitwright.graph import fold, protos
-from bitwright.graph.defaults import optional_inputs, read_defaults_once, unlist_weights
+from bitwright.graph import protos
+from bitwright.graph.analysis.layers import find_layers
+from bitwright.graph.analysis.names import as_authored, modules_of
+from bitwright.graph.analysis.products import find_products
 from bitwright.graph.editor import Editor
-from bitwright.graph.einsum import einsums_to_matmuls
-from bitwright.graph.exact import shrink_exactly
-from bitwright.graph.layers import find_layers
-from bitwright.graph.load import Loaded, tensor_bytes
-from bitwright.graph.names import as_authored, modules_of
-from bitwright.graph.noise import draws_random_numbers, freeze
-from bitwright.graph.products import find_products
-from bitwright.graph.rows import prune_rows
-from bitwright.graph.tensors import read_tensor
-from bitwright.graph.widen import is_half, widen
+from bitwright.graph.load import Loaded
+from bitwright.graph.passes import fold
+from bitwright.graph.passes.defaults import optional_inputs, read_defaults_once, unlist_weights
+from bitwright.graph.passes.einsum import einsums_to_matmuls
+from bitwright.graph.passes.exact import shrink_exactly
+from bitwright.graph.passes.noise import draws_random_numbers, freeze
+from bitwright.graph.passes.rows import prune_rows
+from bitwright.graph.passes.widen import is_half, widen
+from bitwright.graph.tensors import read_tensor, tensor_bytes
 from bitwright.records import Array, Layer
-from bitwright.scratch import Scratch
+from bitwright.support.errors import InputError
+from bitwright.support.scratch import Scratch
 
 NEEDED_OPSET = 13  # the first with a scale for each channel
 _QUANTIZED = (

@@ -10,12 +10,12 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import EncodeError
 
-from bitwright.errors import InputError
-from bitwright.files import atomic_paths
 from bitwright.graph import protos
 from bitwright.graph.load import MAX_FILE_BYTES
 from bitwright.graph.tensors import INLINE_BYTES
-from bitwright.scratch import PAGE, Scratch
+from bitwright.support.errors import InputError
+from bitwright.support.files import atomic_paths
+from bitwright.support.scratch import PAGE, Scratch
 
 
 def embed_weights(model: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:

@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from bitwright.records import Array
-from bitwright.scratch import TENSOR_FILE, Scratch
+from bitwright.support.scratch import TENSOR_FILE, Scratch
 
 INLINE_BYTES = 16 << 10  # four pages: under it, padding to a page would waste much of the file
 
@@ -25,3 +26,9 @@ def read_tensor(tensor: ir.TensorProtocol, scratch: Scratch) -> Array:
         return np.asarray(tensor.numpy())
     path, shape = scratch.folder / TENSOR_FILE, tensor.shape.numpy()
     return np.fromfile(path, tensor.dtype.numpy(), math.prod(shape), offset=tensor.offset or 0).reshape(shape)
+
+
+def tensor_bytes(tensor: onnx.TensorProto) -> int:
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
+    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)

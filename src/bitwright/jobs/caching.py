@@ -8,13 +8,13 @@ import numpy as np
 import onnxruntime
 import scipy
 
-from bitwright.cache import Cache, digest
+from bitwright.backends.processor import processor
 from bitwright.data.split import Split
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.options import Request
-from bitwright.metrics import Panel
-from bitwright.runtime.processor import processor
-from bitwright.threads import CORES
+from bitwright.metrics import MetricSet
+from bitwright.support.cache import Cache, digest
+from bitwright.support.threads import CORES
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def caches(prepared: Prepared, split: Split, metric: Panel, request: Request) -> Caches:
+def caches(prepared: Prepared, split: Split, metric: MetricSet, request: Request) -> Caches:
     cache, settings = Cache.at(request.cache, prepared.scratch), request.settings
     if cache.folder is None:
         return Caches(cache, cache, cache)
@@ -43,7 +43,7 @@ def caches(prepared: Prepared, split: Split, metric: Panel, request: Request) ->
     )
     data = [[digest(batch) for batch in part] for part in (split.calibration, split.held_out)], split.state
     saved = [_file_digest(Path(path)) for path in request.calibrations]
-    writing = repr(split.reading.generation_config), split.reading.language
+    writing = repr(split.data_options.generation_config), split.data_options.language
     statistics = cache.given(
         machine,
         model,
@@ -54,12 +54,18 @@ def caches(prepared: Prepared, split: Split, metric: Panel, request: Request) ->
         settings.seed,
         settings.effort,
         settings.stress,
-        (split.reading.max_length, split.reading.length_limit, repr(split.reading.model_config)),
-        bool(metric.readings),
+        (
+            split.data_options.max_length,
+            split.data_options.length_limit,
+            repr(split.data_options.model_config),
+        ),
+        bool(metric.metric_names),
     )
     weights = statistics.given(request.target)
-    if not metric.readings:  # there is no telling what the user's function depends on
+    if not metric.metric_names:  # there is no telling what the user's function depends on
         return Caches(statistics, weights, Cache(prepared.scratch))
-    judges = [(judge.metric.name, judge.metric.subjects) for judge in metric.judges]
-    budgets = [judge.budget for judge in metric.judges if judges[1:]]  # which weigh one against another
-    return Caches(statistics, weights, weights.given(judges, budgets, repr(split.reading)))
+    criteria = [(criterion.metric.name, criterion.metric.subjects) for criterion in metric.criteria]
+    budgets = [
+        criterion.budget for criterion in metric.criteria if criteria[1:]
+    ]  # which weigh one against another
+    return Caches(statistics, weights, weights.given(criteria, budgets, repr(split.data_options)))

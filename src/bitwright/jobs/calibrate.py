@@ -5,17 +5,17 @@ from typing import Any
 
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated
-from bitwright.cluster import world
-from bitwright.errors import InputError
-from bitwright.events import Progress
-from bitwright.files import PathLike, check_writable
 from bitwright.graph.load import Loaded
 from bitwright.jobs.inputs import load_model, open_inputs, workspace
 from bitwright.jobs.options import Paths, request_of
 from bitwright.jobs.protected import each_file, input_files
 from bitwright.jobs.surveying import survey
-from bitwright.models.sources import Source, resolve_model
+from bitwright.sources.resolve import Source, resolve_model
 from bitwright.stages import calibrate as stage
+from bitwright.support.cluster import world
+from bitwright.support.errors import InputError
+from bitwright.support.events import Progress
+from bitwright.support.files import PathLike, check_writable
 
 
 def calibrate(
@@ -46,7 +46,7 @@ def calibrate(
         return {"samples": made.samples, "tensors": len(made.statistics.tensors)}
 
     if data is None:
-        with workspace(progress) as scratch, resolve_model(model, None, request.reading) as source:
+        with workspace(progress) as scratch, resolve_model(model, None, request.data_options) as source:
             preflight(source, loaded := load_model(model, source, scratch))
             return save(archive.load(files, loaded.fingerprint, scratch), loaded)
     alone = replace(request, calibrations=())  # the files are merged in, and do not steer the split

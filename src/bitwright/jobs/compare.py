@@ -5,17 +5,17 @@ from typing import Any
 import onnxruntime as ort
 
 from bitwright.data.split import open_data
-from bitwright.errors import InputError
-from bitwright.events import Progress
 from bitwright.graph.load import load
 from bitwright.jobs.inputs import workspace
 from bitwright.jobs.options import request_of
 from bitwright.jobs.result import Result
 from bitwright.metrics import MetricChoice
-from bitwright.models.sources import resolve_model
 from bitwright.report import contents
+from bitwright.sources.resolve import resolve_model
 from bitwright.stages.compare import pair
 from bitwright.stages.prepare import try_out
+from bitwright.support.errors import InputError
+from bitwright.support.events import Progress
 
 _MOST_SAMPLES = {"max_calibration": 1536, "max_held_out": 512}
 _SEARCH_ONLY = (
@@ -59,15 +59,15 @@ def compare(
     a, b = (each.model if isinstance(each, Result) else each for each in (a, b))
     with (
         workspace(progress) as scratch,
-        resolve_model(a, data, request.reading) as first,
-        resolve_model(b, first.data, first.reading) as second,
+        resolve_model(a, data, request.data_options) as first,
+        resolve_model(b, first.data, first.data_options) as second,
     ):
         models, settings = (
             pair.pair([load(source.alone("compare"), scratch) for source in (first, second)], scratch),
             request.settings,
         )
         with open_data(
-            second.data, models[0].common, second.reading, settings.seed, **_MOST_SAMPLES
+            second.data, models[0].common, second.data_options, settings.seed, **_MOST_SAMPLES
         ) as split:
             for source in (first, second):
                 if source.export_check:

@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from bitwright.bundles.hub_folder import check_folder, write_float_folder
+from bitwright.bundles.replacing import check_place
 from bitwright.data.split import open_data
-from bitwright.errors import BitwrightWarning
-from bitwright.events import Progress
-from bitwright.files import PathLike, atomic_paths, check_apart, check_writable
-from bitwright.graph.endings import with_map_types
+from bitwright.graph.analysis.endings import with_map_types
 from bitwright.graph.external import locations
 from bitwright.graph.load import Loaded, load, parse
 from bitwright.graph.save import data_file, embed_weights, save
@@ -18,12 +17,13 @@ from bitwright.jobs.inputs import load_model, workspace
 from bitwright.jobs.options import request_of
 from bitwright.jobs.protected import each_file, input_files
 from bitwright.jobs.result import wants_folder
-from bitwright.models.output_folder import check_folder, write_float_folder
-from bitwright.models.replacing import check_place
-from bitwright.models.sources import Source, resolve_model
-from bitwright.records import Reading
+from bitwright.records import DataOptions
 from bitwright.records.generation import ENCODER
-from bitwright.scratch import open_scratch
+from bitwright.sources.resolve import Source, resolve_model
+from bitwright.support.errors import BitwrightWarning
+from bitwright.support.events import Progress
+from bitwright.support.files import PathLike, atomic_paths, check_apart, check_writable
+from bitwright.support.scratch import open_scratch
 
 
 def export(
@@ -52,11 +52,11 @@ def export(
         InputError: The model cannot be exported, or the export computes something else.
         OutputError: The result cannot be written.
     """
-    Reading.of(**options)  # a search's options have no place here
+    DataOptions.of(**options)  # a search's options have no place here
     request = request_of(options)
     if out is not None:
         check_place(out)
-    with workspace(progress) as scratch, resolve_model(model, data, request.reading) as source:
+    with workspace(progress) as scratch, resolve_model(model, data, request.data_options) as source:
         target = Path(out) if out is not None else _usual_name(source)
         loaded = load_model(model, source, scratch)
         _check_target(source, target, input_files(data, request, loaded), loaded.nbytes)
@@ -75,7 +75,7 @@ def _check_on_data(source: Source, loaded: Loaded, seed: int) -> None:
     with ExitStack() as stack:
         # The reader warns of how well the data can show a drop, and none is measured here.
         with warnings.catch_warnings(action="ignore", category=BitwrightWarning):
-            split = stack.enter_context(open_data(source.data, signature, source.reading, seed))
+            split = stack.enter_context(open_data(source.data, signature, source.data_options, seed))
         source.export_check.on_samples(split.calibration)
 
 

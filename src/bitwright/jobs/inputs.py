@@ -9,24 +9,24 @@ import scipy.linalg  # noqa: F401 (loaded now, so that the limit on threads reac
 from threadpoolctl import threadpool_limits
 
 from bitwright.calibration.archive import observed
-from bitwright.cluster import world
-from bitwright.data.decoding import is_cached_step
+from bitwright.data.batches import is_cached_step
 from bitwright.data.split import Split, open_data
-from bitwright.errors import InputError
-from bitwright.events import Progress, listening, step, warn
-from bitwright.files import check_can_be_folder
 from bitwright.graph.joining import load_pair
 from bitwright.graph.load import Loaded, load
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.options import Request
 from bitwright.jobs.protected import beside_model
 from bitwright.jobs.protected import input_files as input_files
-from bitwright.models.sources import Source, resolve_model
 from bitwright.recipes.plan import recipes_for
 from bitwright.records.generation import ENCODER, STATES
-from bitwright.scratch import Scratch, open_scratch
+from bitwright.sources.resolve import Source, resolve_model
 from bitwright.stages.prepare import prepare
-from bitwright.threads import CORES, WORKERS
+from bitwright.support.cluster import world
+from bitwright.support.errors import InputError
+from bitwright.support.events import Progress, listening, step, warn
+from bitwright.support.files import check_can_be_folder
+from bitwright.support.scratch import Scratch, open_scratch
+from bitwright.support.threads import CORES, WORKERS
 
 Preflight = Callable[[Source, Loaded], None]
 """Checks, before the long work, that the result can be written."""
@@ -50,7 +50,7 @@ def load_model(model: Any, source: Source, scratch: Scratch) -> Loaded:
 def _check_use(source: Source, loaded: Loaded) -> None:
     if loaded.graphs:
         return
-    if source.reading.language:
+    if source.data_options.language:
         raise InputError("--language is for a model that writes text, named by its folder. Leave it out.")
     inputs = [spec.name for spec in loaded.signature.inputs]
     if source.onnx.stem == ENCODER or any(name == STATES or ".encoder." in name for name in inputs):
@@ -71,7 +71,7 @@ def open_inputs(
     with (
         world().guard(),
         workspace(progress if world().is_root else None) as scratch,
-        resolve_model(model, data, request.reading) as source,
+        resolve_model(model, data, request.data_options) as source,
     ):
         with step("prepare"):
             loaded = load_model(model, source, scratch)
@@ -86,7 +86,7 @@ def open_inputs(
         names = [spec.name for spec in signature.inputs]
         saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
         _check_use(source, loaded)
-        with open_data(source.data, signature, source.reading, settings.seed, saved) as split:
+        with open_data(source.data, signature, source.data_options, settings.seed, saved) as split:
             if source.export_check:
                 with step("Checking the export"):
                     source.export_check.on_samples(split.calibration)

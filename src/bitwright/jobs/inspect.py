@@ -8,21 +8,22 @@ from typing import Any
 import onnxruntime as ort
 from onnx_ir.serde import SerdeError
 
-from bitwright.errors import InputError
-from bitwright.events import Progress
+from bitwright.backends.onnx_runtime.kernels import Kernels
+from bitwright.backends.onnx_runtime.session import RunError
+from bitwright.backends.processor import processor
 from bitwright.graph import protos
-from bitwright.graph.load import Loaded, load, tensor_bytes
+from bitwright.graph.analysis.weighted import Weighted, find_weighted, join_tables, type_name
+from bitwright.graph.load import Loaded, load
 from bitwright.graph.parts import prepare
 from bitwright.graph.prepare import MARK, is_quantized
-from bitwright.graph.weighted import Weighted, find_weighted, join_tables, type_name
+from bitwright.graph.tensors import tensor_bytes
 from bitwright.jobs.inputs import workspace
-from bitwright.models.sources import resolve_model
-from bitwright.records import Reading, TensorSpec
+from bitwright.records import DataOptions, TensorSpec
 from bitwright.report.contents import Data, heading, jsonable, versions
-from bitwright.runtime.kernels import Kernels
-from bitwright.runtime.processor import processor
-from bitwright.runtime.session import RunError
-from bitwright.scratch import Scratch
+from bitwright.sources.resolve import resolve_model
+from bitwright.support.errors import InputError
+from bitwright.support.events import Progress
+from bitwright.support.scratch import Scratch
 
 
 def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
 
     `model` is an ONNX file or ModelProto, a model folder or a hub id, float or quantized by any tool.
     """
-    with workspace(progress) as scratch, resolve_model(model, None, Reading()) as source:
+    with workspace(progress) as scratch, resolve_model(model, None, DataOptions()) as source:
         loaded = load(source.alone("inspect"), scratch)
         proto, notes = loaded.proto, []
         try:

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from bitwright.backends.cost_model import processor_class
 from bitwright.calibration.archive import origins
-from bitwright.errors import InputError
-from bitwright.files import PathLike
-from bitwright.metrics import Goal, MetricChoice, Panel
+from bitwright.metrics import Goal, MetricChoice, MetricSet
 from bitwright.metrics.choice import is_built_in
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.targets import Target, target_of
-from bitwright.records import AnalysisConfig, Reading, Settings, check_number, parse_runtime, parse_size
-from bitwright.runtime.speeds import processor_class
+from bitwright.records import AnalysisConfig, DataOptions, Settings, check_number, parse_runtime, parse_size
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike
 
 Paths = PathLike | Iterable[PathLike] | None
 _FUNCTION = "function "  # a plan only names the user's function, since a file that is read must not run code
@@ -24,7 +24,7 @@ PRESETS = {"conservative": AnalysisConfig.conservative, "aggressive": AnalysisCo
 @dataclass(frozen=True, eq=False)
 class Request:
     settings: Settings
-    reading: Reading
+    data_options: DataOptions
     target: Target
     metric: Goal
     config: AnalysisConfig | None
@@ -34,20 +34,22 @@ class Request:
     plan_file: PathLike | None = None
     cache: PathLike | None = None
 
-    def config_for(self, metric: Panel) -> AnalysisConfig:
+    def config_for(self, metric: MetricSet) -> AnalysisConfig:
         budget = metric.budget if math.isfinite(metric.budget) else metric.default_budget
         return replace(self.config or AnalysisConfig(), max_accuracy_drop_percent=budget)
 
-    def judged(self, metric: Panel) -> dict[str, Any]:
+    def judged(self, metric: MetricSet) -> dict[str, Any]:
         """What a plan keeps, so that a replay is judged alike. Open readings each have their own default."""
-        budget = self.metric.budget if len(metric.readings) > 1 else metric.budget
+        budget = self.metric.budget if len(metric.metric_names) > 1 else metric.budget
         return {
-            "metric": ",".join(metric.readings) or f"{_FUNCTION}{metric.name}",
+            "metric": ",".join(metric.metric_names) or f"{_FUNCTION}{metric.name}",
             "max_drop": None if budget == math.inf else budget,
             "max_error": self.metric.max_error,
             "max_size": self.settings.max_size,
             "strict": self.settings.strict or None,
-        } | {name: getattr(self.reading, name) for name in ("pooling", "blank", "box_format", "language")}
+        } | {
+            name: getattr(self.data_options, name) for name in ("pooling", "blank", "box_format", "language")
+        }
 
 
 def request_of(
@@ -71,7 +73,7 @@ def request_of(
     given |= {name: value for name, value in options.items() if value is not None and name != "evaluate"}
     max_error, caches = given.pop("max_error", None), _paths(given.pop("cache", None))
     names = [field.name for field in fields(Settings) if field.name != "configured"]
-    if unknown := set(given).difference(names, (field.name for field in fields(Reading))):
+    if unknown := set(given).difference(names, (field.name for field in fields(DataOptions))):
         raise InputError(f"There is no option {min(unknown)!r}. See the API page for those that exist.")
     chosen: dict[str, Any] = {name: given.pop(name) for name in names if name in given}
     for name, parse in (("max_size", parse_size), ("max_memory", parse_size), ("runtime", parse_runtime)):
@@ -85,7 +87,7 @@ def request_of(
     # A size alone is a request for the most accurate model that fits.
     budget = config.max_accuracy_drop_percent if config else math.inf if settings.max_size else None
     goal = replace(goal, budget=budget, max_error=max_error)
-    return Request(settings, Reading(**given), target, goal, config, plan, files, plan_file, *caches[:1])
+    return Request(settings, DataOptions(**given), target, goal, config, plan, files, plan_file, *caches[:1])
 
 
 def _as_planned(goal: Goal, metric: Any, budget: Any) -> tuple[Goal, Any]:

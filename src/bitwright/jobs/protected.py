@@ -7,15 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bitwright.cache import entry_path
 from bitwright.data.sources import sample_files
-from bitwright.errors import InputError
-from bitwright.files import PathLike
 from bitwright.graph.load import Loaded
 from bitwright.jobs.options import Request
-from bitwright.models.folder import companions
-from bitwright.models.sentence_modules import module_files
-from bitwright.models.sources import Source
+from bitwright.sources.folder import companions
+from bitwright.sources.resolve import Source
+from bitwright.sources.sentence_modules import module_files
+from bitwright.support.cache import entry_path
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike
 
 # More than is copied into a result, since a file of such a name is likely the model's, whoever reads it.
 _LIKELY_THE_MODELS = re.compile(
@@ -35,7 +35,7 @@ def _model_files(folder: Path) -> list[Path]:
 def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
     """What was read with the graph, or to make it."""
     named = getattr(model, "name_or_path", None) or model
-    given = [Path(x) for x in (named, source.reading.tokenizer) if isinstance(x, str | os.PathLike)]
+    given = [Path(x) for x in (named, source.data_options.tokenizer) if isinstance(x, str | os.PathLike)]
     homes = [path if os.path.isdir(path) else path.parent for path in given if os.path.exists(path)]  # noqa: PTH110, PTH112 - a hub id may be too long for a path
     homes += [home.absolute().parent for home in homes if home.absolute().name == "onnx"]
     files = (file for home in {*homes, source.folder} if home for file in _model_files(home))

@@ -8,14 +8,9 @@ from typing import Any, cast
 
 import onnx
 
-from bitwright.cache import Cache
 from bitwright.calibration.activations import Calibrated
-from bitwright.cluster import world
 from bitwright.data.split import Split
 from bitwright.data.stress.batches import takes_one_sample
-from bitwright.errors import BudgetError
-from bitwright.events import Progress, warn, warned
-from bitwright.files import PathLike, check_apart, check_writable, make_folder
 from bitwright.graph.load import Loaded
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.inputs import input_files, open_inputs
@@ -26,7 +21,6 @@ from bitwright.jobs.surveying import survey
 from bitwright.metrics import MetricChoice
 from bitwright.metrics.checks import SAMPLES
 from bitwright.metrics.task import Task
-from bitwright.models.sources import Source
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Candidate, Explanation, NonePassedError
 from bitwright.recipes.encoder import Encoder
@@ -34,12 +28,18 @@ from bitwright.recipes.plan import Plan, plan_of, recipes_for
 from bitwright.records import LEAST_FOR_BOUND, AnalysisConfig
 from bitwright.records.generation import ENCODER
 from bitwright.report import contents
+from bitwright.sources.resolve import Source
 from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, spare
-from bitwright.stages.choose.candidates import choose
-from bitwright.stages.choose.estimates import estimate
-from bitwright.stages.choose.explain import explain
 from bitwright.stages.measure.costs import measure
+from bitwright.stages.search.candidates import choose
+from bitwright.stages.search.estimates import estimate
+from bitwright.stages.search.explain import explain
 from bitwright.stages.verify.plans import Graphs, held_out, verify
+from bitwright.support.cache import Cache
+from bitwright.support.cluster import world
+from bitwright.support.errors import BudgetError
+from bitwright.support.events import Progress, warn, warned
+from bitwright.support.files import PathLike, check_apart, check_writable, make_folder
 
 Destination = Callable[[Source], PathLike]
 
@@ -133,7 +133,7 @@ def _first_stages(
         prepared, split, task, request.settings, kept.statistics, request.calibrations
     )
     if world().is_root:
-        prepare.study(prepared, split, calibrated.answers, task, request.settings, kept.scores)
+        prepare.learn_from_float(prepared, split, calibrated.answers, task, request.settings, kept.scores)
     calibrated, split = spare.set_aside(calibrated, split, task, request.settings)
     planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
     prepared = prepare.with_products(prepared, task, request.settings, planned)

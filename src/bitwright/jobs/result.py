@@ -10,18 +10,18 @@ from typing import Any
 
 import onnx
 
-from bitwright.errors import InputError
-from bitwright.files import PathLike, check_apart, check_outside, check_parent, check_writable
+from bitwright.bundles.hub_folder import check_folder, graph_files, write_folder
 from bitwright.graph.save import data_file, save
-from bitwright.hub import repository_of
 from bitwright.jobs.protected import each_file
-from bitwright.models.output_folder import check_folder, graph_files, write_folder
-from bitwright.models.sources import Source
 from bitwright.recipes.plan import Plan
-from bitwright.records import Reading
+from bitwright.records import DataOptions
 from bitwright.records.generation import ENCODER
 from bitwright.report.html import render_html
 from bitwright.report.summary import summarize
+from bitwright.sources.resolve import Source
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, check_apart, check_outside, check_parent, check_writable
+from bitwright.support.hub import repository_of
 
 SUFFIXES = (".report.json", ".report.html", ".plan.json")
 
@@ -141,20 +141,24 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         """Plain values only, so that a pickle names no private class."""
         source = self._source
-        pair = (source.decoders, source.reading.model_config, source.reading.generation_config) * bool(
-            source.decoders
-        )
+        pair = (
+            source.decoders,
+            source.data_options.model_config,
+            source.data_options.generation_config,
+        ) * bool(source.decoders)
         return vars(self) | {
-            "_source": (source.onnx, source.reading.pooling, source.folder, source.name, *pair)
+            "_source": (source.onnx, source.data_options.pooling, source.folder, source.name, *pair)
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if not isinstance(old := state["_source"], tuple):
+            state["_source"] = old.onnx, old.reading.pooling, old.folder, old.name
         if isinstance(state["_source"], tuple):
             path, pooling, folder, name, *pair = state["_source"]
             decoders, config, generation = pair or ((), None, None)
-            reading = Reading(pooling=pooling, model_config=config, generation_config=generation)
-            vars(self)["_source"] = Source(path, reading, folder, name, None, decoders=decoders)
+            data_options = DataOptions(pooling=pooling, model_config=config, generation_config=generation)
+            vars(self)["_source"] = Source(path, data_options, folder, name, None, decoders=decoders)
 
     def __str__(self) -> str:
         return summarize(self.report)

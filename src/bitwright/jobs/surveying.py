@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from bitwright.data.split import Split
-from bitwright.data.stress.generation import WithTexts
 from bitwright.graph.prepare import Prepared
 from bitwright.jobs.caching import Caches, caches
 from bitwright.jobs.options import Request
 from bitwright.metrics.task import Task, Writing
 from bitwright.records.generation import ENCODER
 from bitwright.stages import generate, prepare, stress
+from bitwright.stages.stress_texts import WithTexts
 
 
 def survey(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
@@ -27,7 +27,7 @@ def survey(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Sp
 
 
 def _with_texts(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
-    rules, work = generate.rules_for(split.reading), request.settings.work
+    rules, work = generate.rules_for(split.data_options), request.settings.work
     texts = generate.Texts(prepared.original, prepared.scratch, rules)
     extended = split.with_each(texts.extend)
     task = prepare.survey(prepared, extended, request.metric, request.settings.batch_size)

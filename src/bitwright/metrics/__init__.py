@@ -8,7 +8,7 @@ metric goes by each channel's spread, so that an offset hides nothing (`spread`)
 from bitwright.metrics.base import Metric, Reference, Tally
 from bitwright.metrics.choice import NAMES, Goal, MetricChoice, choose_metric
 from bitwright.metrics.evidence import Evidence
-from bitwright.metrics.panel import Panel
+from bitwright.metrics.metric_set import MetricSet
 
 __all__ = [
     "NAMES",
@@ -16,7 +16,7 @@ __all__ = [
     "Goal",
     "Metric",
     "MetricChoice",
-    "Panel",
+    "MetricSet",
     "Reference",
     "Tally",
     "choose_metric",

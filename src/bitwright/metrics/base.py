@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from bitwright.errors import InputError
-from bitwright.records import LEAST_FOR_BOUND, Array, Batch, Score, Tensors
-from bitwright.runtime.driver import Run
+from bitwright.records import LEAST_FOR_BOUND, Array, Batch, Run, Score, Tensors
+from bitwright.support.errors import InputError
 
 Floats = NDArray[np.float64]
 _GROUPS = 16  # of samples, for the jackknife. By hand: a steady error against the time to score each
@@ -40,7 +39,10 @@ class Metric(ABC):
     gain: float = 1.0  # and is about `gain * loss ** (power / 2)`. Rough, by hand: it only weighs judges
     smooth = True  # its loss is not a mere count
     counts_decisions = False  # its drop comes from the few decisions that change, so it needs many samples
-    studies = False  # it gains from the float model's outputs on samples that it does not score
+    learns_from_float = False  # it gains from the float model's outputs on samples that it does not score
+    per_token = False  # each token is a sample, so a few long texts are enough
+    averages_wide_outputs = False  # where a sample has many outputs, its loss is a steady mean over them
+    needs_batch_invariance = False  # its outputs are stored, and compared with those of other batches
     any_shape: Collection[str] = ()  # outputs that may have another shape than the float model's
     unread: Mapping[str, Array | None] = {}  # of joined outputs: the columns that it does not read, or all
 
@@ -58,7 +60,7 @@ class Metric(ABC):
         """By each sample that it has studied: how far the float model was from deciding otherwise."""
         return {}
 
-    def study(self, batch: Batch, outputs: Tensors) -> None:  # noqa: B027 (few metrics do)
+    def learn_from_float(self, batch: Batch, outputs: Tensors) -> None:  # noqa: B027 (few metrics do)
         """See the float model's outputs for one more batch."""
 
     def running(self, run: Run) -> "Metric":

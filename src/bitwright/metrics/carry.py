@@ -8,11 +8,11 @@ import math
 from dataclasses import replace
 
 from bitwright.metrics.base import Metric
-from bitwright.metrics.panel import Panel
+from bitwright.metrics.metric_set import MetricSet
 from bitwright.records import Score
 
 
-def carried_over(panel: Panel, own: Score, stressed: Score, loss_ratio: float) -> Score:
+def carried_over(metric_set: MetricSet, own: Score, stressed: Score, loss_ratio: float) -> Score:
     """The panel's score on stress samples.
 
     Args:
@@ -23,8 +23,10 @@ def carried_over(panel: Panel, own: Score, stressed: Score, loss_ratio: float) -
     """
     if not (own.parts and stressed.parts and math.isfinite(loss_ratio)) or stressed.samples >= own.samples:
         return stressed
-    each = zip(panel.judges, own.parts, stressed.parts, strict=True)
-    return panel.joined([_for_judge(judge.metric, usual, found, loss_ratio) for judge, usual, found in each])
+    each = zip(metric_set.criteria, own.parts, stressed.parts, strict=True)
+    return metric_set.joined(
+        [_for_judge(criterion.metric, usual, found, loss_ratio) for criterion, usual, found in each]
+    )
 
 
 def _for_judge(metric: Metric, own: Score, stressed: Score, loss_ratio: float) -> Score:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from scipy.special import ndtri
 
-from bitwright.metrics.panel import Judge, Panel
+from bitwright.metrics.metric_set import Criterion, MetricSet
 from bitwright.records import Score
 
 SAMPLES = "held-out samples"
@@ -18,7 +18,7 @@ _RISK = 0.1  # that a metric's own bound is too low
 class Check:
     inputs: str
     """`SAMPLES`, or a kind of stress samples."""
-    judge: Judge
+    criterion: Criterion
     score: Score
 
     @property
@@ -27,7 +27,7 @@ class Check:
 
     @property
     def budget(self) -> float:
-        return self.factor * self.judge.budget
+        return self.factor * self.criterion.budget
 
     @property
     def is_kept(self) -> bool:
@@ -39,11 +39,11 @@ class Check:
 
     def used(self, drop: float, power: int) -> float:
         """The share of the budget that this drop takes, made to grow as the noise does to this power."""
-        share = drop / (self.factor * self.judge.scale)
-        return float(share ** (power / self.judge.metric.power))
+        share = drop / (self.factor * self.criterion.scale)
+        return float(share ** (power / self.criterion.metric.power))
 
 
-def checks_of(metric: Panel, score: Score, stress: Mapping[str, Score]) -> list[Check]:
+def checks_of(metric: MetricSet, score: Score, stress: Mapping[str, Score]) -> list[Check]:
     """From the panel's score on the user's samples, and on each kind of stress samples."""
     scores = {SAMPLES: score, **stress}
     return [Check(inputs, *each) for inputs, whole in scores.items() for each in metric.verdicts(whole)]
@@ -75,7 +75,7 @@ def forecast(checks: Sequence[Check], held_out: Mapping[str, int], errors: float
         held_out: How many samples of each kind of inputs will be scored.
         errors: The `widening` of the bounds.
     """
-    lead = checks[0].judge
+    lead = checks[0].criterion
     shares = []
     for check in checks:
         score = check.score
@@ -83,7 +83,7 @@ def forecast(checks: Sequence[Check], held_out: Mapping[str, int], errors: float
         margin = score.upper - score.drop if math.isfinite(score.upper) else 2 * score.standard_error
         margin += errors * score.standard_error if errors else 0
         margin *= math.sqrt(score.samples / held_out.get(check.inputs, score.samples))
-        if check.inputs != SAMPLES and check.judge.metric.counts_decisions:
+        if check.inputs != SAMPLES and check.criterion.metric.counts_decisions:
             margin = 0  # on the search's few stress samples it is mostly chance
         shares.append(check.used(score.drop + margin, lead.metric.power))
     return lead.scale * max(shares)
@@ -99,10 +99,10 @@ def complaint(checks: Sequence[Check], strict: bool) -> tuple[Check, str]:
             check,
             f"{'fails' if math.isfinite(score.drop) else 'cannot be scored'}{where}. {score.failure}",
         )
-    loses = f"loses {score.drop:.3g}% by the {check.judge.metric.name} metric"
-    if len({id(each.judge) for each in checks}) > 1:
-        loses += f" on {', '.join(map(repr, check.judge.metric.subjects[:3]))}"
-    budget = f"the budget of {check.judge.budget:g}% ({check.judge.flag})"
+    loses = f"loses {score.drop:.3g}% by the {check.criterion.metric.name} metric"
+    if len({id(each.criterion) for each in checks}) > 1:
+        loses += f" on {', '.join(map(repr, check.criterion.metric.subjects[:3]))}"
+    budget = f"the budget of {check.criterion.budget:g}% ({check.criterion.flag})"
     if where:
         loses += f",{where}"
         budget = f"{STRESS_FACTOR:g} times {budget}"

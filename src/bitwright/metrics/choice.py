@@ -6,33 +6,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitwright.errors import InputError
-from bitwright.metrics.agreement import AgreementMetric, label_outputs
-from bitwright.metrics.answers import AnswerMetric, finds_answers
-from bitwright.metrics.attachments import attachments
-from bitwright.metrics.audio import AudioMetric
 from bitwright.metrics.base import Metric
-from bitwright.metrics.classes import ClassMetric
-from bitwright.metrics.ctc import CtcMetric
-from bitwright.metrics.custom import CustomMetric, Function, load_function
-from bitwright.metrics.detection import DetectionMetric
-from bitwright.metrics.entities import EntitiesMetric
-from bitwright.metrics.error import ErrorMetric, parts_of
-from bitwright.metrics.evaluate import EvaluateMetric
+from bitwright.metrics.classification.agreement import AgreementMetric, label_outputs
+from bitwright.metrics.classification.answers import AnswerMetric, finds_answers
+from bitwright.metrics.classification.classes import ClassMetric
+from bitwright.metrics.classification.entities import EntitiesMetric
+from bitwright.metrics.classification.multilabel import MultilabelMetric
+from bitwright.metrics.classification.rare import auc_alone, iou_alone, rare_class_metrics
+from bitwright.metrics.detection.attachments import attachments
+from bitwright.metrics.detection.average_precision import DetectionMetric
 from bitwright.metrics.evidence import Evidence
-from bitwright.metrics.generation import GenerationMetric
 from bitwright.metrics.guess import guess, guess_output
-from bitwright.metrics.multilabel import MultilabelMetric
-from bitwright.metrics.panel import Judge, Panel
-from bitwright.metrics.parts import Output, Part
-from bitwright.metrics.perplexity import PerplexityMetric
-from bitwright.metrics.rank import RankMetric
-from bitwright.metrics.rare import auc_alone, iou_alone, rare_class_metrics
-from bitwright.metrics.residual import residual_metrics
-from bitwright.metrics.search import SearchMetric
-from bitwright.metrics.similarity import SimilarityMetric
-from bitwright.metrics.speech import generation_metrics
+from bitwright.metrics.language.ctc import CtcMetric
+from bitwright.metrics.language.generation import GenerationMetric
+from bitwright.metrics.language.perplexity import PerplexityMetric
+from bitwright.metrics.language.speech import generation_metrics
+from bitwright.metrics.metric_set import Criterion, MetricSet
+from bitwright.metrics.retrieval.rank import RankMetric
+from bitwright.metrics.retrieval.search import SearchMetric
+from bitwright.metrics.retrieval.similarity import SimilarityMetric
+from bitwright.metrics.signals.audio import AudioMetric
+from bitwright.metrics.signals.error import ErrorMetric, parts_of
+from bitwright.metrics.signals.parts import Output, Part
+from bitwright.metrics.signals.residual import residual_metrics
+from bitwright.metrics.user.custom import CustomMetric, Function, load_function
+from bitwright.metrics.user.evaluate import EvaluateMetric
 from bitwright.records import check_number
+from bitwright.support.errors import InputError
 
 _METRICS: dict[str, Callable[[Evidence], Metric]] = {
     "class": ClassMetric,
@@ -106,10 +106,10 @@ def _fitted(name: str, evidence: Evidence) -> list[Metric]:
         return [AnswerMetric(evidence)]
     task = _TASKS.get(name, name)
     guesses = {output: guess_output(evidence, output) for output in evidence.floats}
-    heads = [output for output, found in guesses.items() if found and task in found.readings.split(",")]
+    heads = [output for output, found in guesses.items() if found and task in found.metric_names.split(",")]
     first = _METRICS[name](evidence.only(*heads) if heads else evidence)
     # Only an output that can be nothing else is spared the error metric.
-    more = (x for x in heads if x not in first.outputs and (own := guesses[x]) and own.readings == task)
+    more = (x for x in heads if x not in first.outputs and (own := guesses[x]) and own.metric_names == task)
     found = [first, *(_METRICS[name](evidence.only(output)) for output in more)]
     classes = [metric for metric in found if isinstance(metric, ClassMetric)]
     labels = [AgreementMetric(x, label) for x in classes for label in label_outputs(x, evidence)]
@@ -119,7 +119,9 @@ def _fitted(name: str, evidence: Evidence) -> list[Metric]:
 
 def _guide(evidence: Evidence) -> Metric:
     """For a user's function. A detector's rows may change their number, which `error` cannot follow."""
-    return (DetectionMetric if "detection" in guess(evidence).readings.split(",") else ErrorMetric)(evidence)
+    return (DetectionMetric if "detection" in guess(evidence).metric_names.split(",") else ErrorMetric)(
+        evidence
+    )
 
 
 def _left_over(metrics: list[Metric], evidence: Evidence) -> list[Part]:
@@ -135,15 +137,15 @@ def _left_over(metrics: list[Metric], evidence: Evidence) -> list[Part]:
     return [*distinct, *parts_of([name for name in others if name not in attached], evidence)]
 
 
-def _judge(metric: Metric, goal: Goal, alone: bool) -> Judge:
+def _judge(metric: Metric, goal: Goal, alone: bool) -> Criterion:
     """Where `error` is the only metric, both budgets are for it."""
     most = goal.budget if alone and goal.budget is not None else math.inf
     if isinstance(metric, ErrorMetric) and goal.max_error is not None and goal.max_error < most:
-        return Judge(metric, goal.max_error, "--max-error")
-    return Judge(metric, metric.default_budget if goal.budget is None else goal.budget)
+        return Criterion(metric, goal.max_error, "--max-error")
+    return Criterion(metric, metric.default_budget if goal.budget is None else goal.budget)
 
 
-def choose_metric(goal: Goal, evidence: Evidence) -> Panel:
+def choose_metric(goal: Goal, evidence: Evidence) -> MetricSet:
     for name in evidence.floats:
         if any(array.size and np.isnan(array.max()) for array in evidence.all_of(name)):
             raise InputError(f"The float model's output {name!r} is NaN on this data. Check its range.")
@@ -151,14 +153,14 @@ def choose_metric(goal: Goal, evidence: Evidence) -> Panel:
     if _is_function(given := goal.metric if goal.evaluate is None else goal.evaluate):
         kind = CustomMetric if goal.evaluate is None else EvaluateMetric
         metrics = [kind(load_function(given) if isinstance(given, str) else given, evidence, _guide)]
-        readings, why = [], goal.why
+        metric_names, why = [], goal.why
     else:
         names, why = guess(evidence) if given == "auto" else (str(given), goal.why)
-        readings = list(dict.fromkeys(names.split(",")))
-        metrics = [metric for name in readings for metric in _fitted(name, evidence)]
-    judges = [_judge(metric, goal, alone=len(metrics) == 1) for metric in metrics]
-    if "error" not in readings and (parts := _left_over(metrics, evidence)):
+        metric_names = list(dict.fromkeys(names.split(",")))
+        metrics = [metric for name in metric_names for metric in _fitted(name, evidence)]
+    criteria = [_judge(metric, goal, alone=len(metrics) == 1) for metric in metrics]
+    if "error" not in metric_names and (parts := _left_over(metrics, evidence)):
         usual = math.inf if goal.budget == math.inf else ErrorMetric.default_budget
         budget = usual if goal.max_error is None else goal.max_error
-        judges.append(Judge(ErrorMetric(evidence, parts), budget, "--max-error"))
-    return Panel(judges, readings, why)
+        criteria.append(Criterion(ErrorMetric(evidence, parts), budget, "--max-error"))
+    return MetricSet(criteria, metric_names, why)

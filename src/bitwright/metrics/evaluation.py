@@ -8,16 +8,16 @@ from typing import Self
 
 import numpy as np
 
-from bitwright.cache import Cache
-from bitwright.errors import InputError
-from bitwright.events import fall_back, track
+from bitwright.backends.onnx_runtime.session import RunError, Session
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.base import Reference, failed
 from bitwright.metrics.carry import carried_over
 from bitwright.metrics.task import Task
-from bitwright.records import Batch, Score, Tensors
-from bitwright.runtime.driver import Results, Run, run_all
-from bitwright.runtime.session import RunError, Session
+from bitwright.model.running import Results, run_all
+from bitwright.records import Batch, Run, Score, Tensors
+from bitwright.support.cache import Cache
+from bitwright.support.errors import InputError
+from bitwright.support.events import fall_back, track
 
 Load = Callable[[], Run]
 
@@ -61,9 +61,9 @@ class EvaluationSet:
 
     def evaluate(self, run: Run, stage: str) -> tuple[Score, float]:
         """The score, and the smooth loss of the mean sample."""
-        panel = self.task.metric
-        tally = panel.tally(run)
-        with_spare = panel.judges[0].metric.tally(run)
+        metric_set = self.task.metric
+        tally = metric_set.tally(run)
+        with_spare = metric_set.criteria[0].metric.tally(run)
         loss = 0.0
         samples = 0
         results = track(run_all(run, self.batches, self.task.state), stage, len(self.batches))
@@ -73,12 +73,12 @@ class EvaluationSet:
                 with_spare.add(batch, reference.digest[0], outputs)
             if index < len(self.batches) - self.spare:
                 tally.add(batch, reference, outputs)
-                loss += batch.size * panel.loss(batch, reference, outputs)
+                loss += batch.size * metric_set.loss(batch, reference, outputs)
                 samples += batch.size
         score = tally.result()
         if self.spare and score.parts:
             first = replace(with_spare.result(), details=score.details, notes=score.notes)
-            score = panel.joined([first, *score.parts[1:]])
+            score = metric_set.joined([first, *score.parts[1:]])
         return score, loss / samples
 
 

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from bitwright.data.roles import is_cache, token_input
-from bitwright.errors import InputError
-from bitwright.records import Array, Batch, Reading, Signature, Tensors, TensorSpec
-from bitwright.runtime.driver import Run
-from bitwright.scratch import Scratch
+from bitwright.records import Array, Batch, DataOptions, Run, Signature, Tensors, TensorSpec
+from bitwright.support.errors import InputError
+from bitwright.support.scratch import Scratch
 
 EMBEDDING_WORDS = ("sentence_embedding", "embed", "last_hidden", "hidden_state", "pooler")
 CLASS_WORDS = ("logit", "prob", "class", "softmax")
@@ -26,7 +25,7 @@ class Evidence:
     signature: Signature
     batches: Sequence[Batch]
     outputs: Sequence[Tensors]
-    reading: Reading
+    data_options: DataOptions
     calibration: Sequence[Batch] = ()
     """All the batches that may be looked at; the outputs are for the first few."""
     run: Run | None = None
@@ -40,7 +39,7 @@ class Evidence:
     @cached_property
     def tensors(self) -> list[TensorSpec]:
         """The outputs that are tensors, and not state."""
-        state = {output for output, _ in self.reading.state_pairs}
+        state = {output for output, _ in self.data_options.state_pairs}
         arrays = {name for name, value in self.outputs[0].items() if isinstance(value, np.ndarray)} - state
         found = [spec for spec in (*self.signature.outputs, *self.signature.sequences) if spec.name in arrays]
         if not found:
@@ -65,7 +64,7 @@ class Evidence:
         return next(spec for spec in self.tensors if spec.name == name)
 
     def config(self, key: str) -> Any:
-        return (self.reading.model_config or {}).get(key)
+        return (self.data_options.model_config or {}).get(key)
 
     def is_a(self, *words: str) -> bool:
         """Whether the config names an architecture with one of these words."""
@@ -75,7 +74,7 @@ class Evidence:
     def class_names(self) -> Sequence[str]:
         named = self.config("id2label")
         named = {str(key): str(name) for key, name in named.items()} if isinstance(named, Mapping) else {}
-        return self.reading.class_names or [named.get(str(place), "") for place in range(len(named))]
+        return self.data_options.class_names or [named.get(str(place), "") for place in range(len(named))]
 
     @cached_property
     def has_queries(self) -> bool:

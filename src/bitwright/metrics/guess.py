@@ -9,13 +9,13 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bitwright.data.roles import PAIR_SCORE, is_cache
-from bitwright.metrics.box_layouts import find_layout, pooled
-from bitwright.metrics.classes import class_axis, is_probability, joined_classes
-from bitwright.metrics.entities import names_entities
+from bitwright.metrics.classification.classes import class_axis, is_probability, joined_classes
+from bitwright.metrics.classification.entities import names_entities
+from bitwright.metrics.detection.box_layouts import find_layout, pooled
 from bitwright.metrics.evidence import CLASS_WORDS, EMBEDDING_WORDS, Evidence, says
-from bitwright.metrics.generation import generates
-from bitwright.metrics.lists import list_axis
-from bitwright.metrics.residual import find_copies
+from bitwright.metrics.language.generation import generates
+from bitwright.metrics.signals.lists import list_axis
+from bitwright.metrics.signals.residual import find_copies
 from bitwright.records import Array
 
 _WIDER_THAN_HIDDEN, _SHORTEST_CLIP, _IMAGENET, _FEW_POSITIVES = 8192, 2048, (1000, 1001), 4
@@ -24,7 +24,7 @@ _SOUND = ("audio", "wav", "speech", "mel", "spec")
 
 
 class Guess(NamedTuple):
-    readings: str  # the metrics' names, with commas between
+    metric_names: str  # the metrics' names, with commas between
     why: str
 
 
@@ -136,7 +136,7 @@ def _sound(evidence: Evidence, name: str) -> Guess | None:
 
 
 def _frames(evidence: Evidence, name: str) -> Guess | None:
-    array, blank = evidence.floats[name], evidence.reading.blank
+    array, blank = evidence.floats[name], evidence.data_options.blank
     if array.ndim != 3 or evidence.tokens or not (says(name, *CLASS_WORDS) or _is_distribution(array)):
         return None
     if evidence.is_a("ctc"):
@@ -159,8 +159,8 @@ def _vectors(evidence: Evidence, name: str) -> Guess | None:
     if array.ndim not in (2, 3) or says(name, *CLASS_WORDS) or _is_distribution(array):
         return None
     alone = len(evidence.floats) == 1
-    if evidence.reading.pooling and (named or alone or array.ndim == 3):
-        return Guess("embedding", f"The model's vectors are pooled by {evidence.reading.pooling!r}.")
+    if evidence.data_options.pooling and (named or alone or array.ndim == 3):
+        return Guess("embedding", f"The model's vectors are pooled by {evidence.data_options.pooling!r}.")
     decoded = evidence.config("is_encoder_decoder") or evidence.is_a("encodermodel", "cliptextmodel'")
     if array.ndim == 3 and (decoded or says(name, "encoder_")):
         return Guess("error", f"{name!r} holds hidden states that feed a decoder.")
@@ -229,9 +229,9 @@ def guess(evidence: Evidence) -> Guess:
     task = _task(evidence)
     for copy in find_copies(evidence):
         own = guess_output(evidence, copy.output)
-        if own is None or not {"error", "audio"}.isdisjoint(own.readings.split(",")):
+        if own is None or not {"error", "audio"}.isdisjoint(own.metric_names.split(",")):
             why = f"{copy.output!r} is close to the input {copy.input!r}, so their difference may be read."
-            return Guess(f"{task.readings},residual", f"{task.why} {why}")
+            return Guess(f"{task.metric_names},residual", f"{task.why} {why}")
     return task
 
 
@@ -245,9 +245,9 @@ def _task(evidence: Evidence) -> Guess:
             return found
 
     def remoteness(pair: tuple[str, Guess]) -> tuple[bool, ...]:
-        name, (readings, _) = pair
-        inner = says(name, *EMBEDDING_WORDS) or readings.startswith("embedding")
-        weak, settled = readings.startswith("multilabel"), "error" not in readings
+        name, (metric_names, _) = pair
+        inner = says(name, *EMBEDDING_WORDS) or metric_names.startswith("embedding")
+        weak, settled = metric_names.startswith("multilabel"), "error" not in metric_names
         return inner, _is_lone(evidence, name), weak, inner and settled  # hidden states before their pooling
 
     each = [(name, found) for name in evidence.floats if (found := guess_output(evidence, name))]

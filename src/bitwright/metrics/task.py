@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from bitwright.data.stress.base import Use
 from bitwright.data.stress.coverage import Coverage
-from bitwright.metrics.panel import Panel
+from bitwright.metrics.metric_set import MetricSet
 from bitwright.records import Batch, StatePairs, Tensors
 from bitwright.records.generation import Rules
 
@@ -37,7 +37,7 @@ class Writing:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    metric: Panel
+    metric: MetricSet
     batch: Batch
     outputs: Tensors
     """The float model's, for that batch."""
@@ -94,7 +94,7 @@ class Task:
 
         A user's own function can score only the user's own samples, so it gets none.
         """
-        if use is not Use.CALIBRATION and not self.metric.readings:
+        if use is not Use.CALIBRATION and not self.metric.metric_names:
             return {}
         made = {}
         for stressor in self.coverage.stressors:

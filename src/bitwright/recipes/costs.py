@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bitwright.data.stress.coverage import Extent
-from bitwright.errors import BudgetError
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
+from bitwright.support.errors import BudgetError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from bitwright.cache import Cache
 from bitwright.recipes.catalog import Recipe, unchanged
 from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.smoothed import Smoothed
@@ -16,7 +15,8 @@ from bitwright.recipes.storage.base import Form, Matrix, Storage
 from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.recipes.targets import Target
 from bitwright.records import Array, Layer
-from bitwright.scratch import DiskCache
+from bitwright.support.cache import Cache
+from bitwright.support.scratch import DiskCache
 from bitwright.weights.frequency import frequencies
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid

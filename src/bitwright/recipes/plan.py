@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from bitwright.errors import InputError
-from bitwright.files import PathLike, atomic_write
 from bitwright.recipes.catalog import RECIPES, Choices
 from bitwright.records import Layer, Settings
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, atomic_write
 
 VERSION = 3
 MAX_FILE_BYTES = 64 << 20

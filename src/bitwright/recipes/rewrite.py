@@ -6,14 +6,14 @@ from dataclasses import replace
 import onnx
 
 from bitwright.graph.editor import Editor
-from bitwright.graph.folding import spread
-from bitwright.graph.fusions import avoid_skip_norms, floor_scores
+from bitwright.graph.passes.fusions import avoid_skip_norms, floor_scores
+from bitwright.graph.passes.gates import spread
 from bitwright.recipes.catalog import FLOAT, Choices
 from bitwright.recipes.empty import keep_softmax_axes
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.records import Layer
-from bitwright.threads import in_parallel
+from bitwright.support.threads import in_parallel
 
 _FRUGAL_BYTES = 10**9  # past this, a plan's weights in a graph and its copies would rule the memory used
 

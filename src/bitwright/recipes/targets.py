@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from bitwright.errors import InputError
+from bitwright.backends.onnx_runtime.versions import Version, lower_ir_version, oldest_runtime
 from bitwright.graph import protos
 from bitwright.graph.editor import MICROSOFT
-from bitwright.graph.folding import GATED_SINCE
+from bitwright.graph.passes.gates import GATED_SINCE
 from bitwright.recipes.catalog import RECIPES, Recipe
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Layer, Settings
-from bitwright.runtime.versions import Version, lower_ir_version, oldest_runtime
+from bitwright.support.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Frozen values that the stages hand on."""
 
-from bitwright.records.batch import Array, Batch, Tensors
+from bitwright.records.batch import Array, Batch, Run, Tensors
 from bitwright.records.config import AnalysisConfig, check_number
+from bitwright.records.data_options import MAX_SIDE, DataOptions, StatePairs
 from bitwright.records.layer import Layer, Product, Site, Window
-from bitwright.records.reading import MAX_SIDE, Reading, StatePairs
 from bitwright.records.score import LEAST_FOR_BOUND, Score
 from bitwright.records.settings import OLDEST_RUNTIME, Settings, parse_runtime, parse_size
 from bitwright.records.signature import Signature, TensorSpec
@@ -15,9 +15,10 @@ __all__ = [
     "AnalysisConfig",
     "Array",
     "Batch",
+    "DataOptions",
     "Layer",
     "Product",
-    "Reading",
+    "Run",
     "Score",
     "Settings",
     "Signature",

@@ -1,6 +1,6 @@
 """Samples, ready to run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]
+Run = Callable[[Tensors], Tensors]
+"""A loaded model: from its inputs to its outputs, both by name."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Self
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 
 def check_number(name: str, value: object, positive: bool = False, finite: bool = True) -> None:

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from bitwright.errors import InputError
 from bitwright.records.batch import Array
 from bitwright.records.generation_settings import SETTINGS, not_followed, refuse_other_methods
 from bitwright.records.prompts import NOTHING as NOTHING
 from bitwright.records.prompts import Config, decoder_prompt, language_tokens
+from bitwright.support.errors import InputError
 
 ENCODER = "encoder_model"
 DECODER = "decoder_model_merged"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 _FOLLOWED = (
     *("decoder_start_token_id", "bos_token_id", "eos_token_id", "forced_bos_token_id", "forced_eos_token_id"),

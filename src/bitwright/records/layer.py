@@ -71,7 +71,7 @@ class Layer:
     """What it computes, if it is one of attention's own products and so has no weight."""
     graph: str = ""
     """The file that holds it, where the model has several."""
-    twins: tuple[Site, ...] = ()
+    cached_sites: tuple[Site, ...] = ()
     """Its sites in a merged decoder's other branch, which are written but not observed."""
     repeats: bool = False
     """Whether it runs once for each token that is written."""

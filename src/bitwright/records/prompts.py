@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bitwright.errors import InputError
 from bitwright.records.languages import DETECT, language_code
+from bitwright.support.errors import InputError
 
 NOTHING = -1  # in place of a token: after the end, or a language that is still to be detected
 Config = Mapping[str, Any]

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from numbers import Integral
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 
 @dataclass(frozen=True)

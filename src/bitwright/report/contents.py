@@ -10,14 +10,15 @@ import onnx
 import onnxruntime as ort
 
 from bitwright._version import __version__
+from bitwright.backends.cost_model import processor_class
+from bitwright.backends.onnx_runtime.versions import oldest_runtime
+from bitwright.backends.processor import processor
 from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split
 from bitwright.data.stress.vocabulary import UnreadRows
-from bitwright.errors import BudgetError
-from bitwright.events import assumptions, fallbacks, warned
 from bitwright.graph import protos
 from bitwright.graph.prepare import Prepared
-from bitwright.metrics import Panel
+from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import SAMPLES, Check, checks_of, complaint
 from bitwright.metrics.task import Task
 from bitwright.recipes.catalog import Choices, Recipe, depends_on_batch, unchanged
@@ -25,9 +26,8 @@ from bitwright.recipes.costs import Benchmark, Explanation, Trial, Verified
 from bitwright.recipes.plan import Plan
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import AnalysisConfig, Layer, Score, Settings
-from bitwright.runtime.processor import processor
-from bitwright.runtime.speeds import processor_class
-from bitwright.runtime.versions import oldest_runtime
+from bitwright.support.errors import BudgetError
+from bitwright.support.events import assumptions, fallbacks, warned
 
 VERSION = 1
 # Set by hand. A shorter run is mostly the runtime's overhead, and small peaks differ by chance.
@@ -57,7 +57,7 @@ def scored_on(task: Task, split: Split) -> Data:
             "name": metric.name,
             "why": metric.why,
             "description": metric.description,
-            "readings": metric.readings,
+            "readings": metric.metric_names,
         },
         "data": {"samples": split.total, "skipped": split.skipped},
         "assumed": assumptions(),
@@ -65,29 +65,29 @@ def scored_on(task: Task, split: Split) -> Data:
     }
 
 
-def accuracy(metric: Panel, score: Score, budgets: bool = True) -> Data:
+def accuracy(metric: MetricSet, score: Score, budgets: bool = True) -> Data:
     """The leading judge's figures, and then each one's own."""
     verdicts = metric.verdicts(score)
-    judges: list[Data] = [
+    criteria: list[Data] = [
         {
-            "metric": judge.metric.name,
-            "outputs": judge.metric.subjects,
-            "budget": judge.budget if budgets else None,
+            "metric": criterion.metric.name,
+            "outputs": criterion.metric.subjects,
+            "budget": criterion.budget if budgets else None,
             "drop": own.drop,
             "upper_bound": own.upper,
             "details": own.details,
         }
-        for judge, own in verdicts
+        for criterion, own in verdicts
     ]
     details: Data = {}
-    for judge in judges:
-        if judge["outputs"] == judges[0]["outputs"]:
-            details |= {key: value for key, value in judge["details"].items() if key not in details}
-    lead = {key: judges[0][key] for key in ("drop", "upper_bound")} | {"details": details}
-    return lead | {"samples": score.samples, "judges": judges}
+    for criterion in criteria:
+        if criterion["outputs"] == criteria[0]["outputs"]:
+            details |= {key: value for key, value in criterion["details"].items() if key not in details}
+    lead = {key: criteria[0][key] for key in ("drop", "upper_bound")} | {"details": details}
+    return lead | {"samples": score.samples, "judges": criteria}
 
 
-def verdict(metric: Panel, score: Score, strict: bool, asked: bool) -> Data:
+def verdict(metric: MetricSet, score: Score, strict: bool, asked: bool) -> Data:
     """Of a comparison, which has one only if a budget was asked for."""
     if not asked:
         return {"budget": None, "passed": None, "failure": None}
@@ -195,7 +195,7 @@ def _left_in_float(rows: list[Data], bits: int, nbytes: int) -> list[Data]:
     return [*groups.values(), {"reason": small, "bytes": rest, "layers": []}]
 
 
-def _certainty(metric: Panel, verified: Verified, effort: str) -> Data:
+def _certainty(metric: MetricSet, verified: Verified, effort: str) -> Data:
     """More samples help only as far as an effort would score them."""
     chosen = verified.chosen
     checks = checks_of(metric, chosen.score, chosen.stress)
@@ -210,7 +210,7 @@ def _certainty(metric: Panel, verified: Verified, effort: str) -> Data:
     }
 
 
-def _limit(metric: Panel, verified: Verified) -> Data | None:
+def _limit(metric: MetricSet, verified: Verified) -> Data | None:
     """The check that the next smaller plan failed, or else the one that the result nearly fails."""
     place = verified.rungs.index(verified.chosen)
     trial = verified.rungs[min(place + 1, len(verified.rungs) - 1)]
@@ -221,13 +221,17 @@ def _limit(metric: Panel, verified: Verified) -> Data | None:
     worst = max(checks_of(metric, trial.score, trial.stress), key=used)
     if used(worst) < _NEAR_BUDGET:
         return None
-    return {"metric": worst.judge.metric.name, "inputs": worst.inputs, "is_stress": worst.inputs != SAMPLES}
+    return {
+        "metric": worst.criterion.metric.name,
+        "inputs": worst.inputs,
+        "is_stress": worst.inputs != SAMPLES,
+    }
 
 
 def _figures(check: Check) -> Data:
     return {
-        "metric": check.judge.metric.name,
-        "outputs": check.judge.metric.subjects,
+        "metric": check.criterion.metric.name,
+        "outputs": check.criterion.metric.subjects,
         "budget": check.budget,
         "drop": check.score.drop,
         "upper_bound": check.score.upper,
@@ -235,7 +239,7 @@ def _figures(check: Check) -> Data:
     }
 
 
-def _rung(trial: Trial, metric: Panel) -> Data:
+def _rung(trial: Trial, metric: MetricSet) -> Data:
     checks = checks_of(metric, trial.score, trial.stress)
     own = [_figures(check) for check in checks if check.inputs == SAMPLES]
     unread = trial.stress.get(UnreadRows.name)
@@ -253,7 +257,7 @@ def _rung(trial: Trial, metric: Panel) -> Data:
     }
 
 
-def coverage(metric: Panel, verified: Verified, timed: Benchmark) -> Data:
+def coverage(metric: MetricSet, verified: Verified, timed: Benchmark) -> Data:
     """The inputs that the result was checked on."""
     chosen = verified.chosen
     checks = checks_of(metric, chosen.score, chosen.stress)
@@ -270,7 +274,7 @@ def result(
     prepared: Prepared,
     explained: Explanation,
     verified: Verified,
-    metric: Panel,
+    metric: MetricSet,
     settings: Settings,
 ) -> Data:
     """What `quantize` adds to the analysis."""
@@ -292,7 +296,7 @@ def result(
     }
 
 
-def refusal(error: BudgetError, rungs: Sequence[Trial], metric: Panel) -> Data:
+def refusal(error: BudgetError, rungs: Sequence[Trial], metric: MetricSet) -> Data:
     """What `quantize` adds to the setup where it has no result."""
     return heading("report") | {
         "passed": False,

@@ -5,10 +5,9 @@ from typing import Any
 
 import jinja2
 
-from bitwright.errors import InputError
 from bitwright.records.wording import units
 from bitwright.records.wording.terms import lost, scores
-from bitwright.records.wording.verdict import bound_warning, checked_on, judges, limit_note
+from bitwright.records.wording.verdict import bound_warning, checked_on, criteria, limit_note
 from bitwright.report import charts
 from bitwright.report.escape import printable
 from bitwright.report.heat import heat_map
@@ -19,6 +18,7 @@ from bitwright.report.summary import (
     speed_note,
     timed,
 )
+from bitwright.support.errors import InputError
 
 VERSION = 1
 
@@ -82,8 +82,8 @@ def render_html(report: dict[str, Any]) -> str:
         "layers": layers,
         "heat": heat_map(layers),
         "ladder": [{"chosen": at == last, "seconds": None} | x for at, x in enumerate(report["ladder"])],
-        "judges": judges(report),
-        "lost": lost(judges(report)[0]["metric"], report["accuracy"]["drop"]),
+        "judges": criteria(report),
+        "lost": lost(criteria(report)[0]["metric"], report["accuracy"]["drop"]),
         "checked_on": checked_on(report),
         "limit_note": limit_note(report),
         "scores": scores(report["accuracy"]["details"]),

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx
 
+from bitwright.backends.onnx_runtime.memory import footprint, release_memory
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends.timing import latencies
 from bitwright.data.stress.empty import empty_inputs
-from bitwright.events import step
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
+from bitwright.model.writing.generator import Generator
 from bitwright.recipes.costs import Benchmark, NonePassedError, Verified
 from bitwright.records import Settings, Tensors
-from bitwright.runtime.generation import Generator
-from bitwright.runtime.memory import footprint, release_memory
-from bitwright.runtime.session import Session
-from bitwright.runtime.timing import latencies
+from bitwright.support.events import step
 
 _THIRD_SESSION_BYTES = 10**9  # past this, another float session would set the job's peak memory
 

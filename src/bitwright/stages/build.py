@@ -7,12 +7,12 @@ from functools import partial
 
 import onnx
 
-from bitwright.cache import Cache
+from bitwright.backends.onnx_runtime.memory import release_memory
+from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends.onnx_runtime.versions import lower_ir_version
 from bitwright.data.stress.base import Use
-from bitwright.errors import InputError
-from bitwright.events import report
-from bitwright.graph.noise import freeze
 from bitwright.graph.parts import as_given, current
+from bitwright.graph.passes.noise import freeze
 from bitwright.graph.prepare import MARK, Part
 from bitwright.graph.save import standalone_bytes
 from bitwright.metrics.checks import checks_of, forecast, widening
@@ -25,9 +25,9 @@ from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.plan import Plan, recipes_for
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records import Batch, Score, Settings
-from bitwright.runtime.memory import release_memory
-from bitwright.runtime.session import Session
-from bitwright.runtime.versions import lower_ir_version
+from bitwright.support.cache import Cache
+from bitwright.support.errors import InputError
+from bitwright.support.events import report
 
 
 def build(encoder: Encoder, choices: Choices, fitted: Mapping[str, Encoded] | None = None) -> onnx.ModelProto:

@@ -8,27 +8,27 @@ from functools import partial
 
 import numpy as np
 
-from bitwright.cache import Cache
+from bitwright.backends.onnx_runtime.session import Session
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated, Moments, Origin, Sample, Statistics, sample_rows
 from bitwright.calibration.rows import IDS, drawn, finite, layer_rows, positions
-from bitwright.cluster import world
 from bitwright.data.split import Split, joined
 from bitwright.data.stress.base import Use
-from bitwright.errors import InputError
-from bitwright.events import fall_back, track
-from bitwright.files import PathLike
 from bitwright.graph.editor import Editor, name_of
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task, decisions
+from bitwright.model.running import record_feeds
+from bitwright.model.slices import Slice, cut, exposing
 from bitwright.recipes.kernels.conv import between
 from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.records import Array, Batch, Layer, Settings, Tensors
-from bitwright.runtime.driver import record_feeds
-from bitwright.runtime.session import Session
-from bitwright.runtime.slices import Slice, cut, exposing
-from bitwright.scratch import DiskCache
-from bitwright.threads import in_parallel
+from bitwright.support.cache import Cache
+from bitwright.support.cluster import world
+from bitwright.support.errors import InputError
+from bitwright.support.events import fall_back, track
+from bitwright.support.files import PathLike
+from bitwright.support.scratch import DiskCache
+from bitwright.support.threads import in_parallel
 
 _OBSERVED_SHARE = 2 / 3  # the rest of the calibration set is for probes and trial plans
 _CHEAP_SHARE = 1 / 3  # of the allowance, which is spent even on more than ample data

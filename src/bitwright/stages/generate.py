@@ -6,24 +6,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitwright.cache import Cache
-from bitwright.cluster import world
+from bitwright.backends.onnx_runtime.session import Session
 from bitwright.data.roles import is_cache, quoted
 from bitwright.data.samples import content_key
-from bitwright.data.translation import rules_of
-from bitwright.events import assume, fall_back, track
+from bitwright.data.text.translation import rules_of
 from bitwright.graph.load import Loaded
-from bitwright.records import Array, Batch, Reading, Tensors
+from bitwright.model.writing.generator import Generator, without_last
+from bitwright.records import Array, Batch, DataOptions, Tensors
 from bitwright.records.generation import DECODER, NOTHING, TOKENS, Rules
-from bitwright.runtime.generation import Generator, without_last
-from bitwright.runtime.session import Session
-from bitwright.scratch import Scratch
-from bitwright.threads import in_parallel
+from bitwright.support.cache import Cache
+from bitwright.support.cluster import world
+from bitwright.support.events import assume, fall_back, track
+from bitwright.support.scratch import Scratch
+from bitwright.support.threads import in_parallel
 
 
-def rules_for(reading: Reading) -> Rules:
+def rules_for(data_options: DataOptions) -> Rules:
     """The model's rules of writing, which are also told to the user."""
-    rules = rules_of(reading)
+    rules = rules_of(data_options)
     parts = ["greedy" if rules.beams == 1 else f"{rules.beams} beams", f"up to {rules.most} tokens"]
     if rules.detects_language:
         parts.append("in the language that the model detects")

@@ -9,29 +9,29 @@ from functools import partial
 
 import numpy as np
 
-from bitwright.cache import Cache
+from bitwright.backends.cost_model import processor_class
+from bitwright.backends.onnx_runtime.session import RunError, Session, brief
 from bitwright.calibration.rows import most_rows
-from bitwright.cluster import world
-from bitwright.data.decoding import decode_step, is_cached_step, timing_inputs, without_padding
+from bitwright.data.batches import decode_step, is_cached_step, timing_inputs, without_padding
 from bitwright.data.split import Split
-from bitwright.errors import InputError
-from bitwright.events import fall_back, track
 from bitwright.graph import parts
 from bitwright.graph.editor import Editor, name_of
-from bitwright.graph.fusions import unmasked_shares
 from bitwright.graph.load import Loaded
-from bitwright.graph.noise import freeze
+from bitwright.graph.passes.fusions import unmasked_shares
+from bitwright.graph.passes.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics import Evidence, Goal, choose_metric
 from bitwright.metrics.task import Shapes, Task, decisions
+from bitwright.model.agreement import disagreement
+from bitwright.model.running import run_all, run_in_order
 from bitwright.recipes.kernels.attention import product_work
 from bitwright.recipes.targets import Target
-from bitwright.records import Batch, Layer, Product, Settings, Signature, Tensors
-from bitwright.runtime.agreement import disagreement
-from bitwright.runtime.driver import Run, run_all, run_in_order
-from bitwright.runtime.session import RunError, Session, brief
-from bitwright.runtime.speeds import processor_class
-from bitwright.scratch import Scratch
+from bitwright.records import Batch, Layer, Product, Run, Settings, Signature, Tensors
+from bitwright.support.cache import Cache
+from bitwright.support.cluster import world
+from bitwright.support.errors import InputError
+from bitwright.support.events import fall_back, track
+from bitwright.support.scratch import Scratch
 
 _EVIDENCE_SAMPLES, _LEAST_EVIDENCE = 32, 4  # set by hand: enough to see the outputs' ranges, and any at all
 _STUDY_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
@@ -91,7 +91,7 @@ def try_out(
         enough = _LEAST_EVIDENCE if inputs > 1e6 else _EVIDENCE_SAMPLES
         if sum(each.size for each in batches) >= enough or values > 1e7:
             break
-    evidence = Evidence(signature, batches, outputs, split.reading, split.calibration, run, scratch)
+    evidence = Evidence(signature, batches, outputs, split.data_options, split.calibration, run, scratch)
     metric = choose_metric(goal, evidence)
     step = decode_step(signature, batches[0])
     try:
@@ -140,7 +140,9 @@ def with_products(prepared: Prepared, task: Task, settings: Settings, planned: C
 def unpadded(prepared: Prepared, split: Split, task: Task) -> Split:
     """Spares the search the padding that changes no output. Held-out samples stay as they were given."""
     trim = partial(without_padding, prepared.original.signature)
-    if not task.metric.readings or (short := trim(task.batch)) is task.batch:  # a user's metric may need it
+    if (
+        not task.metric.metric_names or (short := trim(task.batch)) is task.batch
+    ):  # a user's metric may need it
         return split
     with suppress(RunError):
         found = Session.of(prepared.reference, prepared.scratch, chosen=brief())(short.inputs)
@@ -166,12 +168,12 @@ def close_calls_last(
     A sure classifier has few, and they alone show what a plan loses. Finding them takes a run on all.
     """
     batches, metric = split.calibration, task.metric
-    if not metric.studies or task.state or len(batches) * task.work > settings.work.search:
+    if not metric.learns_from_float or task.state or len(batches) * task.work > settings.work.search:
         return task, split
     answers = dict[int, Tensors]()
     if world().is_root:
         for batch, outputs in zip(batches, _answers(prepared, batches, task, cache), strict=True):
-            metric.study(batch, outputs)
+            metric.learn_from_float(batch, outputs)
             if all(name in outputs and outputs[name].shape[:1] == (batch.size,) for name in task.outputs):
                 answers |= {at: {n: x[row] for n, x in outputs.items()} for row, at in enumerate(batch.ids)}
     margins = world().broadcast(metric.margins())
@@ -180,18 +182,18 @@ def close_calls_last(
     return replace(task, answers=answers), replace(split, calibration=reordered)
 
 
-def study(
+def learn_from_float(
     prepared: Prepared, split: Split, known: Sequence[Tensors], task: Task, settings: Settings, cache: Cache
 ) -> None:
     """Show the float model's answers on the calibration set to a metric whose bound gains from them.
 
     Those to its first batches are `known`.
     """
-    if task.metric.studies and not task.metric.margins():
+    if task.metric.learns_from_float and not task.metric.margins():
         more = task.affordable(split.calibration, _STUDY_SHARE * settings.work.search)[len(known) :]
         answers = [*known, *_answers(prepared, more, task, cache)]
         for batch, outputs in zip(split.calibration, answers, strict=False):
-            task.metric.study(batch, outputs)
+            task.metric.learn_from_float(batch, outputs)
 
 
 def _with_shapes(

@@ -5,19 +5,19 @@ from functools import partial
 
 import numpy as np
 
+from bitwright.backends.onnx_runtime.session import Session
 from bitwright.calibration.activations import MAX_HESSIAN_WIDTH, row_weights
 from bitwright.calibration.rows import finite, layer_rows
-from bitwright.events import track
 from bitwright.metrics.task import Task
+from bitwright.model.running import record_feeds
+from bitwright.model.slices import Slice, cut
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records import Array, Batch, Layer, Settings, Tensors
-from bitwright.runtime.driver import record_feeds
-from bitwright.runtime.session import Session
-from bitwright.runtime.slices import Slice, cut
-from bitwright.threads import in_parallel
+from bitwright.support.events import track
+from bitwright.support.threads import in_parallel
 from bitwright.weights.qep import compensated
 
 Pair = tuple[Tensors, Tensors]

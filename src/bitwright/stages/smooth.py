@@ -6,20 +6,20 @@ from functools import partial
 
 import numpy as np
 
-from bitwright.cache import Cache
+from bitwright.backends.onnx_runtime.session import Session, brief
 from bitwright.calibration.activations import Statistics, row_weights
 from bitwright.calibration.static import Activation
-from bitwright.events import fall_back, step
-from bitwright.graph.channels import Group, find_groups
+from bitwright.graph.analysis.channels import Group, find_groups
 from bitwright.graph.editor import Editor
-from bitwright.graph.noise import freeze
+from bitwright.graph.passes.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
+from bitwright.model.agreement import disagreement
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Array, Layer
-from bitwright.runtime.agreement import disagreement
-from bitwright.runtime.session import Session, brief
-from bitwright.threads import in_parallel
+from bitwright.support.cache import Cache
+from bitwright.support.events import fall_back, step
+from bitwright.support.threads import in_parallel
 from bitwright.weights.smoothing import Consumer, choose_factors
 
 # Set by hand: by how much factors must cut the estimated error, if they are free and if they cost a Mul.

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from bitwright.cache import Cache
+from bitwright.backends.onnx_runtime.session import RunError, Session, brief
 from bitwright.data.split import Split
 from bitwright.data.state import recorded_state
 from bitwright.data.stress.base import Stressor
@@ -15,11 +15,11 @@ from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.lengths import SHORT_TOKENS, TIMES_LONGER, LongInputs, LongStream, ShortInputs
 from bitwright.data.stress.sequences import Frame, Layout, Steps
 from bitwright.data.stress.vocabulary import UnreadRows
-from bitwright.data.tokenizer_files import position_limit
+from bitwright.data.text.tokenizer_files import position_limit
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.task import Task
-from bitwright.records import Batch, Layer, Reading, Signature
-from bitwright.runtime.session import RunError, Session, brief
+from bitwright.records import Batch, DataOptions, Layer, Signature
+from bitwright.support.cache import Cache
 
 MOST_TOKENS = 2048
 _NEAR_LIMIT = 0.75  # if a tenth of the samples have this share of the longest length, they cover it
@@ -47,7 +47,7 @@ def coverage(
         stressors.append(LongStream(len(split.calibration) + len(split.held_out), state))
     if layout:
         samples = [sample for batch in split.calibration[:_LOOKED_AT] for sample in layout.split(batch)]
-        stressors += _lengths(prepared, layout, samples, split.reading, task, runs, kept)
+        stressors += _lengths(prepared, layout, samples, split.data_options, task, runs, kept)
         for longest in (each.longest for each in stressors if isinstance(each, LongInputs)):
             found = replace(found, lengthening=longest * len(samples) / sum(map(len, samples)))
     if unread := UnreadRows.of(split.calibration, tables):
@@ -95,7 +95,7 @@ def _lengths(
     prepared: Prepared,
     layout: Layout,
     samples: Sequence[Steps],
-    reading: Reading,
+    data_options: DataOptions,
     task: Task,
     runs: Runs,
     kept: Cache,
@@ -107,7 +107,7 @@ def _lengths(
     if layout.fixed_length:
         limits = [layout.fixed_length]
     elif layout.tokens:
-        limits = _token_limits(prepared, reading)
+        limits = _token_limits(prepared, data_options)
     else:
         limits = _step_limits(prepared, layout, task, int(lengths.max()))
     steps = layout.real(task.batch).size
@@ -123,9 +123,13 @@ def _lengths(
     return found
 
 
-def _token_limits(prepared: Prepared, reading: Reading) -> list[int]:
+def _token_limits(prepared: Prepared, data_options: DataOptions) -> list[int]:
     """The lengths to try, longest first. Where nothing states the limit, a table of positions may set it."""
-    stated = reading.max_length or reading.length_limit or position_limit(reading.model_config or {})
+    stated = (
+        data_options.max_length
+        or data_options.length_limit
+        or position_limit(data_options.model_config or {})
+    )
     most = min(stated or MOST_TOKENS, MOST_TOKENS)
     tables = [layer.rows for layer in prepared.layers if layer.kind == "table"]
     reserved = (0, 2)  # RoBERTa's and BART's positions begin at 2

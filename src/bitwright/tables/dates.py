@@ -55,7 +55,7 @@ def _days(text: str) -> dict[str, tuple[str, str, str]]:
     return {}
 
 
-def readings(cell: str) -> dict[str, float]:
+def metric_names(cell: str) -> dict[str, float]:
     """The cell's value under each order with which it is a date. A time alone has day 0."""
     if len(cell) > 60:
         return {}
@@ -78,7 +78,7 @@ def readings(cell: str) -> dict[str, float]:
 
 def are_dates(sample: Iterable[str]) -> bool:
     cells = [cell for cell in sample if not is_missing(cell)][:200]
-    return sum(bool(readings(cell)) for cell in cells) >= MOSTLY * len(cells) > 0
+    return sum(bool(metric_names(cell)) for cell in cells) >= MOSTLY * len(cells) > 0
 
 
 def _doubtful_date(cell: str) -> re.Match[str] | None:
@@ -100,7 +100,7 @@ def find_order(cells: Iterable[str]) -> str:
     13/02/2024 shows it alone. 24-03-15 does not, but a column shows which field runs through a month's days.
     """
     texts = doubtful_dates(cells)
-    dates = [found for found in map(readings, texts) if found]
+    dates = [found for found in map(metric_names, texts) if found]
     orders = (DAY_FIRST, YEAR_FIRST) if all("." in text for text in texts) else ORDERS
     columns = {order: [found.get(order) for found in dates] for order in orders}
     misses = {order: columns[order].count(None) for order in orders}
@@ -123,7 +123,7 @@ def parse_date(cell: str, order: str) -> float:
     """A cell's value, or NaN if it is missing. The `ValueError` says what is wrong with it."""
     if is_missing(cell) or cell == "NaT":
         return math.nan
-    found = readings(cell)
+    found = metric_names(cell)
     if not found:
         raise ValueError("is not a date, as others in its column are. Correct it")
     if order == DOTTED_DAY_FIRST:

@@ -14,8 +14,8 @@ from itertools import dropwhile, islice, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from bitwright.errors import InputError
-from bitwright.tables.numbers import MOSTLY, is_missing, is_number, readings
+from bitwright.support.errors import InputError
+from bitwright.tables.numbers import MOSTLY, is_missing, is_number, metric_names
 from bitwright.tables.text import MAX_LINE, TextFile
 from bitwright.tables.units import is_units_row
 
@@ -228,7 +228,7 @@ def _units_rows(body: list[Row]) -> list[Row]:
 
 def _decimal_mark(body: list[Row], separator: str) -> str | None:
     """A cell that is a number under just one mark is evidence for it. Without any, `1,234` is in doubt."""
-    found = {cell: readings(cell) for _, cells in body for cell in cells if "," in cell or "." in cell}
+    found = {cell: metric_names(cell) for _, cells in body for cell in cells if "," in cell or "." in cell}
     marks = {mark for values in found.values() if len(values) == 1 for mark in values}
     if not marks and separator != ";" and not any("," in cell and found[cell] for cell in found):
         return "."

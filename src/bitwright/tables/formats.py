@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tables.dialect import MAX_COLUMNS, Record, records, sniff, split
-from bitwright.tables.numbers import is_missing, is_number, parse_number, readings
+from bitwright.tables.numbers import is_missing, is_number, metric_names, parse_number
 from bitwright.tables.table import Chunk, Table
 from bitwright.tables.text import TextFile
 
@@ -169,7 +169,7 @@ class _DelimitedTable(_TextTable):
             for column in sums:
                 with suppress(ValueError, IndexError):
                     sums[column] += 0 if is_missing(row[column]) else parse_number(row[column], self.decimal)
-        pairs = ((total, value) for at, total in sums.items() for value in readings(cells[at]).values())
+        pairs = ((total, value) for at, total in sums.items() for value in metric_names(cells[at]).values())
         return count > 1 and any(total and math.isclose(total, value, rel_tol=1e-3) for total, value in pairs)
 
 

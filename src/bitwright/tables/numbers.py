@@ -35,7 +35,7 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
 
 
-def readings(cell: str) -> dict[str, float]:
+def metric_names(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a number."""
     text = cell.strip().lower().translate(_TO_ASCII)
     if text in MISSING or text in _WORDS:
@@ -54,12 +54,12 @@ def readings(cell: str) -> dict[str, float]:
 
 
 def is_number(cell: str) -> bool:
-    return not is_missing(cell) and bool(readings(cell))
+    return not is_missing(cell) and bool(metric_names(cell))
 
 
 def parse_number(cell: str, decimal: str | None) -> float:
     """A cell's value, or NaN if it is missing. The `ValueError` says what is wrong with it."""
-    found = readings(cell)
+    found = metric_names(cell)
     if not found:
         raise ValueError("is not a number. Correct it, or leave the cell empty")
     if decimal in found:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tables.dates import parse_date
 from bitwright.tables.dialect import name_key
 from bitwright.tables.numbers import MOSTLY, is_missing, is_number, parse_number

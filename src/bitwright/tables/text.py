@@ -9,7 +9,7 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 
 MAX_LINE = 1 << 26  # characters in one line or cell
 _SAMPLE_CHARACTERS = 1 << 14  # charset-normalizer scores 2,560 bytes, and checks that the rest decodes

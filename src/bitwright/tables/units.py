@@ -26,7 +26,7 @@ def shared_unit(cells: Collection[str]) -> str | None:
 def _could_be_unit(cell: str) -> bool:
     if len(cell) > _LONGEST_UNIT or _BAD_NUMBER.match(cell):
         return False
-    return not is_number(cell) and not dates.readings(cell)
+    return not is_number(cell) and not dates.metric_names(cell)
 
 
 def _holds_numbers(column: list[str]) -> bool:

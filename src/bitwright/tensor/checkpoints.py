@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
-from bitwright.files import PathLike, check_writable
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, check_writable
 from bitwright.tensor import gguf_codecs, stored
 from bitwright.tensor.files.archive import open_archive, write_archive
 from bitwright.tensor.files.entries import Archive, Entry, Tensor, is_float

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.checks import first_index, not_finite, real_array
 from bitwright.tensor.qparams import QParamsArray
 from bitwright.tensor.qtensor import NdArrayQTensor, wrap

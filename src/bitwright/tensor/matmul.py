@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor import layout
 from bitwright.tensor.checks import not_finite
 from bitwright.tensor.formats import AccPrecision

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
-from bitwright.files import PathLike
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike
 from bitwright.tensor.files.archive import listing, open_archive, write_archive
 from bitwright.tensor.files.entries import Entry
 from bitwright.tensor.qtensor import NdArrayQTensor, unwrap, wrap

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.kernels.repack import repack
 from bitwright.tensor.kernels.threads import run
 from bitwright.tensor.qparams import frozen

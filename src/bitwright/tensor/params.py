@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.checks import first_index, member, real_array
 from bitwright.tensor.formats import Choice
 from bitwright.tensor.rounding import to_codes

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, NDArray
 
-from bitwright.errors import InputError
-from bitwright.files import PathLike
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike
 from bitwright.tensor import layout, products, stored
 from bitwright.tensor.checks import real_array
 from bitwright.tensor.files.archive import load_quantized, write_archive

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.checks import member
 from bitwright.tensor.formats import AccPrecision, Propagation, QuantMode, QuantStore, QuantValue, ScaleType
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import BitwrightWarning, InputError
+from bitwright.support.errors import BitwrightWarning, InputError
 from bitwright.tensor.checks import first_index, not_finite
 from bitwright.tensor.formats import NF4_TABLE, QuantMode, QuantStore, QuantValue, ScaleType, float_info
 from bitwright.tensor.kernels import blocks, codes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor import stored
 from bitwright.tensor.checks import first_index, real_array
 from bitwright.tensor.formats import QuantMode, QuantStore

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-from bitwright.events import fall_back
 from bitwright.records import Array
+from bitwright.support.events import fall_back
 from bitwright.tensor.kernels.jit import inline
 
 Rounder = Callable[[Array, Array, Array, Array], None]
@@ -86,9 +86,9 @@ class Gptq:
             rounder(self.order, errors.copy(), errors, self.spread)
             return
         for start in range(0, len(weights), _PANEL):  # large products are the efficient ones
-            panel = slice(start, start + _PANEL)
-            wanted = errors[panel] + self.spread[panel, :start] @ errors[:start]
-            for first in range(start, min(panel.stop, len(weights)), _CHUNK):
+            metric_set = slice(start, start + _PANEL)
+            wanted = errors[metric_set] + self.spread[metric_set, :start] @ errors[:start]
+            for first in range(start, min(metric_set.stop, len(weights)), _CHUNK):
                 rows = slice(first, first + _CHUNK)
                 values = (
                     wanted[first - start :][:_CHUNK] + self.spread[rows, start:first] @ errors[start:first]

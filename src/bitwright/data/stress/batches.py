@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitwright.data.layout import batch_axis
+from bitwright.data.arrays.layout import batch_axis
 from bitwright.data.roles import find_mask, fixed, is_cache
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.records import Array, Batch, Signature

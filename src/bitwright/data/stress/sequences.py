@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from bitwright.data.layout import batch_axis
+from bitwright.data.arrays.layout import batch_axis
 from bitwright.data.roles import complete, find_mask, fixed, is_cache, is_derived, is_segments, token_input
 from bitwright.records import Array, Batch, Signature, Tensors, TensorSpec
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from bitwright.backends.cost_model import Work
 from bitwright.graph.editor import MICROSOFT, Editor, Value, constant_shape, is_op, operand, sole_user
 from bitwright.recipes.empty import one_along, with_a_column, with_a_row
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.records import Layer, Product
-from bitwright.runtime.speeds import Work
 from bitwright.weights.int8 import PAIR_LIMIT
 
 _RIGHT_CODES = PAIR_LIMIT // 2  # no two of them can saturate

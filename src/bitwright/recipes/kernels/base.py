@@ -8,12 +8,12 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
+from bitwright.backends.cost_model import Work
 from bitwright.graph.editor import Editor, Value, operand
 from bitwright.recipes.empty import reshaped
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Encoding, Form, Storage
 from bitwright.records import OLDEST_RUNTIME, Array, Layer, Site
-from bitwright.runtime.speeds import Work
 from bitwright.weights.rotation import BLOCK, FACTORS, rotate_rows
 
 

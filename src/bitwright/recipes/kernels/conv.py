@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from bitwright.backends.cost_model import Work
+from bitwright.graph.analysis.layers import rectified
 from bitwright.graph.editor import Editor, Value, is_op, name_of, operand
-from bitwright.graph.layers import rectified
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present
 from bitwright.recipes.kernels.matmul import mapping
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import IntegerEncoding, Storage
 from bitwright.records import Array, Layer
-from bitwright.runtime.speeds import Work
 from bitwright.tensor.params import QuantizationParams
 
 # These have integer kernels too. Left in float, each would cost two conversions.

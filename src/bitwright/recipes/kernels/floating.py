@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from bitwright.backends.cost_model import Work
 from bitwright.graph.editor import Editor, is_op, other_operand, sole_user
 from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage, in_layout
 from bitwright.recipes.storage.floats import Float32
 from bitwright.records import Layer
-from bitwright.runtime.speeds import Work
 
 RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -45,7 +45,7 @@ class Floating(Kernel):
         (encoded,) = layers
         if (weight := editor.values.get((layer := encoded.layer).weight)) is None:
             return
-        sites = layer.sites + tuple(site for site in layer.twins if site.bias)
+        sites = layer.sites + tuple(site for site in layer.cached_sites if site.bias)
         for site, node in present(editor, sites if encoded.shift is not None else ()):
             bias = corrected_bias(editor, site, encoded)
             assert bias is not None

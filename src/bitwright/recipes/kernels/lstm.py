@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from bitwright.backends.cost_model import Work
 from bitwright.graph import protos
 from bitwright.graph.editor import MICROSOFT, Editor, Value
 from bitwright.graph.prepare import Prepared
@@ -12,7 +13,6 @@ from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import IntegerEncoding, Storage
 from bitwright.records import Array, Layer
-from bitwright.runtime.speeds import Work
 from bitwright.tensor.rounding import to_codes
 from bitwright.weights.int8 import PAIR_LIMIT
 

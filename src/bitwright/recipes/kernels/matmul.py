@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bitwright.backends.cost_model import Work, total
 from bitwright.calibration.activations import row_weights
 from bitwright.calibration.static import Activation, covering
 from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
@@ -14,7 +15,6 @@ from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, pres
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, IntegerEncoding, Storage
 from bitwright.records import Array, Layer
-from bitwright.runtime.speeds import Work, total
 from bitwright.tensor.params import QuantizationParams
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.rotation import BLOCK, rotate
@@ -55,7 +55,7 @@ class MatMulKernel(Kernel):
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
-        for site, node in present(editor, encoded.layer.sites + encoded.layer.twins):
+        for site, node in present(editor, encoded.layer.sites + encoded.layer.cached_sites):
             bias, seen = corrected_bias(editor, site, encoded), smoothed.input_of(encoded.layer, self.smooths)
             result, bias = self.product(editor, operand(node, 0), encoded, bias, seen)
             editor.rename_like(result, node)

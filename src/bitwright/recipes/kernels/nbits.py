@@ -1,5 +1,7 @@
 """MatMulNBits: weights stay packed in memory, which suits decoding one token at a time."""
 
+from bitwright.backends.cost_model import Work
+from bitwright.backends.onnx_runtime.versions import NBITS_INT8_COMPUTE, NBITS_SINCE
 from bitwright.calibration.static import Activation
 from bitwright.graph.editor import MICROSOFT, Editor, Value
 from bitwright.recipes.kernels.base import Encoded
@@ -7,8 +9,6 @@ from bitwright.recipes.kernels.matmul import MatMulKernel, Product
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import InBlocks
 from bitwright.records import Array, Layer
-from bitwright.runtime.speeds import Work
-from bitwright.runtime.versions import NBITS_INT8_COMPUTE, NBITS_SINCE
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.blocks import BLOCK
 

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from bitwright.backends.cost_model import Work
 from bitwright.graph.editor import Editor, Value, ints
 from bitwright.recipes.empty import reshaped
 from bitwright.records import Array, Layer
-from bitwright.runtime.speeds import Work
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid
 

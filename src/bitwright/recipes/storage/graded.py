@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from bitwright.backends.cost_model import Work
 from bitwright.graph.editor import Editor, Value, ints
-from bitwright.graph.exact import bytes_for, from_bytes, to_bytes
+from bitwright.graph.passes.exact import bytes_for, from_bytes, to_bytes
 from bitwright.recipes.storage.base import Encoding, Matrix, Storage, shaped_like
 from bitwright.recipes.storage.int8 import Int8
 from bitwright.recipes.storage.packed import Packed
 from bitwright.records import Array, Layer
-from bitwright.runtime.speeds import Work
 from bitwright.weights.codebook import BLOCK
 from bitwright.weights.frequency import WIDTHS, widths
 from bitwright.weights.gptq import Gptq

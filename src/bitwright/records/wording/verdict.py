@@ -14,29 +14,29 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
-def judges(report: Data) -> list[Data]:
+def criteria(report: Data) -> list[Data]:
     """Older reports had one, and did not list it."""
     lead = {"metric": report["metric"]["name"], "outputs": [], "budget": report["budget"]}
     return list(report["accuracy"].get("judges") or [report["accuracy"] | lead])
 
 
-def _drop(judge: Data, name_outputs: bool, unlimited: str) -> str:
-    upper = judge["upper_bound"]
+def _drop(criterion: Data, name_outputs: bool, unlimited: str) -> str:
+    upper = criterion["upper_bound"]
     bound = "no bound" if upper is None else f"90% upper bound {percent(upper)}"
-    if judge.get("carried_over"):
+    if criterion.get("carried_over"):
         bound = f"estimated from the held-out drop; {bound}"
-    where = f", in {some(judge['outputs'])}" if name_outputs else ""
-    limit = unlimited if judge["budget"] is None else f"; budget {judge['budget']:g}%"
-    return f"{lost(judge['metric'], judge['drop'])}{where} ({bound}){limit}"
+    where = f", in {some(criterion['outputs'])}" if name_outputs else ""
+    limit = unlimited if criterion["budget"] is None else f"; budget {criterion['budget']:g}%"
+    return f"{lost(criterion['metric'], criterion['drop'])}{where} ({bound}){limit}"
 
 
 def _outputs_differ(report: Data) -> bool:
-    return len({tuple(judge["outputs"]) for judge in judges(report)}) > 1
+    return len({tuple(criterion["outputs"]) for criterion in criteria(report)}) > 1
 
 
 def drops(report: Data, unlimited: str = "; no budget") -> list[str]:
     """A line for each metric. `unlimited` ends that of one without a budget."""
-    return [_drop(judge, _outputs_differ(report), unlimited) for judge in judges(report)]
+    return [_drop(criterion, _outputs_differ(report), unlimited) for criterion in criteria(report)]
 
 
 def _extent(inputs: Data) -> str:
@@ -51,8 +51,13 @@ def _extent(inputs: Data) -> str:
     return f" ({', '.join(facts)})" if facts else ""
 
 
-def _nearest_its_budget(panel: Sequence[Data]) -> Data:
-    return max(panel, key=lambda judge: (judge["upper_bound"] or judge["drop"] or 0) / (judge["budget"] or 1))
+def _nearest_its_budget(metric_set: Sequence[Data]) -> Data:
+    return max(
+        metric_set,
+        key=lambda criterion: (
+            (criterion["upper_bound"] or criterion["drop"] or 0) / (criterion["budget"] or 1)
+        ),
+    )
 
 
 def checked_on(report: Data) -> list[str]:
@@ -99,7 +104,7 @@ def bound_warning(report: Data) -> str | None:
     accuracy = report["accuracy"]
     if accuracy["bound_within_budget"]:
         return None
-    if any(judge["upper_bound"] is None for judge in judges(report)):
+    if any(criterion["upper_bound"] is None for criterion in criteria(report)):
         return (
             "The estimate keeps the budget, but too few samples were held out and scored to bound it. That "
             "takes 8 (32 in all) that differ, from at least 4 queries or batches; a few hundred are better."

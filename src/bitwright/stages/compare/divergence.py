@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.graph import protos
-from bitwright.records import Array, Batch, StatePairs, Tensors
-from bitwright.runtime.driver import Run, run_in_order
-from bitwright.runtime.probes import Prober, Shape, steps
+from bitwright.model.running import run_in_order
+from bitwright.records import Array, Batch, Run, StatePairs, Tensors
 from bitwright.stages.compare.likeness import EXACT_DB, Sketch, fitted_snr, match, snr
+from bitwright.stages.compare.probes import Prober, Shape, steps
 
 DIFFERENT_DB = 80.0
 """Under this, a difference is more than the order of float32 arithmetic."""

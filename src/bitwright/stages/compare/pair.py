@@ -9,20 +9,20 @@ from typing import Any
 
 import onnx
 
+from bitwright.backends.onnx_runtime.session import RunError, Session
+from bitwright.backends.timing import latencies
 from bitwright.data.split import Split
-from bitwright.errors import InputError
-from bitwright.events import step, track
 from bitwright.graph.load import Loaded
-from bitwright.graph.pairs import adapted, common_signature, retyped, with_one_noise
 from bitwright.metrics import Metric
 from bitwright.metrics.task import Task
-from bitwright.records import Batch, Score, Signature, Tensors
-from bitwright.runtime.driver import Run, run_all, run_in_order
-from bitwright.runtime.probes import Prober
-from bitwright.runtime.session import RunError, Session
-from bitwright.runtime.timing import latencies
-from bitwright.scratch import Scratch
+from bitwright.model.running import run_all, run_in_order
+from bitwright.records import Batch, Run, Score, Signature, Tensors
 from bitwright.stages.compare import divergence
+from bitwright.stages.compare.common import adapted, common_signature, retyped, with_one_noise
+from bitwright.stages.compare.probes import Prober
+from bitwright.support.errors import InputError
+from bitwright.support.events import step, track
+from bitwright.support.scratch import Scratch
 
 # Set by hand: enough for a steady ratio of signal to noise, in little memory.
 _PROBED_BATCHES, _PROBED_STEPS, _PROBED_SAMPLES, _PROBED_OUTPUT_VALUES = 4, 32, 16, 20e6

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from bitwright.cache import Cache
+from bitwright.backends.cost_model import processor_class
+from bitwright.backends.onnx_runtime.memory import activation_bytes
+from bitwright.backends.onnx_runtime.profile import profile
+from bitwright.backends.onnx_runtime.session import RunError, Session, brief
 from bitwright.calibration.activations import MAX_HESSIAN_WIDTH
-from bitwright.cluster import world
-from bitwright.data.decoding import first_tokens, some_samples
+from bitwright.data.batches import first_tokens, some_samples
 from bitwright.data.stress.batches import takes_one_sample
-from bitwright.events import fall_back
-from bitwright.graph.noise import freeze
+from bitwright.graph.passes.noise import freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.metrics.checks import STRESS_FACTOR
+from bitwright.metrics.retrieval.vectors import VectorMetric
 from bitwright.metrics.task import Task
-from bitwright.metrics.vectors import VectorMetric
+from bitwright.model.running import record_feeds
 from bitwright.recipes.catalog import FLOAT, Recipe, unchanged
 from bitwright.recipes.costs import Cost, Costs, LayerCosts
 from bitwright.recipes.encoder import Encoder
@@ -24,13 +26,11 @@ from bitwright.recipes.rewrite import rewrite
 from bitwright.recipes.storage.graded import LEAST_ROWS, Graded
 from bitwright.records import Batch, Layer, Settings
 from bitwright.records.generation import DECODER, TOKENS
-from bitwright.runtime.driver import record_feeds
-from bitwright.runtime.memory import activation_bytes
-from bitwright.runtime.session import RunError, Session, brief
-from bitwright.runtime.speeds import processor_class
-from bitwright.runtime.timing import profile
 from bitwright.stages.measure.latency import Latency
 from bitwright.stages.measure.sensitivity import Losses, measure_losses
+from bitwright.support.cache import Cache
+from bitwright.support.cluster import world
+from bitwright.support.events import fall_back
 
 _SHORT_TOKENS = 32
 _STEADY_ROWS = 96  # set by hand: enough tokens or pixels to tell the size of an error in the hidden state
@@ -133,7 +133,7 @@ def _must_be_independent(prepared: Prepared, task: Task, settings: Settings) -> 
     """Whether a sample's result may not depend on the others in its batch, where one may be of any size."""
     if takes_one_sample(prepared.original.signature):
         return False
-    is_stored = any(isinstance(judge.metric, VectorMetric) for judge in task.metric.judges)
+    is_stored = any(isinstance(criterion.metric, VectorMetric) for criterion in task.metric.criteria)
     return settings.stress or is_stored
 
 

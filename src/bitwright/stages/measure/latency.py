@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from bitwright.backends.cost_model import Processor, Work, total
+from bitwright.backends.timing import Node
+from bitwright.graph.analysis.weighted import multiplies
 from bitwright.graph.editor import Editor, is_op
-from bitwright.graph.weighted import multiplies
 from bitwright.recipes.catalog import FLOAT, Recipe
 from bitwright.recipes.costs import Link
 from bitwright.recipes.kernels.attention import product_work
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Layer
-from bitwright.runtime.speeds import Processor, Work, total
-from bitwright.runtime.timing import Node
 
 _CACHE_BYTES = 32 << 20  # a common size for the last level of a processor's cache
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Shape")

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from bitwright.backends.onnx_runtime.session import RunError, Session, brief
 from bitwright.metrics import Metric, Reference
+from bitwright.model.slices import Slice
 from bitwright.records import Batch, Tensors
-from bitwright.runtime.session import RunError, Session, brief
-from bitwright.runtime.slices import Slice
-from bitwright.scratch import Scratch
-from bitwright.threads import CORES, WORKERS, in_parallel
+from bitwright.support.scratch import Scratch
+from bitwright.support.threads import CORES, WORKERS, in_parallel
 
 Change = Callable[[Slice], onnx.ModelProto | None]
 """A slice with the change, or None if it has no part in it."""

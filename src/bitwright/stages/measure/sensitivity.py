@@ -7,18 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from bitwright.cluster import world
-from bitwright.events import track
 from bitwright.graph import protos
 from bitwright.metrics import Metric
+from bitwright.model.slices import Slice, cut
 from bitwright.recipes.catalog import FLOAT, IN_FLOAT, Recipe
 from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Kernel
 from bitwright.recipes.rewrite import rewrite
 from bitwright.records import Array, Batch, Layer
-from bitwright.runtime.slices import Slice, cut
 from bitwright.stages.measure.propagation import Change, Propagator, Reach
-from bitwright.threads import in_parallel
+from bitwright.support.cluster import world
+from bitwright.support.events import track
+from bitwright.support.threads import in_parallel
 
 _WIDE = IN_FLOAT[8]
 _FASTEST_WITHIN = 8

@@ -7,29 +7,28 @@ from pathlib import Path
 
 import onnx
 
-from bitwright.cache import Cache
+from bitwright.backends.onnx_runtime.memory import release_memory
+from bitwright.backends.onnx_runtime.session import Session
 from bitwright.data.split import Split, joined
 from bitwright.data.stress.base import Use
 from bitwright.data.stress.batches import LARGEST_BATCH, LargeBatches, takes_any_batch
-from bitwright.events import fall_back, report
-from bitwright.graph.endings import with_map_types
+from bitwright.graph.analysis.endings import with_map_types
 from bitwright.graph.load import load
-from bitwright.graph.noise import draws_random_numbers, freeze
+from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.graph.prepare import Prepared
 from bitwright.graph.save import embed_weights, save
-from bitwright.metrics import Panel
+from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import SAMPLES, checks_of, complaint, widened, widening
 from bitwright.metrics.evaluation import EvaluationSet, evaluate_stress, float_model, record_stress
 from bitwright.metrics.task import Task
+from bitwright.model.writing.generator import Generator
 from bitwright.recipes.catalog import Choices, depends_on_batch
 from bitwright.recipes.costs import Candidate, NonePassedError, Trial, Verified
-from bitwright.records import Batch, Settings
+from bitwright.records import Batch, Run, Settings
 from bitwright.records.settings import EFFORTS
-from bitwright.runtime.driver import Run
-from bitwright.runtime.generation import Generator
-from bitwright.runtime.memory import release_memory
-from bitwright.runtime.session import Session
 from bitwright.stages.verify.rule import choose_plan
+from bitwright.support.cache import Cache
+from bitwright.support.events import fall_back, report
 
 Graphs = Mapping[str, onnx.ModelProto]
 Build = Callable[[Choices], Graphs]
@@ -121,15 +120,15 @@ def verify(
     return Verified(tuple(trials[::-1]), chosen, files[place], data.reach, extents)
 
 
-def _refusal(trials: Sequence[Trial], metric: Panel, strict: bool) -> NonePassedError:
+def _refusal(trials: Sequence[Trial], metric: MetricSet, strict: bool) -> NonePassedError:
     closest = trials[-1]
     check, wrong = complaint(checks_of(metric, closest.score, closest.stress), strict)
     message = f"No quantized plan keeps the budget on held-out data. The closest {wrong} "
     message += "Raise the budget, or give more data."
     if check.inputs != SAMPLES:
         message += " If all of your inputs are like the samples, say --no-stress."
-    if len(metric.readings) > 1:
-        flags = " or ".join(f"--metric {name}" for name in metric.readings)
+    if len(metric.metric_names) > 1:
+        flags = " or ".join(f"--metric {name}" for name in metric.metric_names)
         message += f" The task is not certain: if it is known, say {flags}."
     return NonePassedError(message, check.score.drop, trials[::-1])
 
@@ -139,7 +138,7 @@ def _large_batches(
 ) -> dict[str, Sequence[Batch]]:
     size = max(settings.batch_size, LARGEST_BATCH if settings.stress else 0)
     free = takes_any_batch(prepared.original.signature, samples[0])
-    if size <= samples[0].size or not free or task.state or task.writing or not task.metric.readings:
+    if size <= samples[0].size or not free or task.state or task.writing or not task.metric.metric_names:
         return {}
     large = LargeBatches(size)
     return {large.name: large.derive(samples, Use.CHECK, _LARGE_BATCH_WORK / task.work, settings.seed)}

@@ -10,7 +10,7 @@ which plan is worth the next: a bolder one after a pass, and a safer one after a
 import math
 from collections.abc import Callable, Sequence
 
-from bitwright.metrics import Panel
+from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import Check, checks_of
 from bitwright.recipes.costs import Candidate, Trial
 
@@ -18,7 +18,7 @@ _WORTH_A_CHECK = 1.05  # budgets, that a plan's bound is expected at. By hand
 
 
 def choose_plan(
-    candidates: Sequence[Candidate], check: Callable[[int], Trial], metric: Panel, strict: bool
+    candidates: Sequence[Candidate], check: Callable[[int], Trial], metric: MetricSet, strict: bool
 ) -> tuple[dict[int, Trial], int | None]:
     """Apply the rule.
 
@@ -61,7 +61,7 @@ def _before_last_resort(candidates: Sequence[Candidate]) -> int:
     return len(candidates) - candidates[-1].is_last_resort
 
 
-def _budgets_used(checks: Sequence[Check], metric: Panel) -> float:
+def _budgets_used(checks: Sequence[Check], metric: MetricSet) -> float:
     """By the bound that is nearest to its budget, or farthest over it."""
     if any(each.score.failure for each in checks):
         return 0.0  # which says nothing of the next plan's drop

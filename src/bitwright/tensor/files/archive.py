@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from bitwright.errors import InputError
-from bitwright.files import PathLike, atomic_paths
-from bitwright.npz import open_arrays
+from bitwright.support.errors import InputError
+from bitwright.support.files import PathLike, atomic_paths
+from bitwright.support.npz import open_arrays
 from bitwright.tensor.files import npz_file, safetensors_file
 from bitwright.tensor.files.entries import Archive, Entry, GgufFields, reading, require
 from bitwright.tensor.stored import Stored

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.scheme import QuantScheme, Shape
 from bitwright.tensor.stored import Stored
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bitwright.errors import InputError
-from bitwright.npz import StoredArray
+from bitwright.support.errors import InputError
+from bitwright.support.npz import StoredArray, add_array
 from bitwright.tensor.files.entries import Archive, Entry, checked_shape, reading, require
 
 _MOST_DEFLATION = 1100  # deflate cannot shrink data further, so a larger claim is false
@@ -37,5 +37,4 @@ def write(path: Path, entries: Mapping[str, Entry]) -> None:
             if array.dtype.type.__module__ == "ml_dtypes":  # NumPy would read these back as raw bytes
                 logging.getLogger(__name__).info("%r is written as float32, not %s.", name, array.dtype)
                 array = array.astype(np.float32)
-            with zipped.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as stream:
-                np.save(stream, array, allow_pickle=False)
+            add_array(zipped, name, array)

@@ -19,7 +19,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.errors import InputError
+from bitwright.support.errors import InputError
 from bitwright.tensor.files.entries import (
     MOST_HEADER_BYTES,
     Archive,

@@ -45,7 +45,7 @@ class Layout(NamedTuple):
         return vectors.digits(1 if self.integer else lines, size, self.unit_bytes * 8 // self.bits)
 
 
-class Reading(NamedTuple):
+class DataOptions(NamedTuple):
     """Where a kernel finds the parts of one matrix."""
 
     first_blocks: NDArray[np.int32]  # (unit): where its scales are loaded from
@@ -73,7 +73,7 @@ def layout_for(kind: int, matrix: Blocks, integer: bool) -> Layout | None:
     return None if matrix.width % lane or (integer and layout.floats) else layout
 
 
-def plan(layout: Layout, matrix: Blocks, levels: NDArray[np.float32]) -> tuple[Blocks, Reading, Form]:
+def plan(layout: Layout, matrix: Blocks, levels: NDArray[np.float32]) -> tuple[Blocks, DataOptions, Form]:
     """The operands for `dot_kernel` and `vectors.prepare`. `levels` are those of a code's low four bits."""
     order, lanes = (
         table_dot.places(layout.bits, layout.registers, layout.floats)
@@ -99,7 +99,7 @@ def plan(layout: Layout, matrix: Blocks, levels: NDArray[np.float32]) -> tuple[B
         offset = int(-gain * levels.min())
     tables = first_blocks, blocks - first_blocks[:, None], order, starts // GROUP
     firsts, steps_on, columns, groups = (table.astype(np.int32).ravel() for table in tables)
-    reading = Reading(firsts, steps_on, levels * np.float32(gain) + offset, last_rows, padded_from)
+    reading = DataOptions(firsts, steps_on, levels * np.float32(gain) + offset, last_rows, padded_from)
     return matrix, reading, Form(columns, groups, units, layout.digits, offset, gain)
 
 
@@ -182,7 +182,7 @@ def dot_kernel(kind: int, bits: int, registers: int, integer: int) -> Callable[.
 
     @vector_kernel(f"_{kind}_{bits}_{registers}_{integer}")
     def dot(
-        work: Work, rows: int, matrix: Blocks, how: Reading, x: Vectors, out: NDArray[np.float32]
+        work: Work, rows: int, matrix: Blocks, how: DataOptions, x: Vectors, out: NDArray[np.float32]
     ) -> None:
         """`out` is (row, vector). A task is `rows` rows."""
         task = first_task(work)

@@ -75,13 +75,13 @@ def narrow_sums(terms: Floats, accumulator: Accumulator, out: Floats) -> None:
 
 
 def _tile_sums(
-    row_stride: int, depth_stride: int, panel: Pointer, strip: Pointer, depth: Value, out: Pointer
+    row_stride: int, depth_stride: int, metric_set: Pointer, strip: Pointer, depth: Value, out: Pointer
 ) -> None:
     sums = [[Variable(constant([0] * LANES, "f4")) for _ in range(2)] for _ in range(_TILE_ROWS)]
     with steps(0, depth) as k:
         inputs = [(strip + k * _TILE_COLUMNS + half).load(LANES) for half in (0, LANES)]
         for row, halves in enumerate(sums):
-            weight = (panel + k * depth_stride + row * row_stride).load()
+            weight = (metric_set + k * depth_stride + row * row_stride).load()
             for values, total in zip(inputs, halves, strict=True):
                 total.value = values.apply("fmuladd", weight, total.value)
     for row, halves in enumerate(sums):
@@ -91,7 +91,7 @@ def _tile_sums(
 
 @routine()
 def _tile(
-    job: Any, panel: Pointer, strip: Pointer, depth: Value, top: Value, rows: Value, left: Value
+    job: Any, metric_set: Pointer, strip: Pointer, depth: Value, top: Value, rows: Value, left: Value
 ) -> None:
     """Add a tile's rows of the panel times a strip of columns to the output, at `top` and `left`."""
     out, stride, columns = job.out + top * job.width + left, job.width, job.width - left
@@ -101,7 +101,7 @@ def _tile(
         for row in range(_TILE_ROWS):
             for column in (*range(0, _TILE_COLUMNS, 16), _TILE_COLUMNS - 1):
                 (out + stride * row + column).prefetch()
-        apart(partial(_tile_sums, row_stride, depth_stride), panel, strip, depth, spilled)
+        apart(partial(_tile_sums, row_stride, depth_stride), metric_set, strip, depth, spilled)
         with steps(0, rows.at_most(_TILE_ROWS)) as line:
             target = out + stride * line
             sums = (spilled + line * _TILE_COLUMNS).load(_TILE_COLUMNS)
@@ -111,7 +111,7 @@ def _tile(
         with steps(0, rows.at_most(_TILE_ROWS)) as row:
             total = Variable((out + stride * row).load(_TILE_COLUMNS, columns))
             with steps(0, depth) as k:
-                weight = (panel + job.transposed.select(k * PANEL + row, row * DEPTH + k)).load()
+                weight = (metric_set + job.transposed.select(k * PANEL + row, row * DEPTH + k)).load()
                 term = (strip + k * _TILE_COLUMNS).load(_TILE_COLUMNS) * weight
                 total.value = _narrowed(total.value + term, job.accumulator)
             (out + stride * row).store(total.value, columns)
@@ -147,7 +147,7 @@ def multiply(work: Work, scratch: Floats, share: int, job: Product) -> None:
     """A task is `share` outputs of one band."""
     matrix, transposed = job.matrix, job.transposed
     outputs, bands = job.out.size // job.width, (job.width - 1) // BAND + 1
-    panel, strips = scratch[: PANEL * DEPTH], scratch[PANEL * DEPTH :]
+    metric_set, strips = scratch[: PANEL * DEPTH], scratch[PANEL * DEPTH :]
     task = first_task(work)
     while task >= 0:
         begin, left = task // bands * share, task % bands * BAND
@@ -163,9 +163,9 @@ def multiply(work: Work, scratch: Floats, share: int, job: Product) -> None:
                     if first + i + 8 < matrix.grid_rows.size:
                         _prefetch_span(matrix, first + i + 8, start, start + length)
                     to = i * (PANEL if transposed else DEPTH)
-                    decode_span(matrix, first + i, start, start + length, panel, to)
+                    decode_span(matrix, first + i, start, start + length, metric_set, to)
                 for row in range(0, rows, _TILE_ROWS):
-                    weights = panel[row if transposed else row * DEPTH :]
+                    weights = metric_set[row if transposed else row * DEPTH :]
                     for column in range(left, right, _TILE_COLUMNS):
                         strip = strips[(column - left) * DEPTH :]
                         _tile(job, weights, strip, depth, top + row, rows - row, column)

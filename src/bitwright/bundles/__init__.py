@@ -1,0 +1,1 @@
+"""The files and names under which each client loads a result."""

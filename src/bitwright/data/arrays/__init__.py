@@ -1,0 +1,1 @@
+"""Arrays and tables of numbers as samples."""

@@ -1,0 +1,1 @@
+"""Questions about a graph, answered by following its edges."""

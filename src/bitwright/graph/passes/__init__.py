@@ -1,0 +1,1 @@
+"""Changes to a graph, each with a stated contract."""

@@ -1,0 +1,1 @@
+"""Metrics of models that write text."""

@@ -1,0 +1,1 @@
+"""Metrics of outputs that are read as numbers or as sound."""

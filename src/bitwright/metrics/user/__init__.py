@@ -1,0 +1,1 @@
+"""Metrics that call the user's own function."""

@@ -1,0 +1,1 @@
+"""A model: its graphs, and the driver that runs them."""

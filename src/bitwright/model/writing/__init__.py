@@ -1,0 +1,1 @@
+"""Writes text with a decoder, as transformers' `generate` does."""

@@ -1,1 +1,0 @@
-"""Finding and exporting a model, and writing its output folder."""

@@ -1,1 +1,0 @@
-"""ONNX Runtime: sessions, timing, memory, and what each release loads and fuses."""

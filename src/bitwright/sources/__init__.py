@@ -1,0 +1,1 @@
+"""Finds, exports and checks a float model."""

@@ -1,0 +1,1 @@
+"""Exports a PyTorch model to ONNX, and checks the export against it."""

@@ -1,1 +1,0 @@
-"""From a table of costs to the plans to verify. It reaches the model only through a `Builder`."""

@@ -1,0 +1,1 @@
+"""What any job needs: errors, atomic files, scratch space, the cache, threads, events, the hub and ranks."""

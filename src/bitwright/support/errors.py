@@ -1,28 +1,45 @@
-"""The errors that bitwright raises on purpose."""
+"""The errors that bitwright raises on purpose, and its warning."""
 
 from typing import Any
 
 
 class BitwrightError(Exception):
-    """Base of every error that bitwright raises on purpose. The message is written for the user."""
+    """The base of every error that bitwright raises on purpose.
+
+    Its message is written for the user: it names the cause and the way out.
+    """
 
     __module__ = "bitwright"
 
 
 class InputError(BitwrightError, ValueError):
-    """A model, file, value or option cannot be used. The command exits with 2."""
+    """A model, file, value or option cannot be used.
+
+    It is also a `ValueError`. The command line exits with 2.
+    """
 
     __module__ = "bitwright"
 
 
 class OutputError(BitwrightError, OSError):
-    """A result cannot be written. What was there before is untouched. The command exits with 2."""
+    """A result cannot be written. What was there before is untouched.
+
+    It is also an `OSError`. The command line exits with 2.
+    """
 
     __module__ = "bitwright"
 
 
 class BudgetError(BitwrightError):
-    """No quantized plan keeps the budget. The command exits with 1."""
+    """No quantized plan keeps the accuracy budget, or the limit on size or memory.
+
+    The command line exits with 1.
+
+    Attributes:
+        closest: The best figure that a plan reached: a drop in percent, or bytes if a limit on bytes was
+            missed. None if there is no such figure.
+        report: What was asked and what was measured, as `--json` prints it, or None.
+    """
 
     __module__ = "bitwright"
 
@@ -31,12 +48,13 @@ class BudgetError(BitwrightError):
     ) -> None:
         super().__init__(message)
         self.closest = closest
-        """The best figure reached: a drop in percent, or bytes if the size limit was missed."""
         self.report = report
-        """What was asked and what was measured, as `--json` prints it."""
 
 
 class BitwrightWarning(UserWarning):
-    """Something that the user should know, which did not stop the job."""
+    """Something that the user should know, which did not stop the job.
+
+    It is issued through Python's `warnings`, once in a job, and the job's report repeats it.
+    """
 
     __module__ = "bitwright"

@@ -1,4 +1,7 @@
-"""What a job tells its caller: its progress, its warnings, its assumptions and the fallbacks that it took."""
+"""What a job tells its caller: its progress, its warnings, its assumptions and the fallbacks that it took.
+
+A job is a `listening` block. Outside one, warnings and log lines still go out, but nothing is kept.
+"""
 
 import logging
 import warnings
@@ -25,17 +28,21 @@ class _Job:
 
 
 _job: ContextVar[_Job] = ContextVar("job")
-_records: ContextVar[tuple[set[str], ...]] = ContextVar("records", default=())
+_recordings: ContextVar[tuple[set[str], ...]] = ContextVar("recordings", default=())
+"""The fallbacks of each `recording` block that is open."""
 
 
-def _current() -> _Job:
-    """Outside a job, nothing is kept."""
+def _current_job() -> _Job:
     return _job.get(_Job())
 
 
 @contextmanager
 def listening(progress: Progress | None) -> Iterator[None]:
-    """Hear this job alone, whatever other threads run."""
+    """Collect the events of this block as one job, apart from those of jobs on other threads.
+
+    Args:
+        progress: Is told of each step, if given.
+    """
     token = _job.set(_Job(progress))
     try:
         yield
@@ -44,58 +51,79 @@ def listening(progress: Progress | None) -> Iterator[None]:
 
 
 def warn(message: str) -> None:
-    """Warn the caller now. The report, the summary and the model card repeat it."""
-    if message not in _current().warnings:
-        _current().warnings.append(message)
+    """Warn the caller now, once in a job. The report, the summary and the model card repeat it."""
+    job = _current_job()
+    if message not in job.warnings:
+        job.warnings.append(message)
         warnings.warn(message, BitwrightWarning, stacklevel=3)
 
 
 def warned() -> list[str]:
-    """This job's warnings, so far."""
-    return list(_current().warnings)
+    """Return this job's warnings so far, in order."""
+    return list(_current_job().warnings)
 
 
 @contextmanager
 def recording() -> Iterator[set[str]]:
-    """The fallbacks of this block, whether or not they were met before."""
-    token = _records.set((*_records.get(), met := set[str]()))
+    """Yield a set that gathers this block's fallbacks, even those that the job has taken before."""
+    recorded: set[str] = set()
+    token = _recordings.set((*_recordings.get(), recorded))
     try:
-        yield met
+        yield recorded
     finally:
-        _records.reset(token)
+        _recordings.reset(token)
 
 
 def fall_back(module: str, message: str) -> None:
-    """Log a fallback that changes the result. For one that does not, call the module's logger."""
-    for met in _records.get():
-        met.add(message)
-    if message not in (listed := _current().fallbacks):
+    """Log a fallback that changes the result, and keep it for the report.
+
+    For a fallback that does not change the result, call the module's logger.
+
+    Args:
+        module: The name of the logger.
+        message: A sentence for the user. It is logged once in a job.
+    """
+    for recorded in _recordings.get():
+        recorded.add(message)
+    job = _current_job()
+    if message not in job.fallbacks:
         logging.getLogger(module).info("%s", message)
-        listed.add(message)
+        job.fallbacks.add(message)
 
 
 def fallbacks() -> list[str]:
-    """This job's, so far."""
-    return sorted(_current().fallbacks)
+    """Return this job's fallbacks so far, sorted."""
+    return sorted(_current_job().fallbacks)
 
 
 def assume(what: str, value: str) -> None:
     """Say how the data is read, where the user did not: `assume("pooling", "mean, from the folder")`."""
-    _current().assumptions[what] = value
+    _current_job().assumptions[what] = value
 
 
 def assumptions() -> dict[str, str]:
-    return dict(_current().assumptions)
+    """Return what this job has passed to `assume` so far."""
+    return dict(_current_job().assumptions)
 
 
 def report(stage: str, done: int, total: int) -> None:
-    if progress := _current().progress:
+    """Tell the job's progress callback that `done` of a stage's `total` steps are finished."""
+    progress = _current_job().progress
+    if progress:
         progress(stage, done, total)
 
 
 def track(items: Iterable[T], stage: str, total: int | None = None) -> Iterator[T]:
-    """Yield the items, reporting each as a step. An iterator needs its `total`."""
-    report(stage, 0, total := length_hint(items) if total is None else total)
+    """Yield the items, and report each as a step once the caller has finished with it.
+
+    Args:
+        items: One for each step.
+        stage: The name to report.
+        total: The number of items. It is needed only if they have no length.
+    """
+    if total is None:
+        total = length_hint(items)
+    report(stage, 0, total)
     for done, item in enumerate(items, 1):
         yield item
         report(stage, done, total)
@@ -103,7 +131,7 @@ def track(items: Iterable[T], stage: str, total: int | None = None) -> Iterator[
 
 @contextmanager
 def step(stage: str) -> Iterator[None]:
-    """A stage of one step."""
+    """Report the block as a stage of one step."""
     report(stage, 0, 1)
     yield
     report(stage, 1, 1)

@@ -14,13 +14,19 @@ from bitwright.support.errors import BitwrightError, OutputError
 
 K = TypeVar("K")
 V = TypeVar("V")
+
 TENSOR_FILE = "weights.bin"
 PAGE = 4096  # ONNX Runtime maps external data, and does not copy it, if it starts on a page
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Scratch:
-    """A private folder. Graphs in it name `TENSOR_FILE` as their external data."""
+    """A private folder. Graphs in it name `TENSOR_FILE` as their external data.
+
+    Attributes:
+        folder: Where it is.
+        tensor_bytes: The length of the tensor file.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -29,22 +35,27 @@ class Scratch:
         self._numbers = itertools.count()
 
     def new_path(self, suffix: str = "") -> Path:
+        """Return a path in the folder that no other call returns. Nothing is made there."""
         return self.folder / f"{next(self._numbers)}{suffix}"
 
     def append(self, raw: bytes) -> int:
-        """Add to the tensor file, and return the offset."""
+        """Add bytes to the tensor file, from the start of a page, and return their offset."""
         with self._lock, (self.folder / TENSOR_FILE).open("ab") as file:
-            file.write(bytes(-file.tell() % PAGE))
+            padding = -file.tell() % PAGE
+            file.write(bytes(padding))
             offset = file.tell()
-            self.tensor_bytes = offset + file.write(raw)
+            file.write(raw)
+            self.tensor_bytes = file.tell()
         return offset
 
     def read(self, offset: int, length: int) -> bytes:
+        """Read `length` bytes of the tensor file, from an offset that `append` returned."""
         with (self.folder / TENSOR_FILE).open("rb") as file:
             file.seek(offset)
             return file.read(length)
 
     def cache(self) -> "DiskCache[Any, Any]":
+        """Return a new, empty mapping that keeps its values in this folder."""
         return DiskCache(self)
 
 
@@ -78,12 +89,16 @@ class DiskCache(Mapping[K, V]):
 
 @contextmanager
 def open_scratch() -> Iterator[Scratch]:
-    """A store that is removed however the block ends."""
+    """Yield a store in the temporary folder, and remove it however the block ends.
+
+    Raises:
+        OutputError: The disk filled up during the block.
+    """
     try:
         with tempfile.TemporaryDirectory(prefix="bitwright-") as folder:
             yield Scratch(Path(folder))
     except OSError as error:
-        if isinstance(error, BitwrightError) or error.errno not in _FULL:
+        if isinstance(error, BitwrightError) or error.errno not in _DISK_FULL:
             raise
         raise OutputError(
             f"The disk under {tempfile.gettempdir()} is full. Free about five times the model's size, "

@@ -10,38 +10,54 @@ from typing import Self, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# Whole batches side by side use cores better than one batch split up, but each costs its own memory.
-# The limit was chosen by hand.
-WORKERS = min(CORES, 4)
+# The most batches that run side by side. That uses cores better than one batch split up, but each costs its
+# own memory. Set by hand.
+_MOST_WORKERS = 4
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+CORES = _usable_cores()
+"""The cores that this process may run on."""
+WORKERS = min(CORES, _MOST_WORKERS)
+"""The threads of `in_parallel`."""
 
 
 class Pool:
-    """Runs `size` tasks at a time. Its threads start when first needed."""
+    """Runs `size` tasks at a time. Its threads start when first needed, and end with its `with` block."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.executor = ThreadPoolExecutor(size, thread_name_prefix="bitwright")
 
     def map(self, task: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """`task` of each item. The caller works too, which spares short tasks a handover."""
-        numbers = iter(range(count := len(items)))
+        """Call `task` on each item, and return the results in the items' order.
+
+        The calling thread takes items too, which spares short tasks a handover.
+        """
+        count = len(items)
+        unclaimed = iter(range(count))
         results: dict[int, R] = {}
 
         def drain() -> None:
             try:
-                for number in numbers:
-                    results[number] = task(items[number])
+                for index in unclaimed:
+                    results[index] = task(items[index])
             finally:
-                for _ in numbers:  # after an error or an interrupt, leave nothing for the others
+                for _ in unclaimed:  # after an error or an interrupt, leave nothing for the others
                     pass
 
-        helpers = [self.executor.submit(drain) for _ in range(min(self.size, count) - 1)]
+        other_threads = min(self.size, count) - 1
+        futures = [self.executor.submit(drain) for _ in range(other_threads)]
         drain()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-        return [results[number] for number in range(count)]
+        for future in futures:
+            if not future.cancel():  # one that has not started has nothing left to do
+                future.result()
+        return [results[index] for index in range(count)]
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +67,11 @@ class Pool:
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Map in order on a pool, taking items only as they are needed."""
+    """Call `work` on each item, on `WORKERS` threads, and yield the results in the items' order.
+
+    Items are taken only as they are needed, so few are in memory at once. Each call reports its events to the
+    caller's job.
+    """
     running: deque[Future[R]] = deque()
     with Pool(WORKERS) as pool:
         for item in items:

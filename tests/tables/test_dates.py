@@ -45,7 +45,7 @@ def test_dates_that_read_alike_either_way_show_no_order():
     assert find_order(["01/01/2024", "02/02/2024"]) == find_order(["13.02.2024", "2024-02-14"]) == ""
 
 
-def test_a_date_in_doubt_or_against_its_column_is_refused():
+def test_a_date_that_is_ambiguous_or_against_its_column_is_refused():
     with pytest.raises(ValueError, match="day or the month"):
         parse_date("01/02/2024", "")
     with pytest.raises(ValueError, match="with the day first"):

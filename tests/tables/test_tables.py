@@ -138,7 +138,7 @@ def test_json_lines_and_parquet(saved):
         ),
     ],
 )
-def test_layout_is_judged_from_the_cells(saved, content, header, first_column):
+def test_layout_is_inferred_from_the_cells(saved, content, header, first_column):
     table = saved(content)
     assert (table.has_header, table.text(0)) == (header, first_column)
 

@@ -12,43 +12,70 @@ from bitwright.tensor.rounding import to_codes
 from bitwright.tensor.scheme import QuantScheme
 from bitwright.weights.gptq import Gptq, feed
 
-BLOCK = 32  # as in GGUF's Q4_0
-_SHRINKS = (1.06, 1.0, 0.95, 0.9, 0.84)  # of the scale that just holds a block: a short search, set by hand
+BLOCK = 32
+"""The rows that share a scale, as in GGUF's Q4_0."""
+# The multiples of the scale that just holds a block, which are tried under 8 bits. Set by hand.
+_SHRINKS = (1.06, 1.0, 0.95, 0.9, 0.84)
+# Weights are scaled to peak just under 2 to this power, so that their scales lie well inside float16's range.
+_PEAK_EXPONENT = 12
+_SMALLEST_PEAK = 1e-25  # stands in for the peak of a matrix of zeros
+_SMALLEST_FLOAT16 = 2.0**-24
 
 
-def _scales(block: Array, pivots: Array, half: int) -> Array:
-    """[columns] for [BLOCK, columns]. Signed, so that the peak gets the side with one more code."""
-    extreme = np.take_along_axis(block, np.abs(block).argmax(axis=0)[None], 0)[0]
-    best, least = np.ones_like(extreme), np.full(len(extreme), np.inf)
-    for shrink in _SHRINKS if half < 128 else (1.0,):
-        scale = (extreme * np.float32(-shrink / half)).astype(np.float16).astype(np.float32)
-        scale[scale == 0] = 2.0**-24
-        error = pivots @ np.square(to_codes(block, scale, -half, half - 1) * scale - block)
-        best, least = np.where(error < least, scale, best), np.minimum(error, least)
-    return np.asarray(best)
+def _search_scales(block: Array, row_importance: Array, bits: int) -> Array:
+    """Return the float16 values, [columns], that leave the least weighted error in [BLOCK, columns].
+
+    Scales are signed, so that each column's peak gets the negative side, which has one more code.
+    """
+    half = 2 ** (bits - 1)
+    peak_rows = np.abs(block).argmax(axis=0)
+    signed_peaks = np.take_along_axis(block, peak_rows[None], 0)[0]
+    best_scales = np.ones_like(signed_peaks)
+    least_errors = np.full(len(signed_peaks), np.inf)
+    shrinks = _SHRINKS if bits < 8 else (1.0,)
+    for shrink in shrinks:
+        scales = (signed_peaks * np.float32(-shrink / half)).astype(np.float16).astype(np.float32)
+        scales[scales == 0] = _SMALLEST_FLOAT16
+        restored = to_codes(block, scales, -half, half - 1) * scales
+        errors = row_importance @ np.square(restored - block)
+        best_scales = np.where(errors < least_errors, scales, best_scales)
+        least_errors = np.minimum(errors, least_errors)
+    return np.asarray(best_scales)
 
 
 @kernel
 def _round_rows(
-    scales: Array, half: int, codes: Array, rows: Array, wanted: Array, errors: Array, spread: Array
+    scales: Array, half: int, codes: Array, rows: Array, targets: Array, errors: Array, spread: Array
 ) -> None:
+    """A `Rounder`, once its first three arguments are bound. It fills in `codes`, from -half to half - 1."""
     for step, row in enumerate(rows):
-        values, scale = feed(wanted, errors, spread, step), scales[row // BLOCK]
-        for n in range(len(values)):
-            code = round_code(values[n], scale[n], -half, half - 1)
-            codes[row, n] = np.int8(code)
-            errors[step, n] -= code * scale[n]
+        values = feed(targets, errors, spread, step)
+        scale = scales[row // BLOCK]
+        for column in range(len(values)):
+            code = round_code(values[column], scale[column], -half, half - 1)
+            codes[row, column] = np.int8(code)
+            errors[step, column] -= code * scale[column]
 
 
 def round_blocks(weights: Array, bits: int, gptq: Gptq) -> tuple[NdArrayQTensor, np.float32]:
-    """From [rows, columns] to its transpose in blocks, and the power of two that multiplies their scales."""
-    half = 2 ** (bits - 1)
-    unit = np.float32(2.0 ** (np.frexp(max(weights.max(), -weights.min(), 1e-25))[1] - 12))
+    """Round weights with a float16 scale for each `BLOCK` rows of each column.
+
+    Args:
+        weights: [rows, columns].
+        bits: The width of a code.
+        gptq: The order of the rows, and how their errors are passed on.
+
+    Returns:
+        The transposed tensor, [columns, rows], and the power of two that its scales must be multiplied by.
+    """
+    peak = max(weights.max(), -weights.min(), _SMALLEST_PEAK)
+    _, exponent = np.frexp(peak)
+    unit = np.float32(2.0 ** (exponent - _PEAK_EXPONENT))
     weights = weights / unit
-    pivots = gptq.pivots / gptq.pivots.max()
-    starts = range(0, len(weights), BLOCK)
-    scales = np.stack([_scales(weights[i : i + BLOCK], pivots[i : i + BLOCK], half) for i in starts])
+    row_importance = gptq.pivots / gptq.pivots.max()
+    blocks = [slice(start, start + BLOCK) for start in range(0, len(weights), BLOCK)]
+    scales = np.stack([_search_scales(weights[block], row_importance[block], bits) for block in blocks])
     codes = np.zeros(weights.shape, np.int8)
-    gptq.round(weights, partial(_round_rows, scales, half, codes))
+    gptq.round(weights, partial(_round_rows, scales, 2 ** (bits - 1), codes))
     scheme = QuantScheme(f"q{bits}f", "f16", block=(1, BLOCK))
     return NdArrayQTensor(codes.T, scheme, QParamsArray(scales.T)), unit

@@ -1,6 +1,7 @@
 """GPTQ (Frantar et al. 2022): each row of weights is rounded knowing the errors of the rows before it.
 
-It is written in the form of LDLQ (Chee et al. 2023), which needs no inverse.
+It is written in the form of LDLQ (Chee et al. 2023), which needs no inverse. Weights are [rows, columns],
+with a row for each input and a column for each output.
 """
 
 from collections.abc import Callable
@@ -14,19 +15,47 @@ from bitwright.support.events import fall_back
 from bitwright.tensor.kernels.jit import inline
 
 Rounder = Callable[[Array, Array, Array, Array], None]
-"""Rounds some rows in turn, given their numbers, the values wanted, `errors` and their part of `spread`.
+"""Rounds a chunk of rows in turn, and calls `feed` before each. Its arguments are:
 
-It calls `feed` before each row. `errors` comes holding the rows' weights, and it subtracts what they became.
+rows: [chunk]: the rows' numbers in the matrix.
+targets: [chunk, columns]: their weights, plus their shares of the errors of earlier chunks.
+errors: [chunk, columns]: at first their weights. The rounder subtracts what each row became.
+spread: [chunk, chunk]: their part of `Gptq.spread`, which may be empty.
 """
-_PANEL, _CHUNK = 256, 16  # rows whose earlier errors arrive in one matrix product
+
+# The rows that get the errors of all earlier batches in one large product: the paper's lazy batch update.
+_BATCH_ROWS = 256
+# The rows of a batch that get the errors of its earlier rows in one small product. Both sizes are for speed.
+_CHUNK_ROWS = 16
+# Added to the Hessian's diagonal, as a share of its median, so that unseen inputs still count. Set by hand.
+_DIAGONAL_FLOOR = 0.003
+# The damping with plenty of samples: the paper's 1%.
+_LEAST_DAMPING = 0.01
+# How the damping grows with the rows for each sample. With few samples, correlations are partly chance, and
+# following them would overfit. Set by hand.
+_DAMPING_GROWTH = 0.1
+# Where that growth stops. Set by hand.
+_MOST_DAMPING = 0.5
 
 
 @inline
-def feed(wanted: Array, errors: Array, spread: Array, step: int) -> Array:
-    """[columns]: a row's values, once it has its share of the errors before it in its chunk."""
-    values: Array = wanted[step]
-    for earlier in range(step if len(spread) else 0):
-        share, error = spread[step, earlier], errors[earlier]
+def feed(targets: Array, errors: Array, spread: Array, step: int) -> Array:
+    """Add to one row of a chunk, in place, its share of the errors of the chunk's earlier rows.
+
+    Args:
+        targets: [chunk, columns], as a `Rounder` is given it.
+        errors: [chunk, columns], likewise.
+        spread: [chunk, chunk], or empty.
+        step: The row's place in the chunk.
+
+    Returns:
+        [columns]: the values to round.
+    """
+    values: Array = targets[step]
+    earlier_rows = step if len(spread) else 0
+    for earlier in range(earlier_rows):
+        share = spread[step, earlier]
+        error = errors[earlier]
         for column in range(len(values)):
             values[column] += share * error[column]
     return values
@@ -34,63 +63,89 @@ def feed(wanted: Array, errors: Array, spread: Array, step: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Gptq:
+    """The order in which to round a layer's rows, and how each row's error is passed on to later ones.
+
+    Attributes:
+        order: [rows]: the rows by falling Hessian diagonal (activation order), so that the most rows are left
+            to make up for the largest inputs.
+        pivots: [rows]: for each row, in its place in the matrix, the squared output error that a unit of its
+            rounding error leaves.
+        spread: [rows, rows]: at [i, j], the share of the error of the j-th row to be rounded that goes to the
+            i-th. Empty if no errors are passed on.
+    """
+
     order: Array
-    """[rows]: the rows, loudest input first, so that the most rows are left to make up for it."""
     pivots: Array
-    """[rows]: for each row in its own place, the output error that a unit of its rounding error leaves."""
     spread: Array
-    """[rows, rows]: the share of the j-th rounded row's error that goes to the i-th. Empty for none."""
 
     @classmethod
     def none(cls, pivots: Array) -> "Gptq":
+        """Round to nearest, and pass no errors on. `pivots` is [rows]: how much each row's error counts."""
         return cls(np.arange(len(pivots)), pivots, np.empty((0, 0), np.float32))
 
     @classmethod
     def solve(cls, hessian: Array, samples: int, what: str = "a layer") -> "Gptq":
-        """`hessian` is the mean of XᵀX, [rows, rows], or only its diagonal."""
-        energy = hessian if hessian.ndim == 1 else np.diagonal(hessian)
-        if not energy.any():
-            return cls.none(np.ones(len(energy), np.float32))
-        energy = energy + np.float32(0.003) * np.median(energy[energy > 0])  # unseen inputs still count
+        """Factor a layer's Hessian. If that fails, report a fallback and round to nearest.
+
+        Args:
+            hessian: [rows, rows]: the mean of XᵀX. Its diagonal alone, [rows], gives rounding to nearest.
+            samples: The number of rows of X.
+            what: The layer, as the fallback's message names it.
+        """
+        diagonal = hessian if hessian.ndim == 1 else np.diagonal(hessian)
+        if not diagonal.any():
+            return cls.none(np.ones(len(diagonal), np.float32))
+        diagonal = diagonal + np.float32(_DIAGONAL_FLOOR) * np.median(diagonal[diagonal > 0])
         if hessian.ndim == 1:
-            return cls.none(energy)
-        # With few samples to a row, correlations are partly chance, and following them would overfit.
-        # The least damping is the paper's 1%; its growth was chosen by hand.
-        damping = min(0.01 + 0.1 * len(hessian) / samples, 0.5)
-        backwards = np.argsort(energy, kind="stable")
-        root = np.sqrt(energy[backwards])
-        correlation = hessian.take(backwards, 0).take(backwards, 1) / root[:, None]
-        correlation /= root
+            return cls.none(diagonal)
+
+        # LDLQ rounds the factor's last row first, so the rows are factored in the reverse of their order.
+        rising = np.argsort(diagonal, kind="stable")
+        deviations = np.sqrt(diagonal[rising])
+        correlation = hessian.take(rising, 0).take(rising, 1) / deviations[:, None]
+        correlation /= deviations
+        damping = min(_LEAST_DAMPING + _DAMPING_GROWTH * len(hessian) / samples, _MOST_DAMPING)
         np.fill_diagonal(correlation, 1 + damping)
         upper, failed = lapack.spotrf(correlation.T, overwrite_a=True, clean=True)
         if failed:
             fall_back(__name__, f"The Hessian of {what} has no Cholesky factor, so GPTQ is left out there.")
-            return cls.none(energy)
-        upper *= root
-        diagonal = np.diagonal(upper).copy()
-        upper /= diagonal[:, None]
-        pivots = np.empty_like(energy)
-        pivots[backwards] = diagonal**2
-        return cls(backwards[::-1].copy(), pivots, np.ascontiguousarray(upper[::-1, ::-1]))
+            return cls.none(diagonal)
+
+        # From the Cholesky factor of the correlations to the LDL factors of the Hessian.
+        upper *= deviations
+        pivot_roots = np.diagonal(upper).copy()
+        upper /= pivot_roots[:, None]
+        pivots = np.empty_like(diagonal)
+        pivots[rising] = pivot_roots**2
+        return cls(rising[::-1].copy(), pivots, np.ascontiguousarray(upper[::-1, ::-1]))
 
     def rescaled(self, factors: Array) -> "Gptq":
-        """The same for weights whose rows are multiplied by `factors`."""
-        ordered = factors[self.order]
-        spread = self.spread * ordered[:, None] / ordered if self.spread.size else self.spread
+        """Return the solution for weights whose rows are multiplied by `factors`, [rows]."""
+        spread = self.spread
+        if spread.size:
+            ordered_factors = factors[self.order]
+            spread = spread * ordered_factors[:, None] / ordered_factors
         return Gptq(self.order, self.pivots / factors / factors, spread)
 
     def round(self, weights: Array, rounder: Rounder) -> None:
-        """Hand the rows of `weights`, [rows, columns], to `rounder`."""
+        """Hand every row to `rounder`, in order and a chunk at a time.
+
+        Args:
+            weights: [rows, columns]. They are not changed.
+            rounder: Chooses each row's codes, and stores them.
+        """
         errors = weights[self.order]
         if not self.spread.size:
             rounder(self.order, errors.copy(), errors, self.spread)
             return
-        for start in range(0, len(weights), _PANEL):  # large products are the efficient ones
-            metric_set = slice(start, start + _PANEL)
-            wanted = errors[metric_set] + self.spread[metric_set, :start] @ errors[:start]
-            for first in range(start, min(metric_set.stop, len(weights)), _CHUNK):
-                rows = slice(first, first + _CHUNK)
-                values = (
-                    wanted[first - start :][:_CHUNK] + self.spread[rows, start:first] @ errors[start:first]
-                )
-                rounder(self.order[rows], values, errors[rows], np.ascontiguousarray(self.spread[rows, rows]))
+        for batch_start in range(0, len(weights), _BATCH_ROWS):
+            batch = slice(batch_start, min(batch_start + _BATCH_ROWS, len(weights)))
+            batch_targets = errors[batch] + self.spread[batch, :batch_start] @ errors[:batch_start]
+            for chunk_start in range(batch.start, batch.stop, _CHUNK_ROWS):
+                chunk = slice(chunk_start, chunk_start + _CHUNK_ROWS)
+                rounded = slice(batch_start, chunk_start)
+                correction = self.spread[chunk, rounded] @ errors[rounded]
+                offset = chunk_start - batch_start
+                targets = batch_targets[offset : offset + _CHUNK_ROWS] + correction
+                spread = np.ascontiguousarray(self.spread[chunk, chunk])
+                rounder(self.order[chunk], targets, errors[chunk], spread)

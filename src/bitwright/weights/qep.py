@@ -5,21 +5,37 @@ from scipy.linalg import lapack
 
 from bitwright.records import Array
 
-# The share of the correction that is made is the paper's. The ridge was set by hand.
-_STRENGTH, _RIDGE = 0.5, 0.05
+# The share of the correction that is made: the paper's.
+_STRENGTH = 0.5
+# The ridge with plenty of samples, on inputs of about unit norm. Set by hand.
+_RIDGE = 0.05
+# Added to each input's norm, as a share of the median, so that rare inputs change little. Set by hand.
+_NORM_FLOOR = 0.05
 
 
 def compensated(weights: Array, wanted: Array, given: Array) -> Array:
-    """[rows, columns] that, from the inputs `given`, come nearer to what `weights` make of those `wanted`.
+    """Move weights so that their product with disturbed inputs comes nearer to the float model's.
 
-    Both are [count, rows]. The fewer there are for each row of weights, the less is changed.
+    It is a ridge regression. The fewer samples there are for each row of weights, the less is changed.
+
+    Args:
+        weights: [rows, columns].
+        wanted: [samples, rows]: the layer's inputs in the float model.
+        given: [samples, rows]: its inputs when the layers before it are quantized.
+
+    Returns:
+        [rows, columns]. `weights` itself if the inputs are all zero or not finite, or there is no solution.
     """
-    unit = np.sqrt(np.einsum("ij,ij->j", given, given))
-    if not (unit.any() and np.isfinite(unit).all()):
+    norms = np.sqrt(np.einsum("ij,ij->j", given, given))
+    if not norms.any() or not np.isfinite(norms).all():
         return weights
-    unit += np.float32(0.05) * np.median(unit[unit > 0])
-    even = given / unit
-    hessian = even.T @ even
+    norms += np.float32(_NORM_FLOOR) * np.median(norms[norms > 0])
+    normalized = given / norms
+    hessian = normalized.T @ normalized
     hessian[np.diag_indices_from(hessian)] += _RIDGE + len(weights) / len(given)
-    _, change, failed = lapack.sposv(hessian.T, even.T @ ((wanted - given) @ weights), overwrite_a=True)
-    return weights if failed else np.asarray(weights + np.float32(_STRENGTH) * change / unit[:, None])
+    right_side = normalized.T @ ((wanted - given) @ weights)
+    _, change, failed = lapack.sposv(hessian.T, right_side, overwrite_a=True)
+    del right_side  # it is as large as the weights
+    if failed:
+        return weights
+    return np.asarray(weights + np.float32(_STRENGTH) * change / norms[:, None])

@@ -4,25 +4,32 @@ import numpy as np
 
 from bitwright.records import Array
 
-BLOCK = 32  # on SmolLM2's activations, 64 leaves a fifth less error, for twice the work
-_FOUR = (1 - 2 * np.eye(4)) / 2  # its rows have equal sums, so a common offset stays spread out too
-FACTORS = tuple(x.astype(np.float32) for x in (_FOUR, np.kron(_FOUR, [[1, 1], [1, -1]]) / 2**0.5))
-"""The matrix is their Kronecker product. It is symmetric, and its own inverse."""
-_MATRIX = np.kron(*FACTORS)
+BLOCK = 32
+"""The channels that are mixed. On SmolLM2's activations, 64 leaves a fifth less error, for twice the work."""
+
+# Its rows have equal sums, so a common offset stays spread out too.
+_HADAMARD_4 = (1 - 2 * np.eye(4)) / 2
+_HADAMARD_8 = np.kron(_HADAMARD_4, [[1, 1], [1, -1]]) / 2**0.5
+FACTORS = (_HADAMARD_4.astype(np.float32), _HADAMARD_8.astype(np.float32))
+"""[4, 4] and [8, 8]. The rotation is their Kronecker product. It is symmetric, and its own inverse."""
+_ROTATION = np.kron(*FACTORS)
 
 
-def rotate(x: Array) -> Array:
-    """[..., width], in blocks along the last axis. Doing it twice gives `x` again."""
-    return np.asarray(x.reshape(-1, BLOCK) @ _MATRIX).reshape(x.shape)
+def rotate(activations: Array) -> Array:
+    """Rotate each `BLOCK` channels of [..., channels]. Doing it twice gives the same values again."""
+    blocks = activations.reshape(-1, BLOCK)
+    return np.asarray(blocks @ _ROTATION).reshape(activations.shape)
 
 
 def rotate_rows(weights: Array) -> Array:
-    """[rows, columns] that give the same product from a rotated input."""
-    return np.asarray(_MATRIX @ weights.reshape(-1, BLOCK, weights.shape[1])).reshape(weights.shape)
+    """Return the weights, [rows, columns], that give the same product from a rotated input."""
+    blocks = weights.reshape(-1, BLOCK, weights.shape[1])
+    return np.asarray(_ROTATION @ blocks).reshape(weights.shape)
 
 
 def rotate_hessian(hessian: Array) -> Array:
-    """That of the rotated input: [rows, rows], or only the diagonal."""
+    """Return the Hessian of the rotated input. Both are [rows, rows], or both only the diagonal, [rows]."""
     if hessian.ndim == 1:
-        return np.repeat(hessian.reshape(-1, BLOCK).mean(axis=1), BLOCK)
+        block_means = hessian.reshape(-1, BLOCK).mean(axis=1)
+        return np.repeat(block_means, BLOCK)
     return rotate_rows(rotate(hessian))

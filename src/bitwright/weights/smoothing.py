@@ -6,79 +6,157 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitwright.records import Array
-from bitwright.weights.int8 import Grid
+from bitwright.weights.int8 import LARGEST_CODE, Grid
 
-_STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)  # the paper's alpha, around its usual 0.5
-_COLUMNS = 192  # enough of a layer to rank the strengths by
-_SPARSE = 8  # peak over deviation. A normal channel has 4 or 5, and one after ViT's Gelu over 10
+# The values of the paper's alpha that are tried, around its usual 0.5.
+_STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
+# Enough of a layer's columns to rank the strengths by. Set by hand.
+_COLUMNS = 192
+# Enough of its input's positions for the same. Set by hand.
+_POSITIONS = 512
+# The crest factor, peak over deviation, above which channels count as sparse. A normal channel has 4 or 5,
+# and one after ViT's Gelu over 10.
+_SPARSE_CREST = 8
+# About the share of the weights' rounding error that GPTQ leaves in the output. Set by hand.
 _GPTQ_LEAVES = 0.4
-"""Set by hand: about the share of the weights' rounding error that GPTQ leaves in the output."""
+# A channel's peak counts as at least a share of the median: this over the root of the positions seen, and at
+# most 1. Set by hand.
+_PEAK_FLOOR_FACTOR = 20
+# The least that this share can be. Set by hand.
+_LEAST_PEAK_FLOOR = 0.2
+# A channel's largest weight counts as at least this share of the median. Set by hand.
+_WEIGHT_FLOOR = 0.05
+
+_UINT8_STEPS = 255
+_TINY = 1e-30  # these two keep zeros from a division by zero
+_TINY_POWER = 1e-300
 
 
 @dataclass(frozen=True, eq=False)
 class Consumer:
-    """A layer and its input. Activations are by channel; `channel` gives each weight's."""
+    """A layer that reads the tensor to be smoothed, and what is known of that input.
+
+    Attributes:
+        weights: [rows, columns].
+        channel: [rows, columns]: the input channel that each weight multiplies. [rows, 1] if columns agree.
+        low: [channels]: the input's least values.
+        high: [channels]: its greatest values.
+        sample: [positions, channels]: some of its values, with massive activations scaled down.
+        per_token: Whether each position will be quantized with a scale of its own.
+        tokens: Whether its positions are tokens or samples, and not pixels.
+    """
 
     weights: Array
-    """[rows, columns]."""
     channel: Array
-    """[rows, columns], or [rows, 1] if all columns agree."""
     low: Array
     high: Array
     sample: Array
-    """[positions, channels], the very loud ones turned down."""
     per_token: bool
     tokens: bool = False
-    """Whether its positions are tokens or samples, and not pixels."""
 
     @property
     def sparse(self) -> bool:
-        """Whether its channels are neurons that seldom fire. A quiet one, if amplified, would then clip."""
-        crest = np.maximum(self.high, -self.low) / (np.sqrt(np.square(self.sample).mean(axis=0)) + 1e-30)
-        return self.tokens and not self.per_token and bool(np.median(crest) > _SPARSE)
+        """Whether its channels are neurons that seldom fire. A small one, if amplified, would then clip."""
+        if self.per_token or not self.tokens:
+            return False
+        peaks = np.maximum(self.high, -self.low)
+        deviations = np.sqrt(np.square(self.sample).mean(axis=0))
+        crest_factors = peaks / (deviations + _TINY)
+        return bool(np.median(crest_factors) > _SPARSE_CREST)
+
+    @property
+    def columns_share_channels(self) -> bool:
+        """Whether a row multiplies the same channel in every column."""
+        return bool(self.channel.shape[1] == 1)
 
     def thinned(self) -> "Consumer":
-        every = max(self.weights.shape[1] // _COLUMNS, 1)
-        channel = self.channel[:, ::every] if self.channel.shape[1] > 1 else self.channel
-        weights = np.ascontiguousarray(self.weights[:, ::every], np.float64)
-        return replace(self, weights=weights, channel=channel, sample=self.sample[:512])
+        """Return a copy with only as many columns and positions as `choose_factors` needs."""
+        stride = max(self.weights.shape[1] // _COLUMNS, 1)
+        channel = self.channel if self.columns_share_channels else self.channel[:, ::stride]
+        weights = np.ascontiguousarray(self.weights[:, ::stride], np.float64)
+        return replace(self, weights=weights, channel=channel, sample=self.sample[:_POSITIONS])
 
     def error(self, factors: Array) -> float:
-        """The output's expected squared error at 8 bits, as a share of its power."""
+        """Estimate the output's squared error at 8 bits, as a share of its power.
+
+        Args:
+            factors: [channels]: what the input is divided by, and the weights are multiplied by.
+        """
         weights = self.weights * factors[self.channel]
-        energy = np.square(self.sample, dtype=np.float64).mean(axis=0) / factors**2
+        channel_power = np.square(self.sample, dtype=np.float64).mean(axis=0) / factors**2
+        input_power = channel_power[self.channel]
+        weight_steps = Grid.around(weights, paired=True).scale.astype(np.float64)
+        activation_noise = self._activation_step(factors) ** 2 * np.square(weights).sum()
+        weight_noise = _GPTQ_LEAVES * (input_power * weight_steps**2).sum()
+        noise = (activation_noise + weight_noise) / 12  # rounding leaves a twelfth of a squared step
+        output_power = (np.square(weights) * input_power).sum()
+        return float(noise / max(output_power, _TINY_POWER))
+
+    def _activation_step(self, factors: Array) -> float | np.floating:
+        step: float | np.floating
         if self.per_token:
-            step = np.sqrt(np.square(np.abs(self.sample / factors).max(axis=1)).mean()) / 127
+            token_peaks = np.abs(self.sample / factors).max(axis=1)
+            step = np.sqrt(np.square(token_peaks).mean()) / LARGEST_CODE
         else:
-            step = (max((self.high / factors).max(), 0) - min((self.low / factors).min(), 0)) / 255
-        grid = Grid.around(weights, paired=True).scale.astype(np.float64)
-        noise = step**2 * np.square(weights).sum() + _GPTQ_LEAVES * (energy[self.channel] * grid**2).sum()
-        return float(noise / 12 / max((np.square(weights) * energy[self.channel]).sum(), 1e-300))
+            high = max((self.high / factors).max(), 0)
+            low = min((self.low / factors).min(), 0)
+            step = (high - low) / _UINT8_STEPS
+        return step
 
 
 def _floored(sizes: Array, share: float) -> Array:
-    """A channel that was quiet in calibration may not stay so, and is not amplified without end."""
-    return np.asarray(
-        np.maximum(sizes, share * np.median(sizes[sizes > 0]) if sizes.any() else 1), np.float64
-    )
+    """Raise sizes to a share of their median.
+
+    A channel that was small in calibration may not stay so, and must not be amplified without end.
+    """
+    floor = share * np.median(sizes[sizes > 0]) if sizes.any() else 1
+    return np.asarray(np.maximum(sizes, floor), np.float64)
+
+
+def _weight_peaks(consumers: Sequence[Consumer], channels: int) -> Array:
+    """Return [channels]: the largest weight that multiplies each channel, as a share of its column's peak."""
+    peaks = np.zeros(channels)
+    for consumer in consumers:
+        magnitudes = np.abs(consumer.weights)
+        shares = magnitudes / np.maximum(magnitudes.max(axis=0), _TINY)
+        if consumer.columns_share_channels:
+            shares = shares.max(axis=1, keepdims=True)
+        np.maximum.at(peaks, consumer.channel, shares)
+    return peaks
+
+
+def _peak_floor(consumers: Sequence[Consumer], positions: int) -> float:
+    if any(consumer.sparse for consumer in consumers):
+        return 1.0
+    return float(np.clip(_PEAK_FLOOR_FACTOR / positions**0.5, _LEAST_PEAK_FLOOR, 1))
+
+
+def _total_error(consumers: Sequence[Consumer], factors: Array) -> float:
+    return sum(consumer.error(factors) for consumer in consumers)
 
 
 def choose_factors(consumers: Sequence[Consumer], peak: Array, count: int, worth: float) -> Array | None:
-    """What to divide each channel by, if that cuts the estimated error by more than the factor `worth`.
+    """Choose what to divide each channel of a tensor by.
 
-    `count` is the number of positions that the peaks were taken from: the fewer, the less they are trusted.
+    Args:
+        consumers: The layers that read the tensor.
+        peak: [channels]: its largest magnitudes.
+        count: The number of positions that the peaks were taken from. The fewer, the less they are trusted.
+        worth: The factor by which smoothing must cut the estimated error.
+
+    Returns:
+        float32 [channels], with a median of 1. None if no strength cuts the error by more than `worth`.
     """
-    heaviest = np.zeros(len(peak))
-    for consumer in consumers:
-        sizes = np.abs(consumer.weights) / np.maximum(np.abs(consumer.weights).max(axis=0), 1e-30)
-        sizes = sizes if consumer.channel.shape[1] > 1 else sizes.max(axis=1, keepdims=True)
-        np.maximum.at(heaviest, consumer.channel, sizes)
-    floor = 1.0 if any(consumer.sparse for consumer in consumers) else float(np.clip(20 / count**0.5, 0.2, 1))
-    peak, heaviest = _floored(peak, floor), _floored(heaviest, 0.05)
-    best, least = None, sum(consumer.error(np.ones(len(peak))) for consumer in consumers) / worth
+    channels = len(peak)
+    activation_peaks = _floored(peak, _peak_floor(consumers, count))
+    weight_peaks = _floored(_weight_peaks(consumers, channels), _WEIGHT_FLOOR)
+    best_factors = None
+    error_to_beat = _total_error(consumers, np.ones(channels)) / worth
     for strength in _STRENGTHS:
-        factors = peak**strength / heaviest ** (1 - strength)
+        factors = activation_peaks**strength / weight_peaks ** (1 - strength)
         factors /= np.median(factors)
-        if (error := sum(consumer.error(factors) for consumer in consumers)) < least:
-            best, least = factors.astype(np.float32), error
-    return best
+        error = _total_error(consumers, factors)
+        if error < error_to_beat:
+            best_factors = factors.astype(np.float32)
+            error_to_beat = error
+    return best_factors

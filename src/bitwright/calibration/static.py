@@ -10,35 +10,54 @@ from bitwright.calibration.observer import CalibStats, Observer
 from bitwright.records import Array
 from bitwright.tensor.params import QuantizationParams, QuantizationType
 
-# Set by hand: how far a range moves towards the extremes, and by how many of its own widths at most.
-_TOWARDS_EXTREMES, _WIDEST = 0.8, 3
-_BINS = 48
+# The share of the way that a range moves towards the extremes of all the data. Set by hand.
+_TOWARDS_EXTREMES = 0.8
+# The most that each end moves, in widths of the range. Set by hand.
+_MOST_WIDENING = 3
+# Few positions understate a range, so it grows by this over the root of their number. Set by hand.
+_FEW_POSITIONS_MARGIN = 2
+# The bins of the histogram that the report shows.
+_HISTOGRAM_BINS = 48
+_SMALLEST_HIGH = 1e-20  # gives a tensor of zeros a range of some width
 
 
 def covering(low: float, high: float) -> QuantizationParams:
-    """The uint8 mapping of a range, widened to hold 0, as ONNX asks."""
-    return QuantizationParams.from_min_max(min(low, 0), max(high, 1e-20), QuantizationType.UINT8)
+    """Return the uint8 mapping of a range, widened to hold 0, as ONNX asks."""
+    return QuantizationParams.from_min_max(min(low, 0), max(high, _SMALLEST_HIGH), QuantizationType.UINT8)
+
+
+def _ends_around_zero(low: float, high: float) -> Array:
+    return np.array([min(low, 0), max(high, 0)])
 
 
 @dataclass(frozen=True, eq=False)
 class Activation:
+    """A tensor's static quantization, and the statistics behind it.
+
+    Attributes:
+        stats: Those of the sample, but with the extremes of all the data.
+        params: The uint8 mapping.
+        histogram: The sample's counts, [bins], and their edges, [bins + 1].
+    """
+
     stats: CalibStats
-    """Of the sample, but with the extremes of all the data."""
     params: QuantizationParams
     histogram: tuple[Array, Array]
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
-        """The mapping has the least squared error on the sample, widened towards the extremes.
+        """Choose the range with the least squared error on the sample, and widen it towards the extremes.
 
         The sample misses rare peaks, and clipping a peak harms a model far more than its squared error says.
         """
         observer = Observer(exact_values=0)
         observer.update(sample.rows)
         stats = replace(observer.stats(), min=float(sample.low.min()), max=float(sample.high.max()))
-        low, high = observer.range("mse") if observer.min < observer.max else (stats.min, stats.max)
-        best, extremes = (np.array([min(a, 0), max(b, 0)]) for a, b in ((low, high), (stats.min, stats.max)))
-        reach = _WIDEST * (best[1] - best[0])
+        extremes = _ends_around_zero(stats.min, stats.max)
+        best = extremes
+        if observer.min < observer.max:
+            best = _ends_around_zero(*observer.range("mse"))
+        reach = _MOST_WIDENING * (best[1] - best[0])
         ends = best + np.clip(_TOWARDS_EXTREMES * (extremes - best), -reach, reach)
-        ends *= 1 + 2 / int(sample.count) ** 0.5  # few positions understate the range
-        return cls(stats, covering(*ends), observer.histogram(_BINS))
+        ends *= 1 + _FEW_POSITIONS_MARGIN / int(sample.count) ** 0.5
+        return cls(stats, covering(*ends), observer.histogram(_HISTOGRAM_BINS))

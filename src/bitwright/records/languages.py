@@ -3,7 +3,7 @@
 DETECT = "auto"
 """In place of a language: the model chooses for itself."""
 
-_NAMES = """
+_NAMES_AND_CODES = """
     afrikaans=af albanian=sq amharic=am arabic=ar armenian=hy assamese=as azerbaijani=az bashkir=ba
     basque=eu belarusian=be bengali=bn bosnian=bs breton=br bulgarian=bg burmese=my cantonese=yue
     castilian=es catalan=ca chinese=zh croatian=hr czech=cs danish=da dutch=nl english=en estonian=et
@@ -18,10 +18,10 @@ _NAMES = """
     tajik=tg tamil=ta tatar=tt telugu=te thai=th tibetan=bo turkish=tr turkmen=tk ukrainian=uk urdu=ur
     uzbek=uz valencian=ca vietnamese=vi welsh=cy yiddish=yi yoruba=yo
 """
-_CODES = dict(entry.split("=") for entry in _NAMES.split())
+_CODES = dict(entry.split("=") for entry in _NAMES_AND_CODES.split())
 
 
 def language_code(language: str) -> str:
-    """`hi` for `Hindi`, `hi` or `<|hi|>`."""
+    """Return a language's code: `hi` for `Hindi`, `hi` or `<|hi|>`. An unknown name is taken for a code."""
     bare = language.strip("<|> ").lower()
     return _CODES.get(bare.replace(" ", "_"), bare)

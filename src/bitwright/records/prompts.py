@@ -6,13 +6,17 @@ from typing import Any
 from bitwright.records.languages import DETECT, language_code
 from bitwright.support.errors import InputError
 
-NOTHING = -1  # in place of a token: after the end, or a language that is still to be detected
+NOTHING = -1
+"""In place of a token: after a text's end, or for a language that is still to be detected."""
 Config = Mapping[str, Any]
+"""The content of a model's JSON config. Nothing has checked the types of its values."""
 
 
 def language_tokens(config: Config) -> Mapping[str, int]:
-    """Whisper's, by names such as `<|en|>`. Empty for any other model, and for one of a single language."""
-    return dict(config.get("lang_to_id", {})) if config.get("is_multilingual", True) else {}
+    """Return a multilingual Whisper model's language tokens, by names such as `<|en|>`. Others have none."""
+    if not config.get("is_multilingual", True):
+        return {}
+    return dict(config.get("lang_to_id", {}))
 
 
 def _first_token(config: Config) -> int:
@@ -23,7 +27,7 @@ def _first_token(config: Config) -> int:
 
 
 def _forced_tokens(config: Config) -> list[int]:
-    """Those after the first. NOTHING stands where the config leaves the choice open."""
+    """Return the forced tokens after the first. NOTHING stands where the config leaves the choice open."""
     forced = dict(config.get("forced_decoder_ids", ()))
     if "forced_bos_token_id" in config:
         forced[1] = config["forced_bos_token_id"]
@@ -47,7 +51,7 @@ def _language_token(config: Config, language: str) -> int:
 
 
 def _language_and_task(config: Config, language: str | None) -> list[int]:
-    """Whisper's. A language or a task that is named overrules the older `forced_decoder_ids`."""
+    """Return Whisper's language and task tokens. Naming either overrules the older `forced_decoder_ids`."""
     language = language or config.get("language")
     task = config.get("task")
     if language is None and task is None:
@@ -59,7 +63,7 @@ def _language_and_task(config: Config, language: str | None) -> list[int]:
 
 
 def decoder_prompt(config: Config, language: str | None) -> tuple[int, ...]:
-    """The prompt, with NOTHING in the place of a language that the model detects for each sample.
+    """Return the prompt, with NOTHING in the place of a language that the model detects for each sample.
 
     Args:
         config: A generation config, without its null values.

@@ -75,7 +75,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_columns_are_guessed_where_one_reading_makes_sense(name, bert, tmp_path):
+def test_columns_are_guessed_where_one_choice_makes_sense(name, bert, tmp_path):
     (tmp_path / name).write_text(TABLES[name], "utf-8")
     batches = read(tmp_path / name, ENCODER, tokenizer=bert, class_names=["BAD", "GOOD"])
     assert (tokens(batches), in_order(batches)) == (WANTED, LABELS)

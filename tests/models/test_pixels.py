@@ -10,6 +10,7 @@ from PIL import Image
 
 from bitwright import BitwrightWarning, InputError
 from bitwright.data.images.processor_config import TYPES
+from bitwright.data.processors import with_processors
 from bitwright.records import DataOptions
 from bitwright.sources.folder import fill_options
 from bitwright.support import events
@@ -47,6 +48,18 @@ def test_a_processor_config_comes_first_and_its_type_fills_in_the_rest(light, tm
     resized = [np.asarray(image.resize((30, 20), Image.Resampling.BILINEAR)) for image in IMAGES]
     assert_same(found, [image.transpose(2, 0, 1) / 127.5 - 1 for image in resized])
     assert said.startswith("resize 20x30, bilinear, rgb, scale 0.00392, mean 0.5 0.5 0.5")
+
+
+def test_the_users_options_come_before_the_processors_configs(tmp_path):
+    images = {"size": {"shortest_edge": 32}, "crop_size": 24, "image_mean": [0.1, 0.2, 0.3]}
+    sound = {"sampling_rate": 8000}
+    put(tmp_path / "processor_config.json", {"image_processor": images, "feature_extractor": sound})
+    untouched = with_processors(DataOptions(), tmp_path, {})
+    assert (untouched.image_processor, untouched.audio_processor) == (images, sound)
+    recoloured = with_processors(DataOptions(mean=0.5), tmp_path, {})
+    assert (recoloured.image_processor, recoloured.crop, recoloured.mean) == (None, 24, (0.5,))
+    resized = with_processors(DataOptions(resize=8), tmp_path, {})
+    assert (resized.image_processor, resized.crop, resized.mean) == (None, None, (0.1, 0.2, 0.3))
 
 
 @pytest.mark.parametrize(

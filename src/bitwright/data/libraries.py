@@ -10,33 +10,52 @@ from contextlib import ExitStack, contextmanager
 from bitwright.support.errors import BitwrightError, InputError
 
 INSTALL = "pip install 'bitwright[torch]'"
-_CHATTY = ("torch", "onnxscript", "onnx_ir", "transformers", "timm", "sentence_transformers")
+INSTALL_MEDIA = "pip install 'bitwright[media]'"
+_CHATTY_PACKAGES = ("torch", "onnxscript", "onnx_ir", "transformers", "timm", "sentence_transformers")
 _ONE_AT_A_TIME = threading.RLock()  # torch traces through global state
+_MOST_REASON_CHARACTERS = 300  # of a library's message, which can run to pages
 
 
 def installed(*packages: str) -> bool:
+    """Tell whether all these packages can be imported, without importing them."""
     return all(importlib.util.find_spec(package) for package in packages)
+
+
+def _silence_loggers(restore: ExitStack) -> None:
+    # torch gives many of its loggers a level of their own, so the top ones are not enough.
+    for name in [*_CHATTY_PACKAGES, *logging.root.manager.loggerDict]:
+        package = name.partition(".")[0]
+        if package in _CHATTY_PACKAGES:
+            logger = logging.getLogger(name)
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
 
 
 @contextmanager
 def quietly(failure: str, way_out: str) -> Iterator[ExitStack]:
-    """These libraries log and warn a great deal, and raise whatever a model's code raises.
+    """Run a block that calls these libraries, with their logs and warnings silenced.
 
-    Only they are hushed, so that other threads lose nothing. The stack puts back what the block changes.
+    Only they are silenced, so that other threads lose nothing.
+
+    Args:
+        failure: How the error message begins if the block fails, without a full stop.
+        way_out: The sentence that ends that message.
+
+    Yields:
+        A stack on which the block can register how to put back what it changes.
+
+    Raises:
+        InputError: In place of any error but bitwright's own, since a model's code may raise anything.
     """
     try:
         with _ONE_AT_A_TIME, ExitStack() as restore, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="|".join(_CHATTY))
+            warnings.filterwarnings("ignore", module="|".join(_CHATTY_PACKAGES))
             warnings.simplefilter("ignore", FutureWarning)  # torch's are put down to Python's own modules
-            for name in [*_CHATTY, *logging.root.manager.loggerDict]:  # torch gives many their own level
-                if name.partition(".")[0] in _CHATTY:
-                    logger = logging.getLogger(name)
-                    restore.callback(logger.setLevel, logger.level)
-                    logger.setLevel(logging.CRITICAL)
+            _silence_loggers(restore)
             yield restore
     except BitwrightError:
         raise
     except Exception as error:
         cause: BaseException = error.__cause__ or error
-        reason = " ".join(str(cause).split())[:300]
+        reason = " ".join(str(cause).split())[:_MOST_REASON_CHARACTERS]
         raise InputError(f"{failure} ({type(cause).__name__}: {reason}). {way_out}") from error

@@ -1,21 +1,29 @@
-"""How a user's files become a model's inputs."""
+"""The options that say how a user's files become a model's inputs."""
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+from numpy.typing import ArrayLike
 
 from bitwright.support.errors import InputError
 
-MAX_SIDE = 8192  # this and the ranges only catch slips, and were chosen by hand
+if TYPE_CHECKING:
+    from PIL import Image
+
+# These limits only catch slips, and were chosen by hand.
+MAX_SIDE = 8192
+LOWEST_SAMPLE_RATE = 1000
+HIGHEST_SAMPLE_RATE = 384_000
 _RANGES = {
     "max_length": (2, 1 << 17),
     "length_limit": (2, 1 << 31),
     "longest_side": (1, MAX_SIDE),
     "samples_per_run": (1, 4096),
-    "sample_rate": (1000, 384_000),
+    "sample_rate": (LOWEST_SAMPLE_RATE, HIGHEST_SAMPLE_RATE),
     "blank": (-(1 << 31), 1 << 31),
 }
 _CHOICES = {
@@ -28,135 +36,230 @@ _CHOICES = {
 StatePairs = tuple[tuple[str, str], ...]
 """(output, input): the output of one step is that input of the next."""
 
+Config = Mapping[str, Any]
+"""The content of one of a model's JSON files. Its values are whatever the file's author wrote."""
+
+
+class LoadedTokenizer(Protocol):
+    """A tokenizer object of `tokenizers` or of transformers."""
+
+    def encode(self, text: str, /) -> object: ...
+
+    def decode(self, ids: list[int], /) -> str: ...
+
+
+class LoadedImageProcessor(Protocol):
+    """An image processor object of transformers."""
+
+    def __call__(self, image: "Image.Image", /) -> Mapping[str, Sequence[ArrayLike]]: ...
+
+    def to_dict(self) -> Config: ...
+
 
 @dataclass(frozen=True)
 class DataOptions:
-    """Every option about the data. None means: take it from the model's files, or use the default."""
+    """Every option about the data. One that is left unset comes from the model's files, or has a default.
 
-    tokenizer: Any = None  # a tokenizer.json, a folder or hub id that has one, or a loaded tokenizer
+    Raises:
+        InputError: If an option has the wrong type, is out of its range or contradicts another.
+    """
+
+    tokenizer: str | os.PathLike[str] | LoadedTokenizer | None = None
+    """A `tokenizer.json`, a folder or hub id that has one, or a loaded tokenizer."""
     text_column: str | Sequence[str] = ()
+    """The name of a table's column of text, or two names for pairs of texts."""
     label_column: str | None = None
-    max_length: int | None = (
-        None  # texts are cut to this many tokens; a language model reads windows of this length
-    )
-    length_limit: int | None = None  # the most tokens that the model takes
+    """The name of a table's column of labels, or of transcripts."""
+    max_length: int | None = None
+    """Texts are cut to this many tokens. A language model reads windows of this length."""
+    length_limit: int | None = None
+    """The most tokens that the model takes."""
     pooling: str | None = None
-    resize: int | tuple[int, int] | None = None  # the shorter side, or the height and width
-    longest_side: int | None = None  # holds back a resize by the shorter side
+    """How token vectors become one vector: `mean`, `cls`, `last`, `max` or `weighted`."""
+    resize: int | tuple[int, int] | None = None
+    """The length in pixels that an image's shorter side is scaled to, or its (height, width)."""
+    longest_side: int | None = None
+    """The most pixels that the longer side may reach when `resize` sets the shorter one."""
     crop: int | tuple[int, int] | None = None
+    """The side, or the (height, width), of the centre that is kept of each image after resizing."""
     letterbox: bool | None = None
+    """Whether to fit each whole image into `resize`, or the model's size, and pad the rest with grey."""
     resample: str | None = None
+    """The filter for resizing: `nearest`, `bilinear` (the default), `bicubic` or `lanczos`."""
     pixel_scale: float | None = None
+    """Multiplies pixel values, which run from 0 to 255. The default is 1/255."""
     mean: float | Sequence[float] | None = None
+    """Subtracted from the scaled pixels: one number, or one for each of three channels."""
     std: float | Sequence[float] | None = None
+    """Divides the pixels after `mean` is subtracted: one number, or one for each of three channels."""
     channel_order: str | None = None
+    """The order of colours that the model takes: `rgb` (the default) or `bgr`."""
     class_names: Sequence[str] = ()
+    """The name of each class, in the order of the model's outputs. Labels may then be these names."""
     state: Mapping[str, str] | Sequence[str] | StatePairs = ()
+    """The outputs that feed a streaming model's next step: `{output: input}`, or `["OUTPUT=INPUT"]`."""
     samples_per_run: int | None = None
+    """The most samples in a batch. The default is 8, or fewer for large samples."""
     blank: int | None = None
+    """The number of the blank class, for the `ctc` metric."""
     box_format: str | None = None
-    model_config: Mapping[str, Any] | None = None  # its config.json, as evidence of its task
-    encoding: str | None = None  # of text files and tables
-    prompt: str | None = None  # put before each text; or the name of one of the model's own prompts
-    image_processor: Any = None  # the config of the model's own, or a loaded one from transformers
-    audio_processor: Mapping[str, Any] | None = None  # the config of the model's own
+    """How a detector writes its boxes: `xyxy` for corners, or `cxcywh` for the centre and the size."""
+    model_config: Config | None = None
+    """The content of the model's `config.json`, which is evidence of its task."""
+    encoding: str | None = None
+    """The encoding of text files and tables, as one of Python's codecs. By default it is detected."""
+    prompt: str | None = None
+    """A text to put before each text, or the name of one of the model's own prompts."""
+    image_processor: Config | LoadedImageProcessor | None = None
+    """The config of the model's image processor, or a loaded processor of transformers."""
+    audio_processor: Config | None = None
+    """The config of the model's feature extractor for sound."""
     sample_rate: int | None = None
-    generation_config: Mapping[str, Any] | None = None  # of an encoder-decoder model
-    language: str | None = None  # that is spoken, or that is translated into
-    white_level: float | None = None  # the value of white, in images of more than 8 bits
+    """The rate in Hz that the model hears at, where no config states it."""
+    generation_config: Config | None = None
+    """The content of an encoder-decoder model's `generation_config.json`."""
+    language: str | None = None
+    """The code of the language that is spoken or is translated into, or `auto` to leave it to the model."""
+    white_level: float | None = None
+    """The value of white in images of more than 8 bits, such as 4095 for 12 bits."""
 
     def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
-            if (value := getattr(self, name)) is not None or check in (_names, _pairs):
-                object.__setattr__(self, name, check(name, value))
+        self._normalize()
+        self._check_texts()
+        self._check_images()
+
+    def _normalize(self) -> None:
+        """Check each option that has several spellings, and store it in one form."""
+        for name, parse in _PARSERS.items():
+            value = getattr(self, name)
+            if value is not None or name in _EMPTY_WHEN_UNSET:
+                object.__setattr__(self, name, parse(name, value))
         if isinstance(self.tokenizer, os.PathLike):
             object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
+
+    def _check_texts(self) -> None:
         if not isinstance(self.prompt, str | None):
             raise InputError(f"prompt is {self.prompt!r}. Give a text, or the name of one of the model's.")
         if not isinstance(self.language, str | None):
             raise InputError(f"language is {self.language!r}. Give a code, such as 'en'.")
-        if not (isinstance(self.image_processor, Mapping | None) or hasattr(self.image_processor, "to_dict")):
-            raise InputError(f"image_processor is {self.image_processor!r}. Give one of transformers'.")
-        by_hand = (self.resize, self.crop, self.letterbox, self.mean, self.std, self.pixel_scale)
-        if hasattr(self.image_processor, "to_dict") and any(by_hand):
-            raise InputError("image_processor does all the resizing and scaling. Leave out those options.")
         if len(self.text_column) > 2:
             raise InputError("Name one text column, or two for pairs.")
-        if self.std is not None and min(_listed(self.std)) <= 0:
+
+    def _check_images(self) -> None:
+        is_loaded = hasattr(self.image_processor, "to_dict")
+        if not is_loaded and not isinstance(self.image_processor, Mapping | None):
+            raise InputError(f"image_processor is {self.image_processor!r}. Give one of transformers'.")
+        by_hand = (self.resize, self.crop, self.letterbox, self.mean, self.std, self.pixel_scale)
+        if is_loaded and any(by_hand):
+            raise InputError("image_processor does all the resizing and scaling. Leave out those options.")
+        if self.std is not None and min(_parse_channels("std", self.std)) <= 0:
             raise InputError(f"std is {self.std}. It must be above zero.")
         for name in ("pixel_scale", "white_level"):
             number = getattr(self, name)
-            if number is not None and not (isinstance(number, Real) and 0 < float(number) < math.inf):
+            is_positive = isinstance(number, Real) and 0 < float(number) < math.inf
+            if number is not None and not is_positive:
                 raise InputError(f"{name} is {number!r}. It must be a number above zero.")
 
     @classmethod
     def of(cls, **options: Any) -> "DataOptions":
-        """Build from a caller's keywords, naming any that is unknown."""
+        """Build from a caller's keywords, which nothing has checked yet.
+
+        Raises:
+            InputError: If a keyword is no option, or its value is not valid.
+        """
         known = [field.name for field in fields(cls)]
-        if unknown := sorted(set(options) - set(known)):
+        unknown = sorted(set(options) - set(known))
+        if unknown:
             raise InputError(f"There is no option {unknown[0]!r}. The data options are {', '.join(known)}.")
         return cls(**options)
 
     @property
     def state_pairs(self) -> StatePairs:
-        return _pairs("state", self.state)
+        """`state` as (output, input) pairs."""
+        return _parse_pairs("state", self.state)
 
     def filled(self, **defaults: Any) -> "DataOptions":
-        """A copy with these values wherever the user gave none."""
-        unset = {k: v for k, v in defaults.items() if v is not None and getattr(self, k) in (None, ())}
-        return replace(self, **unset)
+        """Return a copy in which each option that is still unset takes its value from `defaults`.
+
+        Raises:
+            InputError: If a default that is used is not valid.
+        """
+        changes = {}
+        for name, value in defaults.items():
+            if value is not None and getattr(self, name) in (None, ()):
+                changes[name] = value
+        return replace(self, **changes)
 
 
-def _choice(name: str, value: Any) -> str:
-    if str(value).lower() not in _CHOICES[name]:
+def _as_list(value: object) -> list[object]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [value]
+
+
+def _parse_choice(name: str, value: object) -> str:
+    choice = str(value).lower()
+    if choice not in _CHOICES[name]:
         raise InputError(f"{name} is {value!r}. Use one of {', '.join(_CHOICES[name])}.")
-    return str(value).lower()
+    return choice
 
 
-def _whole(name: str, value: Any) -> int:
+def _parse_integer(name: str, value: object) -> int:
     least, most = _RANGES.get(name, (1, MAX_SIDE))
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InputError(f"{name} is {value!r}. It must be a whole number from {least:,} to {most:,}.")
     return int(value)
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str) else [value]
-
-
-def _names(name: str, value: Any) -> tuple[str, ...]:
-    names = [] if value is None else _listed(value)
+def _parse_names(name: str, value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    names = _as_list(value)
     if not all(isinstance(item, str | int) for item in names):
         raise InputError(f"{name} is {value!r}. Give a name or a list of names.")
     return tuple(map(str, names))
 
 
-def _pairs(option: str, value: Any) -> StatePairs:
-    items = list(value.items()) if isinstance(value, Mapping) else _listed(value or ())
-    pairs = [item.split("=") if isinstance(item, str) else _listed(item) for item in items]
-    for item, pair in zip(items, pairs, strict=True):
-        if len(pair) != 2 or not all(isinstance(name, str) and name for name in pair):
-            raise InputError(f"The {option} {item!r} is not of the form OUTPUT=INPUT.")
-    return tuple((pair[0], pair[1]) for pair in pairs)
+def _parse_pairs(name: str, value: object) -> StatePairs:
+    if isinstance(value, Mapping):
+        value = value.items()
+    pairs = []
+    for item in _as_list(value or ()):
+        sides = _as_list(item.split("=") if isinstance(item, str) else item)
+        match sides:
+            case [str(output), str(next_input)] if output and next_input:
+                pairs.append((output, next_input))
+            case _:
+                raise InputError(f"The {name} {item!r} is not of the form OUTPUT=INPUT.")
+    return tuple(pairs)
 
 
-def _size(name: str, value: Any) -> int | tuple[int, int]:
-    sides = [_whole(name, side) for side in _listed(value)]
-    if len(sides) not in (1, 2):
-        raise InputError(f"{name} is {value!r}. Give one side, or the height and the width.")
-    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+def _parse_size(name: str, value: object) -> int | tuple[int, int]:
+    sides = [_parse_integer(name, side) for side in _as_list(value)]
+    if len(sides) == 1:
+        return sides[0]
+    if len(sides) == 2:
+        return sides[0], sides[1]
+    raise InputError(f"{name} is {value!r}. Give one side, or the height and the width.")
 
 
-def _channels(name: str, value: Any) -> tuple[float, ...]:
-    numbers = _listed(value)
-    if len(numbers) not in (1, 3) or not all(isinstance(x, Real) and math.isfinite(x) for x in numbers):
+def _parse_channels(name: str, value: object) -> tuple[float, ...]:
+    given = _as_list(value)
+    numbers = [float(item) for item in given if isinstance(item, Real) and math.isfinite(item)]
+    if len(given) not in (1, 3) or len(numbers) < len(given):
         raise InputError(f"{name} is {value!r}. Give one number, or one for each of the three channels.")
-    return tuple(map(float, numbers))
+    return tuple(numbers)
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    **{"text_column": _names, "class_names": _names, "state": _pairs},
-    **{"resize": _size, "crop": _size, "mean": _channels, "std": _channels},
-    **dict.fromkeys(_CHOICES, _choice),
-    **dict.fromkeys(_RANGES, _whole),
+_PARSERS: dict[str, Callable[[str, object], object]] = {
+    "text_column": _parse_names,
+    "class_names": _parse_names,
+    "state": _parse_pairs,
+    "resize": _parse_size,
+    "crop": _parse_size,
+    "mean": _parse_channels,
+    "std": _parse_channels,
+    **dict.fromkeys(_CHOICES, _parse_choice),
+    **dict.fromkeys(_RANGES, _parse_integer),
 }
+_EMPTY_WHEN_UNSET = ("text_column", "class_names", "state")

@@ -1,19 +1,19 @@
-"""Matches arrays to a model's inputs, and finds the axis along which each holds its samples."""
+"""Finds the axis along which each array holds its samples, and cuts the arrays into units."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
 
-from bitwright.data.arrays.named import NamedArrays, Rows, size_in_bytes, whole
-from bitwright.data.roles import fits, fixed, is_derived, quoted
+from bitwright.data.arrays.named import Rows, size_in_bytes, whole
+from bitwright.data.roles import fits, fixed
 from bitwright.records import Array, Signature, TensorSpec
 from bitwright.support.errors import InputError
-from bitwright.support.npz import UNNAMED
 
-_TIME = re.compile(r"^t$|seq|time|frame|len|step", re.IGNORECASE)
+Shape = tuple[int, ...]
+_TIME_AXIS = re.compile(r"^t$|seq|time|frame|len|step", re.IGNORECASE)
 
 
 class NoAxis(Enum):
@@ -24,53 +24,34 @@ class NoAxis(Enum):
     SINGLE = "one sample, without its batch axis"
 
 
-def by_input(arrays: Mapping[str, Rows], signature: Signature) -> tuple[dict[str, Rows], Rows | None]:
-    """The arrays that are the model's inputs, and the labels. Unnamed arrays go by position."""
-    names = [spec.name for spec in signature.inputs]
-    if UNNAMED in arrays and UNNAMED not in names:
-        listed = [arrays[key] for place in range(len(arrays)) if (key := f"arr_{place}") in arrays]
-        if len(listed) < len(names):
-            names = [name for name in names if not is_derived(name)]
-        label = listed[len(names)] if len(listed) > len(names) else arrays.get("label")
-        return dict(zip(names, listed, strict=False)), label
-    label = next((arrays[key] for key in ("label", "labels") if key in arrays and key not in names), None)
-    return {name: arrays[name] for name in names if name in arrays}, label
-
-
-def missing_input(signature: Signature, named: NamedArrays, carried: Collection[str]) -> InputError | None:
-    given, names = by_input(named.arrays, signature)[0], [spec.name for spec in signature.inputs]
-    lacking = [name for name in names if name not in (*given, *carried) and not (given and is_derived(name))]
-    if not lacking:
-        return None
-    state = ", or use --state if an output feeds it" if given and len(signature.outputs) > 1 else ""
-    if UNNAMED in named.arrays:
-        return InputError(
-            f"There is nothing for the input {lacking[0]!r} in {named.where}. Give one named array for each "
-            f"of {quoted(names)}, in a .npz or a dict{state}."
-        )
-    return InputError(
-        f"There is no array {lacking[0]!r} in {named.where} (it has {quoted(named.arrays)}). "
-        f"Name the arrays after the model's inputs{state}."
-    )
-
-
-def batch_axis(signature: Signature, spec: TensorSpec) -> int | None:
-    """The axis of this input or output that the model names as its batch."""
-    symbols = [size for each in signature.inputs for size in each.shape or () if isinstance(size, str)]
-    firsts = [each.shape[0] for each in signature.inputs if each.shape]
-    named = [symbol for symbol in symbols if "batch" in symbol.lower()]
-    usual = [symbol for symbol in symbols if symbol.upper() in ("N", "B")]
-    if firsts and isinstance(firsts[0], int):  # then an axis called N is the batch only if it leads elsewhere
-        usual = [symbol for symbol in usual if symbol in firsts]
-    leading = [symbol for symbol in firsts[:1] if not _is_time(symbol)]
-    for symbol in named or usual or leading:
-        if isinstance(symbol, str) and spec.shape and symbol in spec.shape:
-            return spec.shape.index(symbol)
-    return None
+SampleAxis = int | NoAxis
 
 
 def _is_time(symbol: int | str | None) -> bool:
-    return isinstance(symbol, str) and _TIME.search(symbol) is not None
+    return isinstance(symbol, str) and _TIME_AXIS.search(symbol) is not None
+
+
+def _batch_symbols(signature: Signature) -> list[str]:
+    """The names that the model may give its batch axis: a telling one, a usual one, or else the first."""
+    symbols: list[str] = []
+    for spec in signature.inputs:
+        symbols += [size for size in spec.shape or () if isinstance(size, str)]
+    first_axes = [spec.shape[0] for spec in signature.inputs if spec.shape]
+    telling = [symbol for symbol in symbols if "batch" in symbol.lower()]
+    usual = [symbol for symbol in symbols if symbol.upper() in ("N", "B")]
+    if first_axes and isinstance(first_axes[0], int):
+        # The first input's batch is fixed, so an axis called N is the batch only if it leads elsewhere.
+        usual = [symbol for symbol in usual if symbol in first_axes]
+    leading = [symbol for symbol in first_axes[:1] if isinstance(symbol, str) and not _is_time(symbol)]
+    return telling or usual or leading
+
+
+def batch_axis(signature: Signature, spec: TensorSpec) -> int | None:
+    """Find the axis of an input or output that the model names as its batch, or None if it names none."""
+    for symbol in _batch_symbols(signature):
+        if spec.shape and symbol in spec.shape:
+            return spec.shape.index(symbol)
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,120 +59,205 @@ class ArrayLayout:
     """How one file or dict of arrays falls into units."""
 
     arrays: Mapping[str, Rows]
-    axes: Mapping[str, int | NoAxis]
+    axes: Mapping[str, SampleAxis]
+    """Where each array is cut into units."""
     count: int
-    step: int  # samples in a unit
+    """The number of samples."""
+    unit_size: int
+    """The samples in a unit."""
     joinable: bool
-    sample_axes: Mapping[str, int | NoAxis]  # as `axes`, but within a ready batch too
+    """Whether several units can be run as one batch."""
+    sample_axes: Mapping[str, SampleAxis]
+    """Where each array holds its samples. It differs from `axes` for a ready batch, which is not cut."""
 
     @property
     def units(self) -> int:
-        return self.count // self.step if self.count else 0
+        return self.count // self.unit_size if self.count else 0
 
     @property
     def unit_bytes(self) -> int:
         return size_in_bytes(self.arrays) // max(self.units, 1)
 
-    def read(self, name: str, first: int, last: int) -> Array:
-        """One array's part of the units from `first` up to `last`."""
-        rows, axis, span = self.arrays[name], self.axes[name], slice(first * self.step, last * self.step)
+    def read(self, name: str, start: int, stop: int) -> Array:
+        """Read one array's part of the units from `start` up to `stop`, with its axes in place."""
+        rows = self.arrays[name]
+        axis = self.axes[name]
         if axis is NoAxis.STACKED:
-            return rows[first:last]
-        if isinstance(axis, NoAxis):
-            return whole(rows)[np.newaxis] if axis is NoAxis.SINGLE else whole(rows)
-        return whole(rows)[(slice(None),) * axis + (span,)] if axis else rows[span]
+            return rows[start:stop]
+        if axis is NoAxis.SINGLE:
+            return whole(rows)[np.newaxis]
+        if axis is NoAxis.SHARED:
+            return whole(rows)
+        samples = slice(start * self.unit_size, stop * self.unit_size)
+        if axis == 0:
+            return rows[samples]
+        earlier_axes = (slice(None),) * axis
+        return whole(rows)[(*earlier_axes, samples)]
 
     def unit(self, name: str, number: int) -> Array:
+        """Read one array's part of one unit, in the shape `unit_shape(name)`."""
         array = self.read(name, number, number + 1)
-        return array[0, ...] if self.axes[name] is NoAxis.STACKED else array
+        if self.axes[name] is NoAxis.STACKED:
+            return array[0, ...]
+        return array
+
+    def unit_shape(self, name: str) -> Shape:
+        """Return the shape in which a unit gives this array to the model."""
+        shape = self.arrays[name].shape
+        axis = self.axes[name]
+        if axis is NoAxis.STACKED:
+            return shape[1:]
+        if axis is NoAxis.SINGLE:
+            return (1, *shape)
+        if axis is NoAxis.SHARED:
+            return shape
+        return (*shape[:axis], self.unit_size, *shape[axis + 1 :])
 
     def by_sample(self, parts: Mapping[str, Array], count: int) -> dict[str, Array]:
-        """What `read` gave for `count` samples, as [samples, ...], without what they all share."""
-        found = {}
+        """Rearrange what `read` gave for `count` samples as [samples, ...].
+
+        Arrays that all samples share are left out, unless there are no others.
+        """
+        rearranged = {}
         for name, array in parts.items():
-            if isinstance(axis := self.sample_axes[name], int):
-                found[name] = np.moveaxis(array, axis, 0)
-            elif axis is not NoAxis.SHARED:
-                found[name] = np.repeat(array, self.step, 0) if self.step > 1 else array
-        found = {name: array for name, array in found.items() if array.shape[:1] == (count,)}
-        return found or {name: np.broadcast_to(x, (count, *x.shape)) for name, x in parts.items()}
+            axis = self.sample_axes[name]
+            if axis is NoAxis.SHARED:
+                continue
+            if isinstance(axis, int):
+                array = np.moveaxis(array, axis, 0)
+            elif self.unit_size > 1:
+                array = np.repeat(array, self.unit_size, 0)
+            if array.shape[:1] == (count,):
+                rearranged[name] = array
+        if rearranged:
+            return rearranged
+        return {name: np.broadcast_to(array, (count, *array.shape)) for name, array in parts.items()}
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        shape, axis = self.arrays[name].shape, self.axes[name]
-        if isinstance(axis, NoAxis):
-            return {NoAxis.SHARED: shape, NoAxis.STACKED: shape[1:], NoAxis.SINGLE: (1, *shape)}[axis]
-        return (*shape[:axis], self.step, *shape[axis + 1 :])
+
+@dataclass(frozen=True)
+class _Lead:
+    """What the array that best tells the number of samples says of them."""
+
+    name: str
+    axis: SampleAxis
+    count: int
+    unit_size: int
+    is_batch_free: bool
+    """Whether the model takes any number of its samples at once."""
 
 
-def _sample_axis(signature: Signature, spec: TensorSpec, shape: tuple[int, ...], count: int) -> int | NoAxis:
+def _confidence(signature: Signature, spec: TensorSpec, shape: Shape) -> tuple[bool, bool, bool]:
+    """How surely this input's array tells the number of samples, as a key to sort by."""
+    named_axis = batch_axis(signature, spec)
+    axis = named_axis or 0
+    is_stacked = spec.shape is not None and len(shape) > len(spec.shape)
+    has_several = is_stacked or (axis < len(shape) and shape[axis] > 1)
+    has_several_on_named_axis = named_axis is not None and has_several
+    must_be_cut = is_stacked or (has_several and fixed(spec, 0) == 1)
+    return has_several_on_named_axis, must_be_cut, len(shape) > 1
+
+
+def _read_lead(signature: Signature, spec: TensorSpec, shape: Shape, is_batch: bool) -> _Lead:
+    axis = batch_axis(signature, spec) or 0
+    extra_axes = 0 if spec.shape is None else len(shape) - len(spec.shape)
+    is_time = bool(spec.shape and _is_time(spec.shape[axis]))
+    is_one_sequence = is_time and is_batch
+    if not shape and not extra_axes:
+        return _Lead(spec.name, NoAxis.SHARED, count=1, unit_size=1, is_batch_free=False)
+    if not shape or (extra_axes == -1 and is_batch):
+        is_batch_free = fixed(spec, axis) is None and not is_one_sequence
+        return _Lead(spec.name, NoAxis.SINGLE, count=1, unit_size=1, is_batch_free=is_batch_free)
+    if extra_axes == 1:
+        return _Lead(spec.name, NoAxis.STACKED, count=shape[0], unit_size=1, is_batch_free=False)
+    if extra_axes:
+        axis = 0
+    elif is_time and fixed(spec, 1) == 1 and (is_batch or shape[1] > 1):
+        axis = 1  # time first, and a fixed batch of one
+    fixed_batch = fixed(spec, axis)
+    is_batch_free = fixed_batch is None and not is_one_sequence
+    return _Lead(spec.name, axis, shape[axis], fixed_batch or 1, is_batch_free)
+
+
+def _sample_axis(signature: Signature, spec: TensorSpec, shape: Shape, count: int) -> SampleAxis:
+    """Where an array holds its samples, given that there are `count` of them."""
     if spec.shape is not None and len(shape) == len(spec.shape) + 1 and shape[0] == count:
         return NoAxis.STACKED
     if spec.shape is not None and len(shape) != len(spec.shape):
         return NoAxis.SINGLE if count == 1 else NoAxis.SHARED
-    axes = [axis for axis, size in enumerate(shape) if size == count]
-    named = batch_axis(signature, spec)
-    if named is not None:
-        return named if named in axes else NoAxis.SHARED
-    misfits = [axis for axis in axes if fixed(spec, axis) not in (None, count)]
-    if misfits:
-        return misfits[0]
-    return next((axis for axis in axes if fixed(spec, axis) is None), NoAxis.SHARED)
+    candidates = [axis for axis, size in enumerate(shape) if size == count]
+    named_axis = batch_axis(signature, spec)
+    if named_axis is not None:
+        return named_axis if named_axis in candidates else NoAxis.SHARED
+    for axis in candidates:
+        if fixed(spec, axis) not in (None, count):  # the array fits the model only if it is cut here
+            return axis
+    return next((axis for axis in candidates if fixed(spec, axis) is None), NoAxis.SHARED)
 
 
-def _confidence(signature: Signature, spec: TensorSpec, shape: tuple[int, ...]) -> tuple[bool, bool, bool]:
-    """How surely this input's array tells the number of samples."""
-    axis = batch_axis(signature, spec)
-    stacked = spec.shape is not None and len(shape) > len(spec.shape)
-    several = stacked or shape[axis or 0 :][:1] > (1,)
-    return axis is not None and several, stacked or (several and fixed(spec, 0) == 1), len(shape) > 1
+def _must_run_alone(specs: Sequence[TensorSpec], axes: Mapping[str, SampleAxis]) -> bool:
+    if NoAxis.STACKED in axes.values():
+        return True
+    for spec in specs:
+        # A shared array with a free axis (a first state, say) may fit only one sample at a time.
+        has_free_axis = any(fixed(spec, axis) is None for axis in range(len(spec.shape or ())))
+        if axes[spec.name] is NoAxis.SHARED and has_free_axis:
+            return True
+    return False
+
+
+def _check_fit(layout: ArrayLayout, signature: Signature, spec: TensorSpec, lead: _Lead, where: str) -> None:
+    unit_shape = layout.unit_shape(spec.name)
+    if not fits(unit_shape, spec):
+        wanted = ", ".join("?" if size is None else str(size) for size in spec.shape or ())
+        raise InputError(
+            f"{spec.name!r} in {where} has the shape {list(layout.arrays[spec.name].shape)}, and the model "
+            f"takes [{wanted}]. Put the samples along axis 0, and match the other dimensions."
+        )
+    named_axis = batch_axis(signature, spec)
+    is_left_uncut = layout.axes[spec.name] is NoAxis.SHARED and isinstance(lead.axis, int)
+    if is_left_uncut and named_axis is not None and unit_shape[named_axis] != 1:
+        raise InputError(
+            f"In {where}, {lead.name!r} has {lead.count:,} samples and {spec.name!r} has "
+            f"{unit_shape[named_axis]:,}. Give each array the same number."
+        )
 
 
 def find_layout(
-    arrays: Mapping[str, Rows], signature: Signature, where: str, ready: bool, carried: Collection[str]
+    arrays: Mapping[str, Rows], signature: Signature, where: str, is_batch: bool, carried: Collection[str]
 ) -> ArrayLayout:
-    """`ready` says that the arrays are one of many batches, and may be meant to run as they are."""
+    """Work out how arrays hold their samples.
+
+    Args:
+        arrays: The user's, by the names of the inputs.
+        signature: The model's.
+        where: What messages call the arrays.
+        is_batch: Whether they are one of many batches, and so may be meant to run as they are.
+        carried: The inputs that hold a stream's state.
+
+    Raises:
+        InputError: If the units would not fit the model, or the arrays differ in their number of samples.
+    """
     specs = [spec for spec in signature.inputs if spec.name in arrays]
     shapes = {name: rows.shape for name, rows in arrays.items()}
-    fed = [spec for spec in specs if spec.name not in carried]
-    lead = max(fed, key=lambda spec: _confidence(signature, spec, shapes[spec.name]))
-    shape, axis = shapes[lead.name], batch_axis(signature, lead) or 0
-    extra = 0 if lead.shape is None else len(shape) - len(lead.shape)
-    timed = bool(lead.shape and _is_time(lead.shape[axis]))
-    if not shape or (extra == -1 and ready):
-        count, step, first = 1, 1, NoAxis.SINGLE if extra else NoAxis.SHARED
-    elif extra == 1:
-        count, step, first = shape[0], 1, NoAxis.STACKED
-    else:
-        axis = axis if extra == 0 else 0
-        if extra == 0 and timed and fixed(lead, 1) == 1 and (ready or shape[1] > 1):
-            axis = 1  # time first, and a fixed batch of one
-        count, step, first = shape[axis], fixed(lead, axis) or 1, None
-    axes = {spec.name: _sample_axis(signature, spec, shapes[spec.name], count) for spec in specs}
-    axes[lead.name] = first or axis
-    free = first in (None, NoAxis.SINGLE) and fixed(lead, axis) is None and not (timed and ready)
-    leading = all(at in (0, NoAxis.SINGLE) and 0 not in shapes[name] for name, at in axes.items())
-    if ready and all(fits(shapes[spec.name], spec) for spec in specs):
-        recorded = any(name in arrays for name in carried)
-        if recorded or not (free and leading):
-            as_given = dict.fromkeys(arrays, NoAxis.SHARED)
-            return ArrayLayout(arrays, as_given, count, max(count, 1), False, axes)
-    # A shared array with a free axis (a first state, say) may fit only one sample at a time.
-    shared = [spec for spec in specs if axes[spec.name] is NoAxis.SHARED]
-    alone = any(fixed(spec, axis) is None for spec in shared for axis in range(len(spec.shape or ())))
-    alone = alone or bool(carried) or NoAxis.STACKED in axes.values()
-    layout = ArrayLayout(arrays, axes, count, step, free and not alone and (leading or not ready), axes)
+    data_specs = [spec for spec in specs if spec.name not in carried]
+    lead_spec = max(data_specs, key=lambda spec: _confidence(signature, spec, shapes[spec.name]))
+    lead = _read_lead(signature, lead_spec, shapes[lead_spec.name], is_batch)
+    axes = {spec.name: _sample_axis(signature, spec, shapes[spec.name], lead.count) for spec in specs}
+    axes[lead.name] = lead.axis
+
+    samples_come_first = all(axis in (0, NoAxis.SINGLE) for axis in axes.values())
+    has_empty_array = any(0 in shapes[name] for name in axes)
+    is_plain = samples_come_first and not has_empty_array
+    if is_batch and all(fits(shapes[spec.name], spec) for spec in specs):
+        has_recorded_state = any(name in arrays for name in carried)
+        if has_recorded_state or not (lead.is_batch_free and is_plain):
+            uncut = dict.fromkeys(arrays, NoAxis.SHARED)
+            unit_size = max(lead.count, 1)
+            return ArrayLayout(arrays, uncut, lead.count, unit_size, joinable=False, sample_axes=axes)
+
+    runs_alone = bool(carried) or _must_run_alone(specs, axes)
+    joinable = lead.is_batch_free and not runs_alone and (is_plain or not is_batch)
+    layout = ArrayLayout(arrays, axes, lead.count, lead.unit_size, joinable, sample_axes=axes)
     for spec in specs:
-        found = layout.shape(spec.name)
-        if not fits(found, spec):
-            wanted = ", ".join("?" if size is None else str(size) for size in spec.shape or ())
-            raise InputError(
-                f"{spec.name!r} in {where} has the shape {list(shapes[spec.name])}, and the model takes "
-                f"[{wanted}]. Put the samples along axis 0, and match the other dimensions."
-            )
-        named = batch_axis(signature, spec)
-        if axes[spec.name] is NoAxis.SHARED and named is not None and found[named] != 1 and first is None:
-            raise InputError(
-                f"In {where}, {lead.name!r} has {count:,} samples and {spec.name!r} has {found[named]:,}. "
-                "Give each array the same number."
-            )
+        _check_fit(layout, signature, spec, lead, where)
     return layout

@@ -1,73 +1,68 @@
-"""From a waveform to a model's input, as its preprocessor_config.json says."""
+"""From a waveform to a model's input, as the config of its feature extractor says.
 
-from collections.abc import Callable, Mapping
+Whisper's and wav2vec2's features are built in, so that a base install can read sound for them. transformers
+makes all others.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from bitwright.data.audio.spectrogram import log_mel, mel_filters
 from bitwright.data.libraries import INSTALL, installed, quietly
-from bitwright.records import Array, DataOptions
+from bitwright.data.processor_files import needs_own_code
+from bitwright.records import Array
+from bitwright.records.data_options import HIGHEST_SAMPLE_RATE, LOWEST_SAMPLE_RATE, Config, DataOptions
 from bitwright.support.errors import InputError
 
 _WHISPER = "WhisperFeatureExtractor"
+_WHISPER_DEFAULTS = {"n_fft": 400, "hop_length": 160, "chunk_length": 30, "feature_size": 80}
 _WAV2VEC2 = "Wav2Vec2FeatureExtractor"
-_LONGEST = 30  # seconds, where the model has no window. By hand: attention's memory grows with its square
+_WAV2VEC2_EPSILON = 1e-7  # added to the variance, as transformers does
+# Where the model has no window, clips are cut here. By hand: attention's memory grows with its square.
+_LONGEST_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Extractor:
+    """Makes a model's input from a waveform."""
+
     name: str
     rate: int
+    """The samples a second that it takes."""
     window: int
     """The most samples of a clip that are used."""
     features: Callable[[Array], Array]
 
     def __call__(self, sound: Array) -> Array:
+        """Turn a waveform, [samples], into one sample of input in float32, without a batch axis."""
         return np.asarray(self.features(sound[: self.window]), np.float32)
 
 
 def _standardized(sound: Array) -> Array:
-    return np.asarray((sound - sound.mean()) / np.sqrt(sound.var() + 1e-7))
+    return np.asarray((sound - sound.mean()) / np.sqrt(sound.var() + _WAV2VEC2_EPSILON))
 
 
-def _mel_filters(bands: int, size: int, rate: int) -> Array:
-    """[bands, frequencies]: triangles of equal area up to 8 kHz, on Slaney's scale, which bends at 1 kHz."""
-    octave = 27 / np.log(6.4)
-    mels = np.linspace(0, 15 + octave * np.log(8), bands + 2)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) / octave))
-    hertz = np.linspace(0, rate // 2, size // 2 + 1)
-    triangles = [np.interp(hertz, edges[at : at + 3], (0, 1, 0)) for at in range(bands)]
-    return np.asarray(triangles * (2 / (edges[2:] - edges[:-2]))[:, None])
-
-
-def _log_mel(filters: Array, size: int, hop: int, window: int, sound: Array) -> Array:
-    """[bands, frames], as in Whisper (Radford et al. 2022)."""
-    padded = np.pad(np.pad(sound, (0, window - len(sound))), size // 2, "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(padded, size)[::hop][:-1]
-    power = np.abs(np.fft.rfft(frames * np.hanning(size + 1)[:-1])) ** 2
-    levels = np.log10(np.maximum(filters @ power.T, 1e-10))
-    return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4)
-
-
-def _by_transformers(kind: str, config: Mapping[str, Any], rate: int) -> Callable[[Array], Array]:
+def _by_transformers(class_name: str, config: Config, rate: int) -> Callable[[Array], Array]:
     if not installed("transformers"):
-        raise InputError(f"Only transformers has the model's {kind}. To use it: {INSTALL}.")
+        raise InputError(f"Only transformers has the model's {class_name}. To use it: {INSTALL}.")
     import transformers
 
     def features(sound: Array) -> Array:
-        with quietly(f"The model's {kind} fails", "Give its features as arrays, in a .npz."):
-            own = getattr(transformers, kind)
-            if not issubclass(own, transformers.SequenceFeatureExtractor):
+        with quietly(f"The model's {class_name} fails", "Give its features as arrays, in a .npz."):
+            extractor_class = getattr(transformers, class_name)
+            if not issubclass(extractor_class, transformers.SequenceFeatureExtractor):
                 raise TypeError("it is no feature extractor")
-            made = own.from_dict(dict(config))(sound, sampling_rate=rate)
-            return np.asarray(made[own.model_input_names[0]][0])
+            batch = extractor_class.from_dict(dict(config))(sound, sampling_rate=rate)
+            main_input = extractor_class.model_input_names[0]
+            return np.asarray(batch[main_input][0])
 
     return features
 
 
-def _rate(config: Mapping[str, Any], given: int | None) -> int:
+def _sample_rate(config: Config, given: int | None) -> int:
     stated = config.get("sampling_rate") or given
     if stated is None:
         raise InputError(
@@ -76,15 +71,15 @@ def _rate(config: Mapping[str, Any], given: int | None) -> int:
             "48000 for music and other sounds."
         )
     rate = int(stated)
-    if not 1000 <= rate <= 384_000:
+    if not LOWEST_SAMPLE_RATE <= rate <= HIGHEST_SAMPLE_RATE:
         raise ValueError(f"a rate of {rate}")
     if given not in (None, rate):
         raise InputError(f"--sample-rate is {given}, and the model's config says {rate}. Leave it out.")
     return rate
 
 
-def _kind(config: Mapping[str, Any]) -> str:
-    """The name of the extractor's class. Only wav2vec2's oldest configs have none."""
+def _class_name(config: Config) -> str:
+    """The name of the extractor's class in transformers. Only wav2vec2's oldest configs have none."""
     named = config.get("feature_extractor_type") or config.get("audio_processor_type")
     if named:
         return str(named)
@@ -96,45 +91,52 @@ def _kind(config: Mapping[str, Any]) -> str:
     )
 
 
-def _is_plain_whisper(config: Mapping[str, Any]) -> bool:
-    pads_with_zeros = not config.get("padding_value") and config.get("padding_side", "right") == "right"
-    return _kind(config) == _WHISPER and pads_with_zeros and not config.get("dither")
+def _pads_with_silence(config: Config) -> bool:
+    return not config.get("padding_value") and config.get("padding_side", "right") == "right"
 
 
-def _whisper(config: Mapping[str, Any], rate: int) -> Extractor:
-    size = int(config.get("n_fft", 400))
-    hop = int(config.get("hop_length", 160))
-    window = int(config.get("chunk_length", 30) * rate)
-    filters = _mel_filters(int(config.get("feature_size", 80)), size, rate)
-    return Extractor(_WHISPER, rate, window, partial(_log_mel, filters, size, hop, window))
+def _whisper(config: Config, rate: int) -> Extractor:
+    settings = {**_WHISPER_DEFAULTS, **config}
+    fft_size = int(settings["n_fft"])
+    hop = int(settings["hop_length"])
+    window = int(settings["chunk_length"] * rate)
+    filters = mel_filters(int(settings["feature_size"]), fft_size, rate)
+    features = partial(log_mel, filters=filters, fft_size=fft_size, hop=hop, window=window)
+    return Extractor(_WHISPER, rate, window, features)
 
 
-def _extractor(config: Mapping[str, Any], rate: int) -> Extractor:
-    window = _LONGEST * rate
+def _build(config: Config, rate: int) -> Extractor:
+    window = _LONGEST_SECONDS * rate
     if not config:
         return Extractor("the waveform", rate, window, np.asarray)
-    if _is_plain_whisper(config):
+    name = _class_name(config)
+    if name == _WHISPER and _pads_with_silence(config) and not config.get("dither"):
         return _whisper(config, rate)
-    kind = _kind(config)
-    if kind != _WAV2VEC2:
-        return Extractor(kind, rate, window, _by_transformers(kind, config, rate))
-    return Extractor(kind, rate, window, _standardized if config.get("do_normalize", True) else np.asarray)
+    if name != _WAV2VEC2:
+        return Extractor(name, rate, window, _by_transformers(name, config, rate))
+    if config.get("do_normalize", True):
+        return Extractor(name, rate, window, _standardized)
+    return Extractor(name, rate, window, np.asarray)
 
 
 def extractor(data_options: DataOptions) -> Extractor:
-    """The model's features; or without a config, the waveform itself.
+    """Build the extractor of the model's features. Without a config, it gives the waveform itself.
+
+    Args:
+        data_options: The user's options, merged with the model's config by `with_processors`.
 
     Raises:
-        InputError: If nothing gives the sample rate, or the config is malformed.
+        InputError: If nothing gives the sample rate, the config is malformed, or it needs code that is not
+            installed or is the model's own.
     """
     config = data_options.audio_processor or {}
-    if "AutoFeatureExtractor" in str(config.get("auto_map")):
+    if needs_own_code(config, "AutoFeatureExtractor"):
         raise InputError(
             "The model's feature extractor needs its own code, which is never run. Give its features as "
             "arrays, in a .npz."
         )
     try:
-        return _extractor(config, _rate(config, data_options.sample_rate))
+        return _build(config, _sample_rate(config, data_options.sample_rate))
     except InputError:
         raise
     except (TypeError, ValueError) as error:

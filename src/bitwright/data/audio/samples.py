@@ -1,135 +1,146 @@
 """A folder or list of sound files as samples, with their transcripts."""
 
 import hashlib
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from bitwright.data.audio.features import Extractor, extractor
-from bitwright.data.audio.files import load_clip
-from bitwright.data.media import nearly_all_blank
+from bitwright.data.audio.files import load_clip, missing_sound_library
+from bitwright.data.audio.transcripts import ctc_symbols, read_transcripts, spell
+from bitwright.data.media import nearly_all_blank, passed_over, readable
 from bitwright.data.roles import fits, fixed, quoted
 from bitwright.data.samples import SampleSet, Unit, file_key
 from bitwright.records import Array, DataOptions, Signature, Tensors, TensorSpec
 from bitwright.support.errors import InputError
 from bitwright.support.events import assume
-from bitwright.support.hub import read_config
-from bitwright.tables.formats import open_table
 
-_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-_FILE_COLUMNS = ("file_name", "file", "path", "audio")
-_TEXT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalized_text")
-_SILENT = 1e-4  # of full scale: three steps of 16 bits
-
-
-def transcripts(
-    files: Sequence[Path], clips: Sequence[Path], data_options: DataOptions, notes: list[str]
-) -> list[str]:
-    """For each clip, from the metadata files that Hugging Face's audio folders have. Empty if it has none."""
-    known: dict[str, str] = {}
-    for path in (file for file in files if file.name.lower() in _METADATA):
-        table = open_table(path, None, list(filter(None, [data_options.label_column])), data_options.encoding)
-        name, text = (
-            next((at for x in names if (at := table.find(x)) is not None), None)
-            for names in (_FILE_COLUMNS, _TEXT_COLUMNS)
-        )
-        text = table.column(data_options.label_column) if data_options.label_column else text
-        if name is None or text is None:
-            raise InputError(
-                f"{path} has the columns {quoted(table.names)}. Call that of the clips `file_name`, and "
-                "that of the transcripts `transcription`, or name it with --label-column."
-            )
-        rows = zip(table.text(name), table.text(text), strict=True)
-        known |= {
-            os.path.normpath(path.parent / file.replace("\\", "/")).casefold(): x for file, x in rows if file
-        }
-        notes += table.notes
-    keys = [os.path.normpath(clip).casefold() for clip in clips]
-    if absent := len(known.keys() - set(keys)):
-        notes.append(
-            f"{absent:,} of the {len(known):,} transcripts name no clip in the folder, and are not used."
-        )
-    return [known.get(key, "") for key in keys]
+# A clip is silent if it swings by less than this share of full scale, which is three steps of 16 bits.
+_SILENT_AMPLITUDE = 1e-4
+# One part in this many is ignored at each end of a clip, where resampling bends a constant offset.
+_EDGE_PARTS = 20
+# A rough size of the features for each sample of the window, which decides how many clips fit on disk.
+_BYTES_PER_WINDOW_SAMPLE = 2
 
 
-def _spelled(text: str, symbols: dict[str, int]) -> Array:
-    """A transcript in a CTC model's characters, in the case that it has. Its words end with a bar."""
-    cased = (x if x in symbols else x.swapcase() for x in "|".join(text.split()))
-    return np.array([[symbols[x] for x in cased if x in symbols]], np.int64)
+def _padded_to(length: int, features: Extractor) -> Extractor:
+    """For a model that takes waveforms of just one length."""
+
+    def padded(sound: Array) -> Array:
+        return np.pad(features.features(sound), (0, length - len(sound)))
+
+    return replace(features, window=length, features=padded)
 
 
-def _input(name: str, signature: Signature, own: Extractor) -> tuple[TensorSpec, Extractor]:
+def _sound_input(name: str, signature: Signature, data_options: DataOptions) -> tuple[TensorSpec, Extractor]:
+    """The input that takes the sound, and the extractor that fills it."""
+    features = extractor(data_options)
     spec, *others = sorted(signature.inputs, key=lambda spec: "mask" in spec.name)
-    if len(spec.shape or ()) == 2 and (length := fixed(spec, 1)):
-        features = own.features
-        own = replace(own, window=length, features=lambda x: np.pad(features(x), (0, length - len(x))))
-    shape = (None, *own(np.sin(np.arange(own.rate, dtype=np.float32))).shape)
-    if spec.dtype.kind != "f" or not fits(shape, spec) or any(x.name != "attention_mask" for x in others):
+    fixed_length = fixed(spec, 1)
+    if len(spec.shape or ()) == 2 and fixed_length:
+        features = _padded_to(fixed_length, features)
+    tone = np.sin(np.arange(features.rate, dtype=np.float32))
+    shape = (None, *features(tone).shape)
+    has_other_inputs = any(other.name != "attention_mask" for other in others)
+    if spec.dtype.kind != "f" or not fits(shape, spec) or has_other_inputs:
         raise InputError(
-            f"{name} holds sound, and {own.name} does not fill the model's inputs "
-            f"({quoted(x.name for x in signature.inputs)}). "
+            f"{name} holds sound, and {features.name} does not fill the model's inputs "
+            f"({quoted(spec.name for spec in signature.inputs)}). "
             "Put the model's preprocessor_config.json beside it, or give its inputs as arrays, in a .npz."
         )
-    return spec, own
+    return spec, features
 
 
-def _refuse_silence(name: str, clips: Sequence[Path], own: Extractor) -> None:
-    """A silent clip is an ordinary input, but nearly all of them show nothing of how the model hears."""
+@dataclass(frozen=True, eq=False)
+class _ClipReader:
+    clips: Sequence[Path]
+    transcripts: Sequence[str]
+    symbols: Mapping[str, int]
+    """A CTC model's characters. Empty for any other model."""
+    writes_text: bool
+    signature: Signature
+    spec: TensorSpec
+    features: Extractor
+    notes: list[str]
 
-    def is_silent(clip: Path) -> bool:
-        sound, _ = load_clip(clip, own.rate, own.window)
-        middle = sound[len(sound) // 20 : -len(sound) // 20]  # resampling bends an offset at the ends
-        return bool(np.ptp(middle) < 2 * _SILENT)
+    def is_silent(self, clip: Path) -> bool:
+        sound, _ = load_clip(clip, self.features.rate, self.features.window)
+        middle = sound[len(sound) // _EDGE_PARTS : -len(sound) // _EDGE_PARTS]
+        return bool(np.ptp(middle) < 2 * _SILENT_AMPLITUDE)
 
-    if nearly_all_blank(clips, is_silent):
-        raise InputError(f"{name} has little but silence. Give clips like those that the model will hear.")
+    def _label(self, transcript: str) -> Array | None:
+        if self.symbols and transcript:
+            return spell(transcript, self.symbols)
+        if self.writes_text:
+            return np.array([transcript])
+        return None
+
+    def fetch(self, numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
+        cut_count = 0
+        for number in numbers:
+            sound, was_cut = load_clip(self.clips[number], self.features.rate, self.features.window)
+            transcript = self.transcripts[number]
+            if was_cut:
+                cut_count += 1
+                transcript = ""  # it has words that the model does not hear
+            values = self.features(sound).astype(self.spec.dtype)
+            bucket = None if self.symbols else values.shape  # spelled transcripts differ in length
+            yield number, Unit({self.spec.name: values}, self._label(transcript), bucket)
+        if cut_count:
+            seconds = self.features.window / self.features.rate
+            message = f"{cut_count:,} of the clips are longer than {seconds:g} seconds, and were cut there."
+            self.notes.append(message)
+            assume("clips", message)
+
+    def collate(self, units: Sequence[Tensors]) -> Tensors:
+        values = np.stack([unit[self.spec.name] for unit in units])
+        inputs = {self.spec.name: values}
+        for mask in self.signature.inputs:
+            if mask is not self.spec:
+                inputs[mask.name] = np.ones(values.shape[:2], mask.dtype)
+        return inputs
 
 
 def audio_samples(
     name: str, clips: Sequence[Path], files: Sequence[Path], signature: Signature, data_options: DataOptions
 ) -> SampleSet:
-    """`files` are all that lie with the clips."""
-    (spec, own), notes = _input(name, signature, extractor(data_options)), list[str]()
-    texts, home = transcripts(files, clips, data_options, notes), data_options.tokenizer
-    symbols = (
-        read_config(Path(home, "vocab.json"))
-        if isinstance(home, str) and data_options.blank is not None
-        else {}
-    )
-    assume("preprocessing", f"{own.name}, of one channel at {own.rate:,} Hz")
-    _refuse_silence(name, clips, own)
+    """Survey sound files. Each is one sample.
 
-    def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
-        cut = 0
-        for number in numbers:
-            sound, longer = load_clip(clips[number], own.rate, own.window)
-            cut, features = cut + longer, own(sound).astype(spec.dtype)
-            text = "" if longer else texts[number]
-            label = np.array([text]) if data_options.generation_config else None
-            label = _spelled(text, symbols) if symbols and text else label
-            yield number, Unit({spec.name: features}, label, None if symbols else features.shape)
-        if cut:
-            seconds = f"{own.window / own.rate:g} seconds"
-            notes.append(message := f"{cut:,} of the clips are longer than {seconds}, and were cut there.")
-            assume("clips", message)
+    Args:
+        name: What messages call the data.
+        clips: The sound files.
+        files: All the files of their folder, which may hold their transcripts. Empty for a list of clips.
+        signature: The inputs to fill.
+        data_options: How to read the clips and make their features.
 
-    def collate(units: Sequence[Tensors]) -> Tensors:
-        features = np.stack([unit[spec.name] for unit in units])
-        masks = (x for x in signature.inputs if x is not spec)
-        return {spec.name: features} | {x.name: np.ones(features.shape[:2], x.dtype) for x in masks}
+    Raises:
+        InputError: If their features do not fill the model's inputs, or nearly all are silent.
+    """
+    notes_on_files = passed_over(files, clips, "sound")
+    clips = readable(clips, missing_sound_library, notes_on_files)
+    spec, features = _sound_input(name, signature, data_options)
+    notes: list[str] = []
+    transcripts = read_transcripts(files, clips, data_options, notes)
+    notes += notes_on_files
+    symbols = ctc_symbols(data_options)
+    writes_text = bool(data_options.generation_config)
+    reader = _ClipReader(clips, transcripts, symbols, writes_text, signature, spec, features, notes)
+    assume("preprocessing", f"{features.name}, of one channel at {features.rate:,} Hz")
+    # A silent clip is an ordinary input, but if nearly all are, they show nothing of how the model hears.
+    if nearly_all_blank(clips, reader.is_silent):
+        raise InputError(f"{name} has little but silence. Give clips like those that the model will hear.")
 
     keys = np.fromiter(map(file_key, clips), np.uint64)
-    fingerprint = hashlib.sha256(keys.tobytes() + repr((own.name, own.rate, own.window)).encode()).hexdigest()
+    settings = repr((features.name, features.rate, features.window))
     return SampleSet(
-        np.ones(len(clips), np.int64),
-        fingerprint,
-        fetch,
-        collate,
-        notes,
-        fixed(spec, 0),
-        2 * own.window,
+        sizes=np.ones(len(clips), np.int64),
+        fingerprint=hashlib.sha256(keys.tobytes() + settings.encode()).hexdigest(),
+        fetch=reader.fetch,
+        collate=reader.collate,
+        notes=notes,
+        fixed_batch=fixed(spec, 0),
+        sample_bytes=_BYTES_PER_WINDOW_SAMPLE * features.window,
         keys=keys,
     )

@@ -1,1 +1,1 @@
-"""Images as samples."""
+"""Images as samples. `files` and `deep` decode them, and `preprocessing` turns them into a model's input."""

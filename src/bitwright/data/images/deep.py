@@ -18,25 +18,29 @@ _INTEGERS = "integers"
 _COLOUR = "16-bit colour"
 """Pillow keeps only the high byte of each value."""
 _USUAL_WHITES = {_FLOATS: (1, 255), _INTEGERS: (255, 65535), _COLOUR: (65535,)}
-_LEAST_PEAK = 0.25  # of white. 14 bits in a file of 16 stay just under this
-_OVERSHOOT = 0.1  # of white. By hand: resampling takes floats a little out of their range
+# A usual white is assumed only if the images pass this share of it. 14 bits in a file of 16 stay just under.
+_LEAST_PEAK = 0.25
+# The share of white by which values may leave their range. By hand: resampling takes floats a little out.
+_OVERSHOOT = 0.1
+_BYTE_TO_16_BITS = 257  # 255 * 257 is 65535
 _AS_ARRAYS = "give the model's inputs as arrays, in a .npz"
 
 
 def _kind(image: Image.Image) -> str | None:
-    """None for an image of 8 bits. A file must not have been decoded yet."""
+    """What a deep image holds, or None for one of 8 bits. A file must not have been decoded yet."""
     if image.mode == "F":
         return _FLOATS
     if image.mode.startswith("I"):
         return _INTEGERS
-    layouts = str([tile[3] for tile in getattr(image, "tile", None) or ()])
-    return _COLOUR if re.search(r";16[BLN]", layouts) else None
+    tiles = getattr(image, "tile", None) or ()
+    decoder_arguments = str([tile[3] for tile in tiles])  # they name the raw mode, such as RGB;16B
+    return _COLOUR if re.search(r";16[BLN]", decoder_arguments) else None
 
 
 def _values(image: Image.Image, kind: str) -> Array:
     """[height, width], or [height, width, 3] for colour."""
     if kind == _COLOUR:
-        return np.asarray(image.convert("RGB"), np.float32) * 257
+        return np.asarray(image.convert("RGB"), np.float32) * _BYTE_TO_16_BITS
     values = np.asarray(image, np.float32)
     if not np.isfinite(values).all():
         raise ValueError("it has values that are not finite")
@@ -48,7 +52,7 @@ class DeepImages:
 
     def __init__(self, images: Sequence[ImageSource], white_level: float | None) -> None:
         self._images = images
-        self._given = white_level
+        self._white_level = white_level
         self._whites: dict[str, float] = {}
 
     def _peak(self, kind: str) -> float:
@@ -60,9 +64,9 @@ class DeepImages:
                     peak = max(peak, float(_values(image, kind).max()))
         return peak
 
-    def _find_white(self, kind: str, own_peak: float) -> float:
-        """A usual white that the images come near, since any other would be a guess."""
-        peak = max(own_peak, self._peak(kind))
+    def _find_white(self, kind: str, image_peak: float) -> float:
+        """Find a usual white that the images come near, since any other would be a guess."""
+        peak = max(image_peak, self._peak(kind))
         for white in _USUAL_WHITES[kind]:
             if _LEAST_PEAK * white < peak <= (1 + _OVERSHOOT) * white:
                 assume(f"images of {kind}", f"{white:,} is white, as they reach {peak:,g}")
@@ -77,15 +81,19 @@ class DeepImages:
             f"Give --white-level, such as 1023 for 10 bits or 4095 for 12; or {_AS_ARRAYS}."
         )
 
-    def _white(self, kind: str, own_peak: float) -> float:
-        if self._given and kind != _COLOUR:
-            return self._given
+    def _white(self, kind: str, image_peak: float) -> float:
+        if self._white_level and kind != _COLOUR:
+            return self._white_level
         if kind not in self._whites:
-            self._whites[kind] = self._find_white(kind, own_peak)
+            self._whites[kind] = self._find_white(kind, image_peak)
         return self._whites[kind]
 
     def as_bytes(self, image: Image.Image, source: ImageSource) -> Image.Image:
-        """The image with 8 bits a value.
+        """Return the image with 8 bits a value.
+
+        Args:
+            image: One of the collection, opened but not yet decoded.
+            source: What messages call it.
 
         Raises:
             InputError: If its white is not known, or it has values outside the range from 0 to white.
@@ -104,4 +112,5 @@ class DeepImages:
             )
         if kind == _COLOUR:
             return image
-        return Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
+        scaled = np.rint(values * (255 / white)).clip(0, 255)
+        return Image.fromarray(scaled.astype(np.uint8))

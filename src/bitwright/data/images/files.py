@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from bitwright.data.libraries import installed
+from bitwright.data.libraries import INSTALL_MEDIA, installed
 from bitwright.support.errors import InputError
 
 MAX_PIXELS = 150_000_000  # a little under where Pillow refuses an image as a decompression bomb
@@ -17,8 +17,10 @@ _AVIF_SUFFIX = ".avif"
 _NOT_PICTURES = ("EPS", "WMF", "PDF", "MPEG", "HDF5", "GRIB", "BUFR", "IPTC", "PALM")
 """Formats that Pillow only recognizes, only writes, or hands to another program."""
 
-_BY_PILLOW = [suffix for suffix, name in Image.registered_extensions().items() if name not in _NOT_PICTURES]
-IMAGE_SUFFIXES = tuple(dict.fromkeys([*_BY_PILLOW, _AVIF_SUFFIX, *HEIF_SUFFIXES]))
+_PILLOW_SUFFIXES = [
+    suffix for suffix, name in Image.registered_extensions().items() if name not in _NOT_PICTURES
+]
+IMAGE_SUFFIXES = tuple(dict.fromkeys([*_PILLOW_SUFFIXES, _AVIF_SUFFIX, *HEIF_SUFFIXES]))
 
 ImageSource = Path | Image.Image
 
@@ -29,6 +31,7 @@ class UnreadableImageError(InputError):
 
 @cache
 def _formats() -> list[str]:
+    """The formats that Pillow may try, with HEIF among them if its plug-in is installed."""
     if installed("pillow_heif"):
         import pillow_heif
 
@@ -37,10 +40,10 @@ def _formats() -> list[str]:
 
 
 def missing_image_library(path: Path) -> str | None:
-    """The command that installs what this file needs, if that is absent."""
+    """Return the command that installs what this file needs, if that is absent."""
     suffix = path.suffix.lower()
     if suffix in HEIF_SUFFIXES and not installed("pillow_heif"):
-        return "pip install 'bitwright[media]'"
+        return INSTALL_MEDIA
     if suffix == _AVIF_SUFFIX and "AVIF" not in _formats():
         return "pip install --upgrade pillow"
     return None
@@ -48,10 +51,10 @@ def missing_image_library(path: Path) -> str | None:
 
 @contextmanager
 def opened(source: ImageSource) -> Iterator[Image.Image]:
-    """The image, with only its header read. The block may decode it.
+    """Open an image, with only its header read. The block may decode it.
 
     Raises:
-        UnreadableImageError: If either fails.
+        UnreadableImageError: If opening it or decoding it fails.
     """
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -71,8 +74,12 @@ def opened(source: ImageSource) -> Iterator[Image.Image]:
 
 
 def upright(image: Image.Image, mode: str) -> Image.Image:
-    """An image of 8 bits as it is shown: turned as its EXIF says, and over white where it is transparent."""
+    """Return an image of 8 bits as a viewer shows it, in one of Pillow's modes.
+
+    It is turned as its EXIF says, and laid over white where it is transparent.
+    """
     image = ImageOps.exif_transpose(image) or image
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert(mode)

@@ -2,48 +2,62 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from bitwright.data.images.processor_config import beyond_options, is_timm
 from bitwright.data.libraries import INSTALL, installed, quietly
+from bitwright.data.processor_files import needs_own_code
 from bitwright.records import Array
+from bitwright.records.data_options import Config, LoadedImageProcessor
 from bitwright.support.errors import InputError
 from bitwright.support.scratch import open_scratch
 
-_BY_HAND = "Say how to prepare the images with --resize, --crop, --mean and --std, or give arrays in a .npz"
+PIXELS = "pixel_values"
+MASK = "pixel_mask"
+_WAY_OUT = "Say how to prepare the images with --resize, --crop, --mean and --std, or give arrays in a .npz"
 
 
 @dataclass(frozen=True)
 class OwnProcessor:
+    """A processor of transformers, or a transform of timm."""
+
     name: str
-    run: Callable[[Image.Image], Mapping[str, Any]]  # gives a batch of one
+    run: Callable[[Image.Image], Mapping[str, Sequence[ArrayLike]]]
+    """The library's own call, which gives a batch of one."""
 
     def __call__(self, image: Image.Image) -> dict[str, Array]:
-        """`pixel_values` as [channels, height, width], and any `pixel_mask` as [height, width]."""
+        """Prepare one image.
+
+        Returns:
+            `pixel_values` as [channels, height, width], and any `pixel_mask` as [height, width].
+
+        Raises:
+            InputError: If the library fails, or gives anything but one picture.
+        """
         try:
-            made = self.run(image)
-            found = {key: np.asarray(made[key][0]) for key in ("pixel_values", "pixel_mask") if key in made}
-            if found["pixel_values"].ndim != 3:
+            batch = self.run(image)
+            outputs = {name: np.asarray(batch[name][0]) for name in (PIXELS, MASK) if name in batch}
+            if outputs[PIXELS].ndim != 3:
                 raise ValueError("it gives several pictures, or patches, for each")
         except Exception as error:  # the libraries raise nearly anything
-            raise InputError(f"{self.name} fails on an image ({error}). {_BY_HAND}.") from error
-        return found
+            raise InputError(f"{self.name} fails on an image ({error}). {_WAY_OUT}.") from error
+        return outputs
 
 
-def _from_timm(config: Mapping[str, Any]) -> OwnProcessor:
+def _from_timm(config: Config) -> OwnProcessor:
     from timm.data import create_transform, resolve_data_config
 
     transform = create_transform(**resolve_data_config(pretrained_cfg=config["pretrained_cfg"]))
-    return OwnProcessor("timm's transform", lambda image: {"pixel_values": [transform(image)]})
+    return OwnProcessor("timm's transform", lambda image: {PIXELS: [transform(image)]})
 
 
-def _from_transformers(config: Mapping[str, Any]) -> OwnProcessor:
-    """Loaded from a folder with only the config, so that no code of the model's is in reach."""
+def _from_transformers(config: Config) -> OwnProcessor:
+    """Load it from a folder with only the config, so that no code of the model's is in reach."""
     from transformers import AutoImageProcessor
 
     with open_scratch() as scratch:
@@ -54,21 +68,37 @@ def _from_transformers(config: Mapping[str, Any]) -> OwnProcessor:
     return OwnProcessor(f"transformers' {type(loaded).__name__}", loaded)
 
 
-def own_processor(given: Any) -> OwnProcessor | None:
-    """For a `Reading.image_processor`. None if our own options must serve, and give the same pixels."""
+def _load(config: Config, unsupported: str | None) -> OwnProcessor:
+    library = "timm" if is_timm(config) else "transformers"
+    if not installed(library):
+        raise InputError(f"Only {library} can reproduce {unsupported}. {_WAY_OUT}, or install it: {INSTALL}.")
+    with quietly(f"{library} cannot load {unsupported or 'the image processor'}", f"{_WAY_OUT}."):
+        if is_timm(config):
+            return _from_timm(config)
+        return _from_transformers(config)
+
+
+def own_processor(given: Config | LoadedImageProcessor | None) -> OwnProcessor | None:
+    """Load the processor that `DataOptions.image_processor` describes.
+
+    Returns:
+        The processor; or None if there is none, or if its library cannot load it and the built-in steps
+        give the same pixels.
+
+    Raises:
+        InputError: If it needs the model's own code, or only its library can reproduce it and that fails.
+    """
+    if given is None:
+        return None
     if not isinstance(given, Mapping):
-        return None if given is None else OwnProcessor(type(given).__name__, given)
-    if "AutoImageProcessor" in str(given.get("auto_map")):
-        raise InputError(f"The model's image processor needs its own code, which is never run. {_BY_HAND}.")
-    library, load = ("timm", _from_timm) if is_timm(given) else ("transformers", _from_transformers)
-    beyond = beyond_options(given)
+        return OwnProcessor(type(given).__name__, given)
+    if needs_own_code(given, "AutoImageProcessor"):
+        raise InputError(f"The model's image processor needs its own code, which is never run. {_WAY_OUT}.")
+    unsupported = beyond_options(given)
     try:
-        if not installed(library):
-            raise InputError(f"Only {library} can reproduce {beyond}. {_BY_HAND}, or install it: {INSTALL}.")
-        with quietly(f"{library} cannot load {beyond or 'the image processor'}", f"{_BY_HAND}."):
-            return load(given)
+        return _load(given, unsupported)
     except InputError as error:
-        if beyond:
+        if unsupported:
             raise
         logging.getLogger(__name__).info("Using our own image processor: %s", error.__cause__ or "no library")
     return None

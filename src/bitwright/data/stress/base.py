@@ -1,4 +1,4 @@
-"""What every kind of stress sample can answer."""
+"""The interface of every kind of stress sample."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -10,7 +10,15 @@ import numpy as np
 from bitwright.records import LEAST_FOR_BOUND, Array, Batch, StatePairs
 
 FIRST_ID = 1 << 40  # past the place of any sample in a user's data
-_IDS_EACH = 1 << 24
+_IDS_PER_BLOCK = 1 << 24  # each kind has one block of ids for each use
+_NAME_HASHES = 4096  # the kinds are told apart by a hash of their names
+# The stress samples that a calibration sees, for each of the user's. By hand, as are the next two: together
+# they keep stress samples from adding half to a job's time.
+_CALIBRATION_SHARE = 0.125
+# The share of a stage's allowance of work that one kind may take.
+_ALLOWANCE = 0.05
+# The same for a check whose metric counts decisions, and so needs many samples.
+_ALLOWANCE_TO_COUNT = 0.4
 
 
 class Use(IntEnum):
@@ -22,25 +30,21 @@ class Use(IntEnum):
 
     @property
     def least(self) -> int:
-        """The samples that it needs, whatever they cost."""
-        return (1, 2, LEAST_FOR_BOUND)[self]
+        """The fewest samples that this use needs, whatever they cost."""
+        return {Use.CALIBRATION: 1, Use.SEARCH: 2, Use.CHECK: LEAST_FOR_BOUND}[self]
 
 
 class Stressor(ABC):
-    """One way in which inputs may differ from the user's samples.
-
-    The amounts are set by hand, so that stress samples add under half to a job's time.
-    """
+    """Makes the stress samples for one way in which inputs may differ from the user's samples."""
 
     name: str
     """What the summary calls these inputs, such as "long inputs"."""
-    share: float = 0.125
-    """How much of them a calibration sees, for each of the user's samples."""
-    allowance: float = 0.05
+    share: float = _CALIBRATION_SHARE
+    """How many of them a calibration sees, for each of the user's samples."""
+    allowance: float = _ALLOWANCE
     """The share of a stage's allowance of work that they may take."""
-    allowance_to_count: float = 0.4
-    """The same of the check's, where the metric counts decisions and so needs many samples."""
-
+    allowance_to_count: float = _ALLOWANCE_TO_COUNT
+    """Their share of the check's allowance, where the metric counts decisions."""
     state: StatePairs = ()
     """The outputs that each batch hands to the next, where the user's samples do not."""
 
@@ -53,9 +57,13 @@ class Stressor(ABC):
             use: What they are for.
             most: The work that they may take to run, in batches of the user's.
             seed: Decides every random choice.
+
+        Returns:
+            Batches that are marked as `stress`, with ids of their own.
         """
 
     def ids(self, use: Use, start: int, count: int) -> Array:
-        """[count]: ids that no other sample has, from the `start`-th of this use on."""
-        block = len(Use) * (zlib.crc32(self.name.encode()) % 4096) + use
-        return np.arange(start, start + count, dtype=np.int64) + FIRST_ID + block * _IDS_EACH
+        """Return [count] ids that no other sample has, from the `start`-th of this use on."""
+        kind = zlib.crc32(self.name.encode()) % _NAME_HASHES
+        block = len(Use) * kind + use
+        return np.arange(start, start + count, dtype=np.int64) + FIRST_ID + block * _IDS_PER_BLOCK

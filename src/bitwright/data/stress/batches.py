@@ -11,23 +11,23 @@ from bitwright.data.roles import find_mask, fixed, is_cache
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.records import Array, Batch, Signature
 
+# The most samples that are run at once. By hand.
 LARGEST_BATCH = 1024
 
 
 def takes_one_sample(signature: Signature) -> bool:
-    """Whether the model fixes its batch at one."""
+    """Tell whether the model fixes its batch at one."""
     shaped = [spec for spec in signature.inputs if spec.shape]
     return bool(shaped) and all(fixed(spec, batch_axis(signature, spec) or 0) == 1 for spec in shaped)
 
 
 def takes_any_batch(signature: Signature, batch: Batch) -> bool:
-    """Whether every input holds the samples along a free axis 0."""
-    return all(
-        batch.inputs[spec.name].shape[:1] == (batch.size,)
-        and not batch_axis(signature, spec)
-        and not fixed(spec, 0)
-        for spec in signature.inputs
-    )
+    """Tell whether every input of this batch holds the samples along an axis 0 that the model leaves free."""
+    for spec in signature.inputs:
+        samples_come_first = batch.inputs[spec.name].shape[:1] == (batch.size,)
+        if not samples_come_first or batch_axis(signature, spec) not in (None, 0) or fixed(spec, 0):
+            return False
+    return True
 
 
 def _padded(batch: Batch, name: str, width: int) -> Array:
@@ -35,10 +35,18 @@ def _padded(batch: Batch, name: str, width: int) -> Array:
     array = batch.inputs[name]
     if batch.mask is None or array.shape != batch.mask.shape or is_cache(name):
         return array
-    edge = np.pad(array, ((0, 0), (0, width - array.shape[1])), "edge")
+    padded = np.pad(array, ((0, 0), (0, width - array.shape[1])), "edge")
     if name == "attention_mask":
-        edge[:, array.shape[1] :] = 0
-    return edge
+        padded[:, array.shape[1] :] = 0
+    return padded
+
+
+def _shape_key(batch: Batch) -> Hashable:
+    """Equal for batches that can be merged."""
+    can_be_padded = batch.mask is not None and "attention_mask" in batch.inputs
+    if can_be_padded:
+        return "texts"
+    return tuple(array.shape[1:] for array in batch.inputs.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,27 +54,29 @@ class LargeBatches(Stressor):
     """The user's samples, as many at once as can be."""
 
     size: int
+    """The most samples in a batch."""
     name = "large batches"
 
     def derive(self, batches: Sequence[Batch], use: Use, most: float, seed: int) -> Sequence[Batch]:
-        alike: defaultdict[Hashable, list[Batch]] = defaultdict(list)
-        for batch in batches[: max(int(most), 2)]:
-            can_pad = batch.mask is not None and "attention_mask" in batch.inputs
-            alike["texts" if can_pad else tuple(x.shape[1:] for x in batch.inputs.values())].append(batch)
-        made: list[Batch] = []
-        for members in alike.values():
-            together = max(self.size // members[0].size, 1)
-            for start in range(0, len(members), together):
-                made.append(self._merged(members[start : start + together], use, sum(x.size for x in made)))
-        return made
+        by_shape: defaultdict[Hashable, list[Batch]] = defaultdict(list)
+        for batch in batches[: max(int(most), 2)]:  # it takes two to merge
+            by_shape[_shape_key(batch)].append(batch)
+        derived: list[Batch] = []
+        sample_count = 0
+        for alike in by_shape.values():
+            merged_at_once = max(self.size // alike[0].size, 1)
+            for start in range(0, len(alike), merged_at_once):
+                merged = self._merged(alike[start : start + merged_at_once], use, sample_count)
+                derived.append(merged)
+                sample_count += merged.size
+        return derived
 
-    def _merged(self, batches: Sequence[Batch], use: Use, start: int) -> Batch:
-        width = max(0 if batch.mask is None else batch.mask.shape[1] for batch in batches)
-        inputs = {
-            name: np.concatenate([_padded(x, name, width) for x in batches]) for name in batches[0].inputs
-        }
+    def _merged(self, batches: Sequence[Batch], use: Use, first_sample: int) -> Batch:
+        width = max((batch.mask.shape[1] for batch in batches if batch.mask is not None), default=0)
+        inputs = {}
+        for name in batches[0].inputs:
+            inputs[name] = np.concatenate([_padded(batch, name, width) for batch in batches])
         groups = [batch.group for batch in batches if batch.group is not None]
-        ids = self.ids(use, start, sum(batch.size for batch in batches))
-        return Batch(
-            inputs, ids, None, find_mask(inputs), np.concatenate(groups) if groups else None, stress=True
-        )
+        group = np.concatenate(groups) if groups else None
+        ids = self.ids(use, first_sample, sum(batch.size for batch in batches))
+        return Batch(inputs, ids, mask=find_mask(inputs), group=group, stress=True)

@@ -17,17 +17,19 @@ class Extent:
 
     samples: int
     batch_size: int
-    """The largest."""
+    """The samples in the largest batch."""
     lengths: tuple[int, int] | None
-    """Of the shortest sequence and the longest."""
+    """The lengths of the shortest sequence and of the longest, if the samples are sequences."""
     unit: str
-    """Of those lengths."""
+    """What those lengths count: `tokens` or `steps`."""
     vocabulary: float | None
     """The share of the largest table's rows that are read."""
 
 
 @dataclass(frozen=True, eq=False)
 class Coverage:
+    """The ways in which a model's inputs may vary, and the stress samples that cover them."""
+
     layout: Layout | None = None
     """None unless the samples are sequences."""
     tables: Mapping[str, int] = field(default_factory=dict)
@@ -37,23 +39,21 @@ class Coverage:
     """How many times as long as the user's usual sample the longest stress sample is."""
 
     def extent(self, batches: Sequence[Batch], stream: bool) -> Extent:
+        """Measure what some batches hold. If they are the steps of a `stream`, they make one sequence."""
         sizes = []
         lengths = []
-        read = set[int]()
-        table = max(self.tables, key=self.tables.__getitem__, default=None)
+        rows_read: set[int] = set()
+        largest_table = max(self.tables, key=lambda name: self.tables[name], default=None)
         for batch in batches:
             sizes.append(batch.size)
             if self.layout:
                 lengths += self.layout.real(batch).sum(axis=1).tolist()
-            if table:
-                ids, real = real_ids(batch, table)
-                read.update(np.unique(ids[real]).tolist())
+            if largest_table:
+                ids, real = real_ids(batch, largest_table)
+                rows_read.update(np.unique(ids[real]).tolist())
         if stream:
             lengths = [len(batches)]
-        return Extent(
-            sum(sizes),
-            max(sizes),
-            (min(lengths), max(lengths)) if lengths else None,
-            "tokens" if self.layout and self.layout.tokens else "steps",
-            len(read) / self.tables[table] if table else None,
-        )
+        length_range = (min(lengths), max(lengths)) if lengths else None
+        unit = "tokens" if self.layout and self.layout.tokens else "steps"
+        share_read = len(rows_read) / self.tables[largest_table] if largest_table else None
+        return Extent(sum(sizes), max(sizes), length_range, unit, share_read)

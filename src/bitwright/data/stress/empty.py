@@ -8,14 +8,23 @@ from bitwright.records import Batch, Signature, Tensors
 
 
 def empty_inputs(signature: Signature, layout: Layout | None, batch: Batch) -> dict[str, Tensors]:
-    """Those that the model's axes allow, by what the summary calls them."""
-    found: dict[str, Tensors] = {}
+    """Make the empty inputs that the model's axes allow.
+
+    Args:
+        signature: The model's.
+        layout: Where its inputs hold the steps of a sequence, if they do.
+        batch: One of the user's, to cut down.
+
+    Returns:
+        Up to two sets of inputs, by what the summary calls them.
+    """
+    cases: dict[str, Tensors] = {}
     if takes_any_batch(signature, batch):
-        found["an empty batch"] = {name: array[:0] for name, array in batch.inputs.items()}
+        cases["an empty batch"] = {name: array[:0] for name, array in batch.inputs.items()}
     if layout and not layout.fixed_length:
-        axes = {**layout.axes, "position_ids": 1}
-        found["a sequence of length 0"] = {
-            name: np.take(array, np.arange(0), axes[name]) if name in axes else array
-            for name, array in batch.inputs.items()
-        }
-    return found
+        step_axes = {**layout.axes, "position_ids": 1}
+        inputs = dict(batch.inputs)
+        for name in inputs.keys() & step_axes.keys():
+            inputs[name] = np.take(inputs[name], np.arange(0), step_axes[name])
+        cases["a sequence of length 0"] = inputs
+    return cases

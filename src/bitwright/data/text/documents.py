@@ -1,153 +1,107 @@
-"""Texts and their labels, from plain files and tables."""
+"""Texts and their labels, from plain files, tables, files of questions and search collections."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitwright.data.labels import label_column
-from bitwright.data.roles import quoted
 from bitwright.data.text.collection import Collection, is_collection, open_collection
-from bitwright.data.text.questions import answers_in_cell, read_questions
+from bitwright.data.text.questions import read_questions
+from bitwright.data.text.table_texts import TableTexts
 from bitwright.data.text.tokenizer import Text
 from bitwright.records import DataOptions
 from bitwright.support.errors import InputError
-from bitwright.support.events import assume
-from bitwright.tables.formats import SUFFIXES, open_table
-from bitwright.tables.table import Table
+from bitwright.tables.formats import SUFFIXES as TABLE_SUFFIXES
 from bitwright.tables.text import TextFile
 
-Document = tuple[Text, str | None]  # a text or a pair, and its label
-_QUESTIONS = ("question", "context")
-_USUAL_NAMES = (
-    _QUESTIONS,
-    *(("query", "passage"), ("query", "document"), ("query", "text"), ("sentence1", "sentence2")),
-    *(("text",), ("sentence",), ("content",), ("document",)),
-)
-_SAMPLE_ROWS = range(500)  # by hand: enough to tell phrases from categories
-
-
-def _is_prose(table: Table, column: int) -> bool:
-    """Whether a column holds varied phrases, rather than names, codes or categories."""
-    cells = [cell for cell in table.text(column, _SAMPLE_ROWS) if cell]
-    phrases = sum(len(cell.split()) >= 3 or (len(cell) >= 8 and not cell.isascii()) for cell in cells)
-    return 2 * phrases >= len(cells) > 0
-
-
-def _text_columns(table: Table, data_options: DataOptions) -> list[int]:
-    if data_options.text_column:
-        return [table.column(name) for name in data_options.text_column]
-    for names in _USUAL_NAMES:
-        if None not in [table.find(name) for name in names]:
-            return [table.column(name) for name in names]
-    label = label_column(table, data_options)
-    texts = [column for column in table.text_columns() if column != label]
-    found = texts if len(texts) == 1 else [column for column in texts[:64] if _is_prose(table, column)]
-    if len(found) != 1:
-        shown = quoted(table.names[column] if table.has_header else column for column in found or texts)
-        raise InputError(
-            f"Cannot tell which column of {table.path} holds the text (the columns of text: {shown}). "
-            "Name it with --text-column, or give that twice for pairs."
-        )
-    return found
-
-
-class _TableRows:
-    def __init__(self, path: Path, data_options: DataOptions) -> None:
-        named = map(str, [*data_options.text_column, *filter(None, [data_options.label_column])])
-        self.table = table = open_table(path, None, list(named), data_options.encoding)
-        self.notes, self.columns = table.notes, _text_columns(table, data_options)
-        self.label = label_column(table, data_options, self.columns)
-        self.has_answers = (
-            self.columns == [table.find(name) for name in _QUESTIONS] and not data_options.generation_config
-        )
-        if self.has_answers and self.label is None:
-            self.label = next((x for x in map(table.find, ("answers", "answer")) if x is not None), None)
-        else:
-            self.has_answers &= (
-                data_options.label_column is not None and "answer" in data_options.label_column.lower()
-            )
-        others = [column for column in range(len(table.names)) if column not in self.columns]
-        if self.label is None and len(others) == 1:
-            cells = table.text(others[0], _SAMPLE_ROWS)
-            self.label = others[0] if 2 <= len(set(cells)) <= len(cells) / 2 else None
-        names = [repr(name) if table.has_header else str(at) for at, name in enumerate(table.names)]
-        label = "no label" if self.label is None else f"label {names[self.label]}"
-        assume("columns", f"text {' with '.join(names[column] for column in self.columns)}; {label}")
-
-    def __iter__(self) -> Iterator[Document]:
-        for chunk in self.table.chunks():
-            labels = [None] * len(chunk) if self.label is None else chunk.text(self.label)
-            for texts, label in zip(zip(*map(chunk.text, self.columns), strict=True), labels, strict=True):
-                if self.has_answers and label is not None:
-                    label = answers_in_cell(label)
-                if all(texts):
-                    yield texts if len(texts) > 1 else texts[0], label
+Document = tuple[Text, str | None]
+"""A text or a pair, and its label."""
+_LINE_PADDING = " \t\n\xa0\x1a"  # with the no-break space, and the mark with which DOS ends a file
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Each read starts from the top."""
+    """Texts that can be read again and again, each time from the top."""
 
     parts: Sequence[TextFile | Iterable[Document]]
     notes: Sequence[str] = ()
+    """What the user should know of how the files were read."""
     has_answers: bool = False
     """Whether the texts are questions with their passages, and the labels their answers."""
     collection: Collection | None = None
-    """If it is one. `parts` then holds its documents."""
+    """The search collection, if the corpus is one. `parts` then holds its documents."""
 
     def documents(self) -> Iterator[Document]:
-        """One text a line or row."""
+        """Yield one text for each line or row that is not empty."""
         for part in self.parts:
-            if isinstance(part, TextFile):
-                yield from ((text, None) for _, line in part if (text := line.strip(" \t\n\xa0\x1a")))
-            else:
+            if not isinstance(part, TextFile):
                 yield from part
+                continue
+            for _, line in part:
+                text = line.strip(_LINE_PADDING)
+                if text:
+                    yield text, None
 
     def running_text(self) -> Iterator[str]:
-        """Lines keep their spacing, and rows become paragraphs."""
+        """Yield the corpus as pieces of one text. Lines keep their spacing, and rows become paragraphs."""
         for part in self.parts:
             if isinstance(part, TextFile):
                 yield from (line for _, line in part)
-            else:
-                yield from ((text if isinstance(text, str) else "\n".join(text)) + "\n\n" for text, _ in part)
+                continue
+            for text, _ in part:
+                paragraph = text if isinstance(text, str) else "\n".join(text)
+                yield paragraph + "\n\n"
 
 
-def _collection(paths: Sequence[Path], data_options: DataOptions) -> Corpus:
-    if data_options.text_column or data_options.label_column:
+def _names_columns(data_options: DataOptions) -> bool:
+    return bool(data_options.text_column or data_options.label_column)
+
+
+def _collection_corpus(paths: Sequence[Path], data_options: DataOptions) -> Corpus:
+    if _names_columns(data_options):
         raise InputError(
             "The data is a collection of queries and documents, whose columns go by their usual names. "
             "Leave out --text-column and --label-column, or name one of its files."
         )
-    found = open_collection(paths, data_options.encoding)
-    return Corpus([[(text, None) for text in found.documents]], found.notes, collection=found)
+    collection = open_collection(paths, data_options.encoding)
+    documents = [(text, None) for text in collection.documents]
+    return Corpus([documents], collection.notes, collection=collection)
+
+
+def _file_corpus(path: Path, data_options: DataOptions) -> Corpus:
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        if _names_columns(data_options):
+            raise InputError(
+                f"{path} is read as questions on passages, which takes no names of columns. "
+                "Leave them out, or save it as .jsonl."
+            )
+        questions, notes = read_questions(path, data_options.encoding)
+        return Corpus([questions], notes, has_answers=True)
+    if suffix in TABLE_SUFFIXES or _names_columns(data_options):
+        rows = TableTexts(path, data_options)
+        return Corpus([rows], rows.notes, rows.has_answers)
+    file = TextFile(path, data_options.encoding)
+    return Corpus([file], file.notes)
 
 
 def open_corpus(paths: Sequence[Path], data_options: DataOptions) -> Corpus:
-    """From plain text, tables, files of questions, or the tables of a search collection."""
+    """Open files of text as one corpus.
+
+    Args:
+        paths: Plain text, tables or files of questions; or the tables of a search collection.
+        data_options: The encoding, and the names of any columns.
+
+    Raises:
+        InputError: If a file cannot be read, or its column of text cannot be told.
+    """
     if is_collection(paths):
-        return _collection(paths, data_options)
-    named = data_options.text_column or data_options.label_column
+        return _collection_corpus(paths, data_options)
     parts: list[TextFile | Iterable[Document]] = []
     notes: list[str] = []
     has_answers = False
     for path in paths:
-        if path.suffix.lower() == ".json":
-            if named:
-                raise InputError(
-                    f"{path} is read as questions on passages, which takes no names of columns. "
-                    "Leave them out, or save it as .jsonl."
-                )
-            questions, own_notes = read_questions(path, data_options.encoding)
-            parts.append(questions)
-            notes += own_notes
-            has_answers = True
-        elif named or path.suffix.lower() in SUFFIXES:
-            rows = _TableRows(path, data_options)
-            parts.append(rows)
-            notes += rows.notes
-            has_answers |= rows.has_answers
-        else:
-            file = TextFile(path, data_options.encoding)
-            parts.append(file)
-            notes += file.notes
+        corpus = _file_corpus(path, data_options)
+        parts += corpus.parts
+        notes += corpus.notes
+        has_answers = has_answers or corpus.has_answers
     return Corpus(parts, notes, has_answers)

@@ -4,53 +4,68 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from bitwright.support.errors import InputError
 from bitwright.tables.text import TextFile
 
-MAX_FILE_BYTES = 256 << 20  # a JSON file is read whole
+# A larger .json file is refused, since it is read whole.
+MAX_FILE_BYTES = 256 << 20
 Question = tuple[tuple[str, str], str | None]
 """A question with its passage, and its answers, a line each. No line means that it has none."""
-_LAYOUT = 'Give SQuAD\'s layout, or rows with a "question" and a "context"; save other rows as .jsonl.'
+_WAY_OUT = 'Give SQuAD\'s layout, or rows with a "question" and a "context"; save other rows as .jsonl.'
 
 
-def _answers(given: Any) -> str | None:
-    """SQuAD has a list of objects with a `text`, and the hub an object with a list of them."""
+def _answer_lines(given: object) -> str | None:
+    """SQuAD has a list of objects with a `text`, and the hub an object with a list of texts."""
     if isinstance(given, dict):
         given = given.get("text")
     if not isinstance(given, list | str):
         return None
-    listed = given if isinstance(given, list) else [given]
-    texts = [each.get("text", "") if isinstance(each, dict) else each for each in listed]
-    return "\n".join(" ".join(str(text).split()) for text in texts)
+    answers = given if isinstance(given, list) else [given]
+    lines = []
+    for answer in answers:
+        text = answer.get("text", "") if isinstance(answer, dict) else answer
+        lines.append(" ".join(str(text).split()))
+    return "\n".join(lines)
 
 
 def answers_in_cell(cell: str) -> str | None:
-    """From a table, which gives a nested value as JSON. None if the cell holds some other structure."""
+    """Read the answers in a table's cell, which gives a nested value as JSON.
+
+    Returns:
+        The answers, a line each; or None if the cell holds some other structure.
+    """
     if not cell.startswith(("{", "[")):
-        return _answers(cell)
+        return _answer_lines(cell)
     with suppress(ValueError, RecursionError):
-        return _answers(json.loads(cell))
+        return _answer_lines(json.loads(cell))
     return None
 
 
-def _questions(entry: Any, context: Any = None) -> Iterator[Question]:
-    """From a file's whole content, or any of the lists and objects on the way down to a question."""
+def _questions(entry: object, context: object = None) -> Iterator[Question]:
+    """The questions in a file's whole content, or in any list or object on the way down to them."""
     if isinstance(entry, list):
-        for each in entry:
-            yield from _questions(each, context)
+        for item in entry:
+            yield from _questions(item, context)
     elif isinstance(entry, dict):
         context = entry.get("context", context)
         question = entry.get("question")
         if isinstance(question, str) and isinstance(context, str) and question.strip() and context.strip():
-            yield (question.strip(), context.strip()), _answers(entry.get("answers", entry.get("answer")))
+            answers = entry.get("answers", entry.get("answer"))
+            yield (question.strip(), context.strip()), _answer_lines(answers)
         for key in ("data", "paragraphs", "qas"):
             yield from _questions(entry.get(key), context)
 
 
 def read_questions(path: Path, encoding: str | None) -> tuple[list[Question], list[str]]:
-    """The questions in a .json file, and notes on how it was read."""
+    """Read a .json file of questions, in this encoding or else the one that is detected.
+
+    Returns:
+        The questions, and notes for the user on how the file was read.
+
+    Raises:
+        InputError: If the file is too large, is not JSON, or holds no questions.
+    """
     file = TextFile(path, encoding)
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(
@@ -69,5 +84,5 @@ def read_questions(path: Path, encoding: str | None) -> tuple[list[Question], li
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Mend it, or fetch it again.") from None
     if not questions:
-        raise InputError(f"{path} holds no questions on passages. {_LAYOUT}")
+        raise InputError(f"{path} holds no questions on passages. {_WAY_OUT}")
     return questions, file.notes

@@ -4,34 +4,36 @@ import json
 import os
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
-import tokenizers
-
-from bitwright.data.text import tokenizer_files as files
+from bitwright.data.text import tokenizer_files
+from bitwright.data.text.engines import Engine, JsonEngine, PythonEngine, PythonTokenizer, TokenIds
+from bitwright.records.data_options import Config
 from bitwright.support.errors import InputError
 from bitwright.support.events import assume
 from bitwright.support.hub import download, is_hub_id, read_config
 
-_PADS = ("[PAD]", "<pad>", "<|pad|>")
-_MASKS = ("[MASK]", "<mask>")
-_LIVE_SETTINGS = ("pad_token", "padding_side", "truncation_side", "model_max_length")
-
 Text = str | tuple[str, str]
+"""One text, or a pair."""
+_MASK_TOKENS = ("[MASK]", "<mask>")
+_LIVE_SETTINGS = ("pad_token", "padding_side", "truncation_side", "model_max_length")
+_PROBE = "a"  # a text that shows what a tokenizer puts around every text
+_MOST_CHARACTERS_SHOWN = 60
 
 
-def _path(source: str | os.PathLike[str]) -> Path:
-    path, wanted = Path(source), files.FILES + files.COMPANIONS
-    if not path.exists() and is_hub_id(str(source)):
-        return download(str(source), lambda names, _: [name for name in names if name in wanted])
-    if not path.exists():
+def _local_path(source: str | os.PathLike[str]) -> Path:
+    path = Path(source)
+    if path.exists():
+        return path
+    if not is_hub_id(str(source)):
         raise InputError(f"There is no tokenizer {path}. Name a tokenizer.json, its folder, or a hub id.")
-    return path
+    wanted = tokenizer_files.FILES + tokenizer_files.COMPANIONS
+    return download(str(source), lambda names, _: [name for name in names if name in wanted])
 
 
 def _refuse_other_conventions(folder: Path) -> None:
     """Fail if the model's own loader tokenizes in a way that is not reproduced here."""
-    module_file = files.module_config(folder)
+    module_file = tokenizer_files.module_config(folder)
     module = read_config(module_file)
     way_out = "Give the token ids that its `preprocess` makes, in a .npz."
     if "message" in str(module.get("modality_config")):
@@ -45,145 +47,153 @@ def _refuse_other_conventions(folder: Path) -> None:
                 f"sentence-transformers tokenizes with the {key} in {module_file}, which bitwright does "
                 f"not follow. {way_out}"
             )
-    mapped = read_config(folder / "tokenizer_config.json").get("auto_map")
-    if mapped and (not isinstance(mapped, dict) or "AutoTokenizer" in mapped):
+    auto_map = read_config(folder / "tokenizer_config.json").get("auto_map")
+    if auto_map and (not isinstance(auto_map, dict) or "AutoTokenizer" in auto_map):
         raise InputError(
             f"The tokenizer of {folder} needs its own code (`auto_map` in tokenizer_config.json), which is "
             "never run. Load it yourself and pass it as `tokenizer`, or give token ids in a .npz."
         )
 
 
-class Tokenizer:
-    """Encodes without padding.
+def _json_engine(description: Config, settings: Config, name: str) -> Engine:
+    try:
+        return JsonEngine(description, settings)
+    except Exception as error:  # the library raises a bare Exception
+        raise InputError(f"{name} is not a tokenizer.json ({error}). {tokenizer_files.WAY_OUT}") from error
 
-    It hides the difference between `tokenizers` before and after 1.0, and transformers' tokenizers that
-    are written in Python, such as Marian's.
+
+def _is_python_tokenizer(live: object) -> TypeGuard[PythonTokenizer]:
+    return hasattr(live, "convert_tokens_to_ids")
+
+
+def _live_engine(live: object, settings: Config, name: str) -> Engine:
+    backend = getattr(live, "backend_tokenizer", live)
+    if hasattr(backend, "to_str"):
+        return _json_engine(json.loads(backend.to_str()), settings, name)
+    if _is_python_tokenizer(live):
+        return PythonEngine(live)
+    raise InputError(f"The tokenizer is a {type(live).__name__}. Give a path, or a loaded tokenizer.")
+
+
+def _encode(engine: Engine, text: Text, parts: list[str], most: int, special: bool) -> TokenIds:
+    """Encode the `parts`, and name the `text` that they came from if that fails."""
+    try:
+        return engine.encode(parts, most, special)
+    except Exception as error:  # the libraries raise nearly anything
+        shown = str(text)[:_MOST_CHARACTERS_SHOWN]
+        raise InputError(f"The tokenizer fails on {shown!r}: {error}.") from error
+
+
+def _contradicted_setting(engine: Engine, settings: Config) -> str | None:
+    """A setting that the tokenizer.json does not follow. Which one wins depends on transformers' class."""
+    for role, end in (("bos", slice(1)), ("eos", slice(-1, None))):
+        key = f"add_{role}_token"
+        token = engine.token_id(settings.get(f"{role}_token"))
+        if settings.get(key) is None or token is None:
+            continue
+        ids, _ = _encode(engine, _PROBE, [_PROBE], most=0, special=True)
+        is_added = ids[end] == [token]
+        if settings[key] != is_added:
+            return key
+    if any(engine.token_id(word) is None for word in tokenizer_files.added_tokens(settings)):
+        return "added_tokens_decoder"
+    return None
+
+
+def _file_engine(path: Path, settings: Config) -> Engine:
+    """Load the files directly, unless only transformers would tokenize as the model's own loader does."""
+    reason = tokenizer_files.needs_transformers(path)
+    if reason is None:
+        engine = _json_engine(tokenizer_files.describe(path), settings, str(path))
+        key = _contradicted_setting(engine, settings)
+        if key is None:
+            return engine
+        reason = f"a tokenizer.json that contradicts the {key} of its config"
+    live = tokenizer_files.by_transformers(tokenizer_files.folder_of(path), reason)
+    return _live_engine(live, settings, str(path))
+
+
+class Tokenizer:
+    """Encodes texts without padding, as the model's own loader would.
+
+    Attributes:
+        size: The number of tokens in the vocabulary.
+        pad: The id of the padding token, if there is one.
+        limit: The most tokens that the model takes, if the tokenizer or the files beside it say.
+        usual_length: The length that its tokenizer.json cuts texts to, if it does.
+        cuts_left: Whether a long text loses its start, rather than its end.
+        pads_left: Whether padding goes before a text.
+        has_mask_token: Whether the vocabulary has a mask token, as a masked language model's does.
+        model_config: The content of the config.json that lies beside its files, if one does.
     """
 
-    def __init__(self, source: Any) -> None:
-        self._lower = False
-        self._in_python: Any = None
-        self.model_config: dict[str, Any] = {}  # of the model that it lies beside
+    def __init__(self, source: object) -> None:
+        """Load a tokenizer.json or vocab.txt, a folder, a hub id, or a tokenizer object.
+
+        Raises:
+            InputError: If it is none of those, or tokenizes in a way that cannot be reproduced.
+        """
+        self.model_config: Config = {}
+        self.limit: int | None = None
+        self._lowers_case = False
         if isinstance(source, str | os.PathLike):
-            self._from_files(_path(source))
-            return
-        settings = {key: getattr(source, key, None) for key in _LIVE_SETTINGS}
-        limit = settings["model_max_length"]
-        self.limit: int | None = limit if limit and limit < 1 << 30 else None
-        self._from_live(source, settings, "The tokenizer")
-
-    def _from_files(self, path: Path) -> None:
-        folder = path if path.is_dir() else path.parent
-        _refuse_other_conventions(folder)
-        settings = files.settings(folder)
-        self.limit = files.length_limit(folder)
-        self.model_config = read_config(folder / "config.json")
-        why = files.needs_transformers(path)
-        if why is None:
-            self._load(files.describe(path), settings, str(path))
-            if key := self._contradicted(settings):
-                why = f"a tokenizer.json that contradicts the {key} of its config"
-        if why is not None:
-            self._from_live(files.by_transformers(folder, why), settings, str(path))
-        self._lower = bool(read_config(files.module_config(folder)).get("do_lower_case"))
-
-    def _from_live(self, live: Any, settings: dict[str, Any], name: str) -> None:
-        backend = getattr(live, "backend_tokenizer", live)
-        if hasattr(backend, "to_str"):
-            self._load(json.loads(backend.to_str()), settings, name)
-        elif hasattr(live, "convert_tokens_to_ids"):
-            self._load_python(live)
+            self._engine = self._load_files(_local_path(source))
         else:
-            raise InputError(f"The tokenizer is a {type(live).__name__}. Give a path, or a loaded tokenizer.")
+            self._engine = self._load_live(source)
+        self.size = self._engine.size
+        self.pad = self._engine.pad
+        self.usual_length = self._engine.usual_length
+        self.cuts_left = self._engine.cuts_left
+        self.pads_left = self._engine.pads_left
+        self.has_mask_token = any(self._engine.token_id(word) is not None for word in _MASK_TOKENS)
 
-    def _load_python(self, live: Any) -> None:
-        self._in_python = live
-        self.usual_length: int | None = None
-        self.cuts_left = live.truncation_side == "left"
-        self.pads_left = live.padding_side == "left"
-        self.pad: int | None = live.pad_token_id
-        self.size: int = len(live)
-        self.has_mask_token = any(self._id(word) is not None for word in _MASKS)
+    def _load_files(self, path: Path) -> Engine:
+        folder = tokenizer_files.folder_of(path)
+        _refuse_other_conventions(folder)
+        settings = tokenizer_files.settings(folder)
+        self.limit = tokenizer_files.length_limit(folder)
+        self.model_config = read_config(folder / "config.json")
+        self._lowers_case = bool(read_config(tokenizer_files.module_config(folder)).get("do_lower_case"))
+        return _file_engine(path, settings)
 
-    def _load(self, described: dict[str, Any], settings: dict[str, Any], name: str) -> None:
-        try:
-            padding, truncation = described.get("padding") or {}, described.get("truncation") or {}
-            self.usual_length = truncation.get("max_length")
-            self.cuts_left, self.pads_left = (
-                str(settings.get(f"{step}_side") or stored.get("direction")).lower() == "left"
-                for step, stored in (("truncation", truncation), ("padding", padding))
-            )
-            plain = json.dumps(described | {"padding": None, "truncation": None})
-            self._loaded = tokenizers.Tokenizer.from_str(plain)
-            self._compiled = self._loaded.compile() if hasattr(self._loaded, "compile") else self._loaded
-            pads = [self._id(settings.get("pad_token")), padding.get("pad_id"), *map(self._id, _PADS)]
-        except Exception as error:  # the library raises a bare Exception
-            raise InputError(f"{name} is not a tokenizer.json ({error}). {files.WAY_OUT}") from error
-        self.pad = next((pad for pad in pads if pad is not None), None)
-        self.size = self._compiled.get_vocab_size()
-        self.has_mask_token = any(self._id(word) is not None for word in _MASKS)
+    def _load_live(self, live: object) -> Engine:
+        settings = {key: getattr(live, key, None) for key in _LIVE_SETTINGS}
+        limit = settings["model_max_length"]
+        if limit and limit < tokenizer_files.NO_LIMIT:
+            self.limit = limit
+        return _live_engine(live, settings, "The tokenizer")
 
-    def _id(self, word: Any) -> int | None:
-        if not isinstance(word, str):
-            return None
-        if self._in_python is not None:
-            number: int = self._in_python.convert_tokens_to_ids(word)
-            is_unknown = number == self._in_python.unk_token_id and word != self._in_python.unk_token
-            return None if is_unknown else number
-        found: int | None = self._compiled.token_to_id(word)
-        return found
+    def encode(self, text: Text, most: int = 0, special: bool = True) -> TokenIds:
+        """Encode one text or a pair.
 
-    def _contradicted(self, settings: dict[str, Any]) -> str | None:
-        """A setting that the loaded tokenizer does not follow. Which wins depends on transformers' class."""
-        for end, side in (("bos", slice(1)), ("eos", slice(-1, None))):
-            asked, mark = settings.get(key := f"add_{end}_token"), self._id(settings.get(f"{end}_token"))
-            if asked is not None and mark is not None and asked != (self.encode("a")[0][side] == [mark]):
-                return key
-        listed = settings.get("added_tokens_decoder")
-        added = listed.values() if isinstance(listed, dict) else ()
-        lost = any(isinstance(token, dict) and self._id(token.get("content")) is None for token in added)
-        return "added_tokens_decoder" if lost else None
+        Args:
+            text: What to encode.
+            most: The most tokens to keep, or 0 for all.
+            special: Whether to add the special tokens, such as [CLS] and [SEP].
 
-    def encode(self, text: Text, most: int = 0, special: bool = True) -> tuple[list[int], list[int]]:
-        """Token ids and segment ids, cut to `most` unless that is 0."""
-        given = [
-            part.lower() if self._lower else part for part in ([text] if isinstance(text, str) else text)
-        ]
+        Returns:
+            The token ids, and the segment id of each.
+
+        Raises:
+            InputError: If the tokenizer fails on the text.
+        """
+        parts = [text] if isinstance(text, str) else list(text)
+        if self._lowers_case:
+            parts = [part.lower() for part in parts]
         # Some systems save accents as separate marks, which few vocabularies know.
-        if (parts := [unicodedata.normalize("NFC", part) for part in given]) != given:
+        composed = [unicodedata.normalize("NFC", part) for part in parts]
+        if composed != parts:
             assume("accents", "joined to their letters (NFC) before tokenizing")
-        side = "left" if self.cuts_left else "right"
-        try:
-            if self._in_python is not None:
-                return self._encode_in_python(parts, most, special)
-            if self._compiled is not self._loaded:
-                cut = tokenizers.Truncation(most, direction=side) if most else None
-                whole = parts if parts[1:] else parts[0]
-                found = self._compiled.encode(whole, add_special_tokens=special, truncation=cut)
-            else:
-                self._loaded.enable_truncation(most, direction=side) if most else self._loaded.no_truncation()
-                found = self._loaded.encode(*parts, add_special_tokens=special)
-        except Exception as error:
-            raise InputError(f"The tokenizer fails on {str(text)[:60]!r}: {error}.") from error
-        return list(found.ids), list(found.type_ids)
-
-    def _encode_in_python(self, parts: list[str], most: int, special: bool) -> tuple[list[int], list[int]]:
-        found = self._in_python(
-            *parts,
-            add_special_tokens=special,
-            truncation=bool(most),
-            max_length=most or None,
-            return_token_type_ids=True,
-            verbose=False,
-        )
-        return list(found["input_ids"]), list(found["token_type_ids"])
+        return _encode(self._engine, text, composed, most, special)
 
     def decode(self, ids: list[int]) -> str:
-        if self._in_python is not None:
-            return str(self._in_python.decode(ids, skip_special_tokens=True))
-        return str(self._compiled.decode(ids, skip_special_tokens=True))
+        """Return the text of these token ids, without special tokens."""
+        return self._engine.decode(ids)
 
     def opening(self) -> list[int]:
-        """The tokens put before every text, such as a beginning-of-sequence mark."""
-        marked, bare = self.encode("a")[0], self.encode("a", special=False)[0]
-        return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
+        """Return the tokens that are put before every text, such as a beginning-of-sequence mark."""
+        marked, _ = self.encode(_PROBE)
+        bare, _ = self.encode(_PROBE, special=False)
+        if bare and bare[0] in marked:
+            return marked[: marked.index(bare[0])]
+        return []

@@ -10,7 +10,7 @@ from bitwright.records import DataOptions
 
 def test_an_image_processor():
     mapped = {"AutoImageProcessor": "mine.ViTImageProcessor"}
-    with pytest.raises(InputError, match="its own code"):
+    with pytest.raises(InputError, match=r"its own code.*mine\.ViTImageProcessor"):
         own_processor({"image_processor_type": "ViTImageProcessor", "auto_map": mapped})
 
 

@@ -93,7 +93,10 @@ def own_processor(given: Config | LoadedImageProcessor | None) -> OwnProcessor |
     if not isinstance(given, Mapping):
         return OwnProcessor(type(given).__name__, given)
     if needs_own_code(given, "AutoImageProcessor"):
-        raise InputError(f"The model's image processor needs its own code, which is never run. {_WAY_OUT}.")
+        raise InputError(
+            f"The model's image processor needs its own code (`auto_map` is {given['auto_map']!r:.120}), "
+            f"which is never run. {_WAY_OUT}."
+        )
     unsupported = beyond_options(given)
     try:
         return _load(given, unsupported)

@@ -10,9 +10,10 @@ import pytest
 from data.samples import PLAIN, in_order, numbered, read, spec, takes
 
 from bitwright import BitwrightWarning, InputError
-from bitwright.data.batches import decode_step, first_tokens, timing_inputs
+from bitwright.data.batches import first_tokens, timing_inputs
 from bitwright.data.roles import find_mask
 from bitwright.data.split import open_data
+from bitwright.model.drivers.decoding_loop import cached_step
 from bitwright.records.data_options import DataOptions
 
 X = numbered(40)
@@ -288,16 +289,16 @@ def test_timing_inputs_and_a_step_of_decoding():
     batches = read({"input_ids": X, "attention_mask": np.ones_like(X)}, decoder)
     assert batches[0].inputs["past_key_values.0.key"].shape == (8, 3, 0, 8)
     assert batches[0].inputs["position_ids"][5].tolist() == [0, 1, 2, 3]
-    step = decode_step(decoder, batches[0], past=16)
+    step = cached_step(decoder, batches[0], past=16)
     assert [array.shape for array in step.values()] == [(1, 1), (1, 17), (1, 1), (1, 3, 16, 8)]
     assert step["position_ids"] == 16
-    assert {len(array) for array in timing_inputs(decoder, batches, 20).values()} == {20}
+    assert {len(array) for array in timing_inputs(decoder, batches[0], 20).values()} == {20}
     short = first_tokens(decoder, batches[0], 3)
     assert [array.shape for array in short.inputs.values()] == [(8, 3), (8, 3), (8, 3), (8, 3, 0, 8)]
     assert np.array_equal(short.inputs["input_ids"], batches[0].inputs["input_ids"][:, :3])
     single = takes(spec("x", 1, 4))
-    assert decode_step(single, read(X, single)[0]) is None
-    assert timing_inputs(single, read(X, single), 20)["x"].shape == (1, 4)
+    assert cached_step(single, read(X, single)[0]) is None
+    assert timing_inputs(single, read(X, single)[0], 20)["x"].shape == (1, 4)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from graphs import optimized, relative, run
 from models import pairs
 
 import bitwright
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends import REFERENCE
 from bitwright.graph import protos
 from bitwright.graph.passes import gates as folding
 from bitwright.metrics.language.faults import stops_early
@@ -27,7 +27,7 @@ LAYERS = ["encoder/in", *(f"decoder/{name}" for name in ("q", "key", "cross_key"
 
 def driver(home, **config):
     rules = Rules.of({"decoder_start_token_id": pairs.START, "eos_token_id": pairs.END} | config)
-    return Generator(*(Session(home / name) for name in FILES), rules)
+    return Generator(*(REFERENCE.open(home / name) for name in FILES), rules)
 
 
 def request(text):

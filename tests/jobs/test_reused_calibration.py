@@ -44,8 +44,8 @@ def observed(path, data=X):
 
 def held_out(data, calibration, model=TINY, **options):
     request = request_of(options, calibration=calibration)
-    with open_inputs(model, {"x": data}, request, None) as (_, _, split):
-        return [row.tobytes() for batch in split.held_out for row in batch.inputs["x"]]
+    with open_inputs(model, {"x": data}, request, None) as inputs:
+        return [row.tobytes() for batch in inputs.split.held_out for row in batch.inputs["x"]]
 
 
 @pytest.mark.parametrize("edit", EDITS)

@@ -7,7 +7,7 @@ from graphs import Net, error, kernels, mlp, relative, resnet, run
 import bitwright
 from bitwright import AnalysisConfig, BudgetError, InputError, NormalizationFactors
 from bitwright.backends.cost_model import processor_class
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends.onnx_runtime.session import OrtSession
 from bitwright.data.arrays import keys as array_keys
 from bitwright.data.arrays import samples as arrays
 from bitwright.data.split import open_data
@@ -148,7 +148,7 @@ def held_out_ids(data):
 @pytest.mark.parametrize("job", [bitwright.quantize, bitwright.analyze])
 def test_no_held_out_sample_is_run_before_the_ladder_is_fixed(job, monkeypatch):
     """Whatever the search learns of the data, it learns by running a model on it."""
-    net, fed, verifying, call = mlp(), {False: set(), True: set()}, [], Session.__call__
+    net, fed, verifying, call = mlp(), {False: set(), True: set()}, [], OrtSession.__call__
     data = net.data(64)
     held_out = {row.tobytes() for row in data["x"][held_out_ids(data)]}
 
@@ -160,7 +160,7 @@ def test_no_held_out_sample_is_run_before_the_ladder_is_fixed(job, monkeypatch):
         assert not (verifying and stage.startswith("try plan"))
         verifying.extend([True] * (stage == "run on held-out data"))
 
-    monkeypatch.setattr(Session, "__call__", spy)
+    monkeypatch.setattr(OrtSession, "__call__", spy)
     job(net.model(), data, 10, metric="error", prefer="size", progress=progress)
     assert len(fed[False] & {row.tobytes() for row in data["x"]}) == 48
     assert not fed[False] & held_out

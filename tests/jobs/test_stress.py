@@ -7,9 +7,10 @@ from graphs import Net, error, mlp, relative, run, session
 
 import bitwright
 from bitwright import BitwrightWarning, BudgetError, Plan
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends import Footprint
+from bitwright.backends.onnx_runtime.backend import OnnxRuntime
+from bitwright.backends.onnx_runtime.session import OrtSession
 from bitwright.bundles.card import model_card
-from bitwright.stages import benchmark
 
 START, END, POSITIONS = 1, 2, 96
 
@@ -42,13 +43,13 @@ def texts(count, shortest, longest, seed=0):
 @pytest.fixture
 def fed(monkeypatch):
     """The inputs of every run, by the stage that made it."""
-    found, stage, call = {}, [""], Session.__call__
+    found, stage, call = {}, [""], OrtSession.__call__
 
     def spy(session, tensors):
         found.setdefault(stage[-1], []).append(dict(tensors))
         return call(session, tensors)
 
-    monkeypatch.setattr(Session, "__call__", spy)
+    monkeypatch.setattr(OrtSession, "__call__", spy)
     found["progress"] = lambda name, *_: stage.append(name)
     return found
 
@@ -156,7 +157,7 @@ def test_empty_inputs_are_tried_in_a_fresh_process(monkeypatch):
     result = bitwright.quantize(net.model(), data := {"x": net.random(32, 6, 64)}, **options)
     assert result.report["coverage"]["empty_inputs"] == ["an empty batch", "a sequence of length 0"]
     shapes = iter([[[[0, 6, 128]], None], [None, None]])
-    monkeypatch.setattr(benchmark, "footprint", lambda *_: ({"peak_bytes": 0}, next(shapes)))
+    monkeypatch.setattr(OnnxRuntime, "footprint", lambda *_: (Footprint(), next(shapes)))
     with pytest.raises(BudgetError, match="fails on an empty batch"):
         bitwright.quantize(net.model(), data, **options)
 

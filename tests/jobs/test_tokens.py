@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 import bitwright
 from bitwright import BudgetError, Plan
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends.onnx_runtime.session import OrtSession
 
 pytestmark = pytest.mark.usefixtures("no_benchmark")
 WORDS, COMMON, LENGTH = 5000, 40, 12
@@ -44,14 +44,14 @@ def texts(count=512):
 
 @pytest.mark.parametrize(("masked", "calibrated_on"), [(True, 8), (False, LENGTH)])
 def test_padding_is_cut_only_where_it_changes_nothing(masked, calibrated_on, monkeypatch):
-    lengths, stage, call = {}, [""], Session.__call__
+    lengths, stage, call = {}, [""], OrtSession.__call__
 
     def spy(session, tensors):
         if "input_ids" in tensors:
             lengths.setdefault(stage[-1], set()).add(tensors["input_ids"].shape[1])
         return call(session, tensors)
 
-    monkeypatch.setattr(Session, "__call__", spy)
+    monkeypatch.setattr(OrtSession, "__call__", spy)
     options = {"plan": Plan({"head": "8bit-static"}), "progress": lambda name, *_: stage.append(name)}
     bitwright.quantize(bag_of_words(masked), texts(64), metric="error", stress=False, **options)
     assert lengths["calibrate"] == {calibrated_on}

@@ -20,7 +20,7 @@ from bitwright.data.split import open_data
 from bitwright.records.settings import EFFORTS
 from bitwright.report.html import render_html
 from bitwright.stages import benchmark
-from bitwright.stages.verify import plans
+from bitwright.stages.verify import held_out
 
 EIGHT = Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))
 ML = "ai.onnx.ml"
@@ -194,7 +194,7 @@ def test_strict_needs_the_bound_and_the_samples_needed_can_be_scored(monkeypatch
     found, text = accuracy(halfway)
     assert (found["samples_needed"], found["settled_by"]["effort"]) == (None, "thorough")
     assert "only --effort thorough" in text
-    assert inspect.signature(open_data).parameters["max_held_out"].default == plans.MOST_HELD_OUT
+    assert inspect.signature(open_data).parameters["max_held_out"].default == held_out.MOST_HELD_OUT
 
 
 @pytest.mark.filterwarnings("ignore:There are only")

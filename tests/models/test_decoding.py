@@ -1,7 +1,5 @@
 """The driver against transformers' own `generate`. Both run the same PyTorch model, so none is exported."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -62,7 +60,7 @@ def driver(torch, model, inputs):
 
     encoder.inputs = list(inputs)
     encoder.outputs = [STATES]
-    decoder.inner = SimpleNamespace(get_inputs=list)
+    decoder.inputs = {}
     rules = Rules.of(model.generation_config.to_diff_dict(), None, model.config.to_dict())
     return Generator(encoder, decoder, rules)
 

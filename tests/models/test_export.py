@@ -32,7 +32,7 @@ def test_a_module_is_exported_from_its_data_and_left_as_it_was(form, torch):
     with resolve_model(
         model, loader if form == "loader" else (each for each in loader), DataOptions()
     ) as source:
-        found = onnxruntime.InferenceSession(source.onnx).run(None, {"input": x.float().numpy()})[0]
+        found = onnxruntime.InferenceSession(source.graphs[0]).run(None, {"input": x.float().numpy()})[0]
         assert in_order(read(source.data, takes(spec("input", "N", 6)))) == list(range(40))
     assert all(module.training for module in model.modules())
     np.testing.assert_allclose(found, model.eval()(x.float()).detach(), atol=1e-5)
@@ -65,9 +65,9 @@ def test_a_decoder_generates_from_its_cache(torch, transformers, tmp_path):
     )
     model.save_pretrained(tmp_path)
     with resolve_model(tmp_path, None, DataOptions()) as source:
-        session = onnxruntime.InferenceSession(source.onnx)
-        assert str(tmp_path.parent.parent).encode() not in source.onnx.read_bytes()
-        assert b"site-packages" not in source.onnx.read_bytes()
+        session = onnxruntime.InferenceSession(source.graphs[0])
+        assert str(tmp_path.parent.parent).encode() not in source.graphs[0].read_bytes()
+        assert b"site-packages" not in source.graphs[0].read_bytes()
     ids, names = np.arange(10, 16)[None], [each.name for each in session.get_inputs()[3:]]
     cache, steps = [np.zeros((1, 2, 0, 8), np.float32)] * 4, []
     for start, stop in ((0, 4), (4, 5), (5, 6)):
@@ -166,7 +166,7 @@ def test_a_model_with_two_towers_takes_its_inputs_from_the_data(torch, transform
     model.save_pretrained(tmp_path)
     data = {"input_ids": torch.randint(3, 60, (4, 6)), "pixel_values": torch.randn(4, 3, 16, 16)}
     with resolve_model(tmp_path, data, DataOptions()) as source:
-        session = onnxruntime.InferenceSession(source.onnx)
+        session = onnxruntime.InferenceSession(source.graphs[0])
     names = [output.name for output in session.get_outputs()]
     assert names == ["logits_per_image", "logits_per_text", "text_embeds", "image_embeds"]
     for name, found in zip(

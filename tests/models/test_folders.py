@@ -58,7 +58,7 @@ def source(folder):
 
 def test_a_folder_fills_in_what_the_user_left_out(folder, source):
     data_options = source.data_options
-    assert (source.onnx, source.name) == (folder / "onnx/model.onnx", "tiny")
+    assert (source.graphs[0], source.name) == (folder / "onnx/model.onnx", "tiny")
     assert (data_options.pooling, data_options.length_limit, data_options.class_names) == (
         "cls",
         256,
@@ -74,8 +74,8 @@ def test_a_folder_fills_in_what_the_user_left_out(folder, source):
 
 def test_a_model_in_memory_is_saved_for_the_while():
     with resolve_model(MODEL, None, DataOptions()) as found:
-        assert onnx.load(found.onnx) == MODEL
-    assert not found.onnx.exists()
+        assert onnx.load(found.graphs[0]) == MODEL
+    assert not found.graphs[0].exists()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import onnx
 import pytest
@@ -123,11 +124,11 @@ def test_offline_the_clients_own_list_says_whether_the_cache_is_whole(snapshot):
     save_external(snapshot / "model.onnx", "model.onnx_data")
     with pytest.raises(InputError, match=f"may hold only some.*{COMMIT}"):
         resolved("owner/name")
-    assert resolved(snapshot).onnx == snapshot / "model.onnx"
+    assert resolved(snapshot).graphs[0] == snapshot / "model.onnx"
     names = ("model.onnx", "model.onnx_data", "pytorch_model.bin")
     files = {name: {"size": 1, "blob_id": "b" * 40} for name in names}
     put(snapshot.parents[1] / "trees" / f"{COMMIT}.json", {"format_version": 1, "files": files})
-    assert resolved("owner/name").onnx == snapshot / "model.onnx"
+    assert resolved("owner/name").graphs[0] == snapshot / "model.onnx"
     with pytest.raises(InputError, match="did not give it"):
         resolved("owner/other")
 
@@ -162,7 +163,7 @@ def test_one_file_of_a_repository_comes_with_its_data_and_its_own_configs(reposi
     ]
     assert source.usual_output == Path("low.quantized.onnx")
     with pytest.raises(InputError, match="hub's cache"):
-        check_output(source, source.onnx.with_name("small.onnx"), (), 0)
+        check_output(source, source.graphs[0].with_name("small.onnx"), (), 0)
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):

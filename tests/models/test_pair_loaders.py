@@ -15,7 +15,7 @@ import soundfile
 from models.tiny import outputs
 
 import bitwright
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends import REFERENCE
 from bitwright.data.audio.features import extractor
 from bitwright.data.text.tokenizer import Tokenizer
 from bitwright.model.writing.generator import Generator
@@ -74,7 +74,7 @@ def ours(folder, given):
     with resolve_model(folder, None, DataOptions()) as source:
         data_options, tokenizer, text = source.data_options, Tokenizer(folder), isinstance(given, str)
         rules = Rules.of(data_options.generation_config, None if text else "en")
-        generator = Generator(Session(source.onnx), Session(*source.decoders), rules)
+        generator = Generator(*map(REFERENCE.open, source.graphs), rules)
     ids = np.array([tokenizer.encode(given)[0]]) if text else None
     inputs = (
         {"input_ids": ids, "attention_mask": np.ones_like(ids)}

@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends import REFERENCE
 from bitwright.bundles.hub_folder import write_folder
 from bitwright.data.audio.features import extractor
-from bitwright.graph.joining import load_pair
 from bitwright.metrics.language.texts import chrf, word_error_rate
 from bitwright.model.writing.generator import Generator
 from bitwright.records import DataOptions
@@ -69,9 +68,10 @@ def test_an_export_writes_what_transformers_does(transformers, torch, tmp_path, 
     tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
     wanted = model.generate(**tensors, return_dict_in_generate=True)["sequences"].numpy()
     with resolve_model(tmp_path, None, DataOptions()) as source, open_scratch() as scratch:
-        graphs = load_pair(source.onnx, source.decoders, scratch).graphs.values()
+        graphs = source.driver.load_graphs(source.graphs, scratch)
         generator = Generator(
-            *(Session.of(x.proto, scratch) for x in graphs), Rules.of(source.data_options.generation_config)
+            *(REFERENCE.load(x.proto, scratch) for x in graphs),
+            Rules.of(source.data_options.generation_config),
         )
         found = generator.write(generator.encode(inputs), generator.rules.most)[:, : wanted.shape[1]]
     assert len(np.unique(found)) > 4
@@ -89,7 +89,9 @@ def test_a_classifier_of_an_encoder_and_a_decoder_is_one_graph(transformers, tor
     inputs = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64)}
     wanted = model(**{name: torch.from_numpy(x) for name, x in inputs.items()}).logits.detach()
     with resolve_model(tmp_path, None, DataOptions()) as source:
-        np.testing.assert_allclose(Session(source.onnx)(inputs)["logits"], wanted, rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(
+            REFERENCE.open(source.graphs[0])(inputs)["logits"], wanted, rtol=1e-3, atol=1e-4
+        )
 
 
 @heavy

@@ -149,7 +149,7 @@ def encoder(tmp_path_factory):
     transformers.set_seed(0)
     saved(transformers.BertForMaskedLM(transformers.BertConfig(**TEXT)), folder)
     with resolve_model(folder, None, DataOptions(pooling="mean")) as source:
-        return str(folder), source.onnx.read_bytes()
+        return str(folder), source.graphs[0].read_bytes()
 
 
 @pytest.mark.torch
@@ -208,7 +208,7 @@ def test_splade_keeps_its_head(encoder, library, tmp_path):
     model = library.SparseEncoder(encoder[0])
     model.save_pretrained(str(tmp_path), create_model_card=False)
     with resolve_model(encoder[0], None, DataOptions()) as source:
-        logits = source.onnx.read_bytes()
+        logits = source.graphs[0].read_bytes()
     for strategy, activation in (("max", "relu"), ("sum", "log1p_relu")):
         edit(
             tmp_path / "1_SpladePooling/config.json",

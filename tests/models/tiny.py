@@ -54,9 +54,11 @@ def outputs(model, data, **options):
     """For each sample in order, its row of each output; and the reading."""
     rows = {}
     with resolve_model(model, data, DataOptions(**options)) as source, open_scratch() as scratch:
-        session = onnxruntime.InferenceSession(source.onnx)
+        session = onnxruntime.InferenceSession(source.graphs[0])
         names = [output.name for output in session.get_outputs()]
-        for batch in read(source.data, load(source.onnx, scratch).signature, **vars(source.data_options)):
+        for batch in read(
+            source.data, load(source.graphs[0], scratch).signature, **vars(source.data_options)
+        ):
             for place, *row in zip(batch.ids, *session.run(None, batch.inputs), strict=True):
                 rows[place] = dict(zip(names, row, strict=True))
     return [rows[place] for place in sorted(rows)], source.data_options

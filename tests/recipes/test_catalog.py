@@ -15,18 +15,14 @@ import onnx
 import pytest
 from graphs import Net, kernels, recurrent, relative, run
 from onnx import numpy_helper
+from recipes.staging import build, rounding_for, smoothed_model
 
 from bitwright.backends.onnx_runtime.versions import oldest_runtime
 from bitwright.graph.save import embed_weights
-from bitwright.jobs.inputs import open_inputs
-from bitwright.jobs.options import request_of
 from bitwright.recipes.catalog import IN_FLOAT, RECIPES
-from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.matmul import MatMulKernel
 from bitwright.recipes.storage.base import Form
 from bitwright.recipes.targets import TARGETS
-from bitwright.stages import build, calibrate, prepare, smooth
-from bitwright.support.cache import Cache
 
 ABSENT_IN_BROWSERS = {onnx.TensorProto.INT16, onnx.TensorProto.UINT16, onnx.TensorProto.DOUBLE}
 LOAD_AS_TRANSFORMERS_JS_DOES = """
@@ -78,22 +74,17 @@ def vocabulary():
 @pytest.fixture(scope="module")
 def smoothed_models():
     with ExitStack() as stack:
-        found, request = [], request_of({})
+        found = []
         makers = product, uneven_product, product_in_blocks, convolution, table, vocabulary, recurrent
         for net in (make() for make in makers):
-            _, prepared, split = stack.enter_context(open_inputs(net.model(), net.data(256), request, None))
-            task = prepare.survey(prepared, split, request.metric, 1)
-            statistics = calibrate.calibrate(
-                prepared, split, task, request.settings, none := Cache(prepared.scratch)
-            ).statistics
-            found.append((smooth.smooth(prepared, statistics, task, none), net.data(32)))
+            found.append((stack.enter_context(smoothed_model(net.model(), net.data(256))), net.data(32)))
         yield found
 
 
 def twin(smoothed, encodings, inputs):
     """The float model on the weights that the storage says it holds."""
     model = onnx.ModelProto()
-    model.CopyFrom(smoothed.prepared.proto)
+    model.CopyFrom(smoothed.prepared.graphs[0].proto)
     tensors = {t.name: t for t in embed_weights(model, smoothed.prepared.scratch).graph.initializer}
     for encoded in encodings:
         layer, values = encoded.layer, encoded.restore()
@@ -118,14 +109,12 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
     suited = [(s, x) for s, x in smoothed_models if all(recipe.takes(y, s) for y in s.prepared.layers)]
     assert suited, "add a model that this kernel takes"
     for smoothed, inputs in suited:
-        encoder, layers = (
-            Encoder(smoothed, target, Cache(smoothed.prepared.scratch)),
-            smoothed.prepared.layers,
-        )
-        made = build.build(encoder, {layer.name: recipe for layer in layers})
-        onnx.checker.check_model(embed_weights(made, smoothed.prepared.scratch), full_check=True)
+        rounding = rounding_for(smoothed, target)
+        layers = smoothed.prepared.layers
+        made = build({layer.name: recipe for layer in layers}, rounding, smoothed, target)
+        onnx.checker.check_model(made, full_check=True)
         assert not {x.data_type for x in made.graph.initializer} & ABSENT_IN_BROWSERS
-        encodings, found = [encoder.encode(layer, recipe) for layer in layers], run(made, inputs)
+        encodings, found = [rounding.encode(layer, recipe) for layer in layers], run(made, inputs)
 
         assert relative(found, twin(smoothed, encodings, inputs)) < (0.05 if recipe.integer else 1e-5)
         if isinstance(kernel, MatMulKernel) and kernel.batch_invariant:
@@ -137,7 +126,7 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         assert -500 < shared < 5000 + 8000 * recipe.storage.unpacks
         assert oldest_runtime(made) == kernel.since(recipe.storage)
         assert {node.domain for node in made.graph.node} == {"", kernel.domain} or not kernel.domain
-        assert not (target.portable and any(node.domain for node in made.graph.node))
+        assert not (target.backend.is_portable and any(node.domain for node in made.graph.node))
         if recipe.integer:
             ran = kernels(made)
             assert kernel.operator in ran
@@ -152,13 +141,11 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
 )
 def test_a_storage_estimates_its_error(smoothed_models, recipe):
     smoothed, inputs = smoothed_models[2 if recipe.kernel.rotates else 0]
-    encoder, (layer,) = (
-        Encoder(smoothed, TARGETS[0], Cache(smoothed.prepared.scratch)),
-        smoothed.prepared.layers,
-    )
+    rounding = rounding_for(smoothed, TARGETS[0])
+    (layer,) = smoothed.prepared.layers
     exact = twin(smoothed, [], inputs)
-    lost = np.square(twin(smoothed, [encoder.encode(layer, recipe)], inputs) - exact).mean()
-    estimate = encoder.weight_errors(layer, [recipe])[recipe] / 96  # it samples so many columns
+    lost = np.square(twin(smoothed, [rounding.encode(layer, recipe)], inputs) - exact).mean()
+    estimate = rounding.errors(layer, [recipe])[recipe] / 96  # it samples so many columns
     assert lost / 1.4 <= estimate <= (1.4 if recipe.bits > 3 else 2.2) * lost  # the lowest are marked up
 
 
@@ -167,15 +154,13 @@ def test_a_storage_estimates_its_error(smoothed_models, recipe):
 def test_every_recipe_loads_in_the_smaller_runtime_that_browsers_get(smoothed_models, tmp_path):
     files = []
     for smoothed, _ in smoothed_models:
-        scratch, layers = smoothed.prepared.scratch, smoothed.prepared.layers
-        encoder = Encoder(smoothed, TARGETS[0], Cache(scratch))
+        layers = smoothed.prepared.layers
+        rounding = rounding_for(smoothed, TARGETS[0])
         for recipe in (
             x for x in RECIPES if TARGETS[0].admits(x) and all(x.takes(y, smoothed) for y in layers)
         ):
             files.append(tmp_path / f"{len(files)}-{recipe}.onnx")
-            onnx.save(
-                embed_weights(build.build(encoder, {x.name: recipe for x in layers}), scratch), files[-1]
-            )
+            onnx.save(build({x.name: recipe for x in layers}, rounding, smoothed, TARGETS[0]), files[-1])
     install = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "chromium.py"))["install"]
     project = install(Path(os.environ.get("BITWRIGHT_NODE_PROJECT") or tmp_path))
     command = ["node", "--input-type=module", "-e", LOAD_AS_TRANSFORMERS_JS_DOES, *files]

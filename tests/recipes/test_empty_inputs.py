@@ -8,17 +8,12 @@ import numpy as np
 import onnx
 import pytest
 from graphs import Net
+from recipes.staging import build, rounding_for, smoothed_model
 from releases import installed
 
 from bitwright.backends.onnx_runtime.versions import oldest_runtime
-from bitwright.graph.save import embed_weights
-from bitwright.jobs.inputs import open_inputs
-from bitwright.jobs.options import request_of
 from bitwright.recipes.catalog import FLOAT, RECIPES
-from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.targets import TARGETS
-from bitwright.stages import build, calibrate, prepare, smooth
-from bitwright.support.cache import Cache
 
 # In a process of its own, since a kernel may kill it.
 RUN = """
@@ -79,22 +74,15 @@ def attention(opset):
 def write_each_recipe(make, opset, folder):
     """The float model's file, and then one for each recipe that some of its layers take."""
     net, data = make(opset)
-    request = request_of({})
     files = {}
-    with open_inputs(net.model(), data, request, None) as (_, prepared, split):
-        task = prepare.survey(prepared, split, request.metric, 1)
-        none = Cache(prepared.scratch)
-        statistics = calibrate.calibrate(prepared, split, task, request.settings, none).statistics
-        prepared = prepare.with_products(
-            prepared, task, request.settings, [x.name for x in prepared.products]
-        )
-        smoothed = smooth.smooth(prepared, statistics, task, none)
-        encoder = Encoder(smoothed, TARGETS[0], none)
+    with smoothed_model(net.model(), data) as smoothed:
+        prepared = smoothed.prepared
+        rounding = rounding_for(smoothed, TARGETS[0])
         layers = prepared.products or prepared.layers
         for number, recipe in enumerate(RECIPES):
             choices = {x.name: recipe for x in layers if recipe.takes(x, smoothed)}
             if choices and (recipe == FLOAT or recipe.bits in (8, 4, 3, 3.25)):
-                model = embed_weights(build.build(encoder, choices), prepared.scratch)
+                model = build(choices, rounding, smoothed, TARGETS[0])
                 onnx.save(model, path := folder / f"{number}-{recipe}.onnx")
                 files[path] = oldest_runtime(model)
     return files

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from llvmlite import binding
-
+from bitwright.backends.processor import host
 from bitwright.support.errors import InputError
 
 Work = Mapping[str, float]
@@ -134,16 +133,17 @@ PROCESSORS = (
     Processor("wasm", "measured", _WASM),
     Processor("arm", "scaled from published figures", _SCALED),
 )
-_FEATURES = {"amx-int8": "amx", "avx512vnni": "vnni", "avxvnni": "vnni", "avx512bw": "avx512", "neon": "arm"}
 
 
 def processor_class(name: str | None = None) -> Processor:
-    """By default, this machine's."""
-    if name is None:
-        features = binding.get_host_cpu_features()
-        name = next((kind for feature, kind in _FEATURES.items() if features.get(feature)), "avx2")
+    """Look up a class of processor, by default this machine's.
+
+    Raises:
+        InputError: If there is none of that name.
+    """
+    wanted = name or host().cost_class
     for processor in PROCESSORS:
-        if processor.name == name:
+        if processor.name == wanted:
             return processor
     raise InputError(f"tune_for is {name!r}. Use one of: {', '.join(each.name for each in PROCESSORS)}.")
 

@@ -1,32 +1,29 @@
-"""Times whole models, and lists the nodes that they run."""
+"""Times whole models."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Node:
-    """One node as the runtime ran it."""
-
-    op: str
-    inputs: tuple[tuple[int, ...], ...]
-    """Their shapes. Weights that were packed at load are left out."""
-    values: int
-    """In its first output."""
-    seconds: float
+_FEWEST_ROUNDS = 4  # of which the first only warms up
+_MOST_ROUNDS = 200
 
 
-def latencies(runs: Sequence[Callable[[], object]], seconds: float = 1.5) -> list[float]:
-    """Each run's median time. They are taken in turn, so that a busy moment hits all alike."""
-    times: list[list[float]] = []
-    begun = time.perf_counter()
-    while len(times) < 4 or (len(times) < 200 and time.perf_counter() - begun < seconds):
-        times.append([])
-        for run in runs:
-            start = time.perf_counter()
-            run()
-            times[-1].append(time.perf_counter() - start)
-    return [float(median) for median in np.median(times[1:], axis=0)]
+def latencies(calls: Sequence[Callable[[], object]], seconds: float = 1.5) -> list[float]:
+    """Measure each call's median time. They are taken in turn, so that a busy moment hits all alike.
+
+    Args:
+        calls: What to time.
+        seconds: About how long to go on for.
+    """
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
+        rounds.append([_time_of(call) for call in calls])
+    return [float(median) for median in np.median(rounds[1:], axis=0)]
+
+
+def _time_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start

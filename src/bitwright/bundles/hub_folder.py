@@ -15,7 +15,6 @@ from bitwright.data.text.tokenizer_files import FILES as TOKENIZER_FILES
 from bitwright.data.text.tokenizer_files import describe
 from bitwright.graph.save import data_file, pointing_at
 from bitwright.records import DataOptions
-from bitwright.records.generation import DECODER, ENCODER
 from bitwright.sources import sentence_modules
 from bitwright.sources.folder import companions, folder_files
 from bitwright.sources.resolve import Source
@@ -30,7 +29,7 @@ _HINTS = "transformers.js_config"
 
 def graph_files(source: Source) -> list[Path]:
     """Within the folder. The reports lie beside the last."""
-    return [MODEL.with_stem(name) for name in (ENCODER, DECODER)] if source.decoders else [MODEL]
+    return [MODEL.with_stem(role.stem) for role in source.driver.roles]
 
 
 def in_browser(graph: Path) -> Path:
@@ -46,7 +45,7 @@ def check_folder(source: Source, out: PathLike, exempt: Collection[str] = ()) ->
         out: The folder, which need not exist.
         exempt: Names of files in it that may have been edited.
     """
-    for given in filter(None, (source.folder, source.onnx.parent)):
+    for given in filter(None, (source.folder, source.graphs[0].parent)):
         if given.resolve().is_relative_to(os.path.realpath(out)):
             raise InputError(f"The output {out} holds the model itself. Choose another folder.")
     check_replaceable(out, exempt)
@@ -193,9 +192,9 @@ def write_float_folder(
         The graphs' final paths.
     """
     check_folder(source, out)
-    names = {source.onnx: MODEL}
-    if source.decoders:
-        names = {graph: MODEL.with_name(graph.name) for graph in (source.onnx, *source.decoders)}
+    names = {source.graphs[0]: MODEL}
+    if source.has_several_graphs:
+        names = {graph: MODEL.with_name(graph.name) for graph in source.graphs}
     with replacing(out, source.folder) as draft:
         _write_companions(source, draft)
         for graph, name in names.items():

@@ -1,47 +1,16 @@
-"""Inputs to time or probe a model on."""
+"""Cuts batches down, or fills them up, to time or probe a model on."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bitwright.data.arrays.layout import batch_axis
-from bitwright.data.roles import fixed, is_cache, token_input, zeros
-from bitwright.graph.branches import FLAG
+from bitwright.data.roles import fixed, token_input
 from bitwright.records import Array, Batch, Signature, Tensors
 
 
-def decode_step(signature: Signature, batch: Batch, past: int = 128) -> Tensors | None:
-    """One new token of one sequence after `past` cached ones, or None if the model has no growing cache."""
-    tokens = token_input(signature)
-    caches = [spec for spec in signature.inputs if is_cache(spec.name)]
-    if tokens is None or not caches or fixed(tokens, 1) not in (None, 1) or fixed(tokens, 0) not in (None, 1):
-        return None
-    if any(fixed(spec, -2) or ".encoder." in spec.name for spec in caches):
-        return None
-    step: dict[str, Array] = {}
-    for spec in signature.inputs:
-        given = batch.inputs[spec.name]
-        if is_cache(spec.name):
-            shape = (*given.shape[:-2], past, given.shape[-1])
-            by_sample = batch_axis(signature, spec) == 0 and given.ndim > 2
-            step[spec.name] = np.zeros((1, *shape[1:]), spec.dtype) if by_sample else zeros(spec, 1, past)
-        elif spec.name == "attention_mask":
-            step[spec.name] = np.ones((1, past + 1), spec.dtype)
-        elif spec.name == "position_ids":
-            step[spec.name] = np.full((1, 1), past, spec.dtype)
-        elif spec.name == FLAG:
-            step[spec.name] = np.ones_like(given)
-        elif given.shape == batch.inputs[tokens.name].shape:
-            step[spec.name] = given[:1, :1].copy()
-        else:
-            step[spec.name] = given[:1] if batch_axis(signature, spec) == 0 else given
-    return step
-
-
-def timing_inputs(signature: Signature, batches: Sequence[Batch], batch_size: int) -> Tensors:
-    """The first batch with `batch_size` samples, repeated if need be; as it is, if its size is fixed."""
-    batch = batches[0]
+def timing_inputs(signature: Signature, batch: Batch, batch_size: int) -> Tensors:
+    """The batch with `batch_size` samples, repeated if need be; as it is, if its size is fixed."""
     axes = {}
     for spec in signature.inputs:
         array, axis = batch.inputs[spec.name], batch_axis(signature, spec) or 0
@@ -92,8 +61,3 @@ def some_samples(signature: Signature, batch: Batch, which: slice | Array) -> Ba
         group=part(batch.group),
         source_mask=part(batch.source_mask),
     )
-
-
-def is_cached_step(batch: Batch) -> bool:
-    """Whether it takes a merged decoder's branch for cached steps."""
-    return bool(np.any(batch.inputs.get(FLAG, False)))

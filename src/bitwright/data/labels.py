@@ -7,7 +7,7 @@ import numpy as np
 
 from bitwright.records import Array, DataOptions
 from bitwright.support.errors import InputError
-from bitwright.tables.numbers import is_missing, metric_names
+from bitwright.tables.numbers import is_missing, possible_numbers
 from bitwright.tables.table import Table
 
 _LABEL_COLUMNS = ("label", "labels", "target", "class", "y", "score")
@@ -37,7 +37,7 @@ def class_numbers(cells: Iterable[str], class_names: Sequence[str]) -> dict[str,
 
 def _as_number(cell: str) -> float | None:
     """The cell's value under the first decimal mark with which it is a number."""
-    return next(iter(metric_names(cell).values()), None)
+    return next(iter(possible_numbers(cell).values()), None)
 
 
 def encode_labels(cells: Sequence[str], class_names: Sequence[str]) -> Array:

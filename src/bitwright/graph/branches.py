@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from bitwright.graph import protos
 from bitwright.graph.tensors import tensor_bytes
+from bitwright.records import Tensors
 from bitwright.support.errors import InputError
 from bitwright.support.scratch import Scratch
 
@@ -28,6 +29,11 @@ def is_merged(model: onnx.ModelProto) -> bool:
     branches = {x.name: len(x.g.output) for x in last.attribute}
     whole = list(last.output) == outputs and branches == dict.fromkeys(_PREFIXES, len(outputs))
     return last.op_type == "If" and list(last.input) == [FLAG] and whole
+
+
+def is_cached_step(inputs: Tensors) -> bool:
+    """Whether these inputs take a merged decoder's branch for cached steps."""
+    return bool(np.any(inputs.get(FLAG, False)))
 
 
 def _add_branch(flat: onnx.GraphProto, branch: onnx.GraphProto, prefix: str, results: Iterable[str]) -> None:

@@ -1,7 +1,6 @@
 """Reads a user's model, checks it, and moves its weights into the store."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,7 +29,7 @@ _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint6
 
 @dataclass(frozen=True, eq=False)
 class Loaded:
-    """A model as the user gave it, with its large tensors in the store."""
+    """One graph as the user gave it, with its large tensors in the store."""
 
     proto: onnx.ModelProto
     signature: Signature
@@ -41,8 +40,6 @@ class Loaded:
     """Those of the files that a runtime is given."""
     map_types: Types = field(default_factory=dict)
     """Of the outputs that hold maps. `proto` leaves them out, and a saved result gets them back."""
-    graphs: Mapping[str, "Loaded"] = field(default_factory=dict)
-    """By their files' stems, if the model has several. `proto` then joins them into one."""
 
 
 def load(path: Path, scratch: Scratch) -> Loaded:

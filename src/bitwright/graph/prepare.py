@@ -1,10 +1,7 @@
 """From the user's model to an equal one whose layers are easy to find and to rewrite."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -14,16 +11,14 @@ from bitwright.graph.analysis.layers import find_layers
 from bitwright.graph.analysis.names import as_authored, modules_of
 from bitwright.graph.analysis.products import find_products
 from bitwright.graph.editor import Editor
-from bitwright.graph.load import Loaded
 from bitwright.graph.passes import fold
 from bitwright.graph.passes.defaults import optional_inputs, read_defaults_once, unlist_weights
 from bitwright.graph.passes.einsum import einsums_to_matmuls
 from bitwright.graph.passes.exact import shrink_exactly
-from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.graph.passes.rows import prune_rows
 from bitwright.graph.passes.widen import is_half, widen
-from bitwright.graph.tensors import read_tensor, tensor_bytes
-from bitwright.records import Array, Layer
+from bitwright.graph.tensors import tensor_bytes
+from bitwright.records import Layer
 from bitwright.support.errors import InputError
 from bitwright.support.scratch import Scratch
 
@@ -38,60 +33,27 @@ MARK = "bitwright"
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """One file of a model that is not one plain graph: prepared, and with its branches side by side."""
-
-    name: str
-    proto: onnx.ModelProto
-    original: Loaded
-    prefix: str
-    """What its tensors' names begin with."""
-
-
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    """A float32 model with its layers. Its large tensors are in the store."""
+class Simplified:
+    """One graph in float32, with its layers. Its large tensors are in the scratch store."""
 
     proto: onnx.ModelProto
-    scratch: Scratch
     layers: tuple[Layer, ...]
+    products: tuple[Layer, ...]
+    """Attention's own, which have no weights."""
     half: bool
-    """The user's model was half precision, so float16 storage loses nothing."""
-    original: Loaded
-    reference: onnx.ModelProto
-    """The float model that results are judged against: the original, with fixed noise for random draws."""
-    pinned: Mapping[str, str]
-    """Why layers must stay in float, by their names."""
-    products: tuple[Layer, ...] = ()
-    """Attention's own. Those that a job offers a kernel join the layers."""
-    parts: tuple[Part, ...] = ()
-    """The files to write, if `proto` is not that itself."""
-    masked: frozenset[str] = frozenset()
-    """The outputs of each Softmax whose scores the data largely masks."""
-    spared: frozenset[str] = frozenset()
+    """Whether the user's graph was in half precision."""
+    spared: frozenset[str]
     """The weights that multiply one row of each sample, where the original had them multiply all."""
 
-    @cached_property
-    def _tensors(self) -> dict[str, onnx.TensorProto]:
-        models = *(part.proto for part in self.parts), self.proto
-        return {tensor.name: tensor for model in models for tensor in model.graph.initializer}
 
-    def taking(self, names: Collection[str]) -> "Prepared":
-        """For data that has values for these inputs, some of which may have a default."""
-        signature = self.original.signature.taking(names)
-        return replace(self, original=replace(self.original, signature=signature))
+def simplify(original: onnx.ModelProto, scratch: Scratch) -> Simplified:
+    """Rewrite a graph, with the same results, so that its layers are easy to find.
 
-    def constant(self, name: str) -> Array:
-        return read_tensor(ir.serde.deserialize_tensor(self._tensors[name]), self.scratch)
-
-    def matrix(self, layer: Layer) -> Array:
-        """[rows, columns]."""
-        return layer.to_matrix(np.empty(0) if layer.product else self.constant(layer.weight))
-
-
-def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
-    _refuse_quantized(loaded.proto)
-    editor = Editor(_raise_opset(_flatten(loaded.proto)), scratch)
+    Raises:
+        InputError: If it is quantized already, or its opset cannot be raised.
+    """
+    _refuse_quantized(original)
+    editor = Editor(_raise_opset(_flatten(original)), scratch)
     read_defaults_once(editor)
     fold.lift_constants(editor)
     if half := is_half(editor):
@@ -106,16 +68,9 @@ def prepare(loaded: Loaded, scratch: Scratch) -> Prepared:
     einsums_to_matmuls(editor)
     spared = prune_rows(editor, onnx.shape_inference.infer_shapes(editor.finish(), data_prop=True).graph)
     proto = editor.finish()
-    editor, modules = Editor(proto, scratch), modules_of(loaded.proto)
+    editor, modules = Editor(proto, scratch), modules_of(original)
     layers = as_authored(find_layers(editor), modules)
-    if not layers:
-        raise InputError(
-            "The model has no float weights large enough to quantize, so it cannot be made smaller."
-        )
-    reference = freeze(proto, scratch) if draws_random_numbers(loaded.proto) else loaded.proto
-    pinned = {layer.name: layer.pinned for layer in layers if layer.pinned}
-    products = find_products(editor, layers, modules)
-    return Prepared(proto, scratch, layers, half, loaded, reference, pinned, products, spared=spared)
+    return Simplified(proto, layers, find_products(editor, layers, modules), half, spared)
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:

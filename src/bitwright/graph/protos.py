@@ -1,6 +1,6 @@
 """Walks over a serialized graph and its subgraphs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx
 
@@ -141,3 +141,37 @@ def tagged(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
     for number, node in enumerate(nodes_below(copy.graph.node)):
         node.name = f"<n{number}>"
     return copy, tags
+
+
+def prefixed(model: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
+    """A copy with a prefix on the name of each tensor."""
+    return with_graph(model, renamed(model.graph, lambda name: prefix + name))
+
+
+def leading_to(model: onnx.ModelProto, results: Mapping[str, str]) -> onnx.ModelProto:
+    """What computes some of the model's outputs, each under the new name that it maps to."""
+    graph = model.graph
+    names = needed(graph, results)
+    nodes = [node for node in graph.node if not names.isdisjoint(node.output)]
+    nodes += [onnx.helper.make_node("Identity", [old], [new]) for old, new in results.items()]
+    weights = [tensor for tensor in graph.initializer if tensor.name in names]
+    kept = [value for value in graph.output if value.name in results]
+    outputs = [onnx.ValueInfoProto(name=results[value.name], type=value.type) for value in kept]
+    return with_graph(model, onnx.helper.make_graph(nodes, graph.name, graph.input, outputs, weights))
+
+
+def without_unread_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that takes only the inputs which its outputs depend on."""
+    copy = copy_of(model)
+    names = needed(model.graph, [value.name for value in model.graph.output])
+    del copy.graph.input[:]
+    copy.graph.input.extend(value for value in model.graph.input if value.name in names)
+    return copy
+
+
+def exposing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """A copy with more outputs. This stops the runtime from fusing around them."""
+    copy = copy_of(model)
+    present = {value.name for value in model.graph.output}
+    copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
+    return copy

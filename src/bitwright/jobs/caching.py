@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import scipy
 
-from bitwright.backends.processor import processor
+from bitwright.backends import REFERENCE
+from bitwright.backends.processor import host
 from bitwright.data.split import Split
-from bitwright.graph.prepare import Prepared
 from bitwright.jobs.options import Request
 from bitwright.metrics import MetricSet
+from bitwright.model.prepared import Prepared
 from bitwright.support.cache import Cache, digest
 from bitwright.support.threads import CORES
 
@@ -36,10 +36,13 @@ def caches(prepared: Prepared, split: Split, metric: MetricSet, request: Request
     cache, settings = Cache.at(request.cache, prepared.scratch), request.settings
     if cache.folder is None:
         return Caches(cache, cache, cache)
-    machine = np.__version__, scipy.__version__, onnxruntime.__version__, processor(), CORES
+    machine = np.__version__, scipy.__version__, REFERENCE.version, host(), CORES
     model = (
-        prepared.original.fingerprint,
-        hashlib.sha256(prepared.proto.SerializeToString(deterministic=True)).hexdigest(),
+        prepared.model.fingerprint,
+        [
+            hashlib.sha256(graph.proto.SerializeToString(deterministic=True)).hexdigest()
+            for graph in prepared.graphs
+        ],
     )
     data = [[digest(batch) for batch in part] for part in (split.calibration, split.held_out)], split.state
     saved = [_file_digest(Path(path)) for path in request.calibrations]
@@ -59,10 +62,10 @@ def caches(prepared: Prepared, split: Split, metric: MetricSet, request: Request
             split.data_options.length_limit,
             repr(split.data_options.model_config),
         ),
-        bool(metric.metric_names),
+        metric.is_user_function,
     )
-    weights = statistics.given(request.target)
-    if not metric.metric_names:  # there is no telling what the user's function depends on
+    weights = statistics.given(request.target, request.target.backend.version)
+    if metric.is_user_function:  # there is no telling what the user's function depends on
         return Caches(statistics, weights, Cache(prepared.scratch))
     criteria = [(criterion.metric.name, criterion.metric.subjects) for criterion in metric.criteria]
     budgets = [

@@ -5,13 +5,12 @@ from typing import Any
 
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated
-from bitwright.graph.load import Loaded
-from bitwright.jobs.inputs import load_model, open_inputs, workspace
+from bitwright.jobs.inputs import OpenModel, open_inputs, open_model, workspace
 from bitwright.jobs.options import Paths, request_of
-from bitwright.jobs.protected import each_file, input_files
+from bitwright.jobs.protected import each_file
 from bitwright.jobs.surveying import survey
-from bitwright.sources.resolve import Source, resolve_model
-from bitwright.stages import calibrate as stage
+from bitwright.sources.resolve import resolve_model
+from bitwright.stages.calibrate import batches as stage
 from bitwright.support.cluster import world
 from bitwright.support.errors import InputError
 from bitwright.support.events import Progress
@@ -36,24 +35,34 @@ def calibrate(
     if data is None and not files:
         raise InputError("There is nothing to calibrate on. Give data, or calibration files to merge.")
 
-    def preflight(source: Source, loaded: Loaded) -> None:
-        check_writable(out, each_file(input_files(data, request, loaded)))
-        archive.origins(files, loaded.fingerprint)
+    def preflight(opened: OpenModel) -> None:
+        check_writable(out, each_file(opened.files))
+        archive.origins(files, opened.model.fingerprint)
 
-    def save(made: Calibrated, loaded: Loaded) -> dict[str, int]:
+    def save(made: Calibrated, fingerprint: str) -> dict[str, int]:
         if world().is_root:
-            archive.save(out, made, loaded.fingerprint)
+            archive.save(out, made, fingerprint)
         return {"samples": made.samples, "tensors": len(made.statistics.tensors)}
 
     if data is None:
         with workspace(progress) as scratch, resolve_model(model, None, request.data_options) as source:
-            preflight(source, loaded := load_model(model, source, scratch))
-            return save(archive.load(files, loaded.fingerprint, scratch), loaded)
+            opened = open_model(model, source, None, request, scratch)
+            preflight(opened)
+            fingerprint = opened.model.fingerprint
+            return save(archive.load(files, fingerprint, scratch), fingerprint)
+
     alone = replace(request, calibrations=())  # the files are merged in, and do not steer the split
-    with open_inputs(model, data, alone, progress, preflight) as (source, prepared, split):
-        task, split, kept = survey(prepared, split, alone)
-        made = stage.calibrate(prepared, split, task, settings, kept.statistics)
+    with open_inputs(
+        model, data, alone, progress, lambda opened: preflight(replace(opened, files=(*opened.files, *files)))
+    ) as inputs:
+        surveyed = survey(inputs.prepared, inputs.split, alone)
+        prepared = surveyed.prepared
+        fingerprint = prepared.model.fingerprint
+        made = stage.calibrate(
+            prepared, surveyed.split, surveyed.workload, surveyed.stress, settings, surveyed.caches.statistics
+        )
         if files:
-            archive.save(own := prepared.scratch.new_path(), made, prepared.original.fingerprint)
+            own = prepared.scratch.new_path()
+            archive.save(own, made, fingerprint)
             made = archive.load((own, *files), None, prepared.scratch)
-        return save(made, prepared.original)
+        return save(made, fingerprint)

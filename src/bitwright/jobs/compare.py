@@ -2,18 +2,19 @@
 
 from typing import Any
 
-import onnxruntime as ort
-
+from bitwright.backends import REFERENCE
 from bitwright.data.split import open_data
 from bitwright.graph.load import load
 from bitwright.jobs.inputs import workspace
 from bitwright.jobs.options import request_of
 from bitwright.jobs.result import Result
 from bitwright.metrics import MetricChoice
+from bitwright.model.drivers.base import Driver
+from bitwright.model.model import Model
 from bitwright.report import contents
 from bitwright.sources.resolve import resolve_model
 from bitwright.stages.compare import pair
-from bitwright.stages.prepare import try_out
+from bitwright.stages.survey import first_runs
 from bitwright.support.errors import InputError
 from bitwright.support.events import Progress
 
@@ -73,20 +74,24 @@ def compare(
                 if source.export_check:
                     source.export_check.on_samples(split.calibration)
             runs = [model.open() for model in models]
-            task = try_out(runs[0], models[0].common, split, request.metric, settings.batch_size, scratch)
-            diverged, notes, work = pair.diverge(models, runs, split, task)
-            score = pair.score(runs, task.metric, split, settings.work.verification / work)
+            common = models[0].common
+            metrics, example = first_runs.choose_metrics(runs[0], common, split, request.metric, scratch)
+            float_model = Model((models[0].loaded,), Driver((models[0].loaded,), split.data_options))
+            driver = float_model.for_data(example.batch, split.data_options).driver
+            call = first_runs.choose_call(runs[0], driver, common, example.batch, settings.batch_size)
+            diverged, notes, work = pair.diverge(models, runs, split, metrics, example)
+            score = pair.score(runs, metrics, split, settings.work.verification / work)
             del runs
-            setup = contents.heading("comparison") | contents.scored_on(task, split)
-            before, after = pair.time(models, task.timed, settings.threads)
+            setup = contents.heading("comparison") | contents.scored_on(metrics, split)
+            before, after = pair.time(models, call.inputs, settings.threads)
     sizes = [model.loaded.nbytes for model in models]
-    times = {"a_seconds": before, "b_seconds": after, "runtime": ort.__version__}
+    times = {"a_seconds": before, "b_seconds": after, "runtime": REFERENCE.version}
     found = {
         "models": {"a": first.name, "b": second.name},
         "size": {"a_bytes": sizes[0], "b_bytes": sizes[1], "smaller": sizes[0] / sizes[1]},
-        "accuracy": contents.accuracy(task.metric, score, gate) | {"failure": score.failure},
-        "speed": times | contents.speed(task, settings.threads, before, after),
+        "accuracy": contents.accuracy(metrics, score, gate) | {"failure": score.failure},
+        "speed": times | contents.speed(call, (), settings.threads, before, after),
         "divergence": diverged,
         "warnings": [*setup["warnings"], *score.notes, *notes],
-    } | contents.verdict(task.metric, score, settings.strict, gate)
+    } | contents.verdict(metrics, score, settings.strict, gate)
     return dict(contents.jsonable(setup | found))

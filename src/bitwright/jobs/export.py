@@ -11,14 +11,13 @@ from bitwright.bundles.replacing import check_place
 from bitwright.data.split import open_data
 from bitwright.graph.analysis.endings import with_map_types
 from bitwright.graph.external import locations
-from bitwright.graph.load import Loaded, load, parse
+from bitwright.graph.load import load, parse
 from bitwright.graph.save import data_file, embed_weights, save
-from bitwright.jobs.inputs import load_model, workspace
+from bitwright.jobs.inputs import open_model, workspace
 from bitwright.jobs.options import request_of
-from bitwright.jobs.protected import each_file, input_files
+from bitwright.jobs.protected import each_file
 from bitwright.jobs.result import wants_folder
-from bitwright.records import DataOptions
-from bitwright.records.generation import ENCODER
+from bitwright.records import DataOptions, Signature
 from bitwright.sources.resolve import Source, resolve_model
 from bitwright.support.errors import BitwrightWarning
 from bitwright.support.events import Progress
@@ -58,20 +57,19 @@ def export(
         check_place(out)
     with workspace(progress) as scratch, resolve_model(model, data, request.data_options) as source:
         target = Path(out) if out is not None else _usual_name(source)
-        loaded = load_model(model, source, scratch)
-        _check_target(source, target, input_files(data, request, loaded), loaded.nbytes)
+        opened = open_model(model, source, data, request, scratch)
+        _check_target(source, target, opened.files, opened.model.nbytes)
         if data is not None:
-            _check_on_data(source, loaded, request.settings.seed)
+            _check_on_data(source, opened.model.driver.data_signature, request.settings.seed)
         if wants_folder(source, target):
             return write_float_folder(source, target, _copy_graph)
-        _copy_graph(source.onnx, target)
+        _copy_graph(source.graphs[0], target)
         return [target]
 
 
-def _check_on_data(source: Source, loaded: Loaded, seed: int) -> None:
+def _check_on_data(source: Source, signature: Signature, seed: int) -> None:
     if source.export_check is None:
         return
-    signature = loaded.graphs.get(ENCODER, loaded).signature
     with ExitStack() as stack:
         # The reader warns of how well the data can show a drop, and none is measured here.
         with warnings.catch_warnings(action="ignore", category=BitwrightWarning):
@@ -80,7 +78,9 @@ def _check_on_data(source: Source, loaded: Loaded, seed: int) -> None:
 
 
 def _usual_name(source: Source) -> Path:
-    return Path(f"{source.name}-onnx" if source.folder or source.decoders else f"{source.name}.onnx")
+    return Path(
+        f"{source.name}-onnx" if source.folder or source.has_several_graphs else f"{source.name}.onnx"
+    )
 
 
 def _check_target(source: Source, target: Path, inputs: tuple[PathLike, ...], needs_bytes: int) -> None:

@@ -2,21 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import scipy.linalg  # noqa: F401 (loaded now, so that the limit on threads reaches its BLAS)
 from threadpoolctl import threadpool_limits
 
 from bitwright.calibration.archive import observed
-from bitwright.data.batches import is_cached_step
 from bitwright.data.split import Split, open_data
-from bitwright.graph.joining import load_pair
-from bitwright.graph.load import Loaded, load
-from bitwright.graph.prepare import Prepared
+from bitwright.graph import branches
 from bitwright.jobs.options import Request
-from bitwright.jobs.protected import beside_model
-from bitwright.jobs.protected import input_files as input_files
+from bitwright.jobs.protected import input_files
+from bitwright.model.model import Model, load_model
+from bitwright.model.prepared import Prepared
 from bitwright.recipes.plan import recipes_for
 from bitwright.records.generation import ENCODER, STATES
 from bitwright.sources.resolve import Source, resolve_model
@@ -24,74 +21,109 @@ from bitwright.stages.prepare import prepare
 from bitwright.support.cluster import world
 from bitwright.support.errors import InputError
 from bitwright.support.events import Progress, listening, step, warn
-from bitwright.support.files import check_can_be_folder
+from bitwright.support.files import PathLike, check_can_be_folder
 from bitwright.support.scratch import Scratch, open_scratch
 from bitwright.support.threads import CORES, WORKERS
 
-Preflight = Callable[[Source, Loaded], None]
+
+@dataclass(frozen=True, eq=False)
+class OpenModel:
+    source: Source
+    model: Model
+    files: tuple[PathLike, ...]
+    """All that the job reads, which none of its outputs may replace."""
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    source: Source
+    prepared: Prepared
+    split: Split
+    files: tuple[PathLike, ...]
+
+
+Preflight = Callable[[OpenModel], None]
 """Checks, before the long work, that the result can be written."""
 
 
 @contextmanager
 def workspace(progress: Progress | None) -> Iterator[Scratch]:
-    """The job's own workers fill the cores, and BLAS threads on top of them would only spin."""
+    """Start a job, with its scratch store. Its own workers fill the cores, so BLAS gets no more threads."""
     with listening(progress), open_scratch() as scratch, threadpool_limits(CORES // WORKERS):
         yield scratch
 
 
-def load_model(model: Any, source: Source, scratch: Scratch) -> Loaded:
-    """With every file that came with the model among its `files`, after the graph."""
-    loaded = (
-        load_pair(source.onnx, source.decoders, scratch) if source.decoders else load(source.onnx, scratch)
-    )
-    return replace(loaded, files=(*loaded.files, *beside_model(model, source)))
-
-
-def _check_use(source: Source, loaded: Loaded) -> None:
-    if loaded.graphs:
-        return
-    if source.data_options.language:
-        raise InputError("--language is for a model that writes text, named by its folder. Leave it out.")
-    inputs = [spec.name for spec in loaded.signature.inputs]
-    if source.onnx.stem == ENCODER or any(name == STATES or ".encoder." in name for name in inputs):
-        message = (
-            f"{source.onnx.name} is one graph of an encoder-decoder model, and is judged alone. To judge the "
-            "text that the model writes, name its folder."
-        )
-        warn(message)
+def open_model(named: object, source: Source, data: object, request: Request, scratch: Scratch) -> OpenModel:
+    """Load a model that has been found. `named` and `data` are as the caller gave them."""
+    model = load_model(source.graphs, source.driver, source.data_options, scratch)
+    return OpenModel(source, model, input_files(named, source, model, data, request))
 
 
 @contextmanager
 def open_inputs(
-    model: Any, data: Any, request: Request, progress: Progress | None, preflight: Preflight | None = None
-) -> Iterator[tuple[Source, Prepared, Split]]:
+    named: object,
+    data: object,
+    request: Request,
+    progress: Progress | None,
+    preflight: Preflight | None = None,
+) -> Iterator[Inputs]:
+    """Find, load and prepare the model, and split the data. Both are valid while the context lasts.
+
+    Raises:
+        InputError: If the model, the data or a plan cannot be used.
+    """
     settings = request.settings
     if request.cache is not None:
         check_can_be_folder(request.cache)
     with (
         world().guard(),
         workspace(progress if world().is_root else None) as scratch,
-        resolve_model(model, data, request.data_options) as source,
+        resolve_model(named, data, request.data_options) as source,
     ):
         with step("prepare"):
-            loaded = load_model(model, source, scratch)
+            opened = open_model(named, source, data, request, scratch)
             if preflight and world().is_root:
-                preflight(source, loaded)
-            prepared = prepare(loaded, scratch, request.target, settings.keep_float)
+                preflight(opened)
+            prepared = prepare(opened.model, scratch, request.target, settings.keep_float)
         if request.plan:  # refused now, before the long work
             recipes_for(request.plan, prepared.layers + prepared.products)
-        signature = loaded.graphs.get(ENCODER, loaded).signature
-        if prepared.parts:  # a model of several graphs is run on its defaults
+
+        signature = prepared.driver.data_signature
+        if not prepared.is_one_plain_graph:  # it is run on its defaults
             signature = replace(signature, optional=())
         names = [spec.name for spec in signature.inputs]
-        saved = [observed(path, loaded.fingerprint, names) for path in request.calibrations]
-        _check_use(source, loaded)
+        saved = [observed(path, opened.model.fingerprint, names) for path in request.calibrations]
+        _check_use(source, opened.model)
         with open_data(source.data, signature, source.data_options, settings.seed, saved) as split:
             if source.export_check:
                 with step("Checking the export"):
                     source.export_check.on_samples(split.calibration)
-            if prepared.parts and not loaded.graphs:  # a merged decoder is measured in one of its branches
-                if cached := is_cached_step(split.calibration[0]):
-                    prepared = prepare(loaded, scratch, request.target, settings.keep_float, cached)
-                split = split.calibrating_where(lambda batch: is_cached_step(batch) == cached)
-            yield source, prepared.taking(split.calibration[0].inputs), split
+            if branches.FLAG in names:
+                prepared, split = _in_one_branch(prepared, split, request)
+            model = prepared.model.for_data(split.calibration[0], split.data_options)
+            yield Inputs(source, replace(prepared, model=model), split, opened.files)
+
+
+def _check_use(source: Source, model: Model) -> None:
+    if source.has_several_graphs:
+        return
+    if source.data_options.language:
+        raise InputError("--language is for a model that writes text, named by its folder. Leave it out.")
+    (file,) = source.graphs
+    inputs = [spec.name for spec in model.signature.inputs]
+    if file.stem == ENCODER or any(name == STATES or ".encoder." in name for name in inputs):
+        warn(
+            f"{file.name} is one graph of an encoder-decoder model, and is checked alone. To check the text "
+            "that the model writes, name its folder."
+        )
+
+
+def _in_one_branch(prepared: Prepared, split: Split, request: Request) -> tuple[Prepared, Split]:
+    """A merged decoder that the data feeds directly is measured in the branch that its first batch takes."""
+    if prepared.is_one_plain_graph:
+        return prepared, split
+    cached = branches.is_cached_step(split.calibration[0].inputs)
+    if cached:
+        keep_float = request.settings.keep_float
+        prepared = prepare(prepared.model, prepared.scratch, request.target, keep_float, cached_steps=True)
+    return prepared, split.calibrating_where(lambda batch: branches.is_cached_step(batch.inputs) == cached)

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import onnxruntime as ort
 from onnx_ir.serde import SerdeError
 
+from bitwright.backends import REFERENCE, RunError
 from bitwright.backends.onnx_runtime.kernels import Kernels
-from bitwright.backends.onnx_runtime.session import RunError
-from bitwright.backends.processor import processor
 from bitwright.graph import protos
 from bitwright.graph.analysis.weighted import Weighted, find_weighted, join_tables, type_name
 from bitwright.graph.load import Loaded, load
-from bitwright.graph.parts import prepare
 from bitwright.graph.prepare import MARK, is_quantized
 from bitwright.graph.tensors import tensor_bytes
 from bitwright.jobs.inputs import workspace
+from bitwright.model.drivers.base import Driver
+from bitwright.model.model import Model
+from bitwright.model.preparing import prepare_model
 from bitwright.records import DataOptions, TensorSpec
-from bitwright.report.contents import Data, heading, jsonable, versions
+from bitwright.report.contents import Data, heading, jsonable, processor, versions
 from bitwright.sources.resolve import resolve_model
 from bitwright.support.errors import InputError
 from bitwright.support.events import Progress
@@ -48,13 +48,13 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
                 notes.append(f"`quantize` would refuse it. {error}")
             except SerdeError as error:
                 raise InputError(
-                    f"{source.onnx} is corrupt: its graph cannot be read. Export it again."
+                    f"{source.graphs[0]} is corrupt: its graph cannot be read. Export it again."
                 ) from error
     types: Counter[str] = Counter()
     for tensor in protos.all_tensors(proto):
         types[type_name(tensor)] += tensor_bytes(tensor)
     totals = kernels.totals.most_common() if kernels else []
-    tools = {"inspected_with": ort.__version__, "processor": processor()}
+    tools = {"inspected_with": REFERENCE.version, "processor": processor()}
     found = heading("inspection") | {
         "model": {
             "name": source.name,
@@ -66,7 +66,7 @@ def inspect(model: Any, *, progress: Progress | None = None) -> dict[str, Any]:
         },
         "inputs": [_spec(spec) for spec in loaded.signature.inputs],
         "outputs": [_spec(spec) for spec in loaded.signature.outputs],
-        "runtime": versions(proto) | ({} if kernels else {"oldest": None}) | tools,
+        "runtime": versions(proto, REFERENCE) | ({} if kernels else {"oldest": None}) | tools,
         "bytes_by_type": dict(types.most_common()),
         "layers": layers,
         "kernels": [asdict(kernel) | {"count": count} for kernel, count in totals],
@@ -116,7 +116,7 @@ def _plan_layers(
     loaded: Loaded, scratch: Scratch, weighted: Sequence[Weighted], kernels: Kernels
 ) -> list[Data]:
     """Layers as `quantize` finds them, each with the kernel that runs it in the user's own file."""
-    prepared, rows = prepare(loaded, scratch), []
+    prepared, rows = prepare_model(Model((loaded,), Driver((loaded,), DataOptions())), scratch), []
     nodes = {entry.node.name: entry for entry in weighted}
     tensors = {name: e for e in reversed(weighted) for name in (*e.node.output, *e.operands, *e.tensors)}
     for layer in prepared.layers:

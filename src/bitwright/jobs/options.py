@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from bitwright.backends.cost_model import processor_class
 from bitwright.calibration.archive import origins
 from bitwright.metrics import Goal, MetricChoice, MetricSet
 from bitwright.metrics.choice import is_built_in
@@ -82,7 +81,7 @@ def request_of(
     keep_float = tuple(map(str, _listed(chosen.pop("keep_float", None))))
     settings = Settings(**chosen, keep_float=keep_float, configured=configured)
     target = target_of(settings)
-    processor = processor_class(settings.tune_for or target.processor).name
+    processor = target.backend.cost_model(settings.tune_for).name
     settings = replace(settings, tune_for=processor, max_memory=settings.max_memory or target.most_memory)
     # A size alone is a request for the most accurate model that fits.
     budget = config.max_accuracy_drop_percent if config else math.inf if settings.max_size else None

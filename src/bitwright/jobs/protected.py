@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bitwright.data.sources import sample_files
-from bitwright.graph.load import Loaded
 from bitwright.jobs.options import Request
+from bitwright.model.model import Model
 from bitwright.sources.folder import companions
 from bitwright.sources.resolve import Source
 from bitwright.sources.sentence_modules import module_files
@@ -32,7 +32,7 @@ def _model_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
+def _beside_model(model: Any, source: Source) -> tuple[Path, ...]:
     """What was read with the graph, or to make it."""
     named = getattr(model, "name_or_path", None) or model
     given = [Path(x) for x in (named, source.data_options.tokenizer) if isinstance(x, str | os.PathLike)]
@@ -42,7 +42,9 @@ def beside_model(model: Any, source: Source) -> tuple[Path, ...]:
     return tuple(filter(os.path.isfile, (*given, *source.originals, *files)))
 
 
-def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, ...]:
+def input_files(
+    given: object, source: Source, model: Model, data: object, request: Request
+) -> tuple[PathLike, ...]:
     """As whole paths, which still hold after a change of directory.
 
     The data may be a folder. The entries of a cache, which may be yet to come, are given as one pattern.
@@ -52,7 +54,14 @@ def input_files(data: Any, request: Request, loaded: Loaded) -> tuple[PathLike, 
     listed = [data]
     if isinstance(data, list | tuple):  # of images, perhaps
         listed = [x for x in data if isinstance(x, str | os.PathLike) and os.path.isfile(x)]  # noqa: PTH113
-    named = (*request.calibrations, request.plan_file, code, *listed, *loaded.files)
+    named = (
+        *request.calibrations,
+        request.plan_file,
+        code,
+        *listed,
+        *model.files,
+        *_beside_model(given, source),
+    )
     paths = [x for x in named if isinstance(x, str | os.PathLike) and os.path.exists(x)]  # noqa: PTH110 - a text may be too long for a path
     if request.cache is not None:
         paths.append(entry_path(request.cache, "*"))

@@ -1,44 +1,29 @@
 """The main job, and `analyze`, which is its first half."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import onnx
-
-from bitwright.calibration.activations import Calibrated
-from bitwright.data.split import Split
-from bitwright.data.stress.batches import takes_one_sample
-from bitwright.graph.load import Loaded
-from bitwright.graph.prepare import Prepared
-from bitwright.jobs.inputs import input_files, open_inputs
+from bitwright.jobs import reporting, steps
+from bitwright.jobs.inputs import Inputs, OpenModel, open_inputs
 from bitwright.jobs.options import Paths, Request, request_of
 from bitwright.jobs.protected import each_file
 from bitwright.jobs.result import Result, check_output
 from bitwright.jobs.surveying import survey
 from bitwright.metrics import MetricChoice
-from bitwright.metrics.checks import SAMPLES
-from bitwright.metrics.task import Task
-from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Candidate, Explanation, NonePassedError
-from bitwright.recipes.encoder import Encoder
-from bitwright.recipes.plan import Plan, plan_of, recipes_for
-from bitwright.records import LEAST_FOR_BOUND, AnalysisConfig
-from bitwright.records.generation import ENCODER
+from bitwright.recipes.costs import Candidate, Explanation
+from bitwright.recipes.plan import Plan
+from bitwright.recipes.rounding import Rounding
+from bitwright.records import AnalysisConfig
 from bitwright.report import contents
 from bitwright.sources.resolve import Source
-from bitwright.stages import benchmark, build, calibrate, prepare, refit, smooth, spare
-from bitwright.stages.measure.costs import measure
-from bitwright.stages.search.candidates import choose
+from bitwright.stages.replay import replay
 from bitwright.stages.search.estimates import estimate
 from bitwright.stages.search.explain import explain
-from bitwright.stages.verify.plans import Graphs, held_out, verify
-from bitwright.support.cache import Cache
+from bitwright.stages.verify.held_out import held_out
 from bitwright.support.cluster import world
 from bitwright.support.errors import BudgetError
-from bitwright.support.events import Progress, warn, warned
+from bitwright.support.events import Progress
 from bitwright.support.files import PathLike, check_apart, check_writable, make_folder
 
 Destination = Callable[[Source], PathLike]
@@ -89,27 +74,16 @@ def analyze(
     if one is given, as N.plan.json.
     """
     options |= {"evaluate": evaluate}
-    request, found = request_of(options, metric, config, max_drop, calibration), {}
+    request = request_of(options, metric, config, max_drop, calibration)
 
-    def preflight(source: Source, loaded: Loaded) -> None:
+    def preflight(opened: OpenModel) -> None:
         if plans is not None:
-            folder, inputs = make_folder(plans), each_file(input_files(data, request, loaded))
+            folder = make_folder(plans)
             check_writable(folder / "1.plan.json")
-            check_apart(folder.glob("*.plan.json"), inputs)
+            check_apart(folder.glob("*.plan.json"), each_file(opened.files))
 
-    with open_inputs(model, data, request, progress, preflight) as (source, prepared, split):
-        task, split, cache, calibrated, encoder = _first_stages(prepared, split, request)
-        settings, config = request.settings, request.config_for(task.metric)
-        if costs := measure(encoder, calibrated.unseen, task, settings, cache):
-            builder = build.builder(encoder, calibrated.unseen, task, settings, cache, {})
-            explained = explain(estimate(costs, builder, config, settings), (), None, settings.prefer)
-            found = contents.setup(source.name, task, split, calibrated, config, settings)
-            found = contents.analysis(
-                found, encoder.smoothed, explained, None, planner := _planner(request, task)
-            )
-            for number, point in enumerate(explained.front if plans is not None else (), 1):
-                planner(point.choices).save(Path(plans or "", f"{number}.plan.json"))
-        return dict(world().broadcast(contents.jsonable(found)))
+    with open_inputs(model, data, request, progress, preflight) as inputs:
+        return dict(world().broadcast(contents.jsonable(_analyze(inputs, request, plans))))
 
 
 def run(
@@ -117,83 +91,62 @@ def run(
 ) -> Result | None:
     """`quantize`, which first checks that the result can be saved where `out` says. Only the root gets it."""
 
-    def preflight(source: Source, loaded: Loaded) -> None:
+    def preflight(opened: OpenModel) -> None:
         if out:
-            check_output(source, out(source), input_files(data, request, loaded), loaded.nbytes // 4)
+            check_output(opened.source, out(opened.source), opened.files, opened.model.nbytes // 4)
 
-    with open_inputs(model, data, request, progress, preflight) as (source, prepared, split):
-        return _quantize(source, prepared, split, request, input_files(data, request, prepared.original))
-
-
-def _first_stages(
-    prepared: Prepared, split: Split, request: Request
-) -> tuple[Task, Split, Cache, Calibrated, Encoder]:
-    task, split, kept = survey(prepared, split, request)
-    calibrated = calibrate.calibrate(
-        prepared, split, task, request.settings, kept.statistics, request.calibrations
-    )
-    if world().is_root:
-        prepare.learn_from_float(prepared, split, calibrated.answers, task, request.settings, kept.scores)
-    calibrated, split = spare.set_aside(calibrated, split, task, request.settings)
-    planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
-    prepared = prepare.with_products(prepared, task, request.settings, planned)
-    smoothed = smooth.smooth(prepared, calibrated.statistics, task, kept.statistics)
-    encoder = Encoder(smoothed, request.target, kept.weights)
-    return task, split, kept.scores, calibrated, encoder
+    with open_inputs(model, data, request, progress, preflight) as inputs:
+        return _quantize(inputs, request)
 
 
-def _planner(request: Request, task: Task) -> Callable[[Choices], Plan]:
-    return partial(plan_of, settings=request.settings, judged=request.judged(task.metric))
-
-
-def _quantize(
-    source: Source, prepared: Prepared, split: Split, request: Request, inputs: tuple[PathLike, ...]
-) -> Result | None:
-    task, split, cache, calibrated, encoder = _first_stages(prepared, split, request)
-    prepared = replace(prepared, layers=encoder.smoothed.prepared.layers)
-    settings, config, planner = request.settings, request.config_for(task.metric), _planner(request, task)
-    costs = None if request.plan else measure(encoder, calibrated.unseen, task, settings, cache)
+def _quantize(inputs: Inputs, request: Request) -> Result | None:
+    surveyed = survey(inputs.prepared, inputs.split, request)
+    calibrated, split = steps.calibrate(surveyed, request)
+    smoothed = steps.smooth(surveyed, calibrated)
+    rounding = Rounding(smoothed, request.target.saturates, surveyed.caches.weights)
+    costs = None if request.plan else steps.measure(surveyed, smoothed, rounding, calibrated.unseen, request)
     if not world().is_root:
         return None
-    setup = partial(contents.setup, source.name, task, split, calibrated, config, settings)
-    checked_on = held_out(split, task, settings)
-    search = None
 
-    def finish(choices: Choices) -> Graphs:
-        return build.files(encoder, choices, refit.refit(encoder, choices, split.calibration, task, settings))
-
+    to_check_on = held_out(split, surveyed.workload, surveyed.stress, request.settings)
     try:
+        search = None
         if costs:
-            builder = build.builder(encoder, calibrated.unseen, task, settings, cache, checked_on.counts)
-            has_bound = split.is_independent and checked_on.counts[SAMPLES] >= LEAST_FOR_BOUND
-            search = choose(costs, builder, config, settings, has_bound)
+            builder = steps.trial_builder(
+                surveyed, smoothed, rounding, calibrated.unseen, to_check_on.counts, request
+            )
+            search = steps.search(surveyed, costs, builder, to_check_on, request)
             candidates = search.candidates
         else:
-            candidates = (Candidate(build.replay(request.plan or Plan({}), encoder), is_safest=True),)
-        verified = verify(candidates, finish, prepared, checked_on, task, settings, cache)
-        encoder.clear()
-        timed = benchmark.benchmark(verified, partial(build.files, encoder, {}), prepared, task, settings)
+            candidates = (
+                Candidate(replay(request.plan or Plan({}), smoothed, request.target), is_safest=True),
+            )
+        verified = steps.verify(surveyed, smoothed, rounding, candidates, split, to_check_on, request)
+        timed = steps.time_result(surveyed, smoothed, rounding, verified, request)
     except BudgetError as error:
-        tried = error.rungs if isinstance(error, NonePassedError) else ()
-        refusal = contents.jsonable(setup() | contents.refusal(error, tried, task.metric))
-        raise BudgetError(str(error), error.closest, refusal) from None
-    choices = verified.chosen.choices
-    explained = (
-        explain(search.estimates, prepared.layers, choices, settings.prefer) if search else Explanation()
-    )
-    report = contents.analysis(setup(), encoder.smoothed, explained, choices, planner)
-    plan, graphs = planner(choices), {path.stem: onnx.load(path) for path in verified.paths}
-    report |= contents.result(report["layers"], prepared, explained, verified, task.metric, settings)
-    report |= contents.in_use(graphs.values(), prepared, choices, timed, task) | {"plan": plan.to_dict()}
-    report["coverage"] = contents.coverage(task.metric, verified, timed)
-    shares_batches = not takes_one_sample(prepared.original.signature)
-    notes = [
-        *verified.chosen.score.notes,
-        *contents.disappointments(timed, explained, choices, settings, shares_batches),
-    ]
-    for note in notes:
-        warn(note)
-    report["warnings"] = warned()
-    *_, model = graphs.values()
-    source, encoding = replace(source, data=None), graphs.get(ENCODER)
-    return Result(model, plan, contents.jsonable(report), _source=source, _inputs=inputs, _encoder=encoding)
+        raise reporting.refusal(error, inputs, surveyed, calibrated, request) from None
+
+    explained = Explanation()
+    if search:
+        explained = explain(
+            search.estimates, smoothed.prepared.layers, verified.chosen.choices, request.settings.prefer
+        )
+    return reporting.result(inputs, surveyed, calibrated, smoothed, explained, verified, timed, request)
+
+
+def _analyze(inputs: Inputs, request: Request, plans: PathLike | None) -> contents.Data:
+    surveyed = survey(inputs.prepared, inputs.split, request)
+    calibrated, _ = steps.calibrate(surveyed, request)
+    smoothed = steps.smooth(surveyed, calibrated)
+    rounding = Rounding(smoothed, request.target.saturates, surveyed.caches.weights)
+    costs = steps.measure(surveyed, smoothed, rounding, calibrated.unseen, request)
+    if costs is None:
+        return {}
+
+    builder = steps.trial_builder(surveyed, smoothed, rounding, calibrated.unseen, {}, request)
+    estimates = estimate(costs, builder, request.config_for(surveyed.metrics), request.settings)
+    explained = explain(estimates, (), None, request.settings.prefer)
+    if plans is not None:
+        for number, point in enumerate(explained.front, 1):
+            reporting.plan_for(point.choices, surveyed, request).save(Path(plans, f"{number}.plan.json"))
+    return reporting.analysis(inputs, surveyed, calibrated, smoothed, explained, None, request)

@@ -12,10 +12,9 @@ import onnx
 
 from bitwright.bundles.hub_folder import check_folder, graph_files, write_folder
 from bitwright.graph.save import data_file, save
+from bitwright.jobs.pickled import restored, stored
 from bitwright.jobs.protected import each_file
 from bitwright.recipes.plan import Plan
-from bitwright.records import DataOptions
-from bitwright.records.generation import ENCODER
 from bitwright.report.html import render_html
 from bitwright.report.summary import summarize
 from bitwright.sources.resolve import Source
@@ -27,9 +26,9 @@ SUFFIXES = (".report.json", ".report.html", ".plan.json")
 
 
 def wants_folder(source: Source, out: PathLike) -> bool:
-    if (one := Path(out).suffix.lower() == ".onnx") and source.decoders:
+    if (one := Path(out).suffix.lower() == ".onnx") and source.has_several_graphs:
         raise InputError(f"{source.name} has several graphs, so {out} cannot hold the result. Name a folder.")
-    return not one and bool(source.folder or source.decoders)
+    return not one and bool(source.folder or source.has_several_graphs)
 
 
 def _read_plan(path: Path) -> Plan | None:
@@ -97,12 +96,13 @@ class Result:
     report: dict[str, Any]
     _source: Source = field(kw_only=True)
     _inputs: tuple[PathLike, ...] = field(kw_only=True)
-    _encoder: onnx.ModelProto | None = field(default=None, kw_only=True)
+    _earlier: tuple[onnx.ModelProto, ...] = field(default=(), kw_only=True)
+    """The graphs that run before `model`."""
 
     @property
     def graphs(self) -> dict[str, onnx.ModelProto]:
-        """By file name: the model, or an encoder and its decoder, which is then `model`."""
-        models = [self.model] if self._encoder is None else [self._encoder, self.model]
+        """By file name: each graph of the model in the order that they run. The last is `model`."""
+        models = [*self._earlier, self.model]
         return {path.name: x for path, x in zip(graph_files(self._source), models, strict=True)}
 
     def save(self, path: PathLike) -> Path:
@@ -118,8 +118,8 @@ class Result:
 
     def _write_folder(self, out: Path) -> Path:
         def write(main: Path) -> None:
-            if self._encoder is not None:
-                save(self._encoder, main.with_stem(ENCODER), {})
+            for file, graph in zip(graph_files(self._source), self._earlier, strict=False):
+                save(graph, main.with_name(file.name), {})
             self._write(main)
 
         replayed = _replayed(self._source, out, self._inputs, self.plan)
@@ -138,27 +138,11 @@ class Result:
         save(self.model, path, beside)
         return path
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Plain values only, so that a pickle names no private class."""
-        source = self._source
-        pair = (
-            source.decoders,
-            source.data_options.model_config,
-            source.data_options.generation_config,
-        ) * bool(source.decoders)
-        return vars(self) | {
-            "_source": (source.onnx, source.data_options.pooling, source.folder, source.name, *pair)
-        }
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_source": stored(self._source)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if not isinstance(old := state["_source"], tuple):
-            state["_source"] = old.onnx, old.reading.pooling, old.folder, old.name
-        if isinstance(state["_source"], tuple):
-            path, pooling, folder, name, *pair = state["_source"]
-            decoders, config, generation = pair or ((), None, None)
-            data_options = DataOptions(pooling=pooling, model_config=config, generation_config=generation)
-            vars(self)["_source"] = Source(path, data_options, folder, name, None, decoders=decoders)
+        vars(self).update(restored(state))
 
     def __str__(self) -> str:
         return summarize(self.report)

@@ -1,42 +1,92 @@
-"""What every job that calibrates does first."""
+"""What every job that calibrates does first: see what the float model does with the data."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from bitwright.backends import Mode
 from bitwright.data.split import Split
-from bitwright.graph.prepare import Prepared
 from bitwright.jobs.caching import Caches, caches
 from bitwright.jobs.options import Request
-from bitwright.metrics.task import Task, Writing
-from bitwright.records.generation import ENCODER
-from bitwright.stages import generate, prepare, stress
-from bitwright.stages.stress_texts import WithTexts
+from bitwright.metrics import MetricSet
+from bitwright.metrics.evaluation import Baseline
+from bitwright.model.prepared import Prepared
+from bitwright.model.scenario import Scenario
+from bitwright.model.stress import StressSource
+from bitwright.model.teacher import Teacher
+from bitwright.model.workload import Example, Workload
+from bitwright.recipes.plan import Plan, recipes_for
+from bitwright.records import Batch, Settings
+from bitwright.stages.survey import attention, coverage, first_runs, low_margins, padding, sizes
 
 
-def survey(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
-    """With the data as the later stages take it."""
-    if prepared.original.graphs:
-        return _with_texts(prepared, split, request)
-    task = prepare.survey(prepared, split, request.metric, request.settings.batch_size)
-    split = prepare.unpadded(prepared, split, task)
-    answers = caches(prepared, split, task.metric, request).scores
-    task, split = prepare.close_calls_last(prepared, split, task, request.settings, answers)
-    kept = caches(prepared, split, task.metric, request)
-    signature = prepared.original.signature
-    coverage = stress.coverage(prepared, signature, split, task, request.settings.stress, kept.statistics)
-    return replace(task, coverage=coverage), split, kept
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """The values that the survey's stages made. A job hands each later stage those that it uses."""
+
+    prepared: Prepared
+    """With attention's products among its layers, where they are offered a kernel."""
+    split: Split
+    """As the later stages take it."""
+    baseline: Baseline
+    example: Example
+    workload: Workload
+    scenario: Scenario
+    stress: StressSource
+    caches: Caches
+
+    @property
+    def metrics(self) -> MetricSet:
+        return self.baseline.metrics
 
 
-def _with_texts(prepared: Prepared, split: Split, request: Request) -> tuple[Task, Split, Caches]:
-    rules, work = generate.rules_for(split.data_options), request.settings.work
-    texts = generate.Texts(prepared.original, prepared.scratch, rules)
-    extended = split.with_each(texts.extend)
-    task = prepare.survey(prepared, extended, request.metric, request.settings.batch_size)
-    kept, step = caches(prepared, split, task.metric, request), texts.cached_step(task.timed)
-    used = sum(len(task.affordable(split.calibration, x)) for x in (work.calibration, work.search))
-    needed = split.calibration[:used], task.affordable(split.held_out, work.verification)
-    steps = texts.write_ahead(needed, kept.statistics)
-    signature = prepared.original.graphs[ENCODER].signature
-    coverage = stress.coverage(prepared, signature, split, task, request.settings.stress, kept.statistics)
-    stressors = tuple(WithTexts(each, signature, texts.extend) for each in coverage.stressors)
-    task = replace(task, writing=Writing(rules, steps, step), coverage=replace(coverage, stressors=stressors))
-    return task, extended, kept
+def survey(prepared: Prepared, split: Split, request: Request) -> Survey:
+    """Choose the metrics, size up the work, and ready the data."""
+    settings = request.settings
+    driver = prepared.driver
+    signature = prepared.model.signature
+    driver.announce()
+    teacher = Teacher(prepared.model, prepared.scratch)
+
+    run = prepared.open_reference(Mode.BRIEF)
+    completed = split.with_each(teacher.complete)
+    metrics, example = first_runs.choose_metrics(run, signature, completed, request.metric, prepared.scratch)
+    call = first_runs.choose_call(run, driver, signature, example.batch, settings.batch_size)
+    del run
+    measured = sizes.measure_sizes(prepared, example, call, metrics)
+    workload = measured.workload
+
+    split = padding.trim_padding(prepared, split, metrics, example)
+    cache = caches(prepared, split, metrics, request).scores
+    split, answers = low_margins.move_last(prepared, split, metrics, example, workload, settings, cache)
+    kept = caches(prepared, split, metrics, request)
+    loops = teacher.decide_ahead(_batches_needed(split, workload, settings), call.inputs, kept.statistics)
+    scenario = Scenario(call, measured.shapes, loops)
+
+    if settings.stress:
+        covered = coverage.stressed(prepared, split, metrics, example.batch, scenario, kept.statistics)
+    else:
+        covered = coverage.unstressed(prepared, split)
+    covered = replace(covered, stressors=tuple(map(teacher.completing, covered.stressors)))
+    can_be_scored = not metrics.is_user_function
+    stress = StressSource(
+        covered, driver, workload.work, settings.seed, can_be_scored, metrics.counts_decisions
+    )
+
+    planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
+    processor = request.target.backend.cost_model(settings.tune_for)
+    prepared = attention.with_products(prepared, measured.shapes, processor, settings.threads, planned)
+    prepared = replace(prepared, masked=measured.masked)
+    baseline = Baseline(metrics, prepared.open_reference, answers, kept.scores)
+    return Survey(
+        prepared, split.with_each(teacher.complete), baseline, example, workload, scenario, stress, kept
+    )
+
+
+def _batches_needed(split: Split, workload: Workload, settings: Settings) -> list[Sequence[Batch]]:
+    effort = settings.work
+    to_calibrate = len(workload.affordable(split.calibration, effort.calibration))
+    to_search = len(workload.affordable(split.calibration, effort.search))
+    return [
+        split.calibration[: to_calibrate + to_search],
+        workload.affordable(split.held_out, effort.verification),
+    ]

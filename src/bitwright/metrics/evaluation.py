@@ -1,119 +1,153 @@
 """Scores candidates against the float model's outputs."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cache
 
 import numpy as np
 
-from bitwright.backends.onnx_runtime.session import RunError, Session
-from bitwright.graph.prepare import Prepared
+from bitwright.backends import RunError
 from bitwright.metrics.base import Reference, failed
 from bitwright.metrics.carry import carried_over
-from bitwright.metrics.task import Task
-from bitwright.model.running import Results, run_all
+from bitwright.metrics.metric_set import MetricSet
+from bitwright.model.running import Results
+from bitwright.model.stress import InputSet
 from bitwright.records import Batch, Run, Score, Tensors
 from bitwright.support.cache import Cache
 from bitwright.support.errors import InputError
 from bitwright.support.events import fall_back, track
 
-Load = Callable[[], Run]
-
-
-def float_model(prepared: Prepared) -> Load:
-    """Loads it once, if it is needed at all."""
-    return functools.cache(lambda: Session.of(prepared.reference, prepared.scratch))
-
-
-def _answers(load: Load, task: Task, batches: Sequence[Batch]) -> Results:
-    def known(batch: Batch) -> tuple[Batch, Tensors]:
-        return batch, {name: np.stack([task.answers[at][name] for at in batch.ids]) for name in task.outputs}
-
-    if all(at in task.answers for batch in batches for at in batch.ids):
-        return map(known, batches)
-    return run_all(load(), batches, task.state)
+FloatAnswers = Mapping[int, Tensors]
+"""The float model's outputs for single samples, by their ids."""
 
 
 @dataclass(frozen=True, eq=False)
 class EvaluationSet:
-    """Batches, with a digest of the float model's answer to each."""
+    """Batches, with a digest of the float model's outputs for each."""
 
-    task: Task
-    batches: Sequence[Batch]
+    metrics: MetricSet
+    inputs: InputSet
     references: Mapping[int, Reference]
     spare: int = 0
-    """The last so many batches need not be typical, and only sharpen the first judge's drop and bound."""
-
-    @classmethod
-    def record(
-        cls, load: Load, task: Task, batches: Sequence[Batch], stage: str, cache: Cache, spare: int = 0
-    ) -> Self:
-        def references() -> Mapping[int, Reference]:
-            found = cache.scratch.cache()
-            answers = track(_answers(load, task, batches), stage, len(batches))
-            for index, (batch, outputs) in enumerate(answers):
-                found[index] = task.metric.reference(batch, outputs)
-            return found
-
-        return cls(task, batches, cache.kept((stage, len(batches)), references), spare)
+    """The last so many batches need not be typical, and only sharpen the leading metric's drop and bound."""
 
     def evaluate(self, run: Run, stage: str) -> tuple[Score, float]:
-        """The score, and the smooth loss of the mean sample."""
-        metric_set = self.task.metric
-        tally = metric_set.tally(run)
-        with_spare = metric_set.criteria[0].metric.tally(run)
+        """Score a candidate.
+
+        Args:
+            run: The candidate.
+            stage: What to report progress as.
+
+        Returns:
+            Its score, and the smooth loss of its mean sample.
+        """
+        batches = self.inputs.batches
+        tally = self.metrics.tally(run)
+        leader_with_spare = self.metrics.criteria[0].metric.tally(run)
         loss = 0.0
         samples = 0
-        results = track(run_all(run, self.batches, self.task.state), stage, len(self.batches))
+        results = track(self.inputs.driver.run_batches(run, batches), stage, len(batches))
         for index, (batch, outputs) in enumerate(results):
             reference = self.references[index]
             if self.spare:
-                with_spare.add(batch, reference.digest[0], outputs)
-            if index < len(self.batches) - self.spare:
+                leader_with_spare.add(batch, reference.digest[0], outputs)
+            if index < len(batches) - self.spare:
                 tally.add(batch, reference, outputs)
-                loss += batch.size * metric_set.loss(batch, reference, outputs)
+                loss += batch.size * self.metrics.loss(batch, reference, outputs)
                 samples += batch.size
+
         score = tally.result()
         if self.spare and score.parts:
-            first = replace(with_spare.result(), details=score.details, notes=score.notes)
-            score = metric_set.joined([first, *score.parts[1:]])
+            leader = replace(leader_with_spare.result(), details=score.details, notes=score.notes)
+            score = self.metrics.joined([leader, *score.parts[1:]])
         return score, loss / samples
 
 
-def record_stress(
-    load: Load, task: Task, stress: Mapping[str, Sequence[Batch]], stage: str, cache: Cache
-) -> dict[str, EvaluationSet]:
-    """A set for each kind of stress samples, unless the float model does not take them."""
-    sets = {}
-    for name, batches in stress.items():
-        carrying = replace(task, state=task.state_of(name))
-        try:
-            sets[name] = EvaluationSet.record(load, carrying, batches, f"{stage}: {name}", cache)
-        except InputError as error:
-            fall_back(__name__, f"Nothing is checked on {name}, since the float model fails there. {error}")
-    return sets
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """What candidates are compared with."""
+
+    metrics: MetricSet
+    load: Callable[[], Run]
+    """Loads the float model."""
+    known: FloatAnswers
+    cache: Cache
+
+    def record(
+        self, own: InputSet, stress: Sequence[InputSet], stage: str, spare: int = 0
+    ) -> tuple[EvaluationSet, list[EvaluationSet]]:
+        """Run the float model, which is loaded only if some of its outputs are not at hand.
+
+        Args:
+            own: The user's samples.
+            stress: Each kind of stress samples.
+            stage: What to report progress as.
+            spare: See `EvaluationSet.spare`.
+
+        Returns:
+            A set for the user's samples, and one for each kind of stress samples that the float model takes.
+        """
+        load = cache(self.load)
+        own_set = EvaluationSet(self.metrics, own, self._references(load, own, stage), spare)
+        stress_sets = []
+        for inputs in stress:
+            try:
+                references = self._references(load, inputs, f"{stage}: {inputs.name}")
+            except InputError as error:
+                message = f"Nothing is checked on {inputs.name}, since the float model fails there. {error}"
+                fall_back(__name__, message)
+            else:
+                stress_sets.append(EvaluationSet(self.metrics, inputs, references))
+        return own_set, stress_sets
+
+    def _references(self, load: Callable[[], Run], inputs: InputSet, stage: str) -> Mapping[int, Reference]:
+        count = len(inputs.batches)
+
+        def record() -> Mapping[int, Reference]:
+            references = self.cache.scratch.cache()
+            for index, (batch, outputs) in enumerate(track(self._results(load, inputs), stage, count)):
+                references[index] = self.metrics.reference(batch, outputs)
+            return references
+
+        return self.cache.kept((stage, count), record)
+
+    def _results(self, load: Callable[[], Run], inputs: InputSet) -> Results:
+        if all(self.known.keys() >= set(batch.ids.tolist()) for batch in inputs.batches):
+            return map(self._known_result, inputs.batches)
+        return inputs.driver.run_batches(load(), inputs.batches)
+
+    def _known_result(self, batch: Batch) -> tuple[Batch, Tensors]:
+        answers = [self.known[sample] for sample in batch.ids.tolist()]
+        return batch, {name: np.stack([answer[name] for answer in answers]) for name in answers[0]}
 
 
 def evaluate_stress(
-    sets: Mapping[str, EvaluationSet], run: Run, stage: str, own: Score, own_loss: float
+    sets: Sequence[EvaluationSet], run: Run, stage: str, own: Score, own_loss: float
 ) -> dict[str, Score]:
-    """A candidate's score on each kind, given its score and smooth loss on the user's samples.
+    """Score a candidate on each kind of stress samples.
 
-    Only the drop counts: free text on such inputs is often nonsense.
+    Only the drop counts, since free text on such inputs is often nonsense.
+
+    Args:
+        sets: One for each kind.
+        run: The candidate.
+        stage: What to report progress as.
+        own: Its score on the user's samples, which may be carried over to a kind with too few.
+        own_loss: Its smooth loss on those.
     """
     scores = {}
-    for name, samples in sets.items():
+    for samples in sets:
+        name = samples.inputs.name
         try:
             score, loss = samples.evaluate(run, f"{stage}: {name}")
         except RunError as error:
-            scores[name] = failed(sum(batch.size for batch in samples.batches), str(error))
+            scores[name] = failed(samples.inputs.samples, str(error))
         except InputError:
             fall_back(__name__, f"Nothing is checked on {name}, since the metric finds nothing to score.")
         else:
-            ratio = loss / own_loss if own_loss else math.inf
-            scores[name] = _without_failure(carried_over(samples.task.metric, own, score, ratio))
+            loss_ratio = loss / own_loss if own_loss else math.inf
+            scores[name] = _without_failure(carried_over(samples.metrics, own, score, loss_ratio))
     return scores
 
 

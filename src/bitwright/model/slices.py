@@ -1,28 +1,42 @@
-"""Cuts a model into consecutive parts, so that a run can start in the middle and memory follows a part."""
+"""Cuts a model into consecutive slices, so that a run can start in the middle and memory follows a slice."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx
 
-from bitwright.backends.onnx_runtime.session import Session, unoptimized
+from bitwright.backends import REFERENCE, Mode
 from bitwright.graph import protos
 from bitwright.graph.passes.noise import freeze
-from bitwright.graph.prepare import Prepared
-from bitwright.records import Layer
+from bitwright.model.prepared import Prepared
+from bitwright.records import Layer, Tensors
+from bitwright.support.scratch import Scratch
 
 # Chosen by hand: a slice is about one transformer block, and 48 MB of weights at most.
 _LAYERS = 7
 _WEIGHTS = 12_000_000
+_LOOK_AHEAD = 2  # layers past a block's, among which the narrowest cut is sought too
+_BEFORE_ALL = -1  # the place of the node that makes an input
 
 
 @dataclass(frozen=True, eq=False)
 class Slice:
+    """Consecutive nodes of one graph."""
+
     proto: onnx.ModelProto
     carried: frozenset[str]
     """The tensors that later slices read, and the model's outputs so far."""
     finished: frozenset[str]
     """Those of them that no later slice reads."""
+    feeds: Callable[[Tensors], Tensors] | None = None
+    """Makes its graph's inputs, if it is that graph's first."""
+
+    def with_feeds(self, tensors: Tensors) -> Tensors:
+        """All that it reads, given what the slice before it carried, or a batch's inputs if there is none."""
+        if self.feeds is None:
+            return tensors
+        return {**tensors, **self.feeds(tensors)}
 
     def holds(self, layer: Layer) -> bool:
         if layer.product:
@@ -32,115 +46,178 @@ class Slice:
     def makes(self) -> set[str]:
         return {name for node in self.proto.graph.node for name in node.output}
 
-
-def exposing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
-    """A copy with more outputs. This stops the runtime from fusing around them."""
-    copy, present = protos.copy_of(model), {value.name for value in model.graph.output}
-    copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
-    return copy
+    def takes(self) -> set[str]:
+        return {value.name for value in self.proto.graph.input}
 
 
 def cut(prepared: Prepared, at_every_layer: bool = False) -> list[Slice]:
-    model = freeze(prepared.proto, prepared.scratch)
-    graph = model.graph
-    fixed = {tensor.name for tensor in graph.initializer} - {value.name for value in graph.input}
-    constant, nodes = list[onnx.NodeProto](), list[onnx.NodeProto]()
-    for node in graph.node:  # a slice computes its own constants
-        is_constant = fixed.issuperset(protos.reads(node)) and node.op_type != "Multinomial"
-        (constant if is_constant else nodes).append(node)
-        fixed.update(node.output if is_constant else ())
-    born = {value.name: -1 for value in graph.input}
-    born |= {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    last = {name: index for index, node in enumerate(nodes) for name in protos.reads(node) if name in born}
-    read_until = dict(last)
-    last |= {value.name: len(nodes) for value in graph.output if value.name in born}
-    types = {value.name: value for value in graph.input}
-    slices, start = [], 0
-    for stop in (*_cuts(prepared.layers, nodes, born, last, at_every_layer), len(nodes)):
-        carried = [name for name, index in last.items() if born[name] < stop <= index]
-        outputs = [name for name in carried if born[name] >= start]
-        if stop == len(nodes):
-            outputs += [value.name for value in graph.output if value.name in fixed]
-        part = _part(model, nodes[start:stop], constant, types, outputs)
-        found = _output_types(part, prepared) if stop < len(nodes) else {}
-        if found is not None and outputs:
-            types |= found
-            kept = frozenset([*carried, *outputs])
-            slices.append(Slice(part, kept, frozenset(n for n in kept if read_until.get(n, -1) < stop)))
-            start = stop
+    """Slice the teacher-forced pass, graph by graph.
+
+    Args:
+        prepared: The model.
+        at_every_layer: Whether each layer starts a slice. Otherwise a slice has several.
+    """
+    slices = []
+    for_later_graphs = {spec.name for spec in prepared.model.signature.inputs}
+    for graph in prepared.graphs:
+        model = freeze(graph.proto, prepared.scratch)
+        own = _cut_graph(model, prepared.layers_of(graph), at_every_layer, prepared.scratch)
+        if graph is not prepared.graphs[-1]:
+            own = [_handing_on(part, for_later_graphs) for part in own]
+            for_later_graphs = for_later_graphs | {value.name for value in model.graph.output}
+        slices += [replace(own[0], feeds=partial(prepared.feeds, graph)), *own[1:]]
     return slices
 
 
-def _cuts(
-    layers: Sequence[Layer],
-    nodes: list[onnx.NodeProto],
-    born: dict[str, int],
-    last: dict[str, int],
-    every: bool,
-) -> list[int]:
-    """Cut before a layer, where few tensors cross, and never inside what one kernel will compute."""
+def _handing_on(part: Slice, names: Iterable[str]) -> Slice:
+    """For a graph that others follow. They may read its results, and all that it could read."""
+    return replace(part, carried=part.carried.union(names), finished=frozenset())
+
+
+@dataclass(frozen=True)
+class _Flow:
+    """A graph's nodes that depend on its inputs, with the places at which tensors are made and last read."""
+
+    nodes: list[onnx.NodeProto]
+    constant_nodes: list[onnx.NodeProto]
+    """Each slice computes its own constants."""
+    constant_outputs: list[str]
+    made_at: Mapping[str, int]
+    last_read_at: Mapping[str, int]
+    needed_until: Mapping[str, int]
+    """The same, but that an output is needed to the end."""
+
+    def crossing(self, place: int) -> list[str]:
+        """The tensors that a cut before the node at this place would have to carry."""
+        return [name for name, until in self.needed_until.items() if self.made_at[name] < place <= until]
+
+
+def _flow_of(graph: onnx.GraphProto) -> _Flow:
+    inputs = [value.name for value in graph.input]
+    outputs = [value.name for value in graph.output]
+    constants = {tensor.name for tensor in graph.initializer}.difference(inputs)
+    nodes = []
+    constant_nodes = []
+    for node in graph.node:
+        if constants.issuperset(protos.reads(node)) and node.op_type != "Multinomial":
+            constant_nodes.append(node)
+            constants.update(node.output)
+        else:
+            nodes.append(node)
+
+    made_at = dict.fromkeys(inputs, _BEFORE_ALL)
+    for place, node in enumerate(nodes):
+        made_at |= {name: place for name in node.output if name}
+    last_read_at: dict[str, int] = {}
+    for place, node in enumerate(nodes):
+        last_read_at |= {name: place for name in protos.reads(node) if name in made_at}
+    needed_until = last_read_at | {name: len(nodes) for name in outputs if name in made_at}
+    constant_outputs = [name for name in outputs if name in constants]
+    return _Flow(nodes, constant_nodes, constant_outputs, made_at, last_read_at, needed_until)
+
+
+def _cut_graph(
+    model: onnx.ModelProto, layers: Sequence[Layer], at_every_layer: bool, scratch: Scratch
+) -> list[Slice]:
+    flow = _flow_of(model.graph)
+    layer_starts = _layer_starts(flow, layers)
+    cuts = list(layer_starts) if at_every_layer else _narrow_cuts(flow, layer_starts)
+    end = len(flow.nodes)
+    types = {value.name: value for value in model.graph.input}
+    slices = []
+    start = 0
+    for stop in (*cuts, end):
+        carried = flow.crossing(stop)
+        outputs = [name for name in carried if flow.made_at[name] >= start]
+        if stop == end:
+            outputs += flow.constant_outputs
+        if not outputs:
+            continue
+        proto = _slice_proto(model, flow.nodes[start:stop], flow.constant_nodes, types, outputs)
+        output_types = _output_types(proto, scratch) if stop < end else {}
+        if output_types is None:
+            continue
+        types |= output_types
+        kept = frozenset([*carried, *outputs])
+        finished = frozenset(name for name in kept if flow.last_read_at.get(name, _BEFORE_ALL) < stop)
+        slices.append(Slice(proto, kept, finished))
+        start = stop
+    return slices
+
+
+def _layer_starts(flow: _Flow, layers: Sequence[Layer]) -> dict[int, int]:
+    """The places before which a cut may go, each with the size of the layer that starts there."""
     sizes = {layer.weight: layer.size for layer in layers}
-    sizes |= {site.output: layer.size for layer in layers for site in layer.sites}
-    spans = [(born.get(site.output, 0), born.get(site.end, 0)) for layer in layers for site in layer.sites]
-    inside = {index for first, final in spans for index in range(first + 1, final + 1)}
-    cuts, window, weights = [], [], 0
-    for index, node in enumerate(nodes):
-        size = max(
-            (
-                sizes.get(name, 0)
-                for name in (*node.input[:2], *node.output)
-                if born.get(name, index) == index
-            ),
-            default=0,
-        )
-        if not size or index in inside or index == 0:
-            continue
-        if every:
-            cuts.append(index)
-            continue
-        window.append(index)
+    inside_kernels: set[int] = set()  # what one kernel will compute must stay in one slice
+    for layer in layers:
+        for site in layer.sites:
+            sizes[site.output] = layer.size
+            first = flow.made_at.get(site.output, 0)
+            last = flow.made_at.get(site.end, 0)
+            inside_kernels.update(range(first + 1, last + 1))
+
+    starts = {}
+    for place, node in enumerate(flow.nodes):
+        names = [name for name in (*node.input[:2], *node.output) if flow.made_at.get(name, place) == place]
+        size = max((sizes.get(name, 0) for name in names), default=0)
+        if size and place and place not in inside_kernels:
+            starts[place] = size
+    return starts
+
+
+def _narrow_cuts(flow: _Flow, layer_starts: Mapping[int, int]) -> list[int]:
+    """Once a slice has enough layers or weights, cut in its later half, where the fewest tensors cross."""
+    cuts = []
+    places: list[int] = []
+    weights = 0
+    for place, size in layer_starts.items():
+        places.append(place)
         weights += size
-        if len(window) > _LAYERS + 2 or (weights > _WEIGHTS and len(window) > 1):
-            late = window[len(window) // 2 :]
-            best = min(reversed(late), key=lambda at: sum(born[n] < at <= end for n, end in last.items()))
-            cuts.append(best)
-            window, weights = [at for at in window if at > best], size
+        is_long = len(places) > _LAYERS + _LOOK_AHEAD
+        is_heavy = weights > _WEIGHTS and len(places) > 1
+        if is_long or is_heavy:
+            later_half = places[len(places) // 2 :]
+            narrowest = min(reversed(later_half), key=lambda at: len(flow.crossing(at)))
+            cuts.append(narrowest)
+            places = [at for at in places if at > narrowest]
+            weights = size
     return cuts
 
 
-def _part(
+def _slice_proto(
     model: onnx.ModelProto,
     nodes: list[onnx.NodeProto],
-    constant: list[onnx.NodeProto],
-    types: dict[str, onnx.ValueInfoProto],
-    outputs: list[str],
+    constant_nodes: Sequence[onnx.NodeProto],
+    types: Mapping[str, onnx.ValueInfoProto],
+    outputs: Sequence[str],
 ) -> onnx.ModelProto:
-    needed = {*outputs, *(name for node in nodes for name in protos.reads(node))}
-    for node in reversed(constant):
+    needed = set(outputs)
+    for node in nodes:
+        needed.update(protos.reads(node))
+    for node in reversed(constant_nodes):
         if needed.intersection(node.output):
             nodes = [node, *nodes]
             needed.update(protos.reads(node))
     made = {name for node in nodes for name in node.output}
+    inner = made.difference(outputs)
     graph = onnx.helper.make_graph(
         nodes,
         "slice",
-        [info for name, info in types.items() if name in needed and name not in made],
-        [onnx.ValueInfoProto(name=name) for name in outputs],
-        [tensor for tensor in model.graph.initializer if tensor.name in needed],
-        value_info=[info for info in model.graph.value_info if info.name in made - set(outputs)],
+        inputs=[info for name, info in types.items() if name in needed and name not in made],
+        outputs=[onnx.ValueInfoProto(name=name) for name in outputs],
+        initializer=[tensor for tensor in model.graph.initializer if tensor.name in needed],
+        value_info=[info for info in model.graph.value_info if info.name in inner],
     )
     return onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
-def _output_types(part: onnx.ModelProto, prepared: Prepared) -> dict[str, onnx.ValueInfoProto] | None:
-    """The runtime's own view of what a part hands on; None if any of it is not a tensor."""
-    if not part.graph.output:
-        return None
-    found = {}
-    for value in Session.of(part, prepared.scratch, chosen=unoptimized(1)).inner.get_outputs():
-        if not value.type.startswith("tensor("):
+def _output_types(proto: onnx.ModelProto, scratch: Scratch) -> dict[str, onnx.ValueInfoProto] | None:
+    """The runtime's own view of what a slice hands on; None if any of it is not a tensor."""
+    session = REFERENCE.load(proto, scratch, Mode.AS_WRITTEN, threads=1)
+    types = {}
+    for name, port in session.outputs.items():
+        if port.element_type is None:
             return None
-        kind = onnx.TensorProto.DataType.Value(value.type[7:-1].upper())
-        shape = [None] * len(value.shape) or None  # the runtime shows a scalar and an unknown rank alike
-        found[value.name] = onnx.helper.make_tensor_value_info(value.name, kind, shape)
-    return found
+        shape = [None] * len(port.shape) or None  # the runtime shows a scalar and an unknown rank alike
+        types[name] = onnx.helper.make_tensor_value_info(name, port.element_type, shape)
+    return types

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bitwright.graph.prepare import Prepared
+from bitwright.model.prepared import Prepared
 from bitwright.recipes.kernels import attention, conv, floating, lstm, matmul, nbits
 from bitwright.recipes.kernels.base import Kernel
 from bitwright.recipes.smoothed import Smoothed

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bitwright.backends import Footprint
 from bitwright.data.stress.coverage import Extent
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
@@ -73,9 +74,9 @@ class Trial:
 
 
 class NonePassedError(BudgetError):
-    def __init__(self, message: str, closest: float, rungs: Sequence[Trial] = ()) -> None:
+    def __init__(self, message: str, closest: float, trials: Sequence[Trial] = ()) -> None:
         super().__init__(message, closest)
-        self.rungs = rungs
+        self.trials = trials
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Verified:
-    rungs: tuple[Trial, ...]
+    trials: tuple[Trial, ...]
     """Those that were scored on held-out data, safest first."""
     chosen: Trial
     paths: tuple[Path, ...]
@@ -151,8 +152,8 @@ class Benchmark:
     seconds: float
     rewritten_seconds: float | None
     """The float model's, after the rewrites that are exact."""
-    float_loading: Mapping[str, float | None]
-    loading: Mapping[str, float | None]
+    float_loading: Footprint
+    loading: Footprint
     threads: int
     empty_inputs: tuple[str, ...] = ()
     """The kinds of empty input that both models were seen to take."""

@@ -1,57 +1,108 @@
 """Applies a recipe to each layer of a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 import onnx
 
+from bitwright.backends.onnx_runtime.versions import lower_ir_version
 from bitwright.graph.editor import Editor
 from bitwright.graph.passes.fusions import avoid_skip_norms, floor_scores
 from bitwright.graph.passes.gates import spread
-from bitwright.recipes.catalog import FLOAT, Choices
+from bitwright.graph.prepare import MARK
+from bitwright.model.prepared import PreparedGraph
+from bitwright.recipes.catalog import FLOAT, Choices, Recipe
 from bitwright.recipes.empty import keep_softmax_axes
-from bitwright.recipes.encoder import Encoder
 from bitwright.recipes.kernels.base import Encoded, Kernel
+from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.targets import Target
 from bitwright.records import Layer
 from bitwright.support.threads import in_parallel
 
 _FRUGAL_BYTES = 10**9  # past this, a plan's weights in a graph and its copies would rule the memory used
 
+Encode = Callable[[Layer, Recipe], Encoded]
+"""Gives a layer's weights as a recipe stores them."""
+Graphs = dict[str, onnx.ModelProto]
+"""A model's graphs by their files' stems, in the order that they run."""
+
 
 def rewrite(
     model: onnx.ModelProto,
     choices: Choices,
-    encoder: Encoder,
-    *,
-    fitted: Mapping[str, Encoded] | None = None,
-    unpacked: bool = False,
+    encode: Encode,
+    smoothed: Smoothed,
+    target: Target,
     alone: bool = False,
 ) -> onnx.ModelProto:
-    """`model` is the prepared model or a slice of it. `fitted` has layers that are encoded already.
+    """Write each chosen layer with its kernel, and then tune the graph for the target.
 
-    `unpacked` writes narrow weights as the int8 that they unfold to, which is equal and loads sooner.
+    Args:
+        model: A prepared graph, or a slice of one.
+        choices: Recipes for some of its layers. The others stay as they are.
+        encode: Gives their weights.
+        smoothed: The model that it is part of, with its activations' ranges.
+        target: Where it will run.
+        alone: Whether each layer stands in for a run of such layers, to be measured.
     """
-
-    def encode(layer: Layer) -> Encoded:
-        encoded = (fitted or {}).get(layer.name) or encoder.encode(layer, choices[layer.name])
-        return replace(encoded, weights=encoded.weights.unpacked()) if unpacked else encoded
-
-    smoothed, prepared = encoder.smoothed, encoder.smoothed.prepared
-    editor = Editor(model, prepared.scratch, prepared.original.nbytes > _FRUGAL_BYTES)
+    prepared = smoothed.prepared
+    editor = Editor(model, prepared.scratch, prepared.model.nbytes > _FRUGAL_BYTES)
     layers = [layer for layer in prepared.layers if choices.get(layer.name, FLOAT) != FLOAT]
-    encodings = list(in_parallel(encode, layers) if layers[1:] else map(encode, layers))
-    joint: dict[Kernel, list[Encoded]] = {}
+    for_each = in_parallel if len(layers) > 1 else map
+    encodings = list(for_each(lambda layer: encode(layer, choices[layer.name]), layers))
+
+    written_together: dict[Kernel, list[Encoded]] = {}
     for encoded in encodings:
-        if (kernel := choices[encoded.layer.name].kernel).joint:
-            joint.setdefault(kernel, []).append(encoded)
+        kernel = choices[encoded.layer.name].kernel
+        if kernel.joint:
+            written_together.setdefault(kernel, []).append(encoded)
         else:
             kernel.write(editor, [encoded], smoothed, alone)
-    for kernel, together in joint.items():
-        kernel.write(editor, together, smoothed, alone)
+    for kernel, group in written_together.items():
+        kernel.write(editor, group, smoothed, alone)
+
     keep_softmax_axes(editor)
     floor_scores(editor, prepared.masked)
-    if not encoder.target.portable:
+    if not target.backend.is_portable:
         avoid_skip_norms(editor)
-    if encoder.target.folds_in_stages:
+    if target.folds_in_stages:
         spread(editor)
     return editor.finish()
+
+
+def unpacking(encode: Encode) -> Encode:
+    """Give narrow weights as the int8 that they unfold to, which computes the same and loads sooner."""
+
+    def unpacked(layer: Layer, recipe: Recipe) -> Encoded:
+        encoded = encode(layer, recipe)
+        return replace(encoded, weights=encoded.weights.unpacked())
+
+    return unpacked
+
+
+def build_files(choices: Choices, encode: Encode, smoothed: Smoothed, target: Target) -> Graphs:
+    """Build each graph of a plan as it will be saved, but that its float weights are in the scratch store."""
+    graphs = {}
+    for graph in smoothed.prepared.graphs:
+        own = _choices_in(graph, choices, smoothed)
+        model = graph.as_file(rewrite(graph.to_rewrite(), own, encode, smoothed, target))
+        model.metadata_props.add(key=MARK, value="quantized")
+        lower_ir_version(model)
+        graphs[graph.role.stem] = model
+    return graphs
+
+
+def build_forced_pass(
+    choices: Choices, encode: Encode, smoothed: Smoothed, target: Target
+) -> list[onnx.ModelProto]:
+    """Build what `Prepared.open` takes to run a plan teacher-forced."""
+    versions = []
+    for graph in smoothed.prepared.graphs:
+        own = _choices_in(graph, choices, smoothed)
+        versions.append(rewrite(graph.proto, own, unpacking(encode), smoothed, target))
+    return versions
+
+
+def _choices_in(graph: PreparedGraph, choices: Choices, smoothed: Smoothed) -> Choices:
+    names = [layer.name for layer in smoothed.prepared.layers_of(graph)]
+    return {name: choices[name] for name in names if name in choices}

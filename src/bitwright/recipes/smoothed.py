@@ -7,7 +7,7 @@ import numpy as np
 
 from bitwright.calibration.activations import Statistics
 from bitwright.calibration.static import Activation
-from bitwright.graph.prepare import Prepared
+from bitwright.model.prepared import Prepared
 from bitwright.records import Array, Layer
 
 

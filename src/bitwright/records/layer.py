@@ -70,29 +70,38 @@ class Layer:
     product: Product | None = None
     """What it computes, if it is one of attention's own products and so has no weight."""
     graph: str = ""
-    """The file that holds it, where the model has several."""
+    """The role of the graph that holds it, where the model has several."""
     cached_sites: tuple[Site, ...] = ()
     """Its sites in a merged decoder's other branch, which are written but not observed."""
     repeats: bool = False
-    """Whether it runs once for each token that is written."""
+    """Whether it runs at each step of its driver's loop."""
 
     def within(self, graph: str, prefix: str) -> "Layer":
-        """As one of a model's several graphs holds it, whose tensors' names get a prefix."""
+        """The layer as part of a model of several graphs.
+
+        Args:
+            graph: The role of its own graph, which leads its names. Empty if there is no other.
+            prefix: What leads the names of that graph's tensors.
+        """
+        if not graph:
+            return self
 
         def moved(site: Site) -> Site:
-            bias = site.bias and prefix + site.bias
+            bias = prefix + site.bias if site.bias else None
             return Site(prefix + site.input, prefix + site.output, prefix + site.end, bias)
 
-        role, own = graph.partition("_")[0], self.product
+        product = self.product
+        if product:
+            tensors = (prefix + product.left, prefix + product.right, prefix + product.result)
+            product = Product(*tensors, product.probabilities)
         return replace(
             self,
-            name=f"{role}/{self.name}",
-            aliases=tuple(f"{role}/{name}" for name in self.aliases),
-            weight=self.weight and prefix + self.weight,
+            name=f"{graph}/{self.name}",
+            aliases=tuple(f"{graph}/{name}" for name in self.aliases),
+            weight=prefix + self.weight if self.weight else "",
             sites=tuple(map(moved, self.sites)),
             lookups=tuple(map(moved, self.lookups)),
-            product=own
-            and Product(prefix + own.left, prefix + own.right, prefix + own.result, own.probabilities),
+            product=product,
             graph=graph,
         )
 

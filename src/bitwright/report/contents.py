@@ -7,20 +7,20 @@ from dataclasses import asdict
 from typing import Any
 
 import onnx
-import onnxruntime as ort
 
 from bitwright._version import __version__
+from bitwright.backends import Backend
 from bitwright.backends.cost_model import processor_class
-from bitwright.backends.onnx_runtime.versions import oldest_runtime
-from bitwright.backends.processor import processor
+from bitwright.backends.processor import host
 from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split
 from bitwright.data.stress.vocabulary import UnreadRows
 from bitwright.graph import protos
-from bitwright.graph.prepare import Prepared
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import SAMPLES, Check, checks_of, complaint
-from bitwright.metrics.task import Task
+from bitwright.model.drivers.base import Call, Loop
+from bitwright.model.prepared import Prepared
+from bitwright.model.scenario import Scenario
 from bitwright.recipes.catalog import Choices, Recipe, depends_on_batch, unchanged
 from bitwright.recipes.costs import Benchmark, Explanation, Trial, Verified
 from bitwright.recipes.plan import Plan
@@ -50,8 +50,7 @@ def heading(kind: str) -> Data:
     return {"format": f"bitwright-{kind}", "version": VERSION, "bitwright": __version__}
 
 
-def scored_on(task: Task, split: Split) -> Data:
-    metric = task.metric
+def scored_on(metric: MetricSet, split: Split) -> Data:
     return {
         "metric": {
             "name": metric.name,
@@ -97,10 +96,15 @@ def verdict(metric: MetricSet, score: Score, strict: bool, asked: bool) -> Data:
 
 
 def setup(
-    name: str, task: Task, split: Split, calibrated: Calibrated, config: AnalysisConfig, settings: Settings
+    name: str,
+    metric: MetricSet,
+    split: Split,
+    calibrated: Calibrated,
+    config: AnalysisConfig,
+    settings: Settings,
 ) -> Data:
     """What was asked, of which data."""
-    found: Data = heading("analysis") | {"model": {"name": name}} | scored_on(task, split)
+    found: Data = heading("analysis") | {"model": {"name": name}} | scored_on(metric, split)
     found["data"]["calibration_samples"] = calibrated.samples
     return found | {
         "budget": config.max_accuracy_drop_percent,
@@ -130,7 +134,7 @@ def _layer(layer: Layer, smoothed: Smoothed, explained: Explanation, recipe: Rec
     row: Data = {
         "name": layer.name,
         "node": layer.aliases[0],
-        "graph": f"{layer.graph}.onnx" if layer.graph else None,
+        "graph": f"{prepared.graph_of(layer).role.stem}.onnx" if layer.graph else None,
         "op": layer.op,
         "shape": () if layer.product else layer.shape,
         "bytes_before": layer.size * (2 if prepared.half else layer.itemsize),
@@ -176,7 +180,7 @@ def analysis(
         for point in explained.front
     ]
     return found | {
-        "model": found["model"] | {"bytes": smoothed.prepared.original.nbytes, "layers": len(layers)},
+        "model": found["model"] | {"bytes": smoothed.prepared.model.nbytes, "layers": len(layers)},
         "data": found["data"] | {"search_samples": trials[0].score.samples if trials else 0},
         "front": front,
         "fallbacks": fallbacks(),
@@ -212,8 +216,8 @@ def _certainty(metric: MetricSet, verified: Verified, effort: str) -> Data:
 
 def _limit(metric: MetricSet, verified: Verified) -> Data | None:
     """The check that the next smaller plan failed, or else the one that the result nearly fails."""
-    place = verified.rungs.index(verified.chosen)
-    trial = verified.rungs[min(place + 1, len(verified.rungs) - 1)]
+    place = verified.trials.index(verified.chosen)
+    trial = verified.trials[min(place + 1, len(verified.trials) - 1)]
 
     def used(check: Check) -> float:
         return math.inf if check.score.failure else check.used(check.score.upper, power=2)
@@ -278,7 +282,7 @@ def result(
     settings: Settings,
 ) -> Data:
     """What `quantize` adds to the analysis."""
-    chosen, score, float_bytes = verified.chosen, verified.chosen.score, prepared.original.nbytes
+    chosen, score, float_bytes = verified.chosen, verified.chosen.score, prepared.model.nbytes
     sizes = {"float_bytes": float_bytes, "bytes": chosen.nbytes, "smaller": float_bytes / chosen.nbytes}
     return heading("report") | {
         "passed": True,
@@ -291,7 +295,7 @@ def result(
         "trials": [{"drop": trial.score.drop, "bytes": trial.nbytes} for trial in explained.trials],
         "ladder": [
             _rung(rung, metric) | ({"chosen": True, "passed": True} if rung is chosen else {})
-            for rung in verified.rungs
+            for rung in verified.trials
         ],
     }
 
@@ -332,7 +336,7 @@ def disappointments(
             "The dynamic kernel has one range for a whole batch, so a sample's result depends on the others, "
             "and one huge value can ruin them all. Run one sample at a time, or use the token kernel."
         )
-    before, after = (side["peak_bytes"] or 0 for side in (timed.float_loading, timed.loading))
+    before, after = (side.peak_bytes or 0 for side in (timed.float_loading, timed.loading))
     if before and after > before + _PEAK_NOISE:
         notes.append(
             f"The result peaks at {after / before:.2f} times the float model's memory. Packed weights that "
@@ -341,12 +345,16 @@ def disappointments(
     return notes
 
 
-def speed(task: Task, threads: int, before: float, after: float) -> Data:
-    shapes = {name: array.shape for name, array in task.timed.items()}
+def processor() -> Data:
+    return {"name": host().name, "dot_product": host().dot_product}
+
+
+def speed(call: Call, loops: Sequence[Loop], threads: int, before: float, after: float) -> Data:
+    shapes = {name: array.shape for name, array in call.inputs.items()}
     setting = {
         "threads": threads,
-        "decoding": task.decoding,
-        "steps": task.writing and task.writing.steps,
+        "decoding": call.is_cached_step,
+        "steps": max((loop.steps for loop in loops), default=None),
         "input_shapes": shapes,
         "processor": processor(),
     }
@@ -354,7 +362,12 @@ def speed(task: Task, threads: int, before: float, after: float) -> Data:
 
 
 def in_use(
-    graphs: Iterable[onnx.ModelProto], prepared: Prepared, choices: Choices, timed: Benchmark, task: Task
+    graphs: Iterable[onnx.ModelProto],
+    prepared: Prepared,
+    choices: Choices,
+    timed: Benchmark,
+    scenario: Scenario,
+    backend: Backend,
 ) -> Data:
     """What the result takes to load and run."""
     times = {
@@ -364,12 +377,18 @@ def in_use(
     }
     unpacks = any(choices[layer.name].storage.unpacks and layer.op != "Gather" for layer in prepared.layers)
     return {
-        "speed": times | speed(task, timed.threads, timed.float_seconds, timed.seconds),
-        "loading": {"float": timed.float_loading, "quantized": timed.loading, "unpacks": unpacks},
-        "runtime": versions(max(graphs, key=oldest_runtime)) | {"verified_with": ort.__version__},
+        "speed": times
+        | speed(scenario.call, scenario.loops, timed.threads, timed.float_seconds, timed.seconds),
+        "loading": {
+            "float": asdict(timed.float_loading),
+            "quantized": asdict(timed.loading),
+            "unpacks": unpacks,
+        },
+        "runtime": versions(max(graphs, key=backend.oldest_version), backend)
+        | {"verified_with": backend.version},
     }
 
 
-def versions(model: onnx.ModelProto) -> Data:
-    oldest = ".".join(map(str, oldest_runtime(model)))
+def versions(model: onnx.ModelProto, backend: Backend) -> Data:
+    oldest = ".".join(map(str, backend.oldest_version(model)))
     return {"oldest": oldest, "opset": protos.opset(model), "ir_version": model.ir_version}

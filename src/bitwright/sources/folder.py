@@ -9,6 +9,8 @@ from typing import Any
 from bitwright.data.images import processor_config
 from bitwright.data.roles import quoted
 from bitwright.data.text import tokenizer_files
+from bitwright.model.drivers.base import Driver
+from bitwright.model.drivers.catalog import DRIVERS
 from bitwright.records import DataOptions
 from bitwright.records.generation import DECODER, ENCODER, FOLLOWED
 from bitwright.sources import sentence_modules
@@ -18,7 +20,6 @@ from bitwright.support.hub import read_config
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _USUAL_GRAPHS = ("onnx/model.onnx", "model.onnx")
-_DECODERS = ((DECODER,), ("decoder_model", "decoder_with_past_model"))
 _HALF_A_PAIR = re.compile(r"(^|/)(en|de)coder_\w*model")
 _QUANTIZED = re.compile(r"quant(?!ile)|(^|[/_.-])(q?u?int\d|q\d|bnb4|[iu]8\b)", re.IGNORECASE)
 _ALTERED = re.compile(r"(^|[/_.-])(b?fp?16|O\d\b)", re.IGNORECASE)
@@ -63,19 +64,19 @@ def incomplete(name: str) -> InputError:
     )
 
 
-def find_pair(files: Sequence[str]) -> list[str]:
-    """An encoder's file and its decoder's one or two, as Optimum names them; or none."""
-    for home in ("onnx/", ""):
-        encoder = f"{home}{ENCODER}.onnx"
-        for stems in _DECODERS:
-            if {*files} >= {*(pair := [encoder, *(f"{home}{stem}.onnx" for stem in stems)])}:
-                return [] if {*files} & {*_USUAL_GRAPHS} else pair
-    return []
+def find_several(files: Sequence[str]) -> tuple[type[Driver], list[str]]:
+    """Find a model of several graphs among a folder's files, and its driver. The list is empty if none is."""
+    if set(files).isdisjoint(_USUAL_GRAPHS):
+        for driver in DRIVERS:
+            graphs = driver.find(files)
+            if graphs:
+                return driver, graphs
+    return Driver, []
 
 
 def find_graphs(name: str, files: Sequence[str]) -> list[str]:
     """None if the model must be exported."""
-    return find_pair(files) or list(filter(None, [find_graph(name, files)]))
+    return find_several(files)[1] or list(filter(None, [find_graph(name, files)]))
 
 
 def _name_one(name: str, graphs: Sequence[str]) -> str:

@@ -16,6 +16,8 @@ from bitwright.data.libraries import quietly
 from bitwright.data.roles import quoted
 from bitwright.graph.external import data_files, locations
 from bitwright.graph.load import parse
+from bitwright.model.drivers.base import Driver
+from bitwright.model.drivers.encoder_decoder import EncoderDecoder
 from bitwright.records import DataOptions
 from bitwright.records.generation import DECODER, ENCODER
 from bitwright.sources import head, sentence_modules
@@ -29,7 +31,7 @@ from bitwright.sources.folder import (
     fill_options,
     find_graph,
     find_graphs,
-    find_pair,
+    find_several,
     folder_files,
     incomplete,
     weights,
@@ -43,15 +45,19 @@ from bitwright.support.scratch import open_scratch
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    onnx: Path  # valid while the context lasts
+    graphs: tuple[Path, ...]  # valid while the context lasts
     data_options: DataOptions
     folder: Path | None  # if the model was named by a folder or a hub id; the result is then a folder too
     name: str
     data: Any  # to read in place of the caller's, since an export may have drawn from a one-shot iterable
-    originals: tuple[Path, ...] = ()  # the user's graph and its data, where `onnx` is an extended copy
-    decoders: tuple[Path, ...] = ()  # if `onnx` is an encoder: its merged decoder, or its first and cached
+    originals: tuple[Path, ...] = ()  # the user's graph and its data, where ours is an extended copy
+    driver: type[Driver] = Driver  # which loads the graphs
     export_check: ExportCheck | None = None  # if it was exported: to be run on the data, once that is open
     file: Path | None = None  # if the model was named by the path of a file on this machine
+
+    @property
+    def has_several_graphs(self) -> bool:
+        return len(self.driver.roles) > 1
 
     @property
     def usual_output(self) -> Path:
@@ -59,15 +65,17 @@ class Source:
         if self.file:
             return self.file.with_suffix(".quantized.onnx")
         return Path(
-            f"{self.name}-quantized" if self.folder or self.decoders else f"{self.name}.quantized.onnx"
+            f"{self.name}-quantized"
+            if self.folder or self.has_several_graphs
+            else f"{self.name}.quantized.onnx"
         )
 
     def alone(self, command: str) -> Path:
-        if self.decoders:
+        if self.has_several_graphs:
             raise InputError(
                 f"{self.name} has several graphs, and `{command}` takes one. Name its ONNX file."
             )
-        return self.onnx
+        return self.graphs[0]
 
 
 def _data_names(graphs: Sequence[str], files: Sequence[str], folder: Path) -> list[str]:
@@ -158,7 +166,7 @@ def resolve_model(model: Any, data: Any, data_options: DataOptions) -> Iterator[
         made = scratch.folder / "model.onnx"
         if isinstance(model, onnx.ModelProto):
             _save(model, made)
-            yield Source(made, data_options, None, "model", data)
+            yield Source((made,), data_options, None, "model", data)
         elif isinstance(model, str | os.PathLike):
             yield _named(os.fspath(model), data, data_options, made)
         elif any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
@@ -214,21 +222,31 @@ def _exported(
 ) -> Source:
     with export.checking(model, data_options) as check:
         if writes(model):
-            source = _pair(
-                export_pair(model, data_options, made.parent, lacking), data_options, folder, name, data
+            source = _several(
+                EncoderDecoder,
+                export_pair(model, data_options, made.parent, lacking),
+                data_options,
+                folder,
+                name,
+                data,
             )
         else:
             data = export.export_module(model, data, data_options, made, lacking)
             graph = _as_run(made, folder, data_options, made) if folder else made
-            source = Source(graph, data_options, folder, name, data)
+            source = Source((graph,), data_options, folder, name, data)
     return replace(source, export_check=check)
 
 
-def _pair(
-    graphs: Sequence[Path], data_options: DataOptions, folder: Path | None, name: str, data: Any
+def _several(
+    driver: type[Driver],
+    graphs: Sequence[Path],
+    data_options: DataOptions,
+    folder: Path | None,
+    name: str,
+    data: Any,
 ) -> Source:
     data_options = with_generation(data_options, folder) if folder else data_options
-    return Source(graphs[0], data_options, folder, name, data, decoders=tuple(graphs[1:]))
+    return Source(tuple(graphs), data_options, folder, name, data, driver=driver)
 
 
 def _as_run(graph: Path, folder: Path, data_options: DataOptions, made: Path) -> Path:
@@ -250,7 +268,7 @@ def _file(path: Path, data: Any, data_options: DataOptions, made: Path) -> Sourc
                 "Export the whole model to ONNX, with the output `sentence_embedding`. To measure this "
                 "graph alone, copy it to a folder without a modules.json."
             )
-    return Source(graph, data_options, None, path.stem, data, _originals(path, graph))
+    return Source((graph,), data_options, None, path.stem, data, _originals(path, graph))
 
 
 def _originals(graph: Path, used: Path) -> tuple[Path, ...]:
@@ -268,15 +286,16 @@ def _refuse_unknown_module(name: str, folder: Path) -> None:
 def _in_folder(name: str, folder: Path, data: Any, data_options: DataOptions, made: Path) -> Source:
     _refuse_unknown_module(name, folder)
     files, data_options = folder_files(folder), fill_options(data_options, folder)
-    if pair := find_pair(files):
-        return _pair([folder / file for file in pair], data_options, folder, name, data)
+    driver, graphs = find_several(files)
+    if graphs:
+        return _several(driver, [folder / file for file in graphs], data_options, folder, name, data)
     if graph := find_graph(name, files):
         if Path(graph).stem in (ENCODER, DECODER) and (data_options.model_config or {}).get(
             "is_encoder_decoder"
         ):
             raise incomplete(name)
         whole = _as_run(folder / graph, folder, data_options, made)
-        return Source(whole, data_options, folder, name, data, _originals(folder / graph, whole))
+        return Source((whole,), data_options, folder, name, data, _originals(folder / graph, whole))
     refuse_own_code(folder, name)
     check_texts(data, data_options)
     export.require_torch(name)

@@ -1,83 +1,122 @@
 """Times and loads the saved result beside the user's own files."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-import onnx
-
-from bitwright.backends.onnx_runtime.memory import footprint, release_memory
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends import Backend, Footprint
 from bitwright.backends.timing import latencies
+from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.empty import empty_inputs
-from bitwright.graph.prepare import Prepared
-from bitwright.metrics.task import Task
-from bitwright.model.writing.generator import Generator
+from bitwright.model.prepared import Prepared
+from bitwright.model.scenario import Scenario
 from bitwright.recipes.costs import Benchmark, NonePassedError, Verified
-from bitwright.records import Settings, Tensors
+from bitwright.recipes.rewrite import Graphs
+from bitwright.records import Batch, Settings, Tensors
 from bitwright.support.events import step
+from bitwright.support.memory import release_memory
 
 _THIRD_SESSION_BYTES = 10**9  # past this, another float session would set the job's peak memory
 
 
-def _use(sessions: Sequence[Session], task: Task) -> Callable[[], object]:
-    """One run; or one encoding, and a typical number of steps."""
-    if (writing := task.writing) is None:
-        return lambda: sessions[0](task.timed)
-    generator = Generator(sessions[0], sessions[1], writing.rules)
-    return lambda: generator.write(generator.encode(task.timed), writing.steps, may_end=False)
-
-
-def _empty_inputs(prepared: Prepared, task: Task, settings: Settings) -> dict[str, Tensors]:
-    if not settings.stress or task.writing:
+def odd_inputs(prepared: Prepared, coverage: Coverage, example: Batch, stress: bool) -> dict[str, Tensors]:
+    """The empty inputs to try on the result, by what the summary calls them."""
+    if not stress or prepared.driver.adds_inputs:
         return {}
-    return empty_inputs(prepared.original.signature, task.coverage.layout, task.batch)
+    return empty_inputs(prepared.model.signature, coverage.layout, example)
 
 
+@step("time the result")
 def benchmark(
     verified: Verified,
-    exact: Callable[[], Mapping[str, onnx.ModelProto]],
+    build_exact: Callable[[], Graphs],
     prepared: Prepared,
-    task: Task,
+    scenario: Scenario,
+    empty: Mapping[str, Tensors],
+    backend: Backend,
     settings: Settings,
 ) -> Benchmark:
-    """`exact` builds the float model with only those of our rewrites that change no value."""
-    original, scratch, threads = prepared.original, prepared.scratch, settings.threads
-    given, feeds = list(original.graphs.values()) or [original], [task.timed]
-    feeds += [task.writing.step] if task.writing else []
-    with step("time the result"):
-        release_memory(scratch)
-        models = [
-            [Session.of(x.proto, scratch, threads) for x in given],
-            [Session(x, threads) for x in verified.paths],
-        ]
-        if original.nbytes < _THIRD_SESSION_BYTES and settings.effort != "quick":
-            models.append([Session.of(x, scratch, threads) for x in exact().values()])
-        before, after, *rewritten = latencies([_use(sessions, task) for sessions in models])
-        del models
-        release_memory(scratch)
-        floats = [(file, x) for model, x in zip(given, feeds, strict=True) for file in model.graph_files]
-        empty = _empty_inputs(prepared, task, settings)
-        float_loading, float_shapes = footprint(floats, scratch, list(empty.values()))
-        loading, shapes = footprint(
-            list(zip(verified.paths, feeds, strict=True)), scratch, list(empty.values())
-        )
+    """Measure the latency, the load time and the memory of the result and of the float model.
+
+    Args:
+        verified: The result.
+        build_exact: Builds the float model with only those of our rewrites that change no value.
+        prepared: The float model.
+        scenario: What to time.
+        empty: Inputs that the result must take if the float model does.
+        backend: What runs both.
+        settings: With the threads, and the limit on memory.
+
+    Raises:
+        NonePassedError: If the result fails on an empty input, or takes too much memory.
+    """
+    scratch = prepared.scratch
+    release_memory(scratch)
+    float_seconds, seconds, *exact_seconds = _time(
+        verified, build_exact, prepared, scenario, backend, settings
+    )
+    release_memory(scratch)
+
+    float_files: list[tuple[Path, Tensors]] = []
+    files = []
+    for role, loaded, path in zip(prepared.driver.roles, prepared.model.graphs, verified.paths, strict=True):
+        feeds = scenario.feeds_of(role)
+        float_files += [(file, feeds) for file in loaded.graph_files]
+        files.append((path, feeds))
+    float_loading, float_shapes = backend.footprint(float_files, scratch, list(empty.values()))
+    loading, shapes = backend.footprint(files, scratch, list(empty.values()))
+
+    taken = _empty_inputs_taken(list(empty), float_shapes, shapes, verified)
+    _check_memory(loading, settings.max_memory, verified)
+    rewritten = exact_seconds[0] if exact_seconds else None
+    return Benchmark(float_seconds, seconds, rewritten, float_loading, loading, settings.threads, taken)
+
+
+def _time(
+    verified: Verified,
+    build_exact: Callable[[], Graphs],
+    prepared: Prepared,
+    scenario: Scenario,
+    backend: Backend,
+    settings: Settings,
+) -> list[float]:
+    """The float model's seconds, the result's, and those of the exact rewrite if there is room for it."""
+    scratch = prepared.scratch
+    threads = settings.threads
+    models = [
+        [backend.load(loaded.proto, scratch, threads=threads) for loaded in prepared.model.graphs],
+        [backend.open(path, threads=threads) for path in verified.paths],
+    ]
+    if prepared.model.nbytes < _THIRD_SESSION_BYTES and settings.effort != "quick":
+        models.append([backend.load(graph, scratch, threads=threads) for graph in build_exact().values()])
+    calls = [prepared.driver.timed(sessions, scenario.call.inputs, scenario.loops) for sessions in models]
+    return latencies(calls)
+
+
+def _empty_inputs_taken(
+    names: Sequence[str], float_shapes: Sequence[object], shapes: Sequence[object], verified: Verified
+) -> tuple[str, ...]:
     taken = []
-    for name, wanted, found in zip(empty, float_shapes, shapes, strict=False):
-        if wanted is not None and found is None:
+    for name, expected, found in zip(names, float_shapes, shapes, strict=False):
+        if expected is None:
+            continue
+        if found is None:
             raise NonePassedError(
                 f"The plan fails on {name}, which the float model takes. "
                 "If you never give it one, say --no-stress.",
                 verified.chosen.score.drop,
-                verified.rungs,
+                verified.trials,
             )
-        if wanted is not None and found == wanted:
+        if found == expected:
             taken.append(name)
-    if (peak := loading["peak_bytes"] or 0) > (most := settings.max_memory or peak):
+    return tuple(taken)
+
+
+def _check_memory(loading: Footprint, most: int | None, verified: Verified) -> None:
+    peak = loading.peak_bytes
+    if peak and most and peak > most:
         raise NonePassedError(
             f"The plan peaks at {peak:,} bytes, which is over the limit of {most:,}. Raise the limit; or, "
             "since the search goes by estimates, give one that is lower by a little more than the excess.",
             peak,
-            verified.rungs,
+            verified.trials,
         )
-    return Benchmark(
-        before, after, next(iter(rewritten), None), float_loading, loading, threads, tuple(taken)
-    )

@@ -94,9 +94,6 @@ def possible_numbers(cell: str) -> dict[str, float]:
     }
 
 
-metric_names = possible_numbers
-
-
 def is_number(cell: str) -> bool:
     """Whether a cell holds a number, under either decimal mark. A missing cell does not."""
     return not is_missing(cell) and bool(possible_numbers(cell))

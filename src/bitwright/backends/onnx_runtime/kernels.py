@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import onnx
 
-from bitwright.backends.onnx_runtime.session import Session, brief
+from bitwright.backends.base import Mode
+from bitwright.backends.onnx_runtime.session import OrtSession, session_options
 from bitwright.backends.onnx_runtime.versions import NBITS_INT8_COMPUTE
 from bitwright.graph import protos
 from bitwright.graph.analysis.weighted import LOOKUPS, Weighted, multiplies
@@ -42,12 +43,12 @@ def _kernel(node: onnx.NodeProto) -> Kernel:
 
 def optimized(model: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
     """The graph, without its weights, that the runtime makes of a model on this processor by default."""
-    path, chosen = scratch.new_path(".onnx"), brief(1)
+    path, chosen = scratch.new_path(".onnx"), session_options(Mode.BRIEF, threads=1)
     chosen.optimized_model_filepath = str(path)
     chosen.add_session_config_entry(
         "session.optimized_model_external_initializers_file_name", f"{path.name}.data"
     )
-    Session.of(model, scratch, chosen=chosen)
+    OrtSession.of(model, scratch, chosen)
     return onnx.load(path, load_external_data=False)
 
 

@@ -3,11 +3,11 @@
 import onnx
 import onnxruntime as ort
 
+from bitwright.backends.base import Version
 from bitwright.graph import protos
 from bitwright.graph.passes.gates import GATED_SINCE, is_gate
 from bitwright.records import OLDEST_RUNTIME, parse_runtime
 
-Version = tuple[int, int]
 # Releases are given by their minor number.
 # 1.15 accepts opset 19, and 1.23 opset 23, but neither can run QuantizeLinear at it.
 _BY_OPSET = {19: 16, 20: 17, 21: 18, 22: 21, 23: 24, 24: 24, 25: 24, 26: 25, 27: 32, 28: 32}

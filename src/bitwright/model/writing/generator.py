@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitwright.backends.onnx_runtime.session import Session
+from bitwright.backends.base import Port, Session
 from bitwright.graph.branches import FLAG
 from bitwright.model.writing.search import beam_search, greedy_search, padded
 from bitwright.records import Array, Tensors
@@ -24,11 +24,12 @@ class Generator:
 
     def _states(self, inputs: Tensors) -> Array:
         """Sounds and pictures are encoded singly: a batch of them is no faster, and takes far more memory."""
-        names = self.encoder.inputs
+        names = list(self.encoder.inputs)
+        states = next(iter(self.encoder.outputs))
         parts = [inputs]
         if "input_ids" not in names:
             parts = [{name: inputs[name][[row]] for name in names} for row in range(len(inputs[names[0]]))]
-        return np.concatenate([self.encoder(part)[self.encoder.outputs[0]] for part in parts])
+        return np.concatenate([self.encoder(part)[states] for part in parts])
 
     def encode(self, inputs: Tensors) -> Tensors:
         """What the decoder's first step takes, apart from its tokens. Samples lie along axis 0 of each."""
@@ -36,10 +37,9 @@ class Generator:
         feeds = {STATES: states, MASK: inputs.get("attention_mask", np.ones(states.shape[:2], np.int64))}
         if "input_ids" in inputs:
             feeds[_SOURCE] = inputs["input_ids"]
-        for value in (value for value in self.decoder.inner.get_inputs() if value.name.startswith(_PAST)):
-            if len(value.shape) != 4 or not all(isinstance(size, int) for size in value.shape[1::2]):
-                raise InputError(f"The decoder does not fix the heads of {value.name!r}. Export it again.")
-            feeds[value.name] = np.zeros((len(states), value.shape[1], 0, value.shape[3]), states.dtype)
+        for name, port in self.decoder.inputs.items():
+            if name.startswith(_PAST):
+                feeds[name] = np.zeros(_empty_cache_shape(name, port, len(states)), states.dtype)
         return feeds
 
     def first(self, encoded: Tensors, tokens: Array) -> Tensors:
@@ -116,6 +116,15 @@ class Generator:
         outputs = {name: array for name, array in outputs.items() if not name.startswith(_PRESENT)}
         timed = self.rules.is_timestamp(inputs[TOKENS][:, len(self.rules.prompt) - 1])
         return {**outputs, WRITTEN: without_last(self.write_texts(encoded, timed))}
+
+
+def _empty_cache_shape(name: str, port: Port, samples: int) -> tuple[int, ...]:
+    """[samples, heads, no tokens, width]."""
+    if len(port.shape) == 4:
+        _, heads, _, width = port.shape
+        if isinstance(heads, int) and isinstance(width, int):
+            return samples, heads, 0, width
+    raise InputError(f"The decoder does not fix the heads of {name!r}. Export it again.")
 
 
 class _Steps:

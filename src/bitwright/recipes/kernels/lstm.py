@@ -8,7 +8,7 @@ import onnx
 from bitwright.backends.cost_model import Work
 from bitwright.graph import protos
 from bitwright.graph.editor import MICROSOFT, Editor, Value
-from bitwright.graph.prepare import Prepared
+from bitwright.model.prepared import Prepared
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import IntegerEncoding, Storage
@@ -21,12 +21,13 @@ _SCALES = 8  # the place of the first of four inputs that LSTM does not have
 
 def _reader(layer: Layer, prepared: Prepared) -> onnx.NodeProto | None:
     """The LSTM whose W or R this is, if both are constants that nothing else reads."""
-    nodes = list(protos.all_nodes(prepared.proto)) if layer.op == "LSTM" and layer.itemsize == 4 else []
+    model = prepared.graph_of(layer).proto
+    nodes = list(protos.all_nodes(model)) if layer.op == "LSTM" and layer.itemsize == 4 else []
     node = next((node for node in nodes if node.op_type == "LSTM" and layer.weight in node.input[1:3]), None)
     if node is None or any(attribute.name == "layout" and attribute.i for attribute in node.attribute):
         return None
     read = [name for other in nodes for name in other.input if name in node.input[1:3]]
-    constants = {tensor.name for tensor in prepared.proto.graph.initializer}
+    constants = {tensor.name for tensor in model.graph.initializer}
     return node if len(read) == 2 and constants.issuperset(read) else None
 
 

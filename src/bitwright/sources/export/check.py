@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
+from bitwright.backends import REFERENCE, Mode, RunError, Session
 from bitwright.data.libraries import quietly
 from bitwright.data.text.tokenizer_files import position_limit
 from bitwright.records import Array, Batch, DataOptions, Tensors
@@ -38,30 +38,26 @@ class Graph:
     ranges: Ranges
 
 
-def _open(graph: Graph) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False  # which would keep the longest trial's memory
-    return onnxruntime.InferenceSession(graph.path, options, providers=["CPUExecutionProvider"])
+def _open(graph: Graph) -> Session:
+    return REFERENCE.open(graph.path, Mode.AS_WRITTEN)
 
 
-def _fits(session: Any, inputs: Tensors) -> bool:
+def _fits(session: Session, inputs: Tensors) -> bool:
     """Whether the graph takes these shapes. The runtime refuses any other, so none gives a wrong result."""
-    for value in session.get_inputs():
-        sizes = zip(value.shape, inputs[value.name].shape, strict=True)
+    for name, port in session.inputs.items():
+        sizes = zip(port.shape, inputs[name].shape, strict=True)
         if any(isinstance(declared, int) and declared != size for declared, size in sizes):
-            _log.info("The export fixed an axis that was left free: %s is %s", value.name, value.shape)
+            _log.info("The export fixed an axis that was left free: %s is %s", name, list(port.shape))
             return False
     return True
 
 
-def _difference(session: Any, inputs: Tensors, wanted: Tensors, mask: Array | None = None) -> str | None:
+def _difference(session: Session, inputs: Tensors, wanted: Tensors, mask: Array | None = None) -> str | None:
     """How the graph's outputs differ from `wanted`, where `mask` [samples, positions] is true; or None."""
     try:
-        found = session.run(None, {value.name: inputs[value.name] for value in session.get_inputs()})
-    except Exception as error:  # the runtime's errors share no base
-        return f"it fails ({' '.join(str(error).split())[:200]})"
+        found = session(inputs).values()
+    except RunError as error:
+        return f"it fails ({' '.join(str(error.__cause__).split())[:200]})"
     for (name, right), got in zip(wanted.items(), found, strict=True):
         if got.shape != right.shape:
             return f"its {name!r} has the shape {list(got.shape)}, not {list(right.shape)}"

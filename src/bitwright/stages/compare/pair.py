@@ -9,13 +9,13 @@ from typing import Any
 
 import onnx
 
-from bitwright.backends.onnx_runtime.session import RunError, Session
+from bitwright.backends import REFERENCE, RunError
 from bitwright.backends.timing import latencies
 from bitwright.data.split import Split
 from bitwright.graph.load import Loaded
 from bitwright.metrics import Metric
-from bitwright.metrics.task import Task
 from bitwright.model.running import run_all, run_in_order
+from bitwright.model.workload import Example
 from bitwright.records import Batch, Run, Score, Signature, Tensors
 from bitwright.stages.compare import divergence
 from bitwright.stages.compare.common import adapted, common_signature, retyped, with_one_noise
@@ -48,7 +48,7 @@ class Model:
             except RunError as error:
                 raise RunError(f"Model {self.letter}: {error}") from error
 
-        session = named(Session.of, self.steady, self.scratch)
+        session = named(REFERENCE.load, self.steady, self.scratch)
         return partial(named, adapted(session, self.loaded.signature, self.common))
 
 
@@ -76,7 +76,10 @@ def score(runs: Sequence[Run], metric: Metric, split: Split, most: float) -> Sco
 @step("time both models")
 def time(models: Sequence[Model], inputs: Tensors, threads: int) -> list[float]:
     """Converting the inputs is no part of a model's time, so each session holds its own."""
-    sessions = [(Session.of(m.loaded.proto, m.scratch, threads), m.loaded.signature.inputs) for m in models]
+    sessions = [
+        (REFERENCE.load(m.loaded.proto, m.scratch, threads=threads), m.loaded.signature.inputs)
+        for m in models
+    ]
     return latencies([partial(session, retyped(inputs, specs)) for session, specs in sessions])
 
 
@@ -95,13 +98,13 @@ def _side(model: Model, batch: Batch) -> divergence.Side:
 
 @step("find where they diverge")
 def diverge(
-    models: Sequence[Model], runners: Sequence[Run], split: Split, task: Task
+    models: Sequence[Model], runners: Sequence[Run], split: Split, metric: Metric, example: Example
 ) -> tuple[dict[str, Any], list[str], float]:
     """Where the models part ways, warnings, and the billions of multiply-adds in a batch."""
-    batch, metric = task.batch, task.metric
-    if problem := metric.mismatch(metric.reference(batch, task.outputs), runners[1](batch.inputs)):
+    batch = example.batch
+    if problem := metric.mismatch(metric.reference(batch, example.outputs), runners[1](batch.inputs)):
         raise InputError(f"Model B does not answer as A does. {problem} Compare two versions of one model.")
-    batches = _to_probe(split, sum(array.size for array in task.outputs.values()))
+    batches = _to_probe(split, sum(array.size for array in example.outputs.values()))
     sides = [_side(model, batches[0]) for model in models]
     work = max(_WORK_PER_VALUE * sum(map(math.prod, sides[0].shapes.values())), models[0].loaded.nbytes) / 1e9
     tensors, sought, unfused = divergence.trace(sides[0], sides[1], batches, split.state)

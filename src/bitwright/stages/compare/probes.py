@@ -5,16 +5,15 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 
-from bitwright.backends.onnx_runtime.session import Session, unoptimized
+from bitwright.backends import REFERENCE, Mode, Session
 from bitwright.graph import protos
-from bitwright.model.slices import exposing
 from bitwright.records import Array, Run, Tensors
 from bitwright.support.scratch import Scratch
 
 Shape = tuple[int, ...]
-_NUMBERS = ("tensor(float)", "tensor(float16)", "tensor(double)", "tensor(uint8)", "tensor(int8)")
+_TYPES = onnx.TensorProto
+_NUMBERS = (_TYPES.FLOAT, _TYPES.FLOAT16, _TYPES.DOUBLE, _TYPES.UINT8, _TYPES.INT8)
 _SLICE_HAS_STEPS = 10
 _NOT_DATA = ("Shape", "Size")
 
@@ -45,18 +44,15 @@ class Prober:
         self.model, self._scratch = model, scratch
         self.nodes = varying(model.graph)
         names = [name for node in self.nodes for name in node.output if name]
-        types = {value.name: value.type for value in self._open(exposing(model, names)).inner.get_outputs()}
-        self.names = [name for name in names if types[name] in _NUMBERS]
+        ports = self._open(protos.exposing(model, names)).outputs
+        self.names = [name for name in names if ports[name].element_type in _NUMBERS]
         self._prefix = "probe"
         taken = [name for node in protos.all_nodes(model) for name in (*node.input, *node.output)]
         while any(name.startswith(self._prefix) for name in taken):
             self._prefix += "_"
 
     def _open(self, model: onnx.ModelProto) -> Session:
-        chosen = unoptimized(0)
-        # In the file's order a probe runs straight after its tensor is made, which can then be freed.
-        chosen.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        return Session.of(model, self._scratch, chosen=chosen)
+        return REFERENCE.load(model, self._scratch, Mode.AS_WRITTEN)
 
     def _with(self, kind: str, operands: Mapping[str, list[Shape]]) -> Session:
         """The model with one more node and output for each named tensor."""

@@ -18,8 +18,9 @@ def test_the_search_gets_the_closest_calls_and_the_held_out_part_stays_as_it_was
     data, request = net.data(512), request_of({}, "class")
     best = np.sort(run(net.model(), data), axis=1)
     margins = best[:, -1] - best[:, -2]
-    with open_inputs(net.model(), data, request, None) as (_, prepared, given):
-        _, split, _ = survey(prepared, given, request)
+    with open_inputs(net.model(), data, request, None) as inputs:
+        given = inputs.split
+        split = survey(inputs.prepared, given, request).split
         order = ids(split.calibration)
         assert sorted(order) == sorted(ids(given.calibration))
         assert margins[order[-128:]].max() <= margins[order[:-128]].min() + 1e-5

@@ -1,0 +1,1 @@
+"""The ways in which a model's graphs are run."""

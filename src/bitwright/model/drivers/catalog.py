@@ -1,0 +1,13 @@
+"""Every driver. Of those that fit a model, the first is taken."""
+
+from bitwright.model.drivers.base import Driver
+from bitwright.model.drivers.decoding_loop import DecodingLoop
+from bitwright.model.drivers.encoder_decoder import EncoderDecoder
+from bitwright.model.drivers.stream import Stream
+
+DRIVERS: tuple[type[Driver], ...] = (
+    EncoderDecoder,
+    Stream,
+    DecodingLoop,
+    Driver,
+)

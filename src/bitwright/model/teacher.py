@@ -1,0 +1,121 @@
+"""Gives each sample the decisions that the float model makes for it, for the teacher-forced pass."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bitwright.backends import REFERENCE, Session
+from bitwright.data.stress.base import Stressor, Use
+from bitwright.model.drivers.base import Loop
+from bitwright.model.model import Model
+from bitwright.records import Array, Batch, Tensors
+from bitwright.support.cache import Cache
+from bitwright.support.cluster import world
+from bitwright.support.events import track
+from bitwright.support.scratch import Scratch
+from bitwright.support.threads import in_parallel
+
+
+class Teacher:
+    """The float model in use. Each sample is run when it is first needed, and is known by its id after that.
+
+    It leaves everything as it is for a driver that adds no inputs.
+    """
+
+    def __init__(self, model: Model, scratch: Scratch) -> None:
+        self._model = model
+        self._driver = model.driver
+        self._scratch = scratch
+        self._decisions: dict[int, Array] = {}
+        self._sessions: list[Session] | None = None
+        self._lock = threading.Lock()
+
+    def _open(self) -> list[Session]:
+        with self._lock:
+            if self._sessions is None:
+                self._sessions = [REFERENCE.load(graph.proto, self._scratch) for graph in self._model.graphs]
+            return self._sessions
+
+    def _decide(self, batch: Batch) -> list[tuple[int, Array]]:
+        ids = batch.ids.tolist()
+        if not all(sample in self._decisions for sample in ids):
+            for sample, decisions in zip(ids, self._driver.decide(self._open(), batch), strict=True):
+                self._decisions.setdefault(sample, decisions)
+        return [(sample, self._decisions[sample]) for sample in ids]
+
+    def complete(self, batch: Batch) -> Batch:
+        """The batch with all that the teacher-forced pass takes."""
+        if not self._driver.adds_inputs:
+            return batch
+        return self._driver.with_decisions(batch, [decisions for _, decisions in self._decide(batch)])
+
+    def completing(self, stressor: Stressor) -> Stressor:
+        """A stressor that takes and gives completed batches."""
+        if not self._driver.adds_inputs:
+            return stressor
+        inputs = [spec.name for spec in self._driver.data_signature.inputs]
+        return _Completed(stressor, inputs, self)
+
+    def decide_ahead(
+        self, parts: Sequence[Sequence[Batch]], timed: Tensors, cache: Cache
+    ) -> tuple[Loop, ...]:
+        """Run all that a job will need side by side, and then let the float model's sessions go.
+
+        Args:
+            parts: The batches, not yet completed.
+            timed: The inputs of the call that is timed.
+            cache: Keeps the decisions between jobs.
+
+        Returns:
+            What repeats in that call, for a sample of the median length.
+        """
+        if not self._driver.adds_inputs:
+            return ()
+        facts = ("decisions", [len(part) for part in parts])
+        decided = cache.kept(facts, lambda: self._decide_all(parts), world())
+        self._decisions |= decided
+        median = int(np.median([len(decisions) for decisions in decided.values()]))
+        loops = self._driver.loops(self._open(), timed, median)
+        self._sessions = None
+        return loops
+
+    def _decide_all(self, parts: Sequence[Sequence[Batch]]) -> dict[int, Array]:
+        """Ranks share out the batches, each of which is loaded by the thread that runs it."""
+        places: list[tuple[Sequence[Batch], int]] = []
+        for part in parts:
+            places += [(part, index) for index in range(len(part))]
+        mine = [places[index] for index in world().share(len(places))]
+
+        def decide(place: tuple[Sequence[Batch], int]) -> list[tuple[int, Array]]:
+            part, index = place
+            return self._decide(part[index])
+
+        own: dict[int, Array] = {}
+        for pairs in track(in_parallel(decide, mine), "write with the float model", len(mine)):
+            own.update(pairs)
+        decided: dict[int, Array] = {}
+        for of_rank in world().allgather(own):
+            decided |= of_rank
+        return decided
+
+
+class _Completed(Stressor):
+    """Stresses the user's own inputs, and has the float model decide anew for each result."""
+
+    def __init__(self, inner: Stressor, inputs: Sequence[str], teacher: Teacher) -> None:
+        self.name = inner.name
+        self.share = inner.share
+        self.allowance = inner.allowance
+        self._inner = inner
+        self._inputs = inputs
+        self._teacher = teacher
+
+    def _as_given(self, batch: Batch) -> Batch:
+        inputs = {name: batch.inputs[name] for name in self._inputs}
+        return replace(batch, inputs=inputs, mask=batch.source_mask, source_mask=None)
+
+    def derive(self, batches: Sequence[Batch], use: Use, most: float, seed: int) -> Sequence[Batch]:
+        given = [self._as_given(batch) for batch in batches]
+        return [self._teacher.complete(batch) for batch in self._inner.derive(given, use, most, seed)]

@@ -1,0 +1,1 @@
+"""Gathers the statistics of the activations."""

@@ -1,0 +1,76 @@
+"""Decides which recipes are worth measuring for each layer."""
+
+from collections.abc import Mapping, Sequence
+
+from bitwright.calibration.activations import MAX_HESSIAN_WIDTH
+from bitwright.data.stress.batches import takes_one_sample
+from bitwright.metrics import Metric
+from bitwright.recipes.catalog import Recipe, unchanged
+from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.storage.graded import LEAST_ROWS, Graded
+from bitwright.recipes.targets import Target
+from bitwright.records import Layer, Settings
+from bitwright.support.events import fall_back
+
+SMALL_TABLE = 0.02  # of all weights. Set by hand: such a table is not worth much effort or risk
+
+Offers = Mapping[str, Sequence[Recipe]]
+"""By layer name."""
+
+
+def offer_recipes(
+    smoothed: Smoothed, target: Target, metric: Metric, settings: Settings, decodes: bool, lengthens: bool
+) -> Offers:
+    """Narrow what the target admits to what may be chosen for this use.
+
+    Args:
+        smoothed: The model.
+        target: Where it will run.
+        metric: Tells how its outputs are used.
+        settings: What the user asked for.
+        decodes: Whether it reads its weights again for each token.
+        lengthens: Whether stress samples are longer than the user's own.
+    """
+    prepared = smoothed.prepared
+    weights = sum(layer.size for layer in prepared.layers)
+    limits_memory = settings.max_memory != target.most_memory
+    wants_decoding_kernels = decodes or metric.per_token or limits_memory
+    shares_batches = not takes_one_sample(prepared.model.signature)
+    must_be_invariant = shares_batches and (settings.stress or metric.needs_batch_invariance)
+
+    def suits_the_use(recipe: Recipe) -> bool:
+        if must_be_invariant and not recipe.kernel.batch_invariant:
+            return False
+        if settings.stress and isinstance(recipe.storage, Graded):  # it starves the unread rows
+            return False
+        return wants_decoding_kernels or not recipe.kernel.for_decoding
+
+    def offer(layer: Layer) -> list[Recipe]:
+        if layer.name in prepared.pinned:
+            return [unchanged(prepared)]
+        _note_what_is_unknown(layer, smoothed)
+        # The probes read only the first rows of a table of positions, and narrowing it would save little.
+        is_small_table = (
+            layer.kind == "table" and layer.rows < LEAST_ROWS and layer.size < SMALL_TABLE * weights
+        )
+        may_narrow = not layer.conditional and not (is_small_table and lengthens)
+
+        recipes = list(target.recipes_for(layer, smoothed).values())
+        bytes_at_8 = {recipe.kernel: recipe.nbytes(layer) for recipe in recipes if recipe.bits == 8}
+        offered = []
+        for recipe in filter(suits_the_use, recipes):
+            saves_bytes = recipe.nbytes(layer) < bytes_at_8.get(recipe.kernel, layer.size)
+            if recipe.bits >= 8 or (may_narrow and saves_bytes):
+                offered.append(recipe)
+        return offered
+
+    return {layer.name: offer(layer) for layer in prepared.layers}
+
+
+def _note_what_is_unknown(layer: Layer, smoothed: Smoothed) -> None:
+    if not layer.sites:
+        return
+    if not smoothed.observed(layer):
+        fall_back(__name__, f"The data gave layer {layer.name!r} no finite input, so it computes in float.")
+    elif layer.rows > MAX_HESSIAN_WIDTH:
+        fall_back(__name__, f"Layer {layer.name!r} is too wide for a Hessian, so GPTQ is left out there.")

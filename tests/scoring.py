@@ -44,15 +44,14 @@ class Case:
         selected=(),
         **options,
     ):
-        self.size, count = size, len(next(iter((inputs or wanted).values())))
+        self.size = size
+        count = len(next(iter((inputs or wanted).values())))
         inputs = inputs or {"x": np.zeros((count, 2), np.float32)}
-        self.batches = [
-            Batch(
-                part, np.arange(count)[rows], *(None if x is None else x[rows] for x in (label, mask, group))
-            )
-            for at, part in enumerate(_parts(inputs, size))
-            for rows in [slice(at * size, (at + 1) * size)]
-        ]
+        self.batches = []
+        for number, part in enumerate(_parts(inputs, size)):
+            rows = slice(number * size, (number + 1) * size)
+            extras = [None if array is None else array[rows] for array in (label, mask, group)]
+            self.batches.append(Batch(part, np.arange(count)[rows], *extras))
         outputs = _parts(wanted, size)
         specs = _specs(outputs[0], last_ops, selected)
         signature = Signature(_specs(inputs), specs, (), frozenset(operators))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import expit, log_softmax, softmax
@@ -123,6 +125,15 @@ def test_samples_of_one_class_among_many_give_no_bound():
     assert result.upper == np.inf
 
 
+def test_stress_samples_may_all_get_one_class():
+    outputs = {"logits": np.tile([[4.0, -4.0, -4.0]], (32, 1))}
+    case = Case("accuracy", outputs)
+    case.batches = [replace(batch, stress=True) for batch in case.batches]
+    result = case.score(outputs)
+    assert result.upper < np.inf
+    assert not result.notes
+
+
 def test_no_changed_class_is_not_certainty():
     wanted = np.tile([[4.0, -4.0]], (32, 1))
     result = score("class", wanted, wanted + np.random.default_rng(0).normal(0, 1, wanted.shape))
@@ -241,7 +252,7 @@ def test_error_is_the_rms_over_channels_of_the_worst_output():
         ((64, 5), [5e4, 5e4, 5e4, 0.005, 0], [1e3, 1e3, 1e3, 1e-3, 1]),
     ],
 )
-def test_no_offset_and_no_louder_channel_hides_an_error(shape, offset, scale):
+def test_no_offset_and_no_larger_channel_hides_an_error(shape, offset, scale):
     rng = np.random.default_rng(0)
     change, noise = rng.normal(size=shape), rng.normal(0, 0.3, shape)
     wanted, found = (np.float32(offset + scale * x) for x in (change, change + noise))

@@ -114,7 +114,7 @@ def test_keypoints_joined_to_a_grid_of_boxes(scale):
 
 
 @pytest.mark.parametrize("form", ["joined", "apart", "in other units", "after suppression"])
-def test_keypoints_are_judged_by_how_far_they_move_about_their_box(form):
+def test_keypoints_are_scored_by_how_far_they_move_about_their_box(form):
     rng = np.random.default_rng(0)
     boxes, scores = scenes(rng, classes=1)
     points = np.tile(boxes[..., :2], 5) + rng.normal(0, 6, (32, 120, 10))

@@ -27,14 +27,14 @@ def drawn(rng, count):
     return {"x": x}, x[:, 0] + rng.normal(0, 0.5, count) > 0
 
 
-def judged(function, inputs, label, run=noisy, **options):
+def evaluated(function, inputs, label, run=noisy, **options):
     case = Case(Goal(evaluate=function), exact(inputs), inputs, label, run=exact, **options)
     return case, case.score(run(inputs), run)
 
 
 def test_the_score_is_of_all_samples_at_once():
     inputs, label = drawn(np.random.default_rng(0), 96)
-    case, result = judged(auc, inputs, label)
+    case, result = evaluated(auc, inputs, label)
     before, after = (roc_auc_score(label, run(inputs)["y"]) for run in (exact, noisy))
     assert result.drop == pytest.approx(100 * (1 - after / before))
     assert result.details == {"float_score": before, "score": after}
@@ -48,7 +48,7 @@ def test_the_bound_holds():
     rng = np.random.default_rng(0)
     inputs, label = drawn(rng, 200_000)
     before, after = (((run(inputs)["y"] > 0) == label).mean() for run in (exact, noisy))
-    scores = [judged(accuracy, *drawn(rng, 256), size=128)[1] for _ in range(40)]
+    scores = [evaluated(accuracy, *drawn(rng, 256), size=128)[1] for _ in range(40)]
     assert np.mean([x.upper >= 100 * (1 - after / before) for x in scores]) >= 0.85
     assert np.mean([x.standard_error for x in scores]) == pytest.approx(
         np.std([x.drop for x in scores]), rel=0.3
@@ -67,7 +67,7 @@ def test_a_query_is_left_out_whole_and_no_input_runs_twice():
         runs.append(len(inputs["x"]))
         return noisy(inputs)
 
-    judged(spy, *drawn(np.random.default_rng(0), 64), counted, group=np.arange(64, dtype=np.uint64) // 4)
+    evaluated(spy, *drawn(np.random.default_rng(0), 64), counted, group=np.arange(64, dtype=np.uint64) // 4)
     assert (sizes, runs) == ({4}, [64, 1])
 
 
@@ -83,4 +83,4 @@ def test_a_query_is_left_out_whole_and_no_input_runs_twice():
 )
 def test_a_faulty_function_is_refused(function, words):
     with pytest.raises(InputError, match=words):
-        judged(function, *drawn(np.random.default_rng(0), 16))
+        evaluated(function, *drawn(np.random.default_rng(0), 16))

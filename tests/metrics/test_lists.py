@@ -1,4 +1,4 @@
-"""Outputs whose length depends on the values are judged as the dense tensors that they stand for."""
+"""Outputs whose length depends on the values are scored as the dense tensors that they stand for."""
 
 import numpy as np
 import pytest

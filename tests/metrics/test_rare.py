@@ -1,4 +1,4 @@
-"""Where one class rules the rest, the others have judges of their own."""
+"""Where one class dominates the rest, the others have metrics of their own."""
 
 from dataclasses import replace
 
@@ -43,7 +43,7 @@ def names(case):
         ("multilabel", {"out": expit(RNG.normal(-2, 2, (32, 20)))}, SIGMOID),
     ],
 )
-def test_only_a_ruling_class_brings_more_judges(criteria, outputs, options):
+def test_only_a_dominant_class_brings_more_metrics(criteria, outputs, options):
     case = Case("auto", outputs, **options)
     assert names(case) == criteria.split()
     assert Case(",".join(case.metric.metric_names), outputs, **options).criteria == case.criteria
@@ -105,7 +105,7 @@ def test_a_rare_label_that_vanishes_beside_a_large_one():
     assert rare.details["counted_drop"] == pytest.approx(50)
 
 
-def test_a_map_of_labels_is_judged_without_its_background():
+def test_a_map_of_labels_is_scored_without_its_background():
     rng = np.random.default_rng(0)
     wanted = (rng.random((16, 32, 32)) < 0.02).astype(np.int64)
     found = wanted * (rng.random(wanted.shape) > 0.2)

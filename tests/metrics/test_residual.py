@@ -1,4 +1,4 @@
-"""An output that is close to an input is judged by their difference too."""
+"""An output that is close to an input is scored by their difference too."""
 
 import numpy as np
 import pytest

@@ -53,7 +53,7 @@ def score(name, found, wanted=FLOAT):
     return tally.result()
 
 
-def test_only_what_the_model_gives_is_judged():
+def test_only_what_the_model_gives_is_scored():
     assert list(metrics()) == ["generation", "language", "timestamps", "word_times"]
     assert list(metrics({"logits": LOGITS[..., :ZERO]}, "en")) == ["generation"]
     with pytest.raises(InputError, match=r"head 0 of 'cross_attentions\.3'"):
@@ -91,7 +91,7 @@ def test_clear_languages_confirm_the_budget_and_silence_has_none():
     assert language.upper < 0.5
 
 
-def test_timestamps_are_judged_by_themselves():
+def test_timestamps_are_scored_by_themselves():
     found = LOGITS.copy()
     found[..., ZERO:] += np.random.default_rng(2).normal(0, 0.3, found[..., ZERO:].shape)
     before, after = (softmax(x[1::2, [2, 6], ZERO:], axis=-1) for x in (LOGITS, found))

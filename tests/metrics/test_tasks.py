@@ -8,7 +8,7 @@ from scoring import Case, pictures, scenes, score, tones, transcripts, yolo
 from sklearn.metrics import f1_score, label_ranking_average_precision_score, ndcg_score
 
 from bitwright import InputError
-from bitwright.metrics.language.ctc import edit_distance
+from bitwright.metrics.language.texts import edit_distance
 
 
 def corners(boxes):
@@ -103,7 +103,7 @@ def test_audio_ignores_phase_and_hears_hiss():
     assert score("audio", wanted, wanted[:, :-256]).drop == np.inf
 
 
-def test_rerankers_are_judged_by_order():
+def test_rerankers_are_scored_by_order():
     rng = np.random.default_rng(0)
     wanted, inputs = rng.normal(-10, 0.2, (64, 1)), {"input_ids": np.ones((64, 4), np.int64)}
     shuffled = wanted + rng.normal(0, 0.1, wanted.shape)

@@ -14,7 +14,7 @@ from bitwright.metrics.language.faults import (
     stops_early,
     text_of,
 )
-from bitwright.metrics.language.texts import chrf, in_capitals, plain, word_error_rate
+from bitwright.metrics.language.texts import as_spoken, chrf, in_capitals, word_error_rate
 from bitwright.records.generation import Rules
 
 SOUND = Text(np.arange(12))
@@ -83,7 +83,7 @@ def test_a_text_that_opens_another_segment_has_not_stopped():
 
 
 def test_the_text_scores_on_worked_examples():
-    assert word_error_rate([plain("It's a cat, Tom!")], [plain("its the cat tom now")]) == 2 / 4
+    assert word_error_rate([as_spoken("It's a cat, Tom!")], [as_spoken("its the cat tom now")]) == 2 / 4
     assert chrf(["abc"], ["abd"]) == pytest.approx(100 * (2 / 3 + 1 / 2 + 0) / 3)
     assert in_capitals(["IT'S A CAT", "McKAY"])
     assert not any(map(in_capitals, (["It's a BBC programme"], ["这是一个 AI 模型"])))

@@ -1,136 +1,230 @@
-"""What every metric offers, and the checks and statistics that they share."""
+"""The interface of a metric, and the tally that takes one through a set of batches."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import stdtrit
 
-from bitwright.records import LEAST_FOR_BOUND, Array, Batch, Run, Score, Tensors
+from bitwright.metrics.arrays import NotFiniteError
+from bitwright.records import Array, Batch, Run, Score, Tensors
 from bitwright.support.errors import InputError
 
-Floats = NDArray[np.float64]
-_GROUPS = 16  # of samples, for the jackknife. By hand: a steady error against the time to score each
-_LEAST_GROUPS = 4  # by hand: the error of fewer is itself too unsure
-UNSEEN = 2.3  # -ln(0.1): with no event seen, this many may still be expected, at 90%
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    # With these defaults, code that only hands digests on can say plain `Metric`. Python has them from 3.13.
+    Digest = TypeVar("Digest", default=Any)
+    Observation = TypeVar("Observation", default=Any)
+else:
+    from typing import TypeVar
+
+    Digest = TypeVar("Digest")
+    Observation = TypeVar("Observation")
 
 
-class NotFiniteError(Exception):
-    """A candidate's output cannot be scored."""
+class Reference(NamedTuple, Generic[Digest]):
+    """A small, picklable stand-in for the float model's outputs on one batch."""
+
+    shapes: dict[str, tuple[int, ...]]  # of the outputs that the metric reads
+    digest: Digest
 
 
-class Reference(NamedTuple):
-    shapes: dict[str, tuple[int, ...]]
-    digest: Any
+class Metric(ABC, Generic[Digest, Observation]):
+    """Compares a candidate's outputs with a compact digest of the float model's.
 
+    A metric gives two numbers. Its *loss* is smooth, and guides the search. Its *drop* is in the terms of the
+    task, and is held against the budget. A subclass implements four steps:
 
-class Metric(ABC):
-    """Compares a candidate's outputs with a compact digest of the float model's."""
+        digest(float outputs)                 -> Digest, for one batch
+        distance(Digest, candidate's outputs) -> the loss of that batch
+        observe(Digest, candidate's outputs)  -> Observation, for that batch
+        score(all Observations)               -> the drop and its bound
+
+    Stages learn how to treat a metric from the traits below, and never from its name.
+    """
 
     name: str
-    description: str  # what the drop means
-    outputs: tuple[str, ...]  # those that it needs
+    description: str
+    """What the drop means, for the report."""
+    outputs: tuple[str, ...]
+    """The names of the outputs that it reads."""
     default_budget: float = 1.0
-    power: int = 2  # the drop grows roughly as the amplitude of the noise to this power
-    gain: float = 1.0  # and is about `gain * loss ** (power / 2)`. Rough, by hand: it only weighs judges
-    smooth = True  # its loss is not a mere count
-    counts_decisions = False  # its drop comes from the few decisions that change, so it needs many samples
-    learns_from_float = False  # it gains from the float model's outputs on samples that it does not score
-    per_token = False  # each token is a sample, so a few long texts are enough
-    averages_wide_outputs = False  # where a sample has many outputs, its loss is a steady mean over them
-    needs_batch_invariance = False  # its outputs are stored, and compared with those of other batches
-    any_shape: Collection[str] = ()  # outputs that may have another shape than the float model's
-    unread: Mapping[str, Array | None] = {}  # of joined outputs: the columns that it does not read, or all
+    """The drop that is allowed if the user names none, in percent."""
+    power: int = 2
+    """The drop grows roughly as the amplitude of the noise to this power."""
+    gain: float = 1.0
+    """The drop is about `gain * loss ** (power / 2)`. It is rough and by hand, as it only weighs criteria."""
+    smooth: bool = True
+    """Whether its loss can guide the search. A mere count of changes cannot."""
+    counts_decisions: bool = False
+    """Whether its drop comes from the few decisions that change, so that a tight bound needs many samples."""
+    learns_from_float: bool = False
+    """Whether it gains from the float model's outputs on samples that it does not score.
+
+    If so, a stage hands those to `learn_from_float`, and can then ask for `margins`.
+    """
+    per_token: bool = False
+    """Whether each token counts as a sample, so that a few long texts are enough."""
+    averages_wide_outputs: bool = False
+    """Whether its loss is a mean over a sample's outputs, so that few samples will do if those are many."""
+    needs_batch_invariance: bool = False
+    """Whether users store the outputs and compare them across batches, so the batch must not sway them."""
+    any_shape: Collection[str] = ()
+    """The outputs that may have another shape than the float model's."""
+    unread: Mapping[str, Array | None] = {}
+    """For an output that joins several heads: the columns that still need a metric, or None for all."""
 
     @property
-    def judged(self) -> tuple[str, ...]:
-        """The outputs that need no other judge, but for what is `unread`."""
+    def covered(self) -> tuple[str, ...]:
+        """The outputs that need no other metric, apart from what is `unread`."""
         return self.outputs
 
     @property
     def subjects(self) -> tuple[str, ...]:
-        """What it judges, for people to read."""
-        return self.judged
+        """The names of what it checks, for people to read."""
+        return self.covered
+
+    def learn_from_float(self, batch: Batch, outputs: Tensors) -> None:
+        """Take note of the float model's outputs for one more batch, which need not be scored."""
 
     def margins(self) -> Mapping[int, float]:
-        """By each sample that it has studied: how far the float model was from deciding otherwise."""
+        """Say how far the float model was from deciding otherwise.
+
+        Returns:
+            A margin in logits for each sample that `learn_from_float` has seen, by the sample's id.
+        """
         return {}
 
-    def learn_from_float(self, batch: Batch, outputs: Tensors) -> None:  # noqa: B027 (few metrics do)
-        """See the float model's outputs for one more batch."""
-
-    def running(self, run: Run) -> "Metric":
-        """The metric for this candidate, if it needs to run the model itself."""
+    def running(self, run: Run) -> "Metric[Digest, Observation]":
+        """Return the metric for one candidate. Only a metric that runs the model itself needs `run`."""
         return self
 
     @abstractmethod
-    def digest(self, batch: Batch, outputs: Tensors) -> Any:
-        """What is kept of the float model's outputs."""
+    def digest(self, batch: Batch, outputs: Tensors) -> Digest:
+        """Reduce the float model's outputs for a batch to what the metric needs. It must be picklable."""
 
     @abstractmethod
-    def distance(self, batch: Batch, digest: Any, outputs: Tensors) -> float: ...
+    def distance(self, batch: Batch, digest: Digest, outputs: Tensors) -> float:
+        """Compute the `loss` of a candidate's outputs, whose shapes are known to fit.
+
+        Raises:
+            NotFiniteError: If the outputs cannot be scored.
+        """
 
     @abstractmethod
-    def observe(self, batch: Batch, digest: Any, outputs: Tensors) -> Any:
-        """What the score needs to know of one batch."""
+    def observe(self, batch: Batch, digest: Digest, outputs: Tensors) -> Observation:
+        """Reduce a candidate's outputs for a batch to what `score` needs.
+
+        Raises:
+            NotFiniteError: If the outputs cannot be scored.
+        """
 
     @abstractmethod
-    def score(self, observed: Sequence[Any], samples: int) -> Score: ...
+    def score(self, observed: Sequence[Observation], samples: int) -> Score:
+        """Estimate the drop and its upper bound.
+
+        Args:
+            observed: One observation for each batch. There is at least one.
+            samples: How many samples those batches hold.
+
+        Raises:
+            InputError: If the data holds nothing that the metric can score.
+        """
 
     @np.errstate(all="ignore")
-    def reference(self, batch: Batch, outputs: Tensors) -> Reference:
-        """A small, picklable stand-in for the float model's outputs."""
+    def reference(self, batch: Batch, outputs: Tensors) -> Reference[Digest]:
+        """Record what candidates are compared with on one batch.
+
+        Args:
+            batch: The samples.
+            outputs: The float model's outputs for them.
+
+        Raises:
+            InputError: If those outputs are not finite.
+        """
+        shapes = {name: np.shape(outputs[name]) for name in self.outputs}
         try:
-            return Reference({x: np.shape(outputs[x]) for x in self.outputs}, self.digest(batch, outputs))
+            return Reference(shapes, self.digest(batch, outputs))
         except NotFiniteError:
             message = "The float model's outputs are not finite on this data. Check its range."
             raise InputError(message) from None
 
-    def mismatch(self, reference: Reference, outputs: Tensors) -> str | None:
-        for name, shape in reference.shapes.items():
+    def mismatch(self, reference: Reference[Digest], outputs: Tensors) -> str | None:
+        """Say in a sentence which of a candidate's outputs is missing or has the wrong shape, if one does."""
+        for name, float_shape in reference.shapes.items():
             if name not in outputs:
                 return f"The output {name!r} is missing."
-            if name not in self.any_shape and (found := np.shape(outputs[name])) != shape:
-                return f"The output {name!r} has the shape {list(found)}, not {list(shape)}."
+            if name in self.any_shape:
+                continue
+            shape = np.shape(outputs[name])
+            if shape != float_shape:
+                return f"The output {name!r} has the shape {list(shape)}, not {list(float_shape)}."
         return None
 
     @np.errstate(all="ignore")
-    def loss(self, batch: Batch, reference: Reference, outputs: Tensors) -> float:
-        """A smooth mean loss, quadratic in small noise so that layers' losses add. Infinite on failure."""
-        with suppress(NotFiniteError):
-            if not self.mismatch(reference, outputs):
-                value = self.distance(batch, reference.digest, outputs)
-                return max(value, 0.0) if math.isfinite(value) else math.inf
-        return math.inf
+    def loss(self, batch: Batch, reference: Reference[Digest], outputs: Tensors) -> float:
+        """Compute a smooth mean loss. It is quadratic in small noise, so that the losses of layers add up.
 
-    def tally(self, run: Run) -> "Tally":
+        Args:
+            batch: The samples.
+            reference: What `reference` recorded for them.
+            outputs: The candidate's outputs for them.
+
+        Returns:
+            The loss, which is infinite if the outputs cannot be scored.
+        """
+        try:
+            if self.mismatch(reference, outputs):
+                return math.inf
+            distance = self.distance(batch, reference.digest, outputs)
+        except NotFiniteError:
+            return math.inf
+        if not math.isfinite(distance):
+            return math.inf
+        return max(distance, 0.0)
+
+    def tally(self, run: Run) -> "Tally[Digest, Observation]":
+        """Start to score the candidate that `run` runs."""
         return Tally(self.running(run))
 
 
-class Tally:
-    """Gathers batches, in a few numbers each, and scores them."""
+class Tally(Generic[Digest, Observation]):
+    """Gathers one candidate's batches, in a few numbers each, and scores them."""
 
-    def __init__(self, metric: Metric) -> None:
-        self._metric, self._samples = metric, 0
-        self._observed: list[Any] = []
+    def __init__(self, metric: Metric[Digest, Observation]) -> None:
+        self._metric = metric
+        self._samples = 0
+        self._observed: list[Observation] = []
         self._failure: str | None = None
 
     @np.errstate(all="ignore")
-    def add(self, batch: Batch, reference: Reference, outputs: Tensors) -> None:
+    def add(self, batch: Batch, reference: Reference[Digest], outputs: Tensors) -> None:
+        """Take in one batch. Outputs that cannot be scored raise nothing here, and fail the `result`.
+
+        Args:
+            batch: The samples.
+            reference: What the metric's `reference` recorded for them.
+            outputs: The candidate's outputs for them.
+        """
         self._samples += batch.size
-        self._failure = self._failure or self._metric.mismatch(reference, outputs)
         if self._failure is None:
-            try:
-                self._observed.append(self._metric.observe(batch, reference.digest, outputs))
-            except NotFiniteError:
-                self._failure = "The outputs have values that are not finite."
+            self._failure = self._metric.mismatch(reference, outputs)
+        if self._failure is not None:
+            return
+        try:
+            self._observed.append(self._metric.observe(batch, reference.digest, outputs))
+        except NotFiniteError:
+            self._failure = "The outputs have values that are not finite."
 
     @np.errstate(all="ignore")
     def result(self) -> Score:
+        """Score the batches that have been added.
+
+        Raises:
+            InputError: If they hold nothing that the metric can score.
+        """
         if self._failure is None and self._observed:
             score = self._metric.score(self._observed, self._samples)
             if math.isfinite(score.drop):
@@ -139,61 +233,10 @@ class Tally:
 
 
 def failed(samples: int, why: str | None = None) -> Score:
-    return Score(math.inf, math.inf, samples, math.inf, failure=why or "The drop is not a finite number.")
+    """Make the score of a candidate that cannot be scored: an infinite drop.
 
-
-def checked(array: Array) -> Array:
-    if not np.isfinite(array).all():
-        raise NotFiniteError
-    return array
-
-
-def real_positions(batch: Batch, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
-    """The batch's mask, [samples, positions], if an output of this shape has a value for each position."""
-    return batch.mask if batch.mask is not None and batch.mask.shape == shape[:2] else None
-
-
-def by_sample(array: Array, batch: Batch) -> Array:
-    """The array with samples along axis 0; one whose axis 0 is something else counts as one sample."""
-    return array if array.shape[:1] == (batch.size,) else array[np.newaxis]
-
-
-def bounded(
-    drop: float,
-    error: float,
-    groups: int,
-    samples: int,
-    details: Mapping[str, float],
-    slack: float = 0.0,
-    notes: Sequence[str] = (),
-) -> Score:
-    """A score from shares. Too few samples or groups say too little of the spread, and give no bound."""
-    drop, enough = max(drop, 0.0), samples >= LEAST_FOR_BOUND and groups >= _LEAST_GROUPS
-    margin = float(stdtrit(groups - 1, 0.9)) * error if enough else math.inf
-    # Losses are skewed, and a low estimate comes with a low error, so the interval is taken on a log scale.
-    upper = drop * math.exp(min(margin / drop, 1.0)) if drop > 0 else 0.0
-    upper = max(upper, drop + margin) + slack
-    known = {key: float(value) for key, value in details.items() if math.isfinite(value)}
-    return Score(
-        100 * float(drop), 100 * float(upper), samples, 100 * float(error), known, notes=tuple(notes)
-    )
-
-
-def jackknife(estimate: Callable[[NDArray[np.bool_]], float], count: int) -> tuple[float, float, int]:
-    """An estimate from all `count` items, its standard error from leaving out runs of them, and how many.
-
-    Runs of neighbours, rather than scattered items, keep the error honest for the steps of a stream.
+    Args:
+        samples: How many samples it was tried on.
+        why: The cause, as a sentence.
     """
-    groups = min(count, _GROUPS)
-    value = estimate(np.ones(count, bool))
-    if groups < 2:
-        return value, 0.0, groups
-    member = np.arange(count) * groups // count
-    partial = np.array([estimate(member != group) for group in range(groups)])
-    partial = np.where(np.isfinite(partial), partial, value)
-    return value, float(np.sqrt((groups - 1) * partial.var())), groups
-
-
-def ratio(top: Array, bottom: Array) -> tuple[float, float, int]:
-    """The jackknife of a ratio of sums, given each sample's part of both, as [samples]."""
-    return jackknife(lambda kept: float(top[kept].sum() / max(bottom[kept].sum(), 1e-300)), len(top))
+    return Score(math.inf, math.inf, samples, math.inf, failure=why or "The drop is not a finite number.")

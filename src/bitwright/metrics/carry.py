@@ -1,7 +1,8 @@
 """Carries a drop over from the user's samples to stress samples that are too few to count changes on.
 
-A few dozen samples may hold no close call, so a bound on their changed decisions is wide however small the
-noise is. The smooth loss is steady on so few, and both grow alike with the noise and with the model's doubt.
+A few dozen samples may hold no low-margin decision, so a bound on their changed decisions is wide however
+small the noise is. The smooth loss is steady on so few, and both grow alike with the noise and with the
+model's uncertainty.
 """
 
 import math
@@ -13,24 +14,30 @@ from bitwright.records import Score
 
 
 def carried_over(metric_set: MetricSet, own: Score, stressed: Score, loss_ratio: float) -> Score:
-    """The panel's score on stress samples.
+    """Give the best estimate of a candidate's score on stress samples.
 
     Args:
-        panel: The judges.
-        own: Their score on the user's samples.
+        metric_set: The criteria.
+        own: Their score on the user's own samples.
         stressed: Their score on the stress samples alone.
         loss_ratio: The smooth loss on the stress samples, over that on the user's.
+
+    Returns:
+        `stressed`, with a part replaced wherever carrying it over gives a tighter bound.
     """
-    if not (own.parts and stressed.parts and math.isfinite(loss_ratio)) or stressed.samples >= own.samples:
+    can_carry = own.parts and stressed.parts and math.isfinite(loss_ratio)
+    if not can_carry or stressed.samples >= own.samples:
         return stressed
-    each = zip(metric_set.criteria, own.parts, stressed.parts, strict=True)
-    return metric_set.joined(
-        [_for_judge(criterion.metric, usual, found, loss_ratio) for criterion, usual, found in each]
-    )
+    parts = []
+    for criterion, own_part, stressed_part in zip(
+        metric_set.criteria, own.parts, stressed.parts, strict=True
+    ):
+        parts.append(_tighter(criterion.metric, own_part, stressed_part, loss_ratio))
+    return metric_set.joined(parts)
 
 
-def _for_judge(metric: Metric, own: Score, stressed: Score, loss_ratio: float) -> Score:
-    """The estimate with the tighter bound. A carried one gives way where the stress samples belie it."""
+def _tighter(metric: Metric, own: Score, stressed: Score, loss_ratio: float) -> Score:
+    """Pick the estimate with the tighter bound, unless the stress samples belie the carried one."""
     if not metric.counts_decisions or not math.isfinite(own.upper):
         return stressed
     growth = loss_ratio ** (metric.power / 2)

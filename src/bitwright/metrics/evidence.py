@@ -1,9 +1,8 @@
 """What a few runs of the float model show of its task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -12,99 +11,163 @@ from bitwright.records import Array, Batch, DataOptions, Run, Signature, Tensors
 from bitwright.support.errors import InputError
 from bitwright.support.scratch import Scratch
 
+# Words in the names of outputs, the most telling first.
 EMBEDDING_WORDS = ("sentence_embedding", "embed", "last_hidden", "hidden_state", "pooler")
 CLASS_WORDS = ("logit", "prob", "class", "softmax")
+SPAN_WORDS = ("start_logit", "end_logit")
+IMAGE_CHANNELS = (1, 3)  # grey, or colour
+_MOST_NAMED = 8  # outputs that an error message lists. By hand
 
 
-def says(name: str, *words: str) -> bool:
+def mentions(name: str, *words: str) -> bool:
+    """Tell whether a name, in lower case, contains one of the words."""
     return any(word in name.lower() for word in words)
 
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
+    """What a metric is chosen by and fitted to.
+
+    Attributes:
+        signature: The model's inputs and outputs.
+        batches: The first few batches of the data.
+        outputs: The float model's outputs for each of those.
+        data_options: The options about the data, which include the model's configs.
+        calibration: All the batches that may be looked at, starting with `batches`.
+        run: The float model, for a metric that needs to see more of them.
+        scratch: A place on disk, for a metric that must keep whole outputs.
+    """
+
     signature: Signature
     batches: Sequence[Batch]
     outputs: Sequence[Tensors]
     data_options: DataOptions
     calibration: Sequence[Batch] = ()
-    """All the batches that may be looked at; the outputs are for the first few."""
     run: Run | None = None
-    """The float model."""
     scratch: Scratch | None = None
 
     def only(self, *names: str) -> "Evidence":
-        """As if the model had no other outputs."""
-        return replace(self, outputs=[{name: each[name] for name in names} for each in self.outputs])
+        """Return the evidence as if the model had only these outputs."""
+        narrowed = []
+        for outputs in self.outputs:
+            narrowed.append({name: outputs[name] for name in names})
+        return replace(self, outputs=narrowed)
+
+    def results(self) -> Iterator[tuple[Batch, Tensors]]:
+        """Pair each batch with the float model's outputs for it."""
+        return zip(self.batches, self.outputs, strict=True)
 
     @cached_property
     def tensors(self) -> list[TensorSpec]:
-        """The outputs that are tensors, and not state."""
+        """The outputs that are tensors, and are not a stream's state."""
         state = {output for output, _ in self.data_options.state_pairs}
-        arrays = {name for name, value in self.outputs[0].items() if isinstance(value, np.ndarray)} - state
-        found = [spec for spec in (*self.signature.outputs, *self.signature.sequences) if spec.name in arrays]
-        if not found:
+        arrays = {name for name, value in self.outputs[0].items() if isinstance(value, np.ndarray)}
+        declared = (*self.signature.outputs, *self.signature.sequences)
+        specs = [spec for spec in declared if spec.name in arrays and spec.name not in state]
+        if not specs:
             raise InputError("The model has no tensor output to score, apart from its state.")
-        return found
+        return specs
 
     @cached_property
     def scored(self) -> list[TensorSpec]:
-        """Those that are not a decoder's cache either."""
+        """The `tensors` that are not a decoder's cache, or all of them if there is nothing else."""
         return [spec for spec in self.tensors if not is_cache(spec.name)] or self.tensors
 
     @cached_property
     def floats(self) -> dict[str, Array]:
-        """The first batch's floating-point outputs."""
+        """The first batch's values of the `scored` outputs that are floating-point."""
         arrays = {spec.name: self.outputs[0][spec.name] for spec in self.scored}
         return {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
 
     def all_of(self, name: str) -> list[Array]:
-        return [each[name] for each in self.outputs]
+        """List one output's array for each batch."""
+        return [outputs[name] for outputs in self.outputs]
+
+    def values_of(self, name: str) -> Array:
+        """Join one output's values from all the batches, as [values]."""
+        return np.concatenate([array.reshape(-1) for array in self.all_of(name)])
 
     def spec(self, name: str) -> TensorSpec:
+        """Look up what the graph says of an output."""
         return next(spec for spec in self.tensors if spec.name == name)
 
-    def config(self, key: str) -> Any:
+    def config(self, key: str) -> object:
+        """Look up an entry of the model's config.json, or give None."""
         return (self.data_options.model_config or {}).get(key)
 
     def is_a(self, *words: str) -> bool:
-        """Whether the config names an architecture with one of these words."""
-        return says(str(self.config("architectures")), *words)
+        """Tell whether the config names an architecture with one of these lower-case words."""
+        return mentions(str(self.config("architectures")), *words)
 
     @cached_property
     def class_names(self) -> Sequence[str]:
-        named = self.config("id2label")
-        named = {str(key): str(name) for key, name in named.items()} if isinstance(named, Mapping) else {}
-        return self.data_options.class_names or [named.get(str(place), "") for place in range(len(named))]
+        """The names of the classes in order, from the user or else from the config. There may be none."""
+        if self.data_options.class_names:
+            return self.data_options.class_names
+        id2label = self.config("id2label")
+        if not isinstance(id2label, Mapping):
+            return []
+        names = {str(number): str(name) for number, name in id2label.items()}
+        return [names.get(str(number), "") for number in range(len(names))]
 
     @cached_property
     def has_queries(self) -> bool:
         """Whether most samples share their query with another."""
         if self.batches[0].group is None:
             return False
-        keys = np.concatenate([x.group for x in self.calibration or self.batches if x.group is not None])
-        counts = np.unique(keys, return_counts=True)[1]
-        return bool(2 * counts[counts > 1].sum() >= len(keys))
+        batches = self.calibration or self.batches
+        queries = np.concatenate([batch.group for batch in batches if batch.group is not None])
+        _, counts = np.unique(queries, return_counts=True)
+        sharing = counts[counts > 1].sum()
+        return bool(2 * sharing >= len(queries))
 
     @cached_property
     def tokens(self) -> str | None:
+        """The name of the input that takes token ids, if there is one."""
         spec = token_input(self.signature)
         return spec.name if spec else None
 
     @cached_property
     def takes_images(self) -> bool:
-        inputs = self.batches[0].inputs.values()
-        return any(x.ndim == 4 and {x.shape[1], x.shape[3]} & {1, 3} for x in inputs)
+        """Whether an input has the shape of images, with the channels first or last."""
+        for array in self.batches[0].inputs.values():
+            if array.ndim == 4 and (array.shape[1] in IMAGE_CHANNELS or array.shape[3] in IMAGE_CHANNELS):
+                return True
+        return False
 
     def pick(self, metric: str, ranks: Sequence[int], *preferred: str) -> str:
-        """The float output of a fitting rank, by the first of the preferred words that its name has."""
+        """Choose the float output that a metric reads.
+
+        Args:
+            metric: The metric's name, for the error.
+            ranks: The numbers of axes that the output may have.
+            preferred: Words to look for in its name, the most telling first.
+
+        Returns:
+            The name of the output with the earliest of the words, or else of the first that fits.
+
+        Raises:
+            InputError: If no float output has one of the ranks.
+        """
         names = [name for name, array in self.floats.items() if array.ndim in ranks]
         if not names:
             raise self.unfit(metric, f"a float output with {' or '.join(map(str, ranks))} axes")
-        return next((name for word in preferred for name in names if says(name, word)), names[0])
+        for word in preferred:
+            for name in names:
+                if mentions(name, word):
+                    return name
+        return names[0]
 
     def unfit(self, metric: str, needs: str) -> InputError:
-        shapes = ", ".join(f"{s.name!r} {list(self.outputs[0][s.name].shape)}" for s in self.scored[:8])
+        """Make the error for a metric that cannot apply to this model.
+
+        Args:
+            metric: The metric's name.
+            needs: What it needs, in words that follow "The metric needs".
+        """
+        outputs = self.outputs[0]
+        shapes = [f"{spec.name!r} {list(outputs[spec.name].shape)}" for spec in self.scored[:_MOST_NAMED]]
         return InputError(
-            f"The {metric} metric needs {needs}, and the model gives {shapes}. "
+            f"The {metric} metric needs {needs}, and the model gives {', '.join(shapes)}. "
             "Use --metric error, or name your own function."
         )

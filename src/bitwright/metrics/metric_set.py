@@ -1,69 +1,87 @@
-"""Several judges, each with its own budget, as the one metric that the search sees."""
+"""Several metrics, each with its own budget, as the one metric that the search sees."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from bitwright.metrics.base import Metric, Reference, failed
 from bitwright.records import Batch, Run, Score, Tensors
 
 _LEAST_BUDGET = 1e-9  # stands for a budget of 0 in a ratio
 
+References = list[Reference[object]]
+"""A metric set's digest: each criterion's reference, in order."""
+
 
 @dataclass(frozen=True)
 class Criterion:
+    """One metric with its budget."""
+
     metric: Metric
     budget: float
-    """In percent; infinite where there is none."""
+    """In percent. It is infinite where there is none."""
     flag: str = "--max-drop"
-    """What sets the budget."""
+    """The flag that sets the budget, for messages."""
 
     @property
     def scale(self) -> float:
-        """The drop that counts as its whole budget, when judges are weighed against each other."""
-        return max(self.budget, _LEAST_BUDGET) if self.budget < math.inf else self.metric.default_budget
+        """The drop that counts as the whole budget when criteria are weighed: never 0 or infinite."""
+        if self.budget < math.inf:
+            return max(self.budget, _LEAST_BUDGET)
+        return self.metric.default_budget
 
     @property
     def price(self) -> float:
-        """Roughly, the share of the noise's power that its budget allows, for each unit of its loss."""
+        """Roughly, the share of the noise power that its budget allows which each unit of its loss takes."""
         return float((100 * self.metric.gain / self.scale) ** (2 / self.metric.power))
 
 
-class MetricSet(Metric):
-    """The first judge leads: the panel gives every drop in its units.
+class MetricSet(Metric[References, list[object]]):
+    """All the criteria of a job. The first one leads: the set gives every drop in its units.
 
-    The panel's drop is that of the judge who has used most of its budget, so it is within the leader's
-    budget just when every judge is within its own.
+    The set's drop is that of the criterion that has used most of its budget. So it is within the leader's
+    budget exactly when every criterion is within its own.
+
+    The set has the leader's traits, but `learns_from_float` and `needs_batch_invariance` hold for it if they
+    hold for any criterion.
+
+    Args:
+        criteria: At least one criterion.
+        metric_names: The names that would choose these criteria again. A user's function has none.
+        why: Why they were chosen, for the report.
     """
 
     def __init__(self, criteria: Sequence[Criterion], metric_names: Sequence[str], why: str) -> None:
-        self.criteria, self.metric_names, self.why = tuple(criteria), tuple(metric_names), why
-        lead = criteria[0].metric
+        self.criteria = tuple(criteria)
+        self.metric_names = tuple(metric_names)
+        self.why = why
+
+        metrics = [criterion.metric for criterion in criteria]
+        lead = metrics[0]
         self.name = metric_names[0] if metric_names else lead.name
-        self.description, self.power = lead.description, lead.power
+        self.description = lead.description
+        self.default_budget = lead.default_budget
+        self.power = lead.power
         self.counts_decisions = lead.counts_decisions
         self.per_token = lead.per_token
         self.averages_wide_outputs = lead.averages_wide_outputs
-        self.needs_batch_invariance = any(each.metric.needs_batch_invariance for each in criteria)
-        self.default_budget, self.learns_from_float = (
-            lead.default_budget,
-            any(x.metric.learns_from_float for x in criteria),
-        )
-        self.outputs = tuple(
-            dict.fromkeys(name for criterion in criteria for name in criterion.metric.outputs)
-        )
-        # A count of changed labels is no guide to a layer's sensitivity, where there is a better one.
-        smooth = any(criterion.metric.smooth for criterion in criteria)
-        self._weights = [x.price / criteria[0].price * (x.metric.smooth == smooth) for x in criteria]
+        self.needs_batch_invariance = any(metric.needs_batch_invariance for metric in metrics)
+        self.learns_from_float = any(metric.learns_from_float for metric in metrics)
+
+        outputs: list[str] = []
+        for metric in metrics:
+            outputs += metric.outputs
+        self.outputs = tuple(dict.fromkeys(outputs))
+        self._weights = _loss_weights(criteria)
 
     @property
     def budget(self) -> float:
+        """The leader's budget, in percent."""
         return self.criteria[0].budget
 
     @property
     def is_user_function(self) -> bool:
-        """Such a function can score only the user's own samples, as they were given."""
+        """Whether the leader is a user's function, which can score only the user's samples as given."""
         return not self.metric_names
 
     def running(self, run: Run) -> "MetricSet":
@@ -77,58 +95,91 @@ class MetricSet(Metric):
     def margins(self) -> Mapping[int, float]:
         return self.criteria[0].metric.margins()
 
-    def digest(self, batch: Batch, outputs: Tensors) -> list[Reference]:
+    def digest(self, batch: Batch, outputs: Tensors) -> References:
         return [criterion.metric.reference(batch, outputs) for criterion in self.criteria]
 
-    def mismatch(self, reference: Reference, outputs: Tensors) -> str | None:
-        found = (
-            x.metric.mismatch(own, outputs) for x, own in zip(self.criteria, reference.digest, strict=True)
-        )
-        return next(filter(None, found), None)
+    def mismatch(self, reference: Reference[References], outputs: Tensors) -> str | None:
+        for criterion, part in zip(self.criteria, reference.digest, strict=True):
+            problem = criterion.metric.mismatch(part, outputs)
+            if problem:
+                return problem
+        return None
 
-    def distance(self, batch: Batch, digest: list[Reference], outputs: Tensors) -> float:
-        each = zip(self.criteria, self._weights, digest, strict=True)
-        return sum(
-            weight * criterion.metric.loss(batch, own, outputs) for criterion, weight, own in each if weight
-        )
+    def distance(self, batch: Batch, digest: References, outputs: Tensors) -> float:
+        losses = []
+        for criterion, weight, reference in zip(self.criteria, self._weights, digest, strict=True):
+            if weight:
+                losses.append(weight * criterion.metric.loss(batch, reference, outputs))
+        return sum(losses)
 
-    def observe(self, batch: Batch, digest: list[Reference], outputs: Tensors) -> list[Any]:
-        """The labels are those of the leader's task."""
-        batches = [batch, *[replace(batch, label=None)] * (len(digest) - 1)]
-        each = zip(self.criteria, batches, digest, strict=True)
-        return [criterion.metric.observe(given, own.digest, outputs) for criterion, given, own in each]
+    def observe(self, batch: Batch, digest: References, outputs: Tensors) -> list[object]:
+        observations = []
+        for criterion, reference in zip(self.criteria, digest, strict=True):
+            observations.append(criterion.metric.observe(batch, reference.digest, outputs))
+            batch = replace(batch, label=None)  # the labels are those of the leader's task
+        return observations
 
-    def score(self, observed: Sequence[list[Any]], samples: int) -> Score:
-        each = zip(self.criteria, zip(*observed, strict=True), strict=True)
-        return self.joined([criterion.metric.score(own, samples) for criterion, own in each])
+    def score(self, observed: Sequence[list[object]], samples: int) -> Score:
+        by_criterion = zip(*observed, strict=True)
+        parts = []
+        for criterion, observations in zip(self.criteria, by_criterion, strict=True):
+            parts.append(criterion.metric.score(observations, samples))
+        return self.joined(parts)
 
     def joined(self, parts: Sequence[Score]) -> Score:
-        """The panel's score, from each judge's."""
+        """Make the set's score.
+
+        Args:
+            parts: Each criterion's score, in order.
+
+        Returns:
+            The leader's score, with the worst drop and bound of them all, and with `parts`.
+        """
         if not all(math.isfinite(part.drop) for part in parts):
             return failed(parts[0].samples)
-        drop, upper = self._worst([x.drop for x in parts]), self._worst([x.upper for x in parts])
-        error = self._worst([x.drop + x.standard_error for x in parts]) - drop
+        drop = self._worst([part.drop for part in parts])
+        upper = self._worst([part.upper for part in parts])
+        error = self._worst([part.drop + part.standard_error for part in parts]) - drop
         return replace(parts[0], drop=drop, upper=upper, standard_error=error, parts=tuple(parts))
 
     def _worst(self, drops: Sequence[float]) -> float:
-        """The others' drops are made to grow with the noise as the leader's does."""
-        others = zip(self.criteria[1:], drops[1:], strict=True)
-        shares = (
-            (drop / criterion.scale) ** (self.power / criterion.metric.power) for criterion, drop in others
-        )
-        return float(max([drops[0], *(self.criteria[0].scale * share for share in shares)]))
+        """Take the largest drop, once each is in the leader's units and grows with the noise as its does."""
+        in_lead_units = [drops[0]]
+        for criterion, drop in zip(self.criteria[1:], drops[1:], strict=True):
+            share = (drop / criterion.scale) ** (self.power / criterion.metric.power)
+            in_lead_units.append(self.criteria[0].scale * share)
+        return float(max(in_lead_units))
 
     def verdicts(self, score: Score) -> list[tuple[Criterion, Score]]:
-        """Each judge with its own score. Outputs that cannot be scored fail them all."""
-        return list(zip(self.criteria, score.parts or [score] * len(self.criteria), strict=True))
+        """Pair each criterion with its part of the set's score. Unscorable outputs fail them all."""
+        parts = score.parts or [score] * len(self.criteria)
+        return list(zip(self.criteria, parts, strict=True))
 
     def objections(self, score: Score, strict: bool = False) -> list[tuple[Criterion, Score]]:
-        return [
-            (criterion, own)
-            for criterion, own in self.verdicts(score)
-            if not own.keeps(criterion.budget, strict)
-        ]
+        """List the criteria that are not met, each with its own score.
+
+        Args:
+            score: The set's score.
+            strict: Whether the upper bounds must be within their budgets too.
+        """
+        verdicts = self.verdicts(score)
+        return [(criterion, part) for criterion, part in verdicts if not part.keeps(criterion.budget, strict)]
 
     def samples_needed(self, score: Score) -> int | None:
-        counts = [own.samples_needed(criterion.budget) for criterion, own in self.verdicts(score)]
-        return None if None in counts else max(filter(None, counts), default=None)
+        """Estimate how many held-out samples would confirm every budget, or give None if that is unknown."""
+        counts = [part.samples_needed(criterion.budget) for criterion, part in self.verdicts(score)]
+        if None in counts:
+            return None
+        return max(filter(None, counts), default=None)
+
+
+def _loss_weights(criteria: Sequence[Criterion]) -> list[float]:
+    """Weigh each criterion's loss against the leader's."""
+    has_smooth = any(criterion.metric.smooth for criterion in criteria)
+    weights = []
+    for criterion in criteria:
+        if has_smooth and not criterion.metric.smooth:
+            weights.append(0.0)  # a count of changed labels is a poorer guide to a layer's sensitivity
+        else:
+            weights.append(criterion.price / criteria[0].price)
+    return weights

@@ -3,19 +3,22 @@
 An answer is right only if both of its ends are, so the decision is among whole spans.
 """
 
-import unicodedata
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp
+from scipy.special import logsumexp
 
 from bitwright.data.text.tokenizer import Tokenizer
-from bitwright.metrics.base import Floats, Metric, bounded, checked
-from bitwright.metrics.classification.classes import TEMPERATURE, divergence
-from bitwright.metrics.classification.low_margin import LEAST_LOGIT, expected_loss
-from bitwright.metrics.evidence import Evidence, says
+from bitwright.metrics.arrays import Flags, Floats, require_finite
+from bitwright.metrics.base import Metric
+from bitwright.metrics.bounds import bounded_score
+from bitwright.metrics.classification.low_margin import counted_loss, expected_loss
+from bitwright.metrics.classification.probabilities import LEAST_LOGIT, TEMPERATURE, mean_divergence, softened
+from bitwright.metrics.evidence import SPAN_WORDS, Evidence, mentions
+from bitwright.metrics.punctuation import without_punctuation
 from bitwright.records import Array, Batch, Score, Tensors
 
 _LONGEST = 30  # tokens in an answer, as in BERT's recipe for SQuAD (Devlin et al. 2019)
@@ -24,128 +27,161 @@ _ARTICLES = ("a", "an", "the")  # which SQuAD's own score leaves out (Rajpurkar 
 
 
 class _Answer(NamedTuple):
-    wanted: Floats  # [rivals]: the float model's log probabilities of its best spans, and of the choice
-    found: Floats  # the candidate's, of the same spans
+    baseline: (
+        Floats  # [rivals]: log probabilities of the float model's best spans, and the candidate's choice
+    )
+    candidate: Floats  # the candidate's, of the same spans
     f1: tuple[float, float] | None  # both models', against the sample's own answers
 
 
-def _named(evidence: Evidence, word: str) -> str | None:
-    return next((name for name in evidence.floats if says(name, word)), None)
+def _span_outputs(evidence: Evidence) -> tuple[str, ...]:
+    """Name the output that scores starts and the one that scores ends, as far as the model has them."""
+    names = []
+    for word in SPAN_WORDS:
+        names += [name for name in evidence.floats if mentions(name, word)][:1]
+    return tuple(names)
 
 
 def finds_answers(evidence: Evidence) -> bool:
-    """Whether the model scores each token as an answer's start and as its end."""
-    names = [_named(evidence, "start_logit"), _named(evidence, "end_logit")]
-    if evidence.tokens is None:
+    """Tell whether the model scores each token as an answer's start and as its end."""
+    names = _span_outputs(evidence)
+    if evidence.tokens is None or len(names) < 2:
         return False
     shape = evidence.batches[0].inputs[evidence.tokens].shape
-    return all(name is not None and evidence.floats[name].shape == shape for name in names)
+    return all(evidence.floats[name].shape == shape for name in names)
 
 
-def _context(ids: Array, real: Array) -> Array:
-    """[positions]: the tokens between the last two separators, or all real ones if there is no pair."""
+def _passage(ids: Array, real: Flags) -> Flags:
+    """Flag the [positions] between the last two separators, or all real ones if the text is not a pair."""
     places = np.flatnonzero(real)
-    separators = places[ids[places] == ids[places[-1:]]]
+    separator = ids[places[-1]]
+    separators = places[ids[places] == separator]
     if len(separators) < 2 or separators[-1] - separators[-2] < 2:
         return real
-    every = np.arange(len(ids))
-    return np.asarray((every > separators[-2]) & (every < separators[-1]))
+    positions = np.arange(len(ids))
+    return np.asarray((positions > separators[-2]) & (positions < separators[-1]))
 
 
-def _spans(ids: Array, real: Array) -> tuple[Array, Array]:
-    """[spans] each: the first and last token of every answer. The first token alone says there is none."""
-    inside = _context(ids, real)
-    first = np.repeat(np.flatnonzero(inside), _LONGEST + 1)
-    last = first + np.tile(np.arange(_LONGEST + 1), inside.sum())
-    allowed = np.isin(last, np.flatnonzero(inside))
-    none = np.flatnonzero(real)[:1] if not inside[real.argmax()] else np.zeros(0, int)
-    return np.append(first[allowed], none), np.append(last[allowed], none)
+def _spans(ids: Array, real: Flags) -> tuple[Array, Array]:
+    """List the first and the last position of every possible answer, as [spans] each."""
+    in_passage = _passage(ids, real)
+    positions = np.flatnonzero(in_passage)
+    starts = np.repeat(positions, _LONGEST + 1)
+    ends = starts + np.tile(np.arange(_LONGEST + 1), len(positions))
+    fits = np.isin(ends, positions)
+    starts = starts[fits]
+    ends = ends[fits]
+    first_token = real.argmax()
+    if in_passage[first_token]:
+        return starts, ends
+    # The span of the first token alone says that there is no answer.
+    return np.append(starts, first_token), np.append(ends, first_token)
+
+
+def _log_probabilities(scores: Floats, rivals: Array) -> Floats:
+    """Normalize the scores of all [spans], and pick [_RIVALS]. Those that a short text lacks cannot win."""
+    log_p = scores[rivals] - logsumexp(scores)
+    return np.pad(log_p, (0, _RIVALS - len(rivals)), constant_values=LEAST_LOGIT)
 
 
 def _words(text: str) -> Counter[str]:
-    spaced = "".join(" " if unicodedata.category(char)[0] in "PS" else char for char in text.casefold())
-    return Counter(word for word in spaced.split() if word not in _ARTICLES)
+    words = without_punctuation(text.casefold()).split()
+    return Counter(word for word in words if word not in _ARTICLES)
 
 
-def word_f1(found: str, answers: str) -> float:
-    """The best overlap in words with one of the answers, which are a line each. No line means no answer."""
+def word_f1(answer: str, right_answers: str) -> float:
+    """Score an answer by its best overlap in words with one of the right answers, from 0 to 1.
+
+    Args:
+        answer: What the model picked.
+        right_answers: One on each line. An empty text means that the question has no answer.
+    """
+    words = _words(answer)
     best = 0.0
-    own = _words(found)
-    for truth in map(_words, answers.split("\n")):
-        total = own.total() + truth.total()
-        best = max(best, 2 * (own & truth).total() / total if total else 1.0)
+    for line in right_answers.split("\n"):
+        right_words = _words(line)
+        total = words.total() + right_words.total()
+        if not total:
+            return 1.0
+        best = max(best, 2 * (words & right_words).total() / total)
     return best
 
 
-class AnswerMetric(Metric):
+def _right_answers(batch: Batch) -> Array | None:
+    if batch.label is not None and batch.label.dtype.kind == "U":
+        return batch.label
+    return None
+
+
+class AnswerMetric(Metric[Floats, list[_Answer]]):
+    """Compares the spans that the two models pick, for a model that `finds_answers`."""
+
     name = "answers"
-    averages_wide_outputs = True
-    counts_decisions = True
     description = (
         "the float model's probability of the chosen answer, lost: the exact match to expect to lose"
     )
     gain = TEMPERATURE
+    averages_wide_outputs = True
+    counts_decisions = True
 
     def __init__(self, evidence: Evidence) -> None:
-        self.outputs = (str(_named(evidence, "start_logit")), str(_named(evidence, "end_logit")))
-        self._tokens = str(evidence.tokens)
+        self.outputs = _span_outputs(evidence)
+        self._token_input = str(evidence.tokens)
+        self._tokenizer = None
         source = evidence.data_options.tokenizer
-        label = evidence.batches[0].label
-        has_answers = source is not None and label is not None and label.dtype.kind == "U"
-        self._tokenizer = Tokenizer(source) if has_answers else None
+        if source is not None and _right_answers(evidence.batches[0]) is not None:
+            self._tokenizer = Tokenizer(source)
 
-    def _real(self, batch: Batch) -> Array:
-        shape = batch.inputs[self._tokens].shape
+    def _real_tokens(self, batch: Batch) -> Flags:
+        shape = batch.inputs[self._token_input].shape
         mask = batch.mask_of(shape)
         return np.ones(shape, bool) if mask is None else mask
 
     def digest(self, batch: Batch, outputs: Tensors) -> Floats:
-        """[2, samples, positions]: the logits of starts and of ends."""
+        """Keep the logits of starts and of ends, [2, samples, positions]."""
         logits = np.stack([outputs[name] for name in self.outputs]).astype(np.float64)
-        return checked(np.where(self._real(batch), np.maximum(logits, LEAST_LOGIT), LEAST_LOGIT))
+        logits = np.maximum(logits, LEAST_LOGIT)
+        return require_finite(np.where(self._real_tokens(batch), logits, LEAST_LOGIT))
 
     def distance(self, batch: Batch, digest: Floats, outputs: Tensors) -> float:
-        wanted = log_softmax(digest / TEMPERATURE, axis=-1)
-        found = log_softmax(self.digest(batch, outputs) / TEMPERATURE, axis=-1)
-        return divergence(wanted, found)
+        return mean_divergence(softened(digest), softened(self.digest(batch, outputs)))
 
     def observe(self, batch: Batch, digest: Floats, outputs: Tensors) -> list[_Answer]:
-        candidate = self.digest(batch, outputs)
-        labelled = batch.label is not None and batch.label.dtype.kind == "U"
+        logits = self.digest(batch, outputs)
+        texts = zip(batch.inputs[self._token_input], self._real_tokens(batch), strict=True)
+        right_answers = _right_answers(batch)
         answers = []
-        for row, (ids, real) in enumerate(zip(batch.inputs[self._tokens], self._real(batch), strict=True)):
+        for row, (ids, real) in enumerate(texts):
             if not real.any():
                 continue
-            first, last = _spans(ids, real)
-            wanted = digest[0, row, first] + digest[1, row, last]
-            found = candidate[0, row, first] + candidate[1, row, last]
-            rivals = np.argsort(-wanted, kind="stable")[:_RIVALS]
-            chosen = found.argmax()
+            starts, ends = _spans(ids, real)
+            baseline = digest[0, row, starts] + digest[1, row, ends]
+            candidate = logits[0, row, starts] + logits[1, row, ends]
+            rivals = np.argsort(-baseline, kind="stable")[:_RIVALS]
+            chosen = candidate.argmax()
             if chosen not in rivals:
                 rivals[-1] = chosen
+
             f1 = None
-            if self._tokenizer and batch.label is not None and labelled:
-                texts = [ids[first[span] : last[span] + 1].tolist() for span in (rivals[0], chosen)]
-                before, after = (word_f1(self._tokenizer.decode(text), batch.label[row]) for text in texts)
-                f1 = before, after
-            answers.append(_Answer(_log_chances(wanted, rivals), _log_chances(found, rivals), f1))
+            if self._tokenizer and right_answers is not None:
+                best = rivals[0]
+                float_text = self._tokenizer.decode(ids[starts[best] : ends[best] + 1].tolist())
+                text = self._tokenizer.decode(ids[starts[chosen] : ends[chosen] + 1].tolist())
+                f1 = (word_f1(float_text, right_answers[row]), word_f1(text, right_answers[row]))
+            answer = _Answer(_log_probabilities(baseline, rivals), _log_probabilities(candidate, rivals), f1)
+            answers.append(answer)
         return answers
 
     def score(self, observed: Sequence[list[_Answer]], samples: int) -> Score:
-        answers = [answer for batch in observed for answer in batch]
-        wanted = np.array([answer.wanted for answer in answers])
-        found = np.array([answer.found for answer in answers])
-        drop, error, groups, slack = expected_loss(wanted, found, np.arange(len(answers)), np.zeros((0, 2)))
-        chosen = found.argmax(axis=1)
-        kept = np.exp(wanted[np.arange(len(chosen)), chosen]).sum() / np.exp(wanted[:, 0]).sum()
-        details = {"agreement": (chosen == 0).mean(), "counted_drop": 100 * (1 - kept)}
-        overlaps = [answer.f1 for answer in answers if answer.f1]
-        if overlaps:
-            details["float_f1"], details["f1"] = np.mean(overlaps, axis=0)
-        return bounded(drop, error, groups, samples, details, slack)
-
-
-def _log_chances(scores: Floats, rivals: Array) -> Floats:
-    """[_RIVALS], from all spans' scores. A short text has fewer spans, and the rest cannot win."""
-    chances = scores[rivals] - logsumexp(scores)
-    return np.pad(chances, (0, _RIVALS - len(rivals)), constant_values=LEAST_LOGIT)
+        answers = list(itertools.chain.from_iterable(observed))
+        baseline = np.array([answer.baseline for answer in answers])
+        candidate = np.array([answer.candidate for answer in answers])
+        estimate, slack = expected_loss(baseline, candidate, np.arange(len(answers)), np.zeros((0, 2)))
+        details = {
+            "agreement": (candidate.argmax(axis=1) == 0).mean(),
+            "counted_drop": 100 * counted_loss(baseline, candidate),
+        }
+        f1_scores = [answer.f1 for answer in answers if answer.f1]
+        if f1_scores:
+            details["float_f1"], details["f1"] = np.mean(f1_scores, axis=0)
+        return bounded_score(estimate, samples, details, slack)

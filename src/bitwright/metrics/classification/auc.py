@@ -3,85 +3,103 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import expit
 
-from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, jackknife
-from bitwright.metrics.classification.classes import log_probabilities
+from bitwright.metrics.arrays import Flags, Floats, require_finite
+from bitwright.metrics.base import Metric
+from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife
 from bitwright.metrics.classification.grids import Grid
+from bitwright.metrics.classification.probabilities import SUREST_LOGIT
 from bitwright.metrics.evidence import Evidence
 from bitwright.records import Batch, Score, Tensors
 
-_SUREST = 15.0  # in logits: where float32 probabilities end
+_LEAST_VARIANCE = 0.01  # of the logits, by which the loss is divided. By hand
 
 
 def ranks_two_classes(grid: Grid, evidence: Evidence) -> bool:
-    """Whether each sample, or each step of one, is scored for one class against one other."""
+    """Tell whether each sample, or each step of one, is scored for one class against one other."""
     return not grid.is_map and grid.scores(evidence.batches[0], evidence.outputs[0]).shape[-1] <= 2
 
 
 def expected_auc(chances: Floats, scores: Floats) -> float:
-    """Of the ranking by `scores`, where each sample is positive with its chance. Both are [samples]."""
-    levels = np.unique(scores, return_inverse=True)[1]
+    """Compute the AUC to expect of a ranking.
+
+    Args:
+        chances: Each sample's probability of being positive, [samples].
+        scores: What the samples are ranked by, [samples]. A tie counts as half in order.
+    """
+    _, levels = np.unique(scores, return_inverse=True)
     positives = np.bincount(levels, chances)
     negatives = np.bincount(levels, 1 - chances)
-    with_itself = float(chances @ (1 - chances))
-    in_order = positives @ (negatives.cumsum() - negatives / 2) - with_itself / 2
-    pairs = positives.sum() * negatives.sum() - with_itself
-    return float(in_order / pairs) if pairs > 0 else 0.5
+    self_pairs = float(chances @ (1 - chances))  # no sample is both the positive and the negative of a pair
+    pairs_in_order = positives @ (negatives.cumsum() - negatives / 2) - self_pairs / 2
+    pairs = positives.sum() * negatives.sum() - self_pairs
+    return float(pairs_in_order / pairs) if pairs > 0 else 0.5
 
 
-class AucMetric(Metric):
+class AucMetric(Metric[Floats, Floats]):
+    """Compares how well the two models' scores rank the samples of a two-class grid.
+
+    Raises:
+        InputError: If the grid is a map, or has more than two classes.
+    """
+
     name = "auc"
-    counts_decisions = True
     description = "AUC lost in ranking the rare class, if the float model's probabilities are right"
     gain = 0.2  # for normal logits and noise
+    counts_decisions = True
 
     def __init__(self, grid: Grid, evidence: Evidence) -> None:
         if not ranks_two_classes(grid, evidence):
             raise evidence.unfit("auc", "one score, or those of two classes, for each sample")
         self.outputs = (grid.output,)
         self._grid = grid
-        logits = np.concatenate(list(map(self._logits, evidence.batches, evidence.outputs)))
-        self._variance = max(float(logits.var()), 0.01)
+        logits = np.concatenate([self._logits(batch, outputs) for batch, outputs in evidence.results()])
+        self._variance = max(float(logits.var()), _LEAST_VARIANCE)
 
     def _logits(self, batch: Batch, outputs: Tensors) -> Floats:
-        """[decisions]"""
+        """Give the log odds of the second class, [decisions]."""
         scores = self._grid.scores(batch, outputs)
-        rows = self._grid.rows(scores, self._grid.real(batch, scores.shape[:-1]))
-        log_p = log_probabilities(rows, self._grid.probabilities)
-        return np.asarray((log_p[:, 1] - log_p[:, 0]).clip(-_SUREST, _SUREST))
+        places = self._grid.real_places(batch, scores.shape[:-1])
+        log_p = self._grid.log_probabilities(scores, places)
+        return np.asarray((log_p[:, 1] - log_p[:, 0]).clip(-SUREST_LOGIT, SUREST_LOGIT))
 
     def digest(self, batch: Batch, outputs: Tensors) -> Floats:
-        return checked(self._logits(batch, outputs))
+        return require_finite(self._logits(batch, outputs))
 
     def distance(self, batch: Batch, digest: Floats, outputs: Tensors) -> float:
         squares = np.square(self._logits(batch, outputs) - digest)
         return float(squares.sum() / max(len(squares), 1) / self._variance)
 
     def observe(self, batch: Batch, digest: Floats, outputs: Tensors) -> Floats:
-        return np.stack([digest, checked(self._logits(batch, outputs))])
+        """Return both models' logits, [2, decisions]."""
+        return np.stack([digest, self.digest(batch, outputs)])
 
     def score(self, observed: Sequence[Floats], samples: int) -> Score:
-        wanted, found = np.concatenate(observed, axis=1)
-        chances = expit(wanted)
+        baseline, candidate = np.concatenate(observed, axis=1)
+        chances = expit(baseline)
 
-        def lost(kept: NDArray[np.bool_]) -> float:
-            return 1 - expected_auc(chances[kept], found[kept]) / expected_auc(chances[kept], wanted[kept])
+        def share_lost(kept: Flags) -> float:
+            before = expected_auc(chances[kept], baseline[kept])
+            after = expected_auc(chances[kept], candidate[kept])
+            return 1 - after / before
 
-        drop, error, groups = jackknife(lost, len(wanted))
-        before = expected_auc(chances, wanted)
-        details = {"float_expected_auc": before, "expected_auc": expected_auc(chances, found)}
-        return bounded(drop, error, groups, samples, details, _slack(wanted, found, drop))
+        estimate = jackknife(share_lost, len(baseline))
+        details = {
+            "float_expected_auc": expected_auc(chances, baseline),
+            "expected_auc": expected_auc(chances, candidate),
+        }
+        return bounded_score(estimate, samples, details, _slack(baseline, candidate, estimate.value))
 
 
-def _slack(wanted: Floats, found: Floats, drop: float) -> float:
-    """What the samples may have missed: swaps of neighbours, and another sample as noisy as the worst."""
-    chances = expit(wanted)
-    moves = expit(found) - chances
-    harms = moves * (found - wanted)  # about in proportion to what each sample adds to the drop
+def _slack(baseline: Floats, candidate: Floats, drop: float) -> float:
+    """Allow for what the samples may have missed: swaps of neighbours, and one more as noisy as the worst."""
+    chances = expit(baseline)
+    moves = expit(candidate) - chances
+    harms = moves * (candidate - baseline)  # about in proportion to what each sample adds to the drop
     if not harms.any():
         return 0.0
     pairs = max(float(chances.sum() * (1 - chances).sum()), 1.0)
-    swap = float(np.abs(moves).max()) / 2 / pairs
-    return UNSEEN * swap + max(drop, 0.0) * float(harms.max() / harms.sum()) / 2
+    cost_of_swap = float(np.abs(moves).max()) / 2 / pairs
+    worst_share = float(harms.max() / harms.sum())
+    return UNSEEN * cost_of_swap + max(drop, 0.0) * worst_share / 2

@@ -1,120 +1,118 @@
-"""A model's decisions as a grid of scores, and whether one class rules them."""
+"""An output as a grid of decisions: one for each sample, token, pixel or label, with a row of scores each."""
 
-import itertools
 import math
-import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from bitwright.metrics.arrays import Floats, real_places
+from bitwright.metrics.classification.probabilities import class_axis, is_probability, log_probabilities
 from bitwright.metrics.evidence import Evidence
-from bitwright.model.running import run_in_order
 from bitwright.records import Array, Batch, Tensors
 
-# By hand: a class rules if it takes most decisions, and this many times those of the next.
-_RULING_ODDS = 3
-_UNEVEN_MAP = 4  # by hand: the commonest class's pixels, over the median class's
-_LEAST_RARE = 4  # by hand: decisions for the other classes, without which there is nothing to judge them by
-_MOST_SAMPLES = 512  # by hand: that are run to settle it
-_SURE = 2.5  # standard errors
+ALL_COLUMNS = slice(None)
 
 
 class Grid(ABC):
-    """Decisions that lie in one output: one for each sample, token, pixel or label."""
+    """Reads the decisions that lie in one output.
+
+    In its methods, `shape` is that of the decisions, which is that of the scores without their last axis, and
+    `places` are flat indices into it.
+    """
 
     output: str
-    probabilities: bool  # the scores are such, and not logits
+    are_probabilities: bool  # its scores are such, and not logits
     is_map: bool  # it has decisions for each pixel
-    independent = False  # each decision is a yes or no to a label. Class 0 is then the no of them all
+    is_multilabel = False  # each decision is a yes or no to a label. Class 0 is then the no of them all
 
     @abstractmethod
     def scores(self, batch: Batch, outputs: Tensors) -> Array:
-        """[..., scores], without a copy. A lone score stands for two classes."""
+        """View the output as [..., scores], without a copy. A lone score stands for two classes."""
 
     @abstractmethod
-    def real(self, batch: Batch, shape: tuple[int, ...]) -> Array:
-        """The flat places of the decisions that are not padding, among those laid out in `shape`."""
+    def real_places(self, batch: Batch, shape: tuple[int, ...]) -> Array:
+        """List the places of the decisions that are not padding."""
 
     def classes(self, chosen: Array, places: Array, shape: tuple[int, ...]) -> Array:
-        """The class that each `chosen` score stands for, at these flat places."""
+        """Give the class that each chosen score stands for. `chosen` and the result are [places]."""
         return chosen
 
-    def rows(self, scores: Array, places: Array) -> Array:
-        """[places, scores]"""
-        if scores.ndim < 2 or len(places) == math.prod(scores.shape[:-1]):
-            return scores.reshape(-1, scores.shape[-1])
-        return np.asarray(scores[np.unravel_index(places, scores.shape[:-1])])
+    def log_probabilities(self, scores: Array, places: Array) -> Floats:
+        """Turn the scores at some places into log probabilities, [places, classes]."""
+        shape = scores.shape[:-1]
+        if scores.ndim < 2 or len(places) == math.prod(shape):
+            rows = scores.reshape(-1, scores.shape[-1])
+        else:
+            rows = scores[np.unravel_index(places, shape)]
+        return log_probabilities(rows, self.are_probabilities)
 
     def decisions(self, batch: Batch, outputs: Tensors) -> Array:
-        """[decisions]: the class of each that is not padding."""
+        """Give the class of each decision that is not padding, [decisions]."""
         scores = self.scores(batch, outputs)
-        places = self.real(batch, scores.shape[:-1])
-        threshold = 0.5 if self.probabilities else 0.0
-        chosen = scores[..., 0] > threshold if scores.shape[-1] == 1 else scores.argmax(axis=-1)
-        return self.classes(chosen.reshape(-1)[places].astype(np.int64), places, scores.shape[:-1])
+        shape = scores.shape[:-1]
+        places = self.real_places(batch, shape)
+        if scores.shape[-1] == 1:
+            threshold = 0.5 if self.are_probabilities else 0.0
+            chosen = scores[..., 0] > threshold
+        else:
+            chosen = scores.argmax(axis=-1)
+        return self.classes(chosen.reshape(-1)[places].astype(np.int64), places, shape)
 
 
-@dataclass(frozen=True)
-class Balance:
-    """How the float model's decisions fall among the classes."""
+class ClassGrid(Grid):
+    """Each decision is for one class among several.
 
-    counts: tuple[int, ...]
-    """Of the classes that it chose, the commonest first."""
-    commonest: int
+    Args:
+        output: The output's name.
+        evidence: A few runs of the float model.
+        columns: Those of the output that hold the classes.
+    """
 
-    @property
-    def _top_two(self) -> tuple[int, int]:
-        first, second, *_ = (*self.counts, 0, 0)
-        return first, second
+    def __init__(self, output: str, evidence: Evidence, columns: slice) -> None:
+        examples = evidence.all_of(output)
+        self.output = output
+        self.is_map = examples[0].ndim > 3
+        self._axis = class_axis(examples[0], evidence)
+        self._columns = columns
+        is_joined = columns != ALL_COLUMNS  # such columns were found by their sum of one
+        self.are_probabilities = is_joined or all(is_probability(array, self._axis) for array in examples)
 
-    @property
-    def is_ruled(self) -> bool:
-        first, second = self._top_two
-        return 2 * first > sum(self.counts) and first >= _RULING_ODDS * second
+    def scores(self, batch: Batch, outputs: Tensors) -> Array:
+        scores = outputs[self.output]
+        if scores.ndim < 2:
+            rows = batch.size if scores.size % batch.size == 0 else 1
+            scores = scores.reshape(rows, -1)
+        return np.moveaxis(scores, self._axis, -1)[..., self._columns]
 
-    @property
-    def is_uneven(self) -> bool:
-        if not self.counts:
-            return False
-        return self.is_ruled or self.counts[0] >= _UNEVEN_MAP * statistics.median(self.counts)
-
-    @property
-    def shows_rare_classes(self) -> bool:
-        return sum(self.counts[1:]) >= _LEAST_RARE
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether more samples would hardly change the other answers."""
-        first, second = self._top_two
-        total = sum(self.counts)
-        over_half = (2 * first - total) / math.sqrt(max(total, 1))
-        over_odds = (first - _RULING_ODDS * second) / math.sqrt(max(_RULING_ODDS * (first + second), 1))
-        lead = min(over_half, over_odds)
-        return lead < -_SURE or (lead > _SURE and self.shows_rare_classes)
+    def real_places(self, batch: Batch, shape: tuple[int, ...]) -> Array:
+        if len(shape) == 2:  # samples by positions
+            return real_places(batch, shape)
+        return np.arange(math.prod(shape))
 
 
-def _more_results(evidence: Evidence) -> Iterator[tuple[Batch, Tensors]]:
-    if evidence.run is not None:
-        rest = evidence.calibration[len(evidence.batches) :]
-        yield from run_in_order(evidence.run, rest, evidence.data_options.state_pairs)
+class LabelGrid(Grid):
+    """Each decision is a yes or no to one label. A yes to label `n` is class `n + 1`."""
 
+    is_multilabel = True
 
-def balance_of(grid: Grid, evidence: Evidence) -> Balance:
-    """The first few samples can look lopsided by chance, so the model runs on more until that is settled."""
-    results = itertools.chain(zip(evidence.batches, evidence.outputs, strict=True), _more_results(evidence))
-    counts = np.zeros(1, np.int64)
-    balance = Balance((), 0)
-    samples = 0
-    for done, (batch, outputs) in enumerate(results, 1):
-        own = np.bincount(grid.decisions(batch, outputs), minlength=len(counts))
-        counts = own + np.pad(counts, (0, len(own) - len(counts)))
-        if grid.independent:
-            counts[0] = 0
-        balance = Balance(tuple(sorted(counts[counts > 0].tolist(), reverse=True)), int(counts.argmax()))
-        samples += batch.size
-        enough = grid.is_map or balance.is_settled or samples >= _MOST_SAMPLES
-        if enough and done >= len(evidence.batches):
-            break
-    return balance
+    def __init__(self, output: str, evidence: Evidence) -> None:
+        examples = evidence.all_of(output)
+        self.output = output
+        self.are_probabilities = all(is_probability(array.reshape(-1)) for array in examples)
+        self.is_map = examples[0].ndim > 3
+        self._axis = class_axis(examples[0], evidence)
+
+    def scores(self, batch: Batch, outputs: Tensors) -> Array:
+        scores = outputs[self.output]
+        if scores.ndim < 2:
+            return scores.reshape(-1, 1, 1)
+        return np.moveaxis(scores, self._axis, -1)[..., None]
+
+    def real_places(self, batch: Batch, shape: tuple[int, ...]) -> Array:
+        if len(shape) > 2:  # with only two axes, the second holds labels and not positions
+            return real_places(batch, shape)
+        return np.arange(math.prod(shape))
+
+    def classes(self, chosen: Array, places: Array, shape: tuple[int, ...]) -> Array:
+        labels = places % shape[-1]
+        return np.asarray(chosen * (1 + labels))

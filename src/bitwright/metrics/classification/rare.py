@@ -1,57 +1,57 @@
-"""Adds the judges of the rare classes, where a mean over all decisions would not see them."""
+"""Chooses the metrics of the rare classes, where a mean over all decisions would not see them."""
 
 from bitwright.metrics.base import Metric
 from bitwright.metrics.classification.auc import AucMetric, ranks_two_classes
+from bitwright.metrics.classification.balance import balance_of
 from bitwright.metrics.classification.classes import ClassMetric
-from bitwright.metrics.classification.grids import Balance, Grid, balance_of
 from bitwright.metrics.classification.iou import IouMetric
 from bitwright.metrics.classification.multilabel import MultilabelMetric
 from bitwright.metrics.evidence import Evidence
 
 
-def rare_class_metrics(metric: Metric, evidence: Evidence) -> list[Metric]:
-    """What should be judged beside this metric. There is nothing where the classes are balanced."""
-    if isinstance(metric, MultilabelMetric):
-        return _beside_labels(metric.grid, evidence)
-    if isinstance(metric, ClassMetric) and len(metric.grids) == 1:  # a span's classes are places in a text
-        return _beside_classes(metric.grids[0], evidence)
-    return []
-
-
-def _beside_classes(grid: Grid, evidence: Evidence) -> list[Metric]:
+def rare_class_metrics(classifier: ClassMetric, evidence: Evidence) -> list[Metric]:
+    """List the metrics to check beside a classifier's. There are none where its classes are balanced."""
+    if len(classifier.grids) > 1:  # a span's classes are places in a text
+        return []
+    grid = classifier.grids[0]
     balance = balance_of(grid, evidence)
     if grid.is_map:
-        return [_iou(grid, balance)] if balance.is_uneven else []
+        return [IouMetric(grid, balance.dominant)] if balance.is_uneven else []
     metrics: list[Metric] = []
-    if balance.is_ruled and balance.shows_rare_classes:
-        metrics.append(_iou(grid, balance))
-    if balance.is_ruled and ranks_two_classes(grid, evidence):
+    if balance.is_dominated and balance.shows_rare_classes:
+        metrics.append(IouMetric(grid, balance.dominant))
+    if balance.is_dominated and ranks_two_classes(grid, evidence):
         metrics.append(AucMetric(grid, evidence))
     return metrics
 
 
-def _beside_labels(grid: Grid, evidence: Evidence) -> list[Metric]:
-    """F1 counts no background, so only one label that rules the others hides anything from it."""
-    if grid.scores(evidence.batches[0], evidence.outputs[0]).shape[-2] == 1:
+def rare_label_metrics(multilabel: MultilabelMetric, evidence: Evidence) -> list[Metric]:
+    """List the metrics to check beside a multilabel one.
+
+    F1 counts no background, so only a label that dominates the other labels hides anything from it.
+    """
+    grid = multilabel.grid
+    labels = grid.scores(evidence.batches[0], evidence.outputs[0]).shape[-2]
+    if labels == 1:
         return []
     balance = balance_of(grid, evidence)
-    hidden = balance.is_uneven if grid.is_map else balance.is_ruled and balance.shows_rare_classes
-    return [IouMetric(grid, ruling=0)] if hidden else []
+    has_rare_labels = balance.is_dominated and balance.shows_rare_classes
+    hides_labels = balance.is_uneven if grid.is_map else has_rare_labels
+    return [IouMetric(grid, background=0)] if hides_labels else []
 
 
-def _iou(grid: Grid, balance: Balance) -> IouMetric:
-    return IouMetric(grid, balance.commonest if balance.is_ruled else None)
-
-
-def iou_alone(evidence: Evidence) -> Metric:
-    classes = ClassMetric(evidence)
-    metric = _iou(classes.grids[0], balance_of(classes.grids[0], evidence))
-    metric.unread = classes.unread
+def iou_alone(evidence: Evidence) -> IouMetric:
+    """Fit the IoU metric in place of the class metric, to the output and columns that that would read."""
+    classifier = ClassMetric(evidence)
+    grid = classifier.grids[0]
+    metric = IouMetric(grid, balance_of(grid, evidence).dominant)
+    metric.unread = classifier.unread
     return metric
 
 
-def auc_alone(evidence: Evidence) -> Metric:
-    classes = ClassMetric(evidence)
-    metric = AucMetric(classes.grids[0], evidence)
-    metric.unread = classes.unread
+def auc_alone(evidence: Evidence) -> AucMetric:
+    """Fit the AUC metric in place of the class metric, to the output and columns that that would read."""
+    classifier = ClassMetric(evidence)
+    metric = AucMetric(classifier.grids[0], evidence)
+    metric.unread = classifier.unread
     return metric

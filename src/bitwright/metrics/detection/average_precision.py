@@ -1,149 +1,209 @@
 """Detectors: mean average precision lost, with the float model's boxes as the truth."""
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import logit
 
-from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, jackknife
+from bitwright.metrics.arrays import Flags, Floats
+from bitwright.metrics.base import Metric
+from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife
 from bitwright.metrics.detection.box_layouts import find_layout
 from bitwright.metrics.detection.boxes import Boxes, overlaps
 from bitwright.metrics.evidence import Evidence
 from bitwright.records import Array, Batch, Score, Tensors
 from bitwright.support.errors import InputError
 
-_SURE, _FAINT = 0.25, 0.05  # the least score of a true box (YOLO's default), and of a candidate's (by hand)
-_SUPPRESS, _THRESHOLDS = 0.5, np.linspace(0.5, 0.95, 10)  # IoU: PASCAL VOC's for one object, and COCO's
-_MOST_BOXES, _FOLLOWED = 1000, 32  # of an image, for the score and for the loss. By hand: they bound time
+_SURE = 0.25  # the least score of a true box: YOLO's default
+_FAINT = 0.05  # the least score of a candidate's box. By hand
+_SAME_OBJECT = 0.5  # the IoU over which a box is suppressed: PASCAL VOC's for one object
+_THRESHOLDS = np.linspace(0.5, 0.95, 10)  # the IoUs at which a box counts as found: COCO's
+_MOST_BOXES = 1000  # of an image, for the score. By hand: it bounds the time
+_FOLLOWED = 32  # of the float model's boxes in an image, for the loss. By hand: it bounds the time
+_SEARCHED = 8 * _FOLLOWED  # of the candidate's boxes, among which those are looked for. By hand
 _HIGHEST_CUTOFF = 0.5  # by hand: detectors' own thresholds are no higher
 _BAND = 1.5  # in logits over that threshold, where boxes show how scores move. By simulation
+_SLIP_DEVIATIONS = 3  # of those moves: a lost box that stood so near the threshold has slipped. By hand
+_MOST_SLIP = _BAND / 3  # in logits: the furthest that it may have stood. By hand
 
 
-def suppress(boxes: Boxes, least: float) -> Boxes:
-    """Greedy non-maximum suppression within each class."""
-    boxes = boxes.only(boxes.scores >= least)
-    kept = np.ones(len(boxes.scores), bool)
-    for row in range(len(kept)):
-        if kept[row]:
-            near = overlaps(boxes.corners[row : row + 1], boxes.corners[row + 1 :])[0] > _SUPPRESS
-            kept[row + 1 :] &= ~(near & (boxes.classes[row + 1 :] == boxes.classes[row]))
-    return boxes.only(kept)
+class _FloatImage(NamedTuple):
+    """What the float model finds in one image."""
+
+    objects: Boxes  # after suppression: the truth for the score
+    surest: Boxes  # before it: what the loss follows
 
 
 class _Matches(NamedTuple):
+    """The candidate's boxes in one image, matched to the true ones."""
+
     truth: Boxes
-    found: Boxes
-    hits: NDArray[np.bool_]  # [boxes found, thresholds]
-    answers: Floats  # [true boxes]: the score of the box that matched each at the first threshold, or NaN
+    detections: Boxes
+    hits: Flags  # [detections, thresholds]
+    new_scores: Floats  # [true boxes]: that of the detection which matched at the first threshold, or NaN
 
 
-def _match(truth: Boxes, found: Boxes) -> _Matches:
-    overlap = overlaps(found.corners, truth.corners) * (found.classes[:, None] == truth.classes)
-    hits, answers = np.zeros((len(overlap), len(_THRESHOLDS)), bool), np.full(len(truth.scores), np.nan)
-    free = np.ones((len(_THRESHOLDS), len(truth.classes)), bool)
+def _suppress(boxes: Boxes, least_score: float) -> Boxes:
+    """Apply greedy non-maximum suppression within each class."""
+    boxes = boxes.only(boxes.scores >= least_score)
+    kept = np.ones(len(boxes.scores), bool)
+    for row in range(len(kept)):
+        if kept[row]:
+            later = slice(row + 1, None)
+            is_near = overlaps(boxes.corners[row : row + 1], boxes.corners[later])[0] > _SAME_OBJECT
+            kept[later] &= ~(is_near & (boxes.classes[later] == boxes.classes[row]))
+    return boxes.only(kept)
+
+
+def _match(truth: Boxes, detections: Boxes) -> _Matches:
+    """At each threshold, give each detection in turn the free true box of its class that it overlaps most."""
+    same_class = detections.classes[:, None] == truth.classes
+    overlap = overlaps(detections.corners, truth.corners) * same_class
+    hits = np.zeros((len(overlap), len(_THRESHOLDS)), bool)
+    new_scores = np.full(len(truth.scores), np.nan)
+    is_free = np.ones((len(_THRESHOLDS), len(truth.classes)), bool)
     for row in np.flatnonzero(overlap.max(1, initial=0) >= _THRESHOLDS[0]):
-        offered = overlap[row] * free
-        hits[row] = offered.max(1) >= _THRESHOLDS
-        free[hits[row], offered.argmax(1)[hits[row]]] = False
-        if hits[row, 0]:
-            answers[offered[0].argmax()] = found.scores[row]
-    return _Matches(truth, found, hits, answers)
+        offered = overlap[row] * is_free
+        best = offered.argmax(1)
+        is_hit = offered.max(1) >= _THRESHOLDS
+        hits[row] = is_hit
+        is_free[is_hit, best[is_hit]] = False
+        if is_hit[0]:
+            new_scores[best[0]] = detections.scores[row]
+    return _Matches(truth, detections, hits, new_scores)
 
 
-def _cutoff(scores: Floats) -> float:
-    """The threshold that a detector applied for itself, from the scores that it let through; 0 if none."""
+def _own_cutoff(scores: Floats) -> float:
+    """Infer the threshold that a detector applied itself from the scores that it let through, or give 0."""
     lowest = float(scores.min(initial=_HIGHEST_CUTOFF, where=scores > 0))
     return lowest if lowest > _FAINT else 0.0
 
 
-def _without_close_calls(images: Sequence[_Matches], cutoff: float) -> tuple[list[_Matches], Floats]:
-    """The images without the true boxes that slipped under the threshold, and how many to expect in each.
+def _logits(scores: Floats) -> Floats:
+    return np.asarray(logit(scores.clip(1e-6, 1 - 1e-6)))
+
+
+def _smooth_slips(images: Sequence[_Matches], cutoff: float) -> tuple[list[_Matches], Floats]:
+    """Replace the true boxes that slipped under the detector's own threshold by the number to expect.
 
     Few slip, so counting them is noisy. Each box in a band over the threshold instead adds the chance that
     its own fall would have taken it under, had it stood anywhere in the band.
+
+    Returns:
+        The images without those boxes, and how many to expect in each, [images].
     """
-    heights, falls = [], []
+    heights = []  # over the threshold, in logits
+    falls = []
     for image in images:
-        before, after = (logit(x.clip(1e-6, 1 - 1e-6)) for x in (image.truth.scores, image.answers))
-        heights.append(before - logit(cutoff))
-        falls.append((before - after)[(heights[-1] < _BAND) & ~np.isnan(after)])
-    moves = np.concatenate(falls)
-    reach = min(3 * float(np.sqrt(moves @ moves / max(len(moves), 1))), _BAND / 3)
-    slipped = (np.isnan(image.answers) & (over < reach) for image, over in zip(images, heights, strict=True))
-    kept = [image._replace(truth=image.truth.only(~out)) for image, out in zip(images, slipped, strict=True)]
-    return kept, np.array([(fall / _BAND).clip(0, 1).sum() for fall in falls])
+        before = _logits(image.truth.scores)
+        after = _logits(image.new_scores)
+        height = before - logit(cutoff)
+        heights.append(height)
+        falls.append((before - after)[(height < _BAND) & ~np.isnan(after)])
+    all_falls = np.concatenate(falls)
+    usual_fall = float(np.sqrt(all_falls @ all_falls / max(len(all_falls), 1)))
+    reach = min(_SLIP_DEVIATIONS * usual_fall, _MOST_SLIP)
+
+    remaining = []
+    for image, height in zip(images, heights, strict=True):
+        has_slipped = np.isnan(image.new_scores) & (height < reach)
+        remaining.append(image._replace(truth=image.truth.only(~has_slipped)))
+    expected_slips = np.array([(fall / _BAND).clip(0, 1).sum() for fall in falls])
+    return remaining, expected_slips
 
 
-def _mean_precision(images: Sequence[_Matches], kept: Array) -> Array:
-    """[thresholds]: the area under the kept images' interpolated precision curve, over the classes."""
-    images = list(compress(images, kept))
-    kinds, counts = np.unique(np.concatenate([image.truth.classes for image in images]), return_counts=True)
-    order = np.argsort(-np.concatenate([image.found.scores for image in images]), kind="stable")
-    classes = np.concatenate([image.found.classes for image in images])[order]
-    hits = np.concatenate([image.hits for image in images])[order]
+def _mean_average_precision(images: Sequence[_Matches]) -> Array:
+    """Average the area under the interpolated precision curve over the classes, as [thresholds]."""
+    true_classes = np.concatenate([image.truth.classes for image in images])
+    scores = np.concatenate([image.detections.scores for image in images])
+    surest_first = np.argsort(-scores, kind="stable")
+    classes = np.concatenate([image.detections.classes for image in images])[surest_first]
+    hits = np.concatenate([image.hits for image in images])[surest_first]
+
+    present, counts = np.unique(true_classes, return_counts=True)
     total = np.zeros(len(_THRESHOLDS))
-    for kind, count in zip(kinds, counts, strict=True):
-        own = hits[classes == kind]
-        precision = own.cumsum(0) / np.arange(1, len(own) + 1)[:, None]
-        total += (np.maximum.accumulate(precision[::-1])[::-1] * own).sum(0) / count
-    return total / len(kinds)
+    for class_number, count in zip(present, counts, strict=True):
+        class_hits = hits[classes == class_number]
+        precision = class_hits.cumsum(0) / np.arange(1, len(class_hits) + 1)[:, None]
+        interpolated = np.maximum.accumulate(precision[::-1])[::-1]
+        total += (interpolated * class_hits).sum(0) / count
+    return total / len(present)
 
 
-class DetectionMetric(Metric):
+class DetectionMetric(Metric[list[_FloatImage], list[_Matches]]):
+    """Compares the objects that the two models find, in whatever number and order they come.
+
+    Raises:
+        InputError: If the outputs have none of the known layouts of boxes.
+    """
+
     name = "detection"
     description = "mAP at IoU 0.5 lost, with the float model's boxes after suppression as the truth"
-    power, gain = 1, 0.5
+    power = 1
+    gain = 0.5
 
     def __init__(self, evidence: Evidence) -> None:
-        if (layout := find_layout(evidence)) is None:
+        layout = find_layout(evidence)
+        if layout is None:
             raise evidence.unfit("detection", "boxes of four coordinates with their scores")
-        self.layout, self.outputs, self.any_shape = layout, layout.outputs, layout.outputs
-        seen = (self._read(*pair) for pair in zip(evidence.batches, evidence.outputs, strict=True))
-        self._cutoff = _cutoff(np.concatenate([image.scores for images in seen for image in images]))
+        self.layout = layout
+        self.outputs = layout.outputs
+        self.any_shape = layout.outputs
+        scores = []
+        for batch, outputs in evidence.results():
+            scores += [image.scores for image in self._read(batch, outputs)]
+        self._cutoff = _own_cutoff(np.concatenate(scores))
 
     def _read(self, batch: Batch, outputs: Tensors, most: int = _MOST_BOXES) -> list[Boxes]:
         return self.layout.read(outputs, most, batch.size)
 
     def objects(self, batch: Batch, outputs: Tensors) -> list[Boxes]:
-        """What the float model finds in each image."""
-        return [suppress(image, _SURE) for image in self._read(batch, outputs)]
+        """List the true boxes of each image: the float model's sure ones, after suppression."""
+        return [_suppress(image, _SURE) for image in self._read(batch, outputs)]
 
-    def digest(self, batch: Batch, outputs: Tensors) -> list[tuple[Boxes, Boxes]]:
-        return list(zip(self.objects(batch, outputs), self._read(batch, outputs, _FOLLOWED), strict=True))
+    def digest(self, batch: Batch, outputs: Tensors) -> list[_FloatImage]:
+        images = zip(self.objects(batch, outputs), self._read(batch, outputs, _FOLLOWED), strict=True)
+        return [_FloatImage(objects, surest) for objects, surest in images]
 
-    def distance(self, batch: Batch, digest: list[tuple[Boxes, Boxes]], outputs: Tensors) -> float:
-        # Each of the surest boxes is compared with its nearest counterpart, since their order may change.
-        # One that is gone has lost only as much as took it under the detector's own threshold.
+    def distance(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> float:
+        """Compare each of the surest boxes with its nearest counterpart, since their order may change."""
         total = 0.0
-        for (_, wanted), found in zip(digest, self._read(batch, outputs, 8 * _FOLLOWED), strict=True):
-            scores = wanted.scores[:, None]
-            costs = (scores - found.scores) ** 2 + scores * (1 - overlaps(wanted.corners, found.corners)) ** 2
-            total += float(np.hstack([costs, np.maximum(scores - self._cutoff, 0) ** 2]).min(1).sum())
+        for image, candidate in zip(digest, self._read(batch, outputs, _SEARCHED), strict=True):
+            scores = image.surest.scores[:, None]
+            overlap = overlaps(image.surest.corners, candidate.corners)
+            costs = (scores - candidate.scores) ** 2 + scores * (1 - overlap) ** 2
+            # A box that is gone has lost only as much as took it under the detector's own threshold.
+            cost_if_gone = np.maximum(scores - self._cutoff, 0) ** 2
+            total += float(np.hstack([costs, cost_if_gone]).min(1).sum())
         return total / max(len(digest), 1)
 
-    def observe(self, batch: Batch, digest: list[tuple[Boxes, Boxes]], outputs: Tensors) -> list[_Matches]:
+    def observe(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> list[_Matches]:
         pairs = zip(digest, self._read(batch, outputs), strict=True)
-        return [_match(truth, suppress(found, _FAINT)) for (truth, _), found in pairs]
+        return [_match(image.objects, _suppress(candidate, _FAINT)) for image, candidate in pairs]
 
     def score(self, observed: Sequence[list[_Matches]], samples: int) -> Score:
-        images = [image for batch in observed for image in batch]
-        scores, everything = np.concatenate([x.truth.scores for x in images]), np.ones(len(images), bool)
-        if not len(scores):
+        images = list(chain.from_iterable(observed))
+        true_scores = np.concatenate([image.truth.scores for image in images])
+        objects = len(true_scores)
+        if not objects:
             raise InputError(
                 f"The float model finds nothing in the data with a score of {_SURE} or more, so there are no "
                 "boxes to keep. Give images of what it detects, and check their preprocessing."
             )
-        precision, slips = _mean_precision(images, everything), np.zeros(len(images))
-        details = {"map_50": precision[0], "map_50_to_95": precision.mean(), "objects": len(scores)}
-        counts = np.array([len(image.truth.scores) for image in images])
+        precision = _mean_average_precision(images)
+        details = {"map_50": precision[0], "map_50_to_95": precision.mean(), "objects": objects}
+
+        object_counts = np.array([len(image.truth.scores) for image in images])
+        slips = np.zeros(len(images))
         if self._cutoff:
-            images, slips = _without_close_calls(images, min(self._cutoff, scores.min()))
+            images, slips = _smooth_slips(images, min(self._cutoff, true_scores.min()))
 
-        def lost(kept: NDArray[np.bool_]) -> float:
-            return float(1 - _mean_precision(images, kept)[0] + slips[kept].sum() / counts[kept].sum())
+        def share_lost(kept: Flags) -> float:
+            map_50 = _mean_average_precision(list(compress(images, kept)))[0]
+            return float(1 - map_50 + slips[kept].sum() / object_counts[kept].sum())
 
-        drop, error, groups = jackknife(lost, len(images))
-        return bounded(drop, error, groups, samples, details, 0.0 if drop > 1e-9 else UNSEEN / len(scores))
+        estimate = jackknife(share_lost, len(images))
+        slack = 0.0 if estimate.value > 1e-9 else UNSEEN / objects
+        return bounded_score(estimate, samples, details, slack)

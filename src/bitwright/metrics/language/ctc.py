@@ -5,97 +5,131 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, ratio, real_positions
-from bitwright.metrics.classification.classes import divergence, is_probability, log_probabilities
+from bitwright.metrics.arrays import Flags, Floats, position_mask, require_finite
+from bitwright.metrics.base import Metric
+from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife_ratio
+from bitwright.metrics.classification.probabilities import is_probability, log_probabilities, mean_divergence
 from bitwright.metrics.evidence import CLASS_WORDS, Evidence
+from bitwright.metrics.language.texts import edit_distance
 from bitwright.records import Array, Batch, Score, Tensors
 from bitwright.support.errors import InputError
 
 _RIVALS = 8  # symbols kept of each frame. By hand: the rest hold next to no probability
 
 
-def edit_distance(left: Array, right: Array) -> int:
-    steps = np.arange(len(right) + 1)
-    row = steps
-    for done, symbol in enumerate(left, 1):
-        reached = np.concatenate([[done], np.minimum(row[1:] + 1, row[:-1] + (right != symbol))])
-        row = np.minimum.accumulate(reached - steps) + steps  # insertions, all at once
-    return int(row[-1])
-
-
 class _Digest(NamedTuple):
-    lines: list[Array]
+    transcripts: list[Array]  # each sample's symbols
     rivals: Array  # [samples, frames, rivals]: the likeliest symbols
     log_p: Array  # [real frames, rivals]
 
 
-class CtcMetric(Metric):
+def _find_blank(examples: Sequence[Array], stated: int | None) -> int:
+    """Take the blank symbol that the user stated, or find it from the float model's [..., symbols]."""
+    symbols = examples[0].shape[-1]
+    if stated is not None:
+        if not -symbols <= stated < symbols:
+            raise InputError(f"--blank is {stated}, and the model has {symbols} symbols.")
+        return int(stated % symbols)
+    chosen = np.concatenate([scores.argmax(-1).reshape(-1) for scores in examples])
+    counts = np.bincount(chosen, minlength=symbols)
+    # Nearly every model keeps it first or last, and a dense line may use a letter more often.
+    commoner_end = max((0, symbols - 1), key=lambda symbol: counts[symbol])
+    if counts[commoner_end] >= counts.max() / 2:
+        return int(commoner_end)
+    return int(counts.argmax())
+
+
+class CtcMetric(Metric[_Digest, Floats]):
+    """Compares the transcripts that greedy CTC decoding gives.
+
+    Raises:
+        InputError: If the blank that the user stated is none of the model's symbols.
+    """
+
     name = "ctc"
-    counts_decisions = True
     description = "the character error rate, with the float model's transcripts as the truth"
     power = 1
+    counts_decisions = True
 
     def __init__(self, evidence: Evidence) -> None:
-        self.outputs = (evidence.pick("ctc", (2, 3), *CLASS_WORDS),)
-        examples, blank = evidence.all_of(self.outputs[0]), evidence.data_options.blank
+        output = evidence.pick("ctc", (2, 3), *CLASS_WORDS)
+        examples = evidence.all_of(output)
         pairs = zip(evidence.batches, examples, strict=True)
-        self._time_first = any(array.ndim == 3 and len(array) != batch.size for batch, array in pairs)
-        self._probabilities = all(map(is_probability, examples))
-        width = examples[0].shape[-1]
-        if blank is not None and not -width <= blank < width:
-            raise InputError(f"--blank is {blank}, and the model has {width} symbols.")
-        chosen = np.concatenate([array.argmax(-1).reshape(-1) for array in examples])
-        ends = (0, width - 1)  # where nearly every model keeps it; a dense line may use a letter more often
-        counts = np.bincount(chosen, minlength=width)
-        end = max(ends, key=lambda symbol: counts[symbol])
-        usual = end if counts[end] >= counts.max() / 2 else int(counts.argmax())
-        self.blank = usual if blank is None else blank % width
+        self.outputs = (output,)
+        self._is_time_first = any(scores.ndim == 3 and len(scores) != batch.size for batch, scores in pairs)
+        self._are_probabilities = all(map(is_probability, examples))
+        self._blank = _find_blank(examples, evidence.data_options.blank)
 
-    def _frames(self, batch: Batch, outputs: Tensors) -> tuple[Array, Array]:
-        """[samples, frames, symbols], and the frames that are not padding."""
+    def _frames(self, batch: Batch, outputs: Tensors) -> tuple[Array, Flags]:
+        """Give the scores as [samples, frames, symbols], and the [samples, frames] that are not padding."""
         scores = outputs[self.outputs[0]]
-        scores = scores[None] if scores.ndim == 2 else scores.swapaxes(0, 1) if self._time_first else scores
-        mask = real_positions(batch, scores.shape)
-        if mask is None and batch.mask is not None and len(batch.mask) == len(scores):
-            mask = batch.mask[:, np.arange(scores.shape[1]) * batch.mask.shape[1] // max(scores.shape[1], 1)]
-        return scores, np.ones(scores.shape[:2], bool) if mask is None else mask
+        if scores.ndim == 2:
+            scores = scores[None]
+        elif self._is_time_first:
+            scores = scores.swapaxes(0, 1)
+        samples, frames = scores.shape[:2]
 
-    def _lines(self, scores: Array, mask: Array) -> list[Array]:
-        paths = [path[real] for path, real in zip(scores.argmax(-1), mask, strict=True)]
-        return [path[(np.diff(path, prepend=-1) != 0) & (path != self.blank)] for path in paths]
+        mask = position_mask(batch, scores.shape)
+        if mask is not None:
+            return scores, mask
+        if batch.mask is not None and len(batch.mask) == samples:  # the model changes the rate of the frames
+            input_positions = np.arange(frames) * batch.mask.shape[1] // max(frames, 1)
+            return scores, batch.mask[:, input_positions]
+        return scores, np.ones((samples, frames), bool)
 
-    def _among(self, scores: Array, mask: Array, rivals: Array) -> Floats:
-        return log_probabilities(np.take_along_axis(scores, rivals, -1)[mask], self._probabilities)
+    def _transcripts(self, scores: Array, mask: Flags) -> list[Array]:
+        transcripts = []
+        for padded_path, real in zip(scores.argmax(-1), mask, strict=True):
+            path = padded_path[real]
+            is_new = np.diff(path, prepend=-1) != 0
+            transcripts.append(path[is_new & (path != self._blank)])
+        return transcripts
+
+    def _log_p_among(self, rivals: Array, scores: Array, mask: Flags) -> Floats:
+        return log_probabilities(np.take_along_axis(scores, rivals, -1)[mask], self._are_probabilities)
 
     def digest(self, batch: Batch, outputs: Tensors) -> _Digest:
         scores, mask = self._frames(batch, outputs)
         count = min(_RIVALS, scores.shape[-1])
         rivals = np.argpartition(scores, -count, axis=-1)[..., -count:].astype(np.int32)
-        return _Digest(self._lines(scores, mask), rivals, self._among(scores, mask, rivals))
+        return _Digest(self._transcripts(scores, mask), rivals, self._log_p_among(rivals, scores, mask))
 
     def distance(self, batch: Batch, digest: _Digest, outputs: Tensors) -> float:
-        return divergence(digest.log_p, self._among(*self._frames(batch, outputs), digest.rivals))
+        scores, mask = self._frames(batch, outputs)
+        return mean_divergence(digest.log_p, self._log_p_among(digest.rivals, scores, mask))
 
     def observe(self, batch: Batch, digest: _Digest, outputs: Tensors) -> Floats:
+        """Count edits and lengths, as [samples, 5].
+
+        The columns are the edits between the two transcripts, and the length of the float model's. Where
+        there are labels, each model's edits from the label follow, and the label's length.
+        """
         scores, mask = self._frames(batch, outputs)
-        checked(scores.max(-1)[mask])
-        label, table = batch.label, np.zeros((len(scores), 5))
-        for place, (wanted, found) in enumerate(zip(digest.lines, self._lines(scores, mask), strict=True)):
-            table[place, :2] = edit_distance(wanted, found), len(wanted)
-            if label is not None and label.shape[:-1] == (len(scores),) and label.dtype.kind in "iu":
-                truth = label[place][(label[place] >= 0) & (label[place] != self.blank)]
-                table[place, 2:] = edit_distance(truth, wanted), edit_distance(truth, found), len(truth)
+        require_finite(scores.max(-1)[mask])
+        label = batch.label
+        if label is not None and (label.shape[:-1] != (len(scores),) or label.dtype.kind not in "iu"):
+            label = None
+
+        table = np.zeros((len(scores), 5))
+        transcripts = zip(digest.transcripts, self._transcripts(scores, mask), strict=True)
+        for row, (baseline, candidate) in enumerate(transcripts):
+            table[row, :2] = [edit_distance(baseline, candidate), len(baseline)]
+            if label is not None:
+                truth = label[row][(label[row] >= 0) & (label[row] != self._blank)]
+                table[row, 2:] = [edit_distance(truth, baseline), edit_distance(truth, candidate), len(truth)]
         return table
 
     def score(self, observed: Sequence[Floats], samples: int) -> Score:
-        edits, lengths, before, after, labelled = np.concatenate(observed).T
+        edits, lengths, float_errors, errors, label_lengths = np.concatenate(observed).T
         if not lengths.any():
             raise InputError(
                 "The float model reads no characters in the data, so there is no transcript to keep. "
                 "Check the data, its preprocessing and --blank."
             )
-        drop, error, groups = ratio(edits, lengths)
+        estimate = jackknife_ratio(edits, lengths)
         details = {"lines_changed": (edits > 0).mean(), "characters": lengths.sum()}
-        if labelled.any():
-            details |= {"float_cer": before.sum() / labelled.sum(), "cer": after.sum() / labelled.sum()}
-        return bounded(drop, error, groups, samples, details, 0.0 if drop else UNSEEN / lengths.sum())
+        if label_lengths.any():
+            details["float_cer"] = float_errors.sum() / label_lengths.sum()
+            details["cer"] = errors.sum() / label_lengths.sum()
+        slack = 0.0 if estimate.value else UNSEEN / lengths.sum()
+        return bounded_score(estimate, samples, details, slack)

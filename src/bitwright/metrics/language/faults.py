@@ -1,4 +1,7 @@
-"""The faults of a freely written text that a mean over tokens cannot see: loops, early stops, inventions."""
+"""The faults of a freely written text that a mean over tokens cannot see: loops, early stops, inventions.
+
+Another wording may be longer or shorter, but it neither repeats itself nor breaks off.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,37 +10,41 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtrc
 
-from bitwright.metrics.language.ctc import edit_distance
+from bitwright.metrics.language.texts import edit_distance
 from bitwright.records import Array
 from bitwright.records.generation import Rules
 
-# Set by hand. Another wording may be longer or shorter, but it neither repeats itself nor breaks off.
-_REPETITIVE = 0.6  # the share of a text's pairs of tokens that are distinct
-_LEAST_LOST = 4  # tokens
-_NEARLY_NOTHING = 2  # tokens. For silence, Whisper writes " you"
+_REPETITIVE = 0.6  # a text repeats itself if a smaller share of its pairs of tokens are distinct. By hand
+_LOOP_TIMES = 2  # a loop that ends is at least so many times as long as the other text. By hand
+_LOOP_EXTRA = 16  # and this many tokens more. By hand
+_LEAST_LOST = 4  # tokens that an early stop leaves out, or an invention adds. By hand
+_TOKENS_PER_EDIT = 3  # a text with no more edits than one in so many tokens is the same wording. By hand
+_NEARLY_NOTHING = 2  # tokens that count as no text. By hand: for silence, Whisper writes " you"
+# How often a harmless plan may fail by one kind of fault. By hand: it is high, since a safer plan then ships.
 LEVEL = 1 / 3
-"""How often a harmless plan may fail by one kind of fault. It is high, since a safer plan then ships."""
 
 
 class Text(NamedTuple):
+    """What a model writes for one sample."""
+
     tokens: Array
-    """Those of its words: without the prompt, the timestamps and the end."""
+    """Those of its words, [tokens]: without the prompt, the timestamps and the end."""
     is_cut: bool = False
-    """It reached the limit on length."""
+    """Whether it reached the limit on length."""
     goes_on: bool = False
-    """It ends by opening a segment, which Whisper's callers write in a further pass."""
+    """Whether it ends by opening a segment, which Whisper's callers write in a further pass."""
 
 
 class Pair(NamedTuple):
-    """What the float model and a plan write for one sample."""
+    """What the float model and a candidate write for one sample."""
 
-    wanted: Text
-    found: Text
+    baseline: Text
+    candidate: Text
     is_silent: bool = False
 
 
 def text_of(tokens: Array, rules: Rules) -> Text:
-    """From what a decoder reads: the prompt and the text, without its last token."""
+    """Make a text from what a decoder reads: [tokens] of the prompt and the text, without its last token."""
     after_prompt = tokens[len(rules.prompt) :]
     is_timestamp = rules.is_timestamp(after_prompt)
     return Text(
@@ -53,51 +60,52 @@ def _repeats(text: Text) -> bool:
 
 
 def is_stuck(text: Text) -> bool:
+    """Tell whether a text repeats itself up to the limit on length."""
     return text.is_cut and _repeats(text)
 
 
-def loops(wanted: Text, found: Text) -> bool:
-    """Whether it repeats itself up to the limit, or to twice the other's length and 16 tokens more."""
-    is_long = found.is_cut or len(found.tokens) + 1 >= 2 * len(wanted.tokens) + 16
-    return is_long and not wanted.is_cut and _repeats(found)
+def loops(other: Text, text: Text) -> bool:
+    """Tell whether a text repeats itself up to the limit, or far past the length of another that ends."""
+    is_long = text.is_cut or len(text.tokens) + 1 >= _LOOP_TIMES * len(other.tokens) + _LOOP_EXTRA
+    return is_long and not other.is_cut and _repeats(text)
 
 
-def stops_early(wanted: Text, found: Text) -> bool:
-    """Whether it writes about what the other begins with, and breaks off with half of it missing."""
-    missing = len(wanted.tokens) - len(found.tokens)
-    if wanted.is_cut or found.goes_on or missing < max(_LEAST_LOST, len(wanted.tokens) / 2):
+def stops_early(other: Text, text: Text) -> bool:
+    """Tell whether a text begins about as the other does, and breaks off with half of that missing."""
+    missing = len(other.tokens) - len(text.tokens)
+    if other.is_cut or text.goes_on or missing < max(_LEAST_LOST, len(other.tokens) / 2):
         return False
-    lacks_words = not np.isin(wanted.tokens, found.tokens).all()  # and not just a repetition
-    beginning = wanted.tokens[: len(found.tokens)]
-    return lacks_words and 3 * edit_distance(beginning, found.tokens) <= len(found.tokens)
+    lacks_words = not np.isin(other.tokens, text.tokens).all()  # and not just a repetition
+    beginning = other.tokens[: len(text.tokens)]
+    return lacks_words and _TOKENS_PER_EDIT * edit_distance(beginning, text.tokens) <= len(text.tokens)
 
 
-def invents(wanted: Text, found: Text) -> bool:
-    """Whether it writes a sentence where the other hears next to nothing."""
-    added = len(found.tokens) - len(wanted.tokens)
-    return len(wanted.tokens) <= _NEARLY_NOTHING and not wanted.goes_on and added >= _LEAST_LOST
+def invents(other: Text, text: Text) -> bool:
+    """Tell whether a text is a sentence where the other is next to nothing."""
+    added = len(text.tokens) - len(other.tokens)
+    return len(other.tokens) <= _NEARLY_NOTHING and not other.goes_on and added >= _LEAST_LOST
 
 
 def is_beyond_chance(new: int, cured: int, level: float) -> bool:
-    """The exact one-sided sign test (McNemar's): a harmless plan is as likely to cure a fault as to add one.
+    """Apply McNemar's exact one-sided sign test: a harmless plan is as likely to cure a fault as to add one.
 
     Args:
-        new: The samples on which only the plan has the fault.
+        new: The samples on which only the candidate has the fault.
         cured: Those on which only the float model has it.
         level: The most that a harmless plan's chance of True may be.
     """
     return new > 0 and bool(bdtrc(new - 1, new + cured, 0.5) <= level)
 
 
-def _counts(fault: Callable[[Text, Text], bool], pairs: Sequence[Pair]) -> tuple[int, int]:
-    """The samples on which the plan adds the fault, and those on which it cures it."""
-    new = sum(fault(pair.wanted, pair.found) for pair in pairs)
-    cured = sum(fault(pair.found, pair.wanted) for pair in pairs)
+def _new_and_cured(fault: Callable[[Text, Text], bool], pairs: Sequence[Pair]) -> tuple[int, int]:
+    """Count the samples on which the candidate adds a fault, and those on which it cures it."""
+    new = sum(1 for pair in pairs if fault(pair.baseline, pair.candidate))
+    cured = sum(1 for pair in pairs if fault(pair.candidate, pair.baseline))
     return new, cured
 
 
 def faults(pairs: Sequence[Pair], hears: bool = False) -> list[str]:
-    """What the plan does more often than chance explains, each as a phrase.
+    """Find what the candidate does more often than chance explains.
 
     Where the float model has a fault on some samples, the least change moves it to others, so the counts are
     tested. A fault that the float model never has is not excused even once.
@@ -105,17 +113,22 @@ def faults(pairs: Sequence[Pair], hears: bool = False) -> list[str]:
     Args:
         pairs: One for each sample.
         hears: Whether the model writes down speech.
-    """
-    spoken = [pair for pair in pairs if not pair.is_silent]
-    counts = {"loops": _counts(loops, pairs), "stops early": _counts(stops_early, spoken)}
-    float_has_it = {"loops": any(is_stuck(pair.wanted) for pair in pairs), "stops early": False}
-    if hears:
-        counts["invents text"] = _counts(invents, pairs)
-        float_has_it["invents text"] = counts["invents text"][1] > 0
 
-    found = []
-    for name, (new, cured) in counts.items():
-        fails = is_beyond_chance(new, cured, LEVEL) if float_has_it[name] else new > 0
+    Returns:
+        A phrase for each fault, such as "loops on 2 of 50 samples".
+    """
+    phrases = []
+
+    def test(name: str, new: int, cured: int, float_has_it: bool) -> None:
+        fails = is_beyond_chance(new, cured, LEVEL) if float_has_it else new > 0
         if fails:
-            found.append(f"{name} on {new} of {len(pairs):,} samples")
-    return found
+            phrases.append(f"{name} on {new} of {len(pairs):,} samples")
+
+    new, cured = _new_and_cured(loops, pairs)
+    test("loops", new, cured, float_has_it=any(is_stuck(pair.baseline) for pair in pairs))
+    new, cured = _new_and_cured(stops_early, [pair for pair in pairs if not pair.is_silent])
+    test("stops early", new, cured, float_has_it=False)
+    if hears:
+        new, cured = _new_and_cured(invents, pairs)
+        test("invents text", new, cured, float_has_it=cured > 0)
+    return phrases

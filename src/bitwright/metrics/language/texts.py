@@ -1,54 +1,91 @@
-"""Scores of written texts against others: the word error rate, and chrF (Popović 2015)."""
+"""Scores of written texts against others: edit distance, the word error rate, and chrF (Popović 2015)."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from bitwright.metrics.language.ctc import edit_distance
+from bitwright.metrics.punctuation import without_punctuation
 from bitwright.records import Array
 
-_ORDERS, _BETA = range(1, 7), 2  # the paper's
+_ORDERS = range(1, 7)  # the lengths of chrF's character n-grams, from the paper
+_BETA = 2  # how much more recall counts than precision in chrF, from the paper
 
 
-def plain(text: str) -> str:
-    """Without case or punctuation, which a speaker does not say."""
-    kept = (" " if unicodedata.category(x)[0] in "PS" else x for x in text.casefold() if x not in "'\u2019")
-    return "".join(kept)
+def edit_distance(left: Array, right: Array) -> int:
+    """Count the fewest insertions, deletions and substitutions that turn one 1-D sequence into another."""
+    steps = np.arange(len(right) + 1)
+    distances = steps  # from the part of `left` that is done, to each prefix of `right`
+    for done, symbol in enumerate(left, 1):
+        by_deletion = distances[1:] + 1
+        by_substitution = distances[:-1] + (right != symbol)
+        reached = np.concatenate([[done], np.minimum(by_deletion, by_substitution)])
+        distances = np.minimum.accumulate(reached - steps) + steps  # insertions, all at once
+    return int(distances[-1])
+
+
+def as_spoken(text: str) -> str:
+    """Remove case and punctuation, which a speaker does not say. An apostrophe does not split its word."""
+    return without_punctuation(text.casefold().replace("'", "").replace("\u2019", ""))
 
 
 def in_capitals(texts: Sequence[str]) -> bool:
-    """Whether most of their letters are capitals, as in many transcripts."""
-    letters = [character for text in texts for character in text if character.isalpha()]
-    return 2 * sum(letter.isupper() for letter in letters) > len(letters)
+    """Tell whether most letters of these texts are capitals, as in many transcripts."""
+    letters = [character for character in "".join(texts) if character.isalpha()]
+    capitals = [letter for letter in letters if letter.isupper()]
+    return 2 * len(capitals) > len(letters)
 
 
-def word_edits(wanted: str, found: str) -> tuple[int, int]:
-    """With the number of words wanted."""
-    left, right = (np.array(text.split(), str) for text in (wanted, found))
-    return edit_distance(left, right), len(left)
+def word_error_rate(references: Sequence[str], hypotheses: Sequence[str]) -> float:
+    """Compute the edits for each word of the references, over all texts together.
+
+    Args:
+        references: The texts that count as right.
+        hypotheses: The text to score against each.
+
+    Returns:
+        A fraction, which is over 1 if there are more edits than words.
+    """
+    edits = 0
+    words = 0
+    for reference, hypothesis in zip(references, hypotheses, strict=True):
+        right_words = np.array(reference.split(), str)
+        edits += edit_distance(right_words, np.array(hypothesis.split(), str))
+        words += len(right_words)
+    return edits / max(words, 1)
 
 
-def word_error_rate(wanted: Sequence[str], found: Sequence[str]) -> float:
-    """A fraction: the edits for each word wanted, over all texts together."""
-    edits, words = np.sum([word_edits(*pair) for pair in zip(wanted, found, strict=True)], axis=0)
-    return float(edits / max(words, 1))
+def chrf(references: Sequence[str], hypotheses: Sequence[str]) -> float:
+    """Compute the F-score of character n-grams, over all texts together.
+
+    Args:
+        references: The texts that count as right.
+        hypotheses: The text to score against each.
+
+    Returns:
+        A score from 0 to 100.
+    """
+    pairs = zip(references, hypotheses, strict=True)
+    counts = np.sum([_ngram_counts(reference, hypothesis) for reference, hypothesis in pairs], axis=0)
+    counts = counts[counts[:, 1:].all(axis=1)]  # only the orders that both sides have
+    shared = counts[:, :1]
+    if not shared.any():
+        return 0.0
+    recall, precision = (shared / counts[:, 1:]).mean(axis=0)
+    return float(100 * (1 + _BETA**2) * precision * recall / (_BETA**2 * precision + recall))
 
 
-def _overlaps(wanted: str, found: str) -> Array:
-    """[orders, 3]: the character n-grams in common, wanted and found."""
-    texts, rows = ["".join(text.split()) for text in (wanted, found)], []
-    for n in _ORDERS:
-        left, right = (Counter(text[at : at + n] for at in range(len(text) - n + 1)) for text in texts)
-        rows.append(((left & right).total(), left.total(), right.total() * bool(left)))
+def _ngram_counts(reference: str, hypothesis: str) -> Array:
+    """Count [orders, 3]: the n-grams in both texts, in the reference, and in the hypothesis."""
+    rows = []
+    for order in _ORDERS:
+        right = _ngrams(reference, order)
+        written = _ngrams(hypothesis, order)
+        written_total = written.total() if right else 0
+        rows.append(((right & written).total(), right.total(), written_total))
     return np.array(rows)
 
 
-def chrf(wanted: Sequence[str], found: Sequence[str]) -> float:
-    """From 0 to 100, over all texts together."""
-    counts = np.sum([_overlaps(*pair) for pair in zip(wanted, found, strict=True)], axis=0)
-    if not (counts := counts[counts[:, 1:].all(axis=1)])[:, 0].any():
-        return 0.0
-    recall, precision = (counts[:, :1] / counts[:, 1:]).mean(axis=0)
-    return float(100 * (1 + _BETA**2) * precision * recall / (_BETA**2 * precision + recall))
+def _ngrams(text: str, order: int) -> Counter[str]:
+    characters = "".join(text.split())
+    return Counter(characters[start : start + order] for start in range(len(characters) - order + 1))

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import median_filter
 from scipy.special import rel_entr
 
-from bitwright.metrics.base import UNSEEN, Floats, Metric, bounded, checked, ratio
+from bitwright.metrics.arrays import Floats, require_finite
+from bitwright.metrics.base import Metric
+from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife_ratio
 from bitwright.metrics.evidence import Evidence
 from bitwright.records import Array, Batch, Score, Tensors
 from bitwright.records.generation import CROSS_ATTENTIONS, Rules
@@ -15,10 +18,14 @@ from bitwright.support.errors import InputError
 
 _COLLAR = 10  # frames of 0.02 seconds: the usual tolerance in scoring times
 _USUAL_FILTER = 7  # frames: the default of Whisper's `median_filter_width`
-_TINY = 1e-12
+_TINY = 1e-12  # a floor that keeps quotients and logarithms finite
 
-_Digest = list[tuple[Array, Array]]
-"""For each sample: its attention, [heads, tokens, frames], and the frame of each token."""
+
+class _Timing(NamedTuple):
+    """The float model's alignment of one sample."""
+
+    attention: Array  # [heads, tokens, frames]
+    frames: Array  # [tokens]: where each begins
 
 
 def _attention_names(evidence: Evidence) -> tuple[str, ...]:
@@ -26,12 +33,13 @@ def _attention_names(evidence: Evidence) -> tuple[str, ...]:
 
 
 def has_word_times(evidence: Evidence) -> bool:
+    """Tell whether the model gives its cross-attentions, and its config names the heads that align words."""
     config = evidence.data_options.generation_config or {}
     return bool(_attention_names(evidence) and config.get("alignment_heads"))
 
 
 def _cheapest_path(costs: Floats) -> Array:
-    """[tokens]: each token's first frame, by dynamic time warping through `costs`, [tokens, frames]."""
+    """Find the first frame of each of the [tokens], by dynamic time warping through [tokens, frames]."""
     tokens, frames = costs.shape
     totals = np.full((tokens + 1, frames + 1), np.inf)
     totals[0, 0] = 0
@@ -59,7 +67,15 @@ def _cheapest_path(costs: Floats) -> Array:
 
 
 def token_frames(attention: Array, filter_width: int) -> Array:
-    """[tokens]: the frame at which each begins, from [heads, tokens, frames], as transformers finds it."""
+    """Find the frame at which each token begins, as transformers does.
+
+    Args:
+        attention: The alignment heads' attention to the encoder, [heads, tokens, frames].
+        filter_width: The width of the median filter, in frames.
+
+    Returns:
+        The frames, [tokens].
+    """
     spread = np.maximum(attention.std(axis=1, keepdims=True), _TINY)
     standardized = (attention - attention.mean(axis=1, keepdims=True)) / spread
     smoothed = median_filter(standardized, (1, 1, filter_width), mode="mirror")
@@ -67,7 +83,7 @@ def token_frames(attention: Array, filter_width: int) -> Array:
 
 
 def _frames_of_sound(batch: Batch, row: int, frames: int) -> int:
-    """How many of the encoder's frames a clip fills. Its features are all alike after that."""
+    """Count the encoder's frames that a clip fills. Its features are all alike after that."""
     features = batch.inputs.get("input_features")
     if features is None or features.ndim != 3:
         return frames
@@ -78,8 +94,14 @@ def _frames_of_sound(batch: Batch, row: int, frames: int) -> int:
     return math.ceil(filled * frames)
 
 
-class WordTimesMetric(Metric):
-    """Only for an export that gives its cross-attentions. Its one detail, `timed_tokens`, is a count."""
+class WordTimesMetric(Metric[list[_Timing], Floats]):
+    """Compares the time of each token, for a model that `has_word_times`.
+
+    Its one detail, `timed_tokens`, is a count.
+
+    Raises:
+        InputError: If the config names an alignment head that the decoder lacks.
+    """
 
     name = "word_times"
     description = "the share of tokens whose time moves by over 0.2 seconds"
@@ -96,43 +118,48 @@ class WordTimesMetric(Metric):
                     f"The generation config's alignment_heads name head {head} of {name!r}, which the "
                     "decoder lacks. Correct them, or export the model without its attentions."
                 )
-        self._start = len(rules.prompt)
-        self._filter_width = int(evidence.config("median_filter_width") or _USUAL_FILTER)
+        self._prompt_length = len(rules.prompt)
+        model_config = evidence.data_options.model_config or {}
+        self._filter_width = int(model_config.get("median_filter_width") or _USUAL_FILTER)
 
     def _attentions(self, batch: Batch, outputs: Tensors) -> Iterator[Array]:
-        """Each sample's, as [heads, tokens, frames], without the prompt and the padding."""
+        """Yield each sample's attention, [heads, tokens, frames], without the prompt and the padding."""
         assert batch.mask is not None
         for row, length in enumerate(batch.mask.sum(axis=1)):
-            heads = np.stack([outputs[name][row, head, self._start : length] for name, head in self._heads])
+            tokens = slice(self._prompt_length, length)
+            heads = np.stack([outputs[name][row, head, tokens] for name, head in self._heads])
             frames = _frames_of_sound(batch, row, heads.shape[-1])
-            yield checked(heads[..., :frames].astype(np.float32))
+            yield require_finite(heads[..., :frames].astype(np.float32))
 
     def _frames(self, attention: Array) -> Array:
-        """A single token has no spread to be standardized by, and so no time."""
-        return token_frames(attention, self._filter_width) if attention.shape[1] > 1 else np.zeros(0, int)
+        if attention.shape[1] <= 1:  # a single token has no spread to be standardized by, and so no time
+            return np.zeros(0, int)
+        return token_frames(attention, self._filter_width)
 
-    def digest(self, batch: Batch, outputs: Tensors) -> _Digest:
-        return [(attention, self._frames(attention)) for attention in self._attentions(batch, outputs)]
+    def digest(self, batch: Batch, outputs: Tensors) -> list[_Timing]:
+        return [_Timing(attention, self._frames(attention)) for attention in self._attentions(batch, outputs)]
 
-    def distance(self, batch: Batch, digest: _Digest, outputs: Tensors) -> float:
-        """The mean KL of a head's attention."""
+    def distance(self, batch: Batch, digest: list[_Timing], outputs: Tensors) -> float:
+        """Compute the mean KL divergence of a head's attention."""
         total = 0.0
         rows = 0
-        for (wanted, _), found in zip(digest, self._attentions(batch, outputs), strict=True):
-            total += float((rel_entr(wanted, np.maximum(found, _TINY)) - wanted + found).sum())
-            rows += wanted.shape[0] * wanted.shape[1]
+        for timing, candidate in zip(digest, self._attentions(batch, outputs), strict=True):
+            baseline = timing.attention
+            # The last two terms allow for rows that no longer sum to one, once the padding is cut off.
+            total += float((rel_entr(baseline, np.maximum(candidate, _TINY)) - baseline + candidate).sum())
+            rows += baseline.shape[0] * baseline.shape[1]
         return total / max(rows, 1)
 
-    def observe(self, batch: Batch, digest: _Digest, outputs: Tensors) -> Floats:
-        """[samples, 2]: the tokens that move, and all tokens."""
+    def observe(self, batch: Batch, digest: list[_Timing], outputs: Tensors) -> Floats:
+        """Count [samples, 2]: the tokens that move, and all tokens."""
         counts = []
-        for (_, wanted), attention in zip(digest, self._attentions(batch, outputs), strict=True):
-            moved = np.abs(self._frames(attention) - wanted) > _COLLAR
+        for timing, attention in zip(digest, self._attentions(batch, outputs), strict=True):
+            moved = np.abs(self._frames(attention) - timing.frames) > _COLLAR
             counts.append((moved.sum(), len(moved)))
         return np.array(counts, np.float64)
 
     def score(self, observed: Sequence[Floats], samples: int) -> Score:
         moved, tokens = np.concatenate(observed).T
-        drop, error, groups = ratio(moved, tokens)
-        slack = 0.0 if error else UNSEEN / max(tokens.sum(), 1)
-        return bounded(drop, error, groups, samples, {"timed_tokens": tokens.sum()}, slack)
+        estimate = jackknife_ratio(moved, tokens)
+        slack = 0.0 if estimate.error else UNSEEN / max(tokens.sum(), 1)
+        return bounded_score(estimate, samples, {"timed_tokens": tokens.sum()}, slack)

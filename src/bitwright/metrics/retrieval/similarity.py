@@ -1,60 +1,92 @@
 """Embeddings that score pairs: rank correlation lost between the two models' similarities."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bitwright.metrics.base import Floats, bounded, jackknife
-from bitwright.metrics.retrieval.vectors import VectorMetric, Vectors
-from bitwright.records import Score
+from bitwright.metrics.arrays import Flags, Floats
+from bitwright.metrics.bounds import bounded_score, jackknife
+from bitwright.metrics.retrieval.vectors import TIE_DECIMALS, VectorMetric, Vectors
+from bitwright.records import Array, Score
 
-# All by hand: levels of similarity, the share of pairs that makes a level rare, and a cap that bounds time.
-_BANDS, _RARE, _PAIRS_IN_BAND = 20, 0.001, 1500
+_BANDS = 20  # levels of similarity, which count alike. By hand
+_RARE = 0.001  # the share of all pairs under which a level is rare, and counts for less. By hand
+_PAIRS_IN_BAND = 1500  # that are kept of a level. By hand: it bounds the time
 
 
 class SimilarityMetric(VectorMetric):
+    """Compares how the two models order pairs of samples by their similarity."""
+
     name = "similarity"
     description = "Spearman correlation lost between the two models' pair similarities"
     gain = 0.2
 
     def score_order(self, vectors: Vectors, samples: int) -> Score:
-        pairs = _Pairs(vectors.wanted @ vectors.wanted.T, vectors.found @ vectors.found.T)
-        estimate = jackknife(
-            lambda kept: pairs.lost(kept[pairs.left] & kept[pairs.right]), len(vectors.found)
-        )
-        unweighted = pairs.lost(np.ones(len(pairs.left), bool), level=False)
-        return bounded(*estimate, samples, {"random_pairs_drop": 100 * unweighted})
+        pairs = _Pairs(vectors.baseline @ vectors.baseline.T, vectors.candidate @ vectors.candidate.T)
+
+        def share_lost(kept: Flags) -> float:
+            has_both = kept[pairs.left] & kept[pairs.right]
+            return pairs.correlation_lost(pairs.balanced_weights * has_both)
+
+        estimate = jackknife(share_lost, len(vectors.candidate))
+        details = {"random_pairs_drop": 100 * pairs.correlation_lost(pairs.uniform_weights)}
+        return bounded_score(estimate, samples, details)
 
 
 class _Pairs:
-    """Pairs of samples, weighted so that every level of similarity counts alike.
+    """A sample of the pairs of samples, from both models' similarities, [samples, samples].
 
     Nearly all random pairs are unrelated, and the order among those is of no use to anyone. Similarity
     benchmarks and searches compare pairs over the whole range, from unrelated to nearly the same.
+
+    Attributes:
+        left: The first sample of each pair, [pairs].
+        right: The second.
+        uniform_weights: Weights under which the [pairs] stand for random ones.
+        balanced_weights: Weights under which every level of similarity counts alike.
     """
 
     def __init__(self, before: Floats, after: Floats) -> None:
         left, right = np.triu_indices(len(before), 1)
-        similarity = before[left, right]
-        low, high = np.quantile(similarity, (_RARE, 1 - _RARE))
-        share = (similarity - low) / (high - low if high - low > 1e-9 else np.ptp(similarity))
-        band = np.floor(np.clip(share, -1, 2) * _BANDS).astype(np.int64) + _BANDS
-        counts = np.bincount(band)[band]
-        chance = np.minimum(_PAIRS_IN_BAND / counts, 1)
-        kept = np.random.default_rng(0).random(len(band)) < chance
-        self.left, self.right = left[kept], right[kept]
-        self._uniform = 1 / chance[kept]
-        # A level that is very rare in the data counts for less, however many samples there are.
-        self._level = self._uniform / np.maximum(counts[kept], _RARE * len(band))
-        # Rounding makes ties of pairs that differ only by the order of a sum.
-        sides = (side[self.left, self.right].round(12) for side in (before, after))
-        self._places = [np.unique(side, return_inverse=True)[1] for side in sides]
+        bands = _bands(before[left, right])
+        band_sizes = np.bincount(bands)[bands]
+        chances = np.minimum(_PAIRS_IN_BAND / band_sizes, 1)
+        kept = np.random.default_rng(0).random(len(bands)) < chances
 
-    def lost(self, kept: NDArray[np.bool_], level: bool = True) -> float:
-        weight = (self._level if level else self._uniform) * kept
-        weight = weight / weight.sum()
-        ranks = []
-        for place in self._places:
-            mass = np.bincount(place, weight)
-            ranks.append((np.cumsum(mass) - mass / 2)[place] - 0.5)
-        spread = np.sqrt((weight @ ranks[0] ** 2) * (weight @ ranks[1] ** 2))
-        return round(float(1 - weight @ (ranks[0] * ranks[1]) / spread), 12) if spread > 0 else 1.0
+        self.left = left[kept]
+        self.right = right[kept]
+        self.uniform_weights = 1 / chances[kept]
+        # A level that is very rare in the data counts for less, however many samples there are.
+        self.balanced_weights = self.uniform_weights / np.maximum(band_sizes[kept], _RARE * len(bands))
+        self._order_before = _dense_ranks(before[self.left, self.right])
+        self._order_after = _dense_ranks(after[self.left, self.right])
+
+    def correlation_lost(self, weights: Floats) -> float:
+        """Compute one minus Spearman's correlation, with these weights on the [pairs]."""
+        weights = weights / weights.sum()
+        before = _weighted_ranks(self._order_before, weights)
+        after = _weighted_ranks(self._order_after, weights)
+        spread = np.sqrt((weights @ before**2) * (weights @ after**2))
+        if not spread > 0:
+            return 1.0
+        return round(float(1 - weights @ (before * after) / spread), TIE_DECIMALS)
+
+
+def _bands(similarities: Floats) -> Array:
+    """Number the level of each of the [pairs], from 0. The rare extremes lie outside the `_BANDS`."""
+    low, high = np.quantile(similarities, (_RARE, 1 - _RARE))
+    span = high - low
+    if not span > 1e-9:
+        span = np.ptp(similarities)
+    positions = np.clip((similarities - low) / span, -1, 2)
+    return np.asarray(np.floor(positions * _BANDS).astype(np.int64) + _BANDS)
+
+
+def _dense_ranks(similarities: Floats) -> Array:
+    _, ranks = np.unique(similarities.round(TIE_DECIMALS), return_inverse=True)
+    return ranks
+
+
+def _weighted_ranks(dense_ranks: Array, weights: Floats) -> Floats:
+    """Give each pair the weight below it, with half of that of its ties, centred on 0."""
+    mass = np.bincount(dense_ranks, weights)
+    midpoints = np.cumsum(mass) - mass / 2
+    return np.asarray(midpoints[dense_ranks] - 0.5, np.float64)

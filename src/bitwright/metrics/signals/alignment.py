@@ -5,38 +5,42 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitwright.metrics.base import Floats
+from bitwright.metrics.arrays import Floats
 from bitwright.records import Array
 
 _LONGEST = 2048  # entries of a list that is aligned by its values. By hand: it bounds time and memory
+_LEAST_BAND = 8  # places by which an entry may always move. By hand
+_BAND_GROWTH = 2  # and so many more for each square root of the list's length. By hand
 
 
 class Entries(NamedTuple):
+    """One list."""
+
     keys: Array  # [entries, columns]: whole numbers, such as each entry's place. There may be no columns
-    values: Floats  # [entries, channels], scaled so that a squared distance of 1 is as between strangers
-    absence: Floats  # [entries]: the squared distance that it counts as, if the other list lacks it
+    values: Floats  # [entries, channels], scaled so that unrelated entries have a squared distance of 1
+    absence: Floats  # [entries]: the squared distance that each counts as, if the other list lacks it
 
 
 class Alignment(NamedTuple):
-    """Places in the two lists."""
+    """Indices into the two lists."""
 
-    before: Array  # [pairs]
-    after: Array  # [pairs]
-    lost: Array  # those of the first list's entries that the second lacks
-    gained: Array
+    before: Array  # [pairs]: in the first list
+    after: Array  # [pairs]: in the second
+    lost: Array  # the first list's entries that the second lacks
+    gained: Array  # the second list's entries that the first lacks
 
 
 def align(before: Entries, after: Entries) -> Alignment:
-    """By their keys, where those tell all entries apart; otherwise by their order and their values."""
+    """Pair entries by their keys where those tell all apart, and otherwise by their order and values."""
     count_before = len(before.keys)
     count_after = len(after.keys)
-    numbers = _numbered(np.concatenate([before.keys, after.keys]))
+    numbers = _row_numbers(np.concatenate([before.keys, after.keys]))
     keys_before = numbers[:count_before]
     keys_after = numbers[count_before:]
-    if before.keys.shape[1] and _distinct(keys_before) and _distinct(keys_after):
+    if before.keys.shape[1] and _are_distinct(keys_before) and _are_distinct(keys_after):
         _, first, second = np.intersect1d(keys_before, keys_after, assume_unique=True, return_indices=True)
     else:
-        first, second = _in_order(_head(before, keys_before), _head(after, keys_after))
+        first, second = _trace_back(_savings(_head(before, keys_before), _head(after, keys_after)))
         if max(count_before, count_after) > _LONGEST and min(count_before, count_after) > _LONGEST / 2:
             # Where a list was cut short, the entries after the last pair say nothing.
             count_before = int(first.max(initial=0)) + 1
@@ -46,29 +50,34 @@ def align(before: Entries, after: Entries) -> Alignment:
     return Alignment(first, second, lost, gained)
 
 
-def _numbered(keys: Array) -> Array:
-    """[entries]: one number for each distinct row."""
+def _row_numbers(keys: Array) -> Array:
+    """Give each distinct row of [entries, columns] a number, as [entries]."""
     numbers = np.zeros(len(keys), np.int64)
     for column in keys.T:
-        distinct, places = np.unique(column, return_inverse=True)
-        numbers = np.unique(numbers * len(distinct) + places, return_inverse=True)[1]
+        distinct, column_numbers = np.unique(column, return_inverse=True)
+        _, numbers = np.unique(numbers * len(distinct) + column_numbers, return_inverse=True)
     return numbers
 
 
-def _distinct(numbers: Array) -> bool:
+def _are_distinct(numbers: Array) -> bool:
     return bool(np.bincount(numbers).max(initial=0) <= 1)
 
 
 def _head(entries: Entries, numbers: Array) -> Entries:
+    """Cut a list to the length that can be aligned, with one number in place of each row of keys."""
     return Entries(numbers[:_LONGEST], entries.values[:_LONGEST], entries.absence[:_LONGEST])
 
 
-def _in_order(before: Entries, after: Entries) -> tuple[Array, Array]:
-    """The pairs that keep both orders and leave the least distance (Needleman and Wunsch), within a band."""
+def _savings(before: Entries, after: Entries) -> Floats:
+    """Fill the table of Needleman and Wunsch within a band, for pairs that keep both lists' orders.
+
+    Returns:
+        [before + 1, after + 1]: the most distance that pairs save, among so many first entries of each list.
+    """
     rows = len(before.keys)
     columns = len(after.keys)
-    band = abs(rows - columns) + 8 + 2 * math.isqrt(rows)
-    saved = np.zeros((rows + 1, columns + 1))  # the most that pairs save, among the first entries of each
+    band = abs(rows - columns) + _LEAST_BAND + _BAND_GROWTH * math.isqrt(rows)
+    saved = np.zeros((rows + 1, columns + 1))
     for row in range(rows):
         start = min(max(row - band, 0), columns)
         near = slice(start, min(row + band, columns))
@@ -79,15 +88,22 @@ def _in_order(before: Entries, after: Entries) -> tuple[Array, Array]:
         paired = slice(near.start + 1, near.stop + 1)
         best[paired] = np.maximum(best[paired], saved[row, near] + saving)
         saved[row + 1] = np.maximum.accumulate(best)
+    return saved
+
+
+def _trace_back(saved: Floats) -> tuple[Array, Array]:
+    """Read the best pairs out of the table, as their indices in each list, [pairs]."""
+    row = saved.shape[0] - 1
+    column = saved.shape[1] - 1
     pairs = []
-    while rows and columns:
-        if saved[rows, columns] == saved[rows - 1, columns]:
-            rows -= 1
-        elif saved[rows, columns] == saved[rows, columns - 1]:
-            columns -= 1
+    while row and column:
+        if saved[row, column] == saved[row - 1, column]:
+            row -= 1
+        elif saved[row, column] == saved[row, column - 1]:
+            column -= 1
         else:
-            rows -= 1
-            columns -= 1
-            pairs.append((rows, columns))
-    places = np.array(pairs[::-1], np.int64).reshape(-1, 2)
-    return places[:, 0], places[:, 1]
+            row -= 1
+            column -= 1
+            pairs.append((row, column))
+    indices = np.array(pairs[::-1], np.int64).reshape(-1, 2)
+    return indices[:, 0], indices[:, 1]

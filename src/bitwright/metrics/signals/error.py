@@ -2,26 +2,37 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from bitwright.metrics.base import UNSEEN, Metric, bounded, jackknife, ratio
+from bitwright.metrics.base import Metric
+from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife, jackknife_ratio
 from bitwright.metrics.evidence import Evidence
 from bitwright.metrics.signals.lists import listed_parts
 from bitwright.metrics.signals.parts import MOST_CHANNELS, Output, Part
 from bitwright.metrics.signals.spread import Sums
 from bitwright.records import Array, Batch, Score, Tensors
 
+_PartSums = tuple[Array, ...]
+"""For a part of measures, its `Sums`. For one of labels, each sample's changed rows and all its rows."""
+
 
 def parts_of(names: Sequence[str], evidence: Evidence) -> list[Part]:
-    """Whole outputs. Those whose length depends on the values are matched, and the rest keep their places."""
+    """Make the parts for whole outputs. Lists are matched, and the rest are compared place by place."""
     listed = listed_parts(names, evidence)
-    covered = {name for part in listed for name in part.outputs}
-    return [*(Output(name, evidence) for name in names if name not in covered), *listed]
+    for part in listed:
+        names = [name for name in names if name not in part.outputs]
+    return [*(Output(name, evidence) for name in names), *listed]
 
 
-class ErrorMetric(Metric):
+class ErrorMetric(Metric[list[object], list[_PartSums]]):
+    """Compares outputs as numbers. Digests and observations have one item for each part.
+
+    Args:
+        evidence: A few runs of the float model.
+        parts: What to compare. By default that is every output but a stream's state.
+    """
+
     name = "error"
     description = "the worst output's error over its spread, as the RMS over its channels"
     default_budget = 5.0
@@ -29,46 +40,71 @@ class ErrorMetric(Metric):
 
     def __init__(self, evidence: Evidence, parts: Sequence[Part] = ()) -> None:
         self._parts = parts or parts_of([spec.name for spec in evidence.tensors], evidence)
-        self.outputs = tuple(dict.fromkeys(name for part in self._parts for name in part.outputs))
+        outputs: list[str] = []
+        any_shape: set[str] = set()
+        for part in self._parts:
+            outputs += part.outputs
+            if not part.same_shapes:
+                any_shape.update(part.outputs)
+        self.outputs = tuple(dict.fromkeys(outputs))
+        self.any_shape = any_shape
         self.smooth = any(part.smooth for part in self._parts)
-        self.any_shape = {name for part in self._parts if not part.same_shapes for name in part.outputs}
 
     @property
     def subjects(self) -> tuple[str, ...]:
         return tuple(part.name for part in self._parts)
 
-    def digest(self, batch: Batch, outputs: Tensors) -> list[Any]:
+    def digest(self, batch: Batch, outputs: Tensors) -> list[object]:
         return [part.digest(batch, outputs) for part in self._parts]
 
-    def distance(self, batch: Batch, digest: list[Any], outputs: Tensors) -> float:
+    def distance(self, batch: Batch, digest: list[object], outputs: Tensors) -> float:
         total = 0.0
-        for part, own in zip(self._parts, digest, strict=True):
-            if part.smooth == self.smooth and (pair := part.pair(batch, own, outputs)).wanted.size:
-                squares = part.squares(pair.wanted, pair.found).mean(0)
-                total += float((squares * part.weight if part.smooth else squares).mean())
+        for part, part_digest in zip(self._parts, digest, strict=True):
+            if self.smooth and not part.smooth:  # labels guide the search only where there is nothing else
+                continue
+            baseline, candidate, _ = part.pair(batch, part_digest, outputs)
+            if not baseline.size:
+                continue
+            by_channel = part.squares(baseline, candidate).mean(0)
+            if part.smooth:
+                by_channel = by_channel * part.weight
+            total += float(by_channel.mean())
         return total
 
-    def observe(self, batch: Batch, digest: list[Any], outputs: Tensors) -> list[tuple[Array, ...]]:
-        observed: list[tuple[Array, ...]] = []
-        for part, own in zip(self._parts, digest, strict=True):
+    def observe(self, batch: Batch, digest: list[object], outputs: Tensors) -> list[_PartSums]:
+        observed: list[_PartSums] = []
+        for part, part_digest in zip(self._parts, digest, strict=True):
             part.check(batch, outputs)
-            wanted, found, owner = part.pair(batch, own, outputs)
-            squares = part.squares(wanted, found)
-            if part.smooth:  # wide outputs are summed over the whole batch, to keep the tally small
-                observed.append(part.spread.sums(wanted, squares, owner * (wanted.shape[1] <= MOST_CHANNELS)))
-            else:
+            baseline, candidate, owner = part.pair(batch, part_digest, outputs)
+            squares = part.squares(baseline, candidate)
+            if not part.smooth:
                 observed.append((np.bincount(owner, squares.mean(1)), np.bincount(owner)))
+                continue
+            if baseline.shape[1] > MOST_CHANNELS:  # summed over the whole batch, to keep the tally small
+                owner = np.zeros_like(owner)
+            observed.append(part.spread.sums(baseline, squares, owner))
         return observed
 
-    def score(self, observed: Sequence[list[tuple[Array, ...]]], samples: int) -> Score:
-        scores, details = [], {}
-        for part, batches in zip(self._parts, zip(*observed, strict=True), strict=True):
-            sums = [np.concatenate(side) for side in zip(*batches, strict=True)]
-            if part.smooth:
-                found, slack = jackknife(partial(part.spread.error, Sums(*sums)), len(sums[0])), 0.0
-            else:
-                found, slack = ratio(*sums), 0.0 if sums[0].any() else UNSEEN / max(sums[1].sum(), 1)
-            scores.append(bounded(*found, samples, {}, slack))
-            details[f"{'error' if part.smooth else 'changed'}:{part.name}"] = scores[-1].drop
+    def score(self, observed: Sequence[list[_PartSums]], samples: int) -> Score:
+        by_part = zip(*observed, strict=True)
+        scores = []
+        details = {}
+        for part, batches in zip(self._parts, by_part, strict=True):
+            score = _score_part(part, batches, samples)
+            scores.append(score)
+            figure = "error" if part.smooth else "changed"
+            details[f"{figure}:{part.name}"] = score.drop
         worst = max(scores, key=lambda score: score.drop)
-        return Score(worst.drop, max(score.upper for score in scores), samples, worst.standard_error, details)
+        upper = max(score.upper for score in scores)
+        return Score(worst.drop, upper, samples, worst.standard_error, details)
+
+
+def _score_part(part: Part, batches: Sequence[_PartSums], samples: int) -> Score:
+    fields = [np.concatenate(field) for field in zip(*batches, strict=True)]
+    if part.smooth:
+        sums = Sums._make(fields)
+        estimate = jackknife(partial(part.spread.error, sums), len(sums.rows))
+        return bounded_score(estimate, samples, {})
+    changed, rows = fields
+    slack = 0.0 if changed.any() else UNSEEN / max(rows.sum(), 1)
+    return bounded_score(jackknife_ratio(changed, rows), samples, {}, slack)

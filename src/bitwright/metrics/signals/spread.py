@@ -1,80 +1,103 @@
-"""Error relative to each channel's spread about its mean. Its thresholds are by hand."""
+"""Error relative to each channel's spread about its mean."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bitwright.metrics.base import Floats
+from bitwright.metrics.arrays import Flags, Floats
 from bitwright.records import Array
 
-_FLOOR, _PROBABILITY_FLOOR = 0.25, 0.05  # under an idle channel: of the median spread, and as a probability
-_IDLE = 0.25  # an idle channel's median deviation, over its standard one; a normal distribution has 0.67
+_IDLE_FLOOR = 0.25  # under an idle channel's spread, as a share of the median channel's. By hand
+_PROBABILITY_FLOOR = 0.05  # the most that that floor is, if the channel is a probability. By hand
+_ACTIVE_FLOOR = 0.01  # under another channel's variance, as a share of what the first rows showed. By hand
+_IDLE = 0.25  # an idle channel's median deviation over its standard one. By hand: a normal one has 0.67
 _ROUNDING = 1e-6  # of a value: a spread under this is only float32's rounding
-_LEAST_ROWS = 8  # to take a spread from
+_LEAST_ROWS = 8  # to take a spread from. By hand
 
 
 class Sums(NamedTuple):
-    """Over the rows of each part of the data: [parts, channels], but for the count."""
+    """Sums over the rows of each group, where a group is a sample or a batch."""
 
-    error: Floats
-    deviation: Floats  # from the centre
-    square: Floats
-    rows: Floats  # [parts]
+    error: Floats  # [groups, channels]: of the squared errors
+    deviation: Floats  # of the float model's deviations from the centre
+    square: Floats  # of the squares of those
+    rows: Floats  # [groups]: how many there are
 
 
-def _median(variance: Floats) -> float:
+def _median_of_positive(variance: Floats) -> float:
     return float(np.median(variance[variance > 0])) if variance.any() else 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """What a few of the float model's rows showed of each channel. All are [channels]."""
+    """What a few of the float model's rows showed of each channel. All fields are [channels]."""
 
     centre: Floats
     variance: Floats
-    idle: NDArray[np.bool_]
+    is_idle: Flags
     """It holds about one value in most rows, so its own spread is no fair scale."""
-    probability: NDArray[np.bool_]
+    is_probability: Flags
 
     @classmethod
     def of(cls, table: Array) -> Self:
-        """From [rows, channels]."""
+        """Measure a table, [rows, channels]. Values that are not finite count as 0."""
         table = np.where(np.isfinite(table), table, 0).astype(np.float64)
-        table = table if len(table) else np.zeros((1, table.shape[1]))
-        centre, spread = table.mean(0), table.std(0)
-        usual = np.median(np.abs(table - np.median(table, axis=0)), axis=0)
-        idle = usual <= np.maximum(_IDLE * spread, _ROUNDING * np.abs(centre))
-        return cls(centre, spread**2, idle, ((table >= 0) & (table <= 1)).all(0) & (centre > 0))
+        if not len(table):
+            table = np.zeros((1, table.shape[1]))
+        centre = table.mean(0)
+        deviation = table.std(0)
+        median_deviation = np.median(np.abs(table - np.median(table, axis=0)), axis=0)
+        is_idle = median_deviation <= np.maximum(_IDLE * deviation, _ROUNDING * np.abs(centre))
+        is_probability = ((table >= 0) & (table <= 1)).all(0) & (centre > 0)
+        return cls(centre, deviation**2, is_idle, is_probability)
 
     def floored(self, variance: Floats) -> Floats:
-        """Probabilities keep their own scale beside pixels. Where nothing varies, the scale is the size."""
+        """Raise the variances of the [channels] to where they are a fair scale for an error.
+
+        Probabilities keep their own scale beside pixels. Where nothing varies, the scale is the size.
+        """
         variance = np.where(variance > (_ROUNDING * self.centre) ** 2, variance, 0)
         if not variance.any():
-            variance = np.where(self.idle, self.centre**2, self.variance)
-        floor = _FLOOR**2 * _median(variance) or 1e-12
-        floors = np.where(self.probability, min(floor, _PROBABILITY_FLOOR**2), floor)
-        return np.maximum(variance, np.where(self.idle, floors, 0.01 * self.variance))
+            variance = np.where(self.is_idle, self.centre**2, self.variance)
+        floor = _IDLE_FLOOR**2 * _median_of_positive(variance) or 1e-12
+        idle_floors = np.where(self.is_probability, min(floor, _PROBABILITY_FLOOR**2), floor)
+        floors = np.where(self.is_idle, idle_floors, _ACTIVE_FLOOR * self.variance)
+        return np.maximum(variance, floors)
 
-    def sums(self, wanted: Array, squares: Array, owner: Array) -> Sums:
-        """From the float model's [rows, channels], their squared errors, and the part that each is of."""
-        finite = np.isfinite(wanted)
-        # A table whose width turned out to vary comes as one channel, which stands for them all.
-        centre = self.centre if wanted.shape[1] == len(self.centre) else wanted.mean(where=finite)
-        deviation = np.where(finite, np.subtract(wanted, centre, dtype=np.float64), 0)
-        members = (owner == np.unique(owner)[:, None]).astype(np.float64)
-        error, first, second = (
-            members @ side * np.ones_like(self.centre) for side in (squares, deviation, deviation**2)
+    def sums(self, baseline: Array, squares: Array, owner: Array) -> Sums:
+        """Sum one batch.
+
+        Args:
+            baseline: The float model's values, [rows, channels].
+            squares: The candidate's squared errors, [rows, channels].
+            owner: The group that each row belongs to, [rows].
+        """
+        finite = np.isfinite(baseline)
+        centre = self.centre
+        if baseline.shape[1] != len(centre):
+            # A table whose width turned out to vary comes as one channel, which stands for them all.
+            centre = baseline.mean(where=finite)
+        deviations = np.where(finite, np.subtract(baseline, centre, dtype=np.float64), 0)
+        membership = (owner == np.unique(owner)[:, None]).astype(np.float64)  # [groups, rows]
+        every_channel = np.ones_like(self.centre)
+        return Sums(
+            error=membership @ squares * every_channel,
+            deviation=membership @ deviations * every_channel,
+            square=membership @ deviations**2 * every_channel,
+            rows=membership.sum(1),
         )
-        return Sums(error, first, second, members.sum(1))
 
-    def error(self, sums: Sums, kept: NDArray[np.bool_]) -> float:
-        """The RMS over the channels, for the kept parts."""
+    def error(self, sums: Sums, kept: Flags) -> float:
+        """Compute the RMS over the channels of the error over the spread, from the kept [groups]."""
         rows = max(sums.rows[kept].sum(), 1)
-        error, mean, square = (side[kept].sum(0) / rows for side in sums[:3])
-        few = rows < _LEAST_ROWS and self.variance.any()
-        return float(np.sqrt(np.mean(error / self.floored(self.variance if few else square - mean**2))))
+        mean_error = sums.error[kept].sum(0) / rows
+        if rows < _LEAST_ROWS and self.variance.any():
+            variance = self.variance
+        else:
+            mean = sums.deviation[kept].sum(0) / rows
+            variance = sums.square[kept].sum(0) / rows - mean**2
+        return float(np.sqrt(np.mean(mean_error / self.floored(variance))))
 
 
 class Magnitude(Spread):
@@ -82,10 +105,15 @@ class Magnitude(Spread):
 
     @classmethod
     def of(cls, table: Array) -> Self:
-        """From [rows, 1]."""
+        """Measure values of any shape, as one channel."""
         power = float(np.square(table, dtype=np.float64).sum()) / max(table.size, 1)
-        return cls(np.zeros(1), np.array([power or 1.0]), np.zeros(1, bool), np.zeros(1, bool))
+        return cls(
+            centre=np.zeros(1),
+            variance=np.array([power or 1.0]),
+            is_idle=np.zeros(1, bool),
+            is_probability=np.zeros(1, bool),
+        )
 
-    def error(self, sums: Sums, kept: NDArray[np.bool_]) -> float:
+    def error(self, sums: Sums, kept: Flags) -> float:
         power = float(sums.square[kept].sum()) or float(self.variance[0])
         return float(np.sqrt(sums.error[kept].sum() / power))

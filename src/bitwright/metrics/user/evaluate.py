@@ -5,85 +5,168 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bitwright.metrics.base import UNSEEN, Metric, bounded, jackknife
+from bitwright.metrics.arrays import Flags
+from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife
 from bitwright.metrics.evidence import Evidence
-from bitwright.metrics.user.custom import FunctionMetric, Watched
+from bitwright.metrics.user.function import FunctionMetric, WatchedArrays
 from bitwright.records import Array, Batch, Run, Score, Tensors
 from bitwright.support.errors import InputError
+from bitwright.support.scratch import DiskCache
 
 _CONTRACT = (
     "It is called as FUNCTION(model, samples). `samples` is a list of dicts of arrays, `model(samples[0])` "
     "gives a dict of outputs, and it returns one number, higher for a better model."
 )
-Rows = Array | slice
-Answer = Callable[[], Tensors]
+_ALL_ROWS = slice(None)
+
+_Store = DiskCache[bytes, Tensors] | dict[bytes, Tensors]
+_LoadOutputs = Callable[[], Tensors]
 
 
-def _samples(batch: Batch, rows: Rows) -> dict[str, Array]:
-    """Read-only, so that an array that comes back to the model is known to be unchanged."""
-    extras = {"index": batch.ids, "label": batch.label, "group": batch.group}
-    arrays = {key: x for key, x in {**extras, **batch.inputs}.items() if x is not None}
-    samples = {key: x.view() if isinstance(rows, slice) else x[rows] for key, x in arrays.items()}
-    for array in samples.values():
-        array.flags.writeable = False
+@dataclass(frozen=True)
+class _Side:
+    """One of the two models, and the outputs that it has already given."""
+
+    run: Run | None
+    batch_outputs: _Store  # by the ids of the batch
+    other_outputs: _Store  # for inputs that the function made itself, by their fingerprint
+
+
+class _Selection(NamedTuple):
+    """Some samples of one batch."""
+
+    batch: Batch
+    rows: Flags | slice
+
+
+class _Observation(NamedTuple):
+    batch: Batch
+    is_separable: bool  # it can be cut into samples
+
+
+def _sample_arrays(batch: Batch, rows: Flags | slice) -> dict[str, Array]:
+    """Build one item of the function's `samples`.
+
+    The arrays are read-only, so that one that comes back to the model is known to be unchanged.
+    """
+    arrays = {"index": batch.ids, "label": batch.label, "group": batch.group, **batch.inputs}
+    samples = {}
+    for key, array in arrays.items():
+        if array is None:
+            continue
+        selected = array.view() if isinstance(rows, slice) else array[rows]
+        selected.flags.writeable = False
+        samples[key] = selected
     return samples
 
 
-def _digest(inputs: Tensors) -> bytes:
-    spelled = [(name, x.shape, x.dtype, x.tolist() if x.dtype.hasobject else 0) for name, x in inputs.items()]
-    digest = hashlib.blake2b(repr(spelled).encode())
+def _fingerprint(inputs: Tensors) -> bytes:
+    layout = []
+    for name, array in inputs.items():
+        objects = array.tolist() if array.dtype.hasobject else 0  # their bytes are only pointers
+        layout.append((name, array.shape, array.dtype, objects))
+    digest = hashlib.blake2b(repr(layout).encode())
     for array in inputs.values():
         digest.update(array.tobytes())
     return digest.digest()
 
 
-class EvaluateMetric(FunctionMetric):
-    """For the bound, the function is called again on parts of the samples. No model runs an input twice."""
+def _stored_outputs(side: _Side, selection: _Selection) -> Tensors:
+    outputs = side.batch_outputs[selection.batch.ids.tobytes()]
+    if isinstance(selection.rows, slice):
+        return outputs
+    return {name: array[selection.rows] for name, array in outputs.items()}
+
+
+def _jackknife_units(batches: Sequence[Batch], is_separable: bool) -> tuple[list[Array], int]:
+    """Number what is left out together: a query, a sample, or a batch that cannot be cut.
+
+    Returns:
+        For each batch the unit of each sample, [samples], and the number of units.
+    """
+    keys: list[Array] = []
+    for batch in batches:
+        if not is_separable:
+            keys.append(batch.ids[:1].repeat(batch.size))
+        elif batch.group is None:
+            keys.append(batch.ids)
+        else:
+            keys.append(batch.group)
+    distinct = dict.fromkeys(np.concatenate(keys).tolist())
+    numbers = {key: number for number, key in enumerate(distinct)}
+    units = []
+    for batch_keys in keys:
+        units.append(np.array([numbers[key] for key in batch_keys.tolist()]))
+    return units, len(numbers)
+
+
+def _select(batches: Sequence[Batch], units: Sequence[Array], kept: Flags) -> list[_Selection]:
+    selections = []
+    for batch, batch_units in zip(batches, units, strict=True):
+        rows = kept[batch_units]
+        if rows.any():
+            selections.append(_Selection(batch, _ALL_ROWS if rows.all() else rows))
+    return selections
+
+
+class EvaluateMetric(FunctionMetric[_Observation]):
+    """The drop is the share of the float model's score that the candidate loses.
+
+    For the bound, the function is called again on parts of the samples. No model runs an input twice.
+    """
 
     def _try_out(self, evidence: Evidence) -> None:
         self.description = f"the share of the float model's score that is lost, by the function {self.name}"
-        self._types = {spec.name: spec.dtype for spec in evidence.signature.inputs}
-        self._runs = [evidence.run, evidence.run]  # the float model and the candidate
-        self._new_cache: Callable[[], Any] = evidence.scratch.cache if evidence.scratch else dict
-        self._kept: Any = self._new_cache()  # each side's outputs for the batches
-        self._answers: list[Any] = [self._new_cache(), self._new_cache()]  # and for inputs of its own making
-        self._stream, self._float_scores = bool(evidence.data_options.state_pairs), dict[bytes, float]()
-        pairs = zip(evidence.batches, evidence.outputs, strict=True)
-        known = [(_samples(batch, slice(None)), partial(self.digest, batch, each)) for batch, each in pairs]
+        self._input_types = {spec.name: spec.dtype for spec in evidence.signature.inputs}
+        self._is_stream = bool(evidence.data_options.state_pairs)
+        self._scratch = evidence.scratch
+        self._baseline = _Side(evidence.run, self._new_store(), self._new_store())
+        self._candidate = _Side(evidence.run, self._new_store(), self._new_store())  # until `running`
+        self._baseline_scores: dict[bytes, float] = {}  # by the ids of the samples
+
+        known = []
+        for batch, outputs in evidence.results():
+            known.append((_sample_arrays(batch, _ALL_ROWS), partial(self.digest, batch, outputs)))
         try:
-            self._call(0, known, quiet=True)
+            self._call(self._baseline, known, quiet=True)
         except InputError as error:  # so few samples may lack a class that the score needs
             if not isinstance(error.__cause__, ValueError | ZeroDivisionError):
                 raise
             self._read.clear()
 
-    def running(self, run: Run) -> Metric:
-        own = copy.copy(self)
-        own._runs, own._answers = [self._runs[0], run], [self._answers[0], self._new_cache()]
-        return own
+    def _new_store(self) -> _Store:
+        return self._scratch.cache() if self._scratch else {}
 
-    def _call(self, side: int, known: Sequence[tuple[Tensors, Answer]], quiet: bool) -> float:
+    def running(self, run: Run) -> Self:
+        metric = copy.copy(self)
+        # Each candidate's outputs for a batch replace the last one's, so that the disk does not fill.
+        metric._candidate = _Side(run, self._candidate.batch_outputs, self._new_store())
+        return metric
+
+    def _call(self, side: _Side, known: Sequence[tuple[Tensors, _LoadOutputs]], quiet: bool) -> float:
+        """Call the user's function for one of the models.
+
+        Args:
+            side: The model.
+            known: Each item of the function's `samples`, with a way to get the model's outputs for it.
+            quiet: Whether to hide the function's warnings.
+        """
+
         def identity(inputs: Tensors) -> tuple[int, ...]:
-            return tuple(id(inputs.get(name)) for name in self._types)
+            return tuple(id(inputs.get(name)) for name in self._input_types)
 
-        ready, answers = {identity(samples): answer for samples, answer in known}, self._answers[side]
+        loaders = {identity(samples): load for samples, load in known}
 
-        def model(given: Tensors) -> Tensors:
-            if answer := ready.get(identity(given)):
-                return Watched(answer(), self._read)
-            inputs = {name: np.asarray(given[name], dtype) for name, dtype in self._types.items()}
-            if (key := _digest(inputs)) not in answers:
-                run = self._runs[side]
-                assert run is not None
-                answers[key] = run(inputs)
-            return Watched(answers[key], self._read)
+        def model(inputs: Tensors) -> Tensors:
+            load = loaders.get(identity(inputs))
+            outputs = load() if load else self._run_once(side, inputs)
+            return WatchedArrays(outputs, self._read)
 
         try:
             with warnings.catch_warnings(action="ignore" if quiet else None):
@@ -92,56 +175,62 @@ class EvaluateMetric(FunctionMetric):
             fault = f"{type(error).__name__}: {error}"
             raise InputError(f"The function {self.name} fails: {fault}. {_CONTRACT}") from error
 
-    def observe(self, batch: Batch, digest: Tensors, outputs: Tensors) -> tuple[Batch, bool]:
-        """The batch, and whether it can be cut into samples. The outputs wait on disk."""
-        sides = digest, self._finite(digest, outputs)
-        for side, arrays in enumerate(sides):
-            self._kept[side, batch.ids.tobytes()] = arrays
-        arrays = {"label": batch.ids if batch.label is None else batch.label}
-        lengths = {x.shape[:1] for each in (batch.inputs, arrays, *sides) for x in each.values()}
-        return batch, lengths == {(batch.size,)} and not self._stream
+    def _run_once(self, side: _Side, given: Tensors) -> Tensors:
+        inputs = {name: np.asarray(given[name], dtype) for name, dtype in self._input_types.items()}
+        key = _fingerprint(inputs)
+        if key not in side.other_outputs:
+            assert side.run is not None
+            side.other_outputs[key] = side.run(inputs)
+        return side.other_outputs[key]
 
-    def _score(self, side: int, parts: Sequence[tuple[Batch, Rows]], quiet: bool) -> float:
-        def answer(batch: Batch, rows: Rows) -> Answer:
-            def load() -> Tensors:
-                outputs: Tensors = self._kept[side, batch.ids.tobytes()]
-                return outputs if isinstance(rows, slice) else {name: x[rows] for name, x in outputs.items()}
+    def observe(self, batch: Batch, digest: Tensors, outputs: Tensors) -> _Observation:
+        """Put both models' outputs on disk, where they wait for `score`."""
+        candidate = self._finite_outputs(digest, outputs)
+        key = batch.ids.tobytes()
+        self._baseline.batch_outputs[key] = digest
+        self._candidate.batch_outputs[key] = candidate
 
-            return load
+        arrays = [*batch.inputs.values(), *digest.values(), *candidate.values()]
+        if batch.label is not None:
+            arrays.append(batch.label)
+        has_rows = all(array.shape[:1] == (batch.size,) for array in arrays)
+        return _Observation(batch, is_separable=has_rows and not self._is_stream)
 
-        key = b"".join(batch.ids[rows].tobytes() for batch, rows in parts)
-        if side == 0 and key in self._float_scores:
-            return self._float_scores[key]
-        found = self._call(side, [(_samples(*part), answer(*part)) for part in parts], quiet)
-        if side == 0:
-            self._float_scores[key] = found
-        return found
+    def _evaluate(self, side: _Side, selections: Sequence[_Selection], quiet: bool) -> float:
+        known = []
+        for selection in selections:
+            samples = _sample_arrays(selection.batch, selection.rows)
+            known.append((samples, partial(_stored_outputs, side, selection)))
+        return self._call(side, known, quiet)
 
-    def score(self, observed: Sequence[tuple[Batch, bool]], samples: int) -> Score:
-        batches, separable = [batch for batch, _ in observed], all(cut for _, cut in observed)
-        before, after = (self._score(side, [(x, slice(None)) for x in batches], False) for side in (0, 1))
-        if not before or not math.isfinite(before):
+    def _both_scores(self, selections: Sequence[_Selection], quiet: bool) -> tuple[float, float]:
+        """Score the float model, unless that was done for an earlier candidate, and then the candidate."""
+        key = b"".join(batch.ids[rows].tobytes() for batch, rows in selections)
+        if key not in self._baseline_scores:
+            self._baseline_scores[key] = self._evaluate(self._baseline, selections, quiet)
+        return self._baseline_scores[key], self._evaluate(self._candidate, selections, quiet)
+
+    def score(self, observed: Sequence[_Observation], samples: int) -> Score:
+        batches = [observation.batch for observation in observed]
+        everything = [_Selection(batch, _ALL_ROWS) for batch in batches]
+        baseline, candidate = self._both_scores(everything, quiet=False)
+        if not baseline or not math.isfinite(baseline):
             raise InputError(
-                f"The function {self.name} gives {before:g} for the float model on {samples:,} samples, so "
+                f"The function {self.name} gives {baseline:g} for the float model on {samples:,} samples, so "
                 f"no share of it can be lost. Give more samples, or mend it. {_CONTRACT}"
             )
-        # What is left out together: a query, a sample, or a batch that cannot be cut.
-        keys = [
-            (x.ids if x.group is None else x.group) if separable else x.ids[:1].repeat(x.size)
-            for x in batches
-        ]
-        numbers = {key: at for at, key in enumerate(dict.fromkeys(np.concatenate(keys).tolist()))}
-        units = [np.array([numbers[key] for key in each.tolist()]) for each in keys]
+        is_separable = all(observation.is_separable for observation in observed)
+        units, count = _jackknife_units(batches, is_separable)
 
-        def lost(kept: NDArray[np.bool_]) -> float:
+        def share_lost(kept: Flags) -> float:
             if kept.all():
-                return (before - after) / abs(before)
-            masks = ((batch, kept[unit]) for batch, unit in zip(batches, units, strict=True))
-            parts = [(batch, slice(None) if rows.all() else rows) for batch, rows in masks if rows.any()]
-            with suppress(InputError):  # a part may lack a class that the score needs
-                return (self._score(0, parts, True) - self._score(1, parts, True)) / abs(before)
-            return math.nan
+                return (baseline - candidate) / abs(baseline)
+            try:
+                before, after = self._both_scores(_select(batches, units, kept), quiet=True)
+            except InputError:  # a part may lack a class that the score needs
+                return math.nan
+            return (before - after) / abs(baseline)
 
-        drop, error, groups = jackknife(lost, len(numbers))
-        slack = 0.0 if error > 1e-12 else UNSEEN / samples
-        return bounded(drop, error, groups, samples, {"float_score": before, "score": after}, slack)
+        estimate = jackknife(share_lost, count)
+        slack = 0.0 if estimate.error > 1e-12 else UNSEEN / samples
+        return bounded_score(estimate, samples, {"float_score": baseline, "score": candidate}, slack)

@@ -1,4 +1,4 @@
-"""Which readings the evidence leaves open, and that nothing is without a judge."""
+"""Which tasks the evidence leaves open, and that no output is without a metric."""
 
 import numpy as np
 import pytest
@@ -94,7 +94,7 @@ HEADS = {"logits": 3 * VECTORS, "style_logits": VECTORS[:, :4], "age": 40 + LONE
         (Goal(budget=np.inf), (np.inf,) * 3),
     ],
 )
-def test_each_head_has_a_judge_with_its_own_budget(goal, budgets):
+def test_each_head_has_a_criterion_with_its_own_budget(goal, budgets):
     criteria = ("class", "logits"), ("class", "style_logits"), ("error", "age")
     assert Case(goal, HEADS).criteria == [(*x, budget) for x, budget in zip(criteria, budgets, strict=True)]
 
@@ -102,12 +102,12 @@ def test_each_head_has_a_judge_with_its_own_budget(goal, budgets):
 @pytest.mark.parametrize(
     ("goal", "budgets"), [(Goal(), [1, 5]), (Goal(budget=2), [2, 2]), (Goal(budget=2, max_error=7), [2, 7])]
 )
-def test_a_budget_holds_under_each_open_reading(goal, budgets):
+def test_a_budget_holds_under_each_possible_task(goal, budgets):
     assert [criterion[-1] for criterion in Case(goal, {"out": expit(LONE)}).criteria] == budgets
 
 
 @pytest.mark.parametrize("error", [0.01, 0.045, 0.055, 0.3])
-def test_the_panel_is_within_its_budget_just_when_every_judge_is(error):
+def test_the_metric_set_is_within_its_budget_just_when_every_criterion_is(error):
     case = Case("auto", HEADS)
     found = HEADS | {"age": HEADS["age"] + error * LONE.std()}
     result = case.score(found)
@@ -116,7 +116,7 @@ def test_the_panel_is_within_its_budget_just_when_every_judge_is(error):
     assert case.loss(found) > 0
 
 
-def test_columns_joined_to_the_classes_are_judged_too():
+def test_columns_joined_to_the_classes_are_scored_too():
     wanted = np.hstack([40 + LONE, softmax(3 * VECTORS[:, :5], 1), VECTORS[:, 5:7]])
     case = Case("auto", {"out": wanted}, last_ops={"out": "Concat"})
     assert case.criteria == [("class", "out", 1), ("error", "out[0:1,6:8]", 5)]

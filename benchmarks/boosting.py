@@ -24,10 +24,10 @@ from sklearn.model_selection import KFold
 from bitwright import boost
 from bitwright.boost import training
 from bitwright.boost.dataset import Dataset
+from bitwright.boost.formats.text_writer import to_text
+from bitwright.boost.schema import Schema
 from bitwright.boost.settings import Settings
-from bitwright.boost.text_format import to_text
 from bitwright.boost.training import Execution, Problem
-from bitwright.boost.trees import Schema
 from bitwright.support.cluster import world
 
 SHAPES = {"base": (28, 63), "leaves": (28, 255), "wide": (200, 63)}

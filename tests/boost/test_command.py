@@ -125,7 +125,7 @@ def test_dates_accounts_and_dashes_are_read_as_quantities(cells, tmp_path, monke
     assert np.abs(np.array(run("predict m.txt odd.csv").split()[1:], float) - data["y"][1::2]).mean() < 2
 
 
-def test_dates_in_doubt_are_refused_by_name(houses):
+def test_ambiguous_dates_are_refused_by_name(houses):
     houses.assign(day=np.resize(["01/02/2024", "03/02/2024"], 400)).to_csv("days.csv", index=False)
     with pytest.raises(InputError, match="row 2, column 'day': '01/02/2024' could have the day or the month"):
         run("train days.csv --label sold -o m.txt")

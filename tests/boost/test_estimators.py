@@ -39,6 +39,15 @@ def test_defaults_are_lightgbms():
     }
 
 
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_every_parameter_is_documented(estimator):
+    for name in estimator.get_params():
+        assert f"\n    {name}: " in inspect.getdoc(estimator)
+    for method in (estimator.fit, estimator.predict):
+        for name in inspect.signature(method).parameters:
+            assert f"\n    {name}: " in inspect.getdoc(method)
+
+
 def frame(rows=600):
     rng = np.random.default_rng(0)
     data = pd.DataFrame(
@@ -72,7 +81,7 @@ def test_frames_with_categories_text_and_missing_values(tmp_path):
     assert np.array_equal(unseen, model.predict_proba(data.assign(town=None)))
 
 
-def test_importance_matches_lightgbms_reading():
+def test_importance_matches_lightgbms():
     data, y = frame()
     model = Classifier(n_estimators=5, importance_type="gain").fit(data, y)
     theirs = lightgbm.Booster(model_str=model.booster_.model_to_string())

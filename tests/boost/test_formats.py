@@ -13,8 +13,8 @@ from scipy import sparse
 
 from bitwright import BitwrightWarning, InputError
 from bitwright.boost import Classifier, Model, Ranker, Regressor
-from bitwright.boost.jobs import TrainingJob, train_table
-from bitwright.boost.text_format import from_text
+from bitwright.boost.formats.text_reader import from_text
+from bitwright.boost.jobs.train import TrainingJob, train_table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

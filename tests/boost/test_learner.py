@@ -12,7 +12,8 @@ import pytest
 from sklearn import metrics
 
 from bitwright import GradientStats, InputError, boost
-from bitwright.boost import Classifier, Ranker, Regressor, losses
+from bitwright.boost import Classifier, Ranker, Regressor
+from bitwright.boost.objectives import losses
 from bitwright.boost.settings import Settings
 
 
@@ -226,8 +227,8 @@ def test_any_two_values_can_be_told_apart(column):
 
 
 def test_bins_are_even_and_a_heavy_value_gets_its_own():
-    from bitwright.boost.binning import find_bins
-    from bitwright.boost.trees import Schema
+    from bitwright.boost.binning.bins import find_bins
+    from bitwright.boost.schema import Schema
     from bitwright.support.cluster import SOLO
     from bitwright.support.threads import Pool
 
@@ -262,7 +263,7 @@ def test_divergence_is_reported():
 
 
 def test_resumes_from_a_checkpoint_and_refuses_anothers(tmp_path, monkeypatch):
-    from bitwright.boost.checkpoint import Checkpoint
+    from bitwright.boost.formats.checkpoint import Checkpoint
 
     x, y, _, _, extra, _ = hard_case("categories", 1000)
     y, path, save = np.digitize(y, [-1, 1]), tmp_path / "run", Checkpoint.save_if_due

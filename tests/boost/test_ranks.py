@@ -16,7 +16,7 @@ import pytest
 
 from bitwright import InputError
 from bitwright.boost import Regressor
-from bitwright.boost.jobs import TrainingJob, train_table
+from bitwright.boost.jobs.train import TrainingJob, train_table
 from bitwright.support import cluster
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -10,7 +10,7 @@ from sklearn import metrics
 
 from bitwright import InputError
 from bitwright.boost import Classifier, Regressor
-from bitwright.boost.checkpoint import Checkpoint
+from bitwright.boost.formats.checkpoint import Checkpoint
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((4000, 3))

@@ -1,297 +1,408 @@
 """scikit-learn's interface to the learner, with LightGBM's parameter names."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self, TypeAlias, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from bitwright.boost.categories import as_label, check_spellings, total_counts
-from bitwright.boost.checkpoint import Checkpoint
-from bitwright.boost.custom import Functions
-from bitwright.boost.dataset import Dataset, blocks
-from bitwright.boost.frames import describe, encode_array, encode_frame, is_frame, positions
+from bitwright.boost.arrays import Array, blocks
+from bitwright.boost.dataset import Dataset
+from bitwright.boost.distributed.collectives import join_distinct, sum_counts
+from bitwright.boost.estimator_docs import with_shared_docs
+from bitwright.boost.formats.checkpoint import Checkpoint
+from bitwright.boost.inputs.categories import check_spellings
+from bitwright.boost.inputs.encoding import Features, encode_array, encode_frame
+from bitwright.boost.inputs.fit_arguments import (
+    EvalPair,
+    GivenSet,
+    categorical_positions,
+    checked_init_score,
+    checked_weights,
+    numeric_labels,
+    query_starts,
+    validation_sets,
+)
+from bitwright.boost.inputs.frames import describe, is_frame
 from bitwright.boost.matrices import Matrix
-from bitwright.boost.metrics import evaluate
-from bitwright.boost.model import Model, ensemble_of
-from bitwright.boost.native import Array
-from bitwright.boost.objectives import MAX_CLASSES, check_labels, label_type
-from bitwright.boost.settings import REGRESSIONS, Parameters, Settings, objective_name
-from bitwright.boost.training import Execution, Problem, Watcher, train
-from bitwright.boost.trees import Ensemble, Schema
+from bitwright.boost.model import Model, ModelSource, ensemble_of, explain_encoded, predict_encoded
+from bitwright.boost.objectives.custom import UserFunctions
+from bitwright.boost.objectives.labels import MAX_CLASSES
+from bitwright.boost.objectives.metrics import mean_ndcg
+from bitwright.boost.predicting.contributions import Contributions
+from bitwright.boost.schema import Schema, as_label
+from bitwright.boost.settings import REGRESSIONS, MetricFunction, Parameters, Settings, objective_name
+from bitwright.boost.training import Execution, Problem, Training, Watcher, train
+from bitwright.boost.trees import Ensemble
 from bitwright.support.cluster import SOLO, Cluster, training_world
 from bitwright.support.errors import InputError
 from bitwright.support.files import PathLike, check_writable
 
-
-class _Rows(NamedTuple):
-    """A training or validation set, as the user gave it."""
-
-    X: Any
-    y: Any
-    weights: Any
-    init_score: Any
-    group: Any = None
+Metrics: TypeAlias = str | MetricFunction | Sequence[str | MetricFunction]
+CategoricalFeatures: TypeAlias = Sequence[int | str] | Literal["auto"]
 
 
-def _weights(values: Any, count: int) -> Array | None:
-    if values is None:
-        return None
-    with np.errstate(over="ignore"):
-        weights = np.array(np.asarray(values), np.float32)
-    if weights.shape != (count,) or not ((weights >= 0) & (weights < np.inf)).all():
-        raise InputError(
-            f"sample_weight must be {count} finite numbers, one for each row, and none negative."
-        )
-    return weights
-
-
-def _labels(y: Any, count: int, warn: bool = False) -> Array:
-    labels: Array = column_or_1d(y, warn=warn)
-    if len(labels) != count:
-        raise InputError(f"X has {count} rows and y has {len(labels)}. Give one label for each row.")
-    return labels
-
-
-def _array_rules(cluster: Cluster) -> dict[str, Any]:
-    rows = int(cluster.size == 1)
+def _array_rules(cluster: Cluster) -> dict[str, object]:
+    """Return the options of scikit-learn's `check_array`."""
     return {
         "dtype": "numeric",
         "accept_sparse": "csr",
         "ensure_all_finite": False,
-        "ensure_min_samples": rows,
+        "ensure_min_samples": 1 if cluster.size == 1 else 0,  # one of several ranks may have no rows
     }
 
 
-def _matrix(X: Any, schema: Schema, cluster: Cluster) -> Matrix:
+def _encode(X: Matrix, schema: Schema, cluster: Cluster) -> Matrix:
+    """Turn checked rows, which may be a frame, into (row, feature) numbers."""
     if is_frame(X):
         return check_array(encode_frame(X, schema, cluster), **_array_rules(cluster))
     return encode_array(X, schema, cluster)
 
 
-def _bounds(group: Any, count: int) -> Array:
-    sizes = np.asarray([count] * (count > 0) if group is None else group, np.float64)
-    if sizes.ndim != 1 or sizes.sum() != count or (sizes < 1).any() or (sizes % 1).any():
-        raise InputError(f"group must list each query's number of rows, in order, and add up to {count}.")
-    return np.concatenate([[0], sizes.cumsum()]).astype(np.int64)
+def _checked_y(y: ArrayLike, count: int, warn_of_column: bool = False) -> Array:
+    labels: Array = column_or_1d(y, warn=warn_of_column)
+    if len(labels) != count:
+        raise InputError(f"X has {count} rows and y has {len(labels)}. Give one label for each row.")
+    return labels
 
 
-def _init_score(values: Any, count: int, outputs: int) -> Array | None:
-    """(output, row). A flat array goes class by class, as in LightGBM."""
-    if values is None:
-        return None
-    scores = np.asarray(values)
-    fits = scores.shape in ((count, outputs), (count * outputs,)) and scores.dtype.kind in "biuf"
-    if not (fits and np.isfinite(scores).all()):
-        raise InputError(
-            f"init_score must be finite numbers of shape {(count, outputs)[: 1 + (outputs > 1)]}."
-        )
-    return np.array(scores.T.reshape(outputs, count), np.float64, order="C")
+def _split_metrics(metrics: Metrics | None) -> tuple[object, tuple[MetricFunction, ...]]:
+    """Return the value of `Settings.metric`, and the metrics that are functions."""
+    if metrics is None:
+        return None, ()
+    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
+    names = [metric for metric in listed if not callable(metric)]
+    functions = tuple(metric for metric in listed if callable(metric))
+    if len(names) == 1:
+        return names[0], functions
+    return names, functions
 
 
-def _validation_sets(pairs: Any, *extras: Any) -> list[_Rows]:
-    pairs = [pairs] if isinstance(pairs, tuple) and not isinstance(pairs[0], tuple) else list(pairs or ())
-    lists = [[None] * len(pairs) if each is None else list(each) for each in extras]
-    if any(len(pair) != 2 for pair in pairs) or any(len(each) != len(pairs) for each in lists):
-        raise InputError(
-            "eval_set must be a list of (X, y), and its weights, scores and groups lists of the same length."
-        )
-    return [_Rows(*pair, *rest) for pair, *rest in zip(pairs, *lists, strict=True)]
+def _history_columns(metrics: Sequence[str], count: int) -> list[tuple[str, str]]:
+    """Name the validation set and the metric of each of the `count` values in a row of the history."""
+    columns = []
+    for index in range(count):
+        set_number, metric_number = divmod(index, len(metrics))
+        columns.append((f"valid_{set_number}", metrics[metric_number]))
+    return columns
 
 
-def _columns(names: Sequence[str], count: int) -> list[tuple[str, str]]:
-    """The validation set and the metric of each of `count` values in a row of the history."""
-    return [(f"valid_{index // len(names)}", names[index % len(names)]) for index in range(count)]
-
-
-def _printer(period: int) -> Watcher:
-    def show(done: int, names: Sequence[str], values: Sequence[float]) -> None:
-        if done % period == 0:
-            pairs = zip(_columns(names, len(values)), values, strict=True)
-            print(f"[{done}]", *(f"{own}'s {name}: {value:g}" for (own, name), value in pairs), sep="\t")
+def _print_every(period: int) -> Watcher:
+    def show(done: int, metrics: Sequence[str], values: Sequence[float]) -> None:
+        if done % period:
+            return
+        columns = zip(_history_columns(metrics, len(values)), values, strict=True)
+        cells = [f"{set_name}'s {metric}: {value:g}" for (set_name, metric), value in columns]
+        print(f"[{done}]", *cells, sep="\t")
 
     return show
 
 
+# scikit-learn has no type annotations, and strict mypy refuses any class that derives from one of its own.
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
-    _objectives: ClassVar[tuple[str, ...]]
+    """What the estimators share. As scikit-learn asks, parameters are checked by `fit` and not before."""
 
-    metric: Any = None
+    _objectives: ClassVar[tuple[str, ...]]  # the first is the default
+
+    metric: Metrics | None = None
     early_stopping_rounds: int | None = None
     importance_type: Literal["split", "gain"] = "split"
-    random_state: Any = None
+    random_state: int | np.random.RandomState | np.random.Generator | None = None
     n_jobs: int | None = None
     distributed: bool = False
     verbose: int = 0
 
-    def __sklearn_tags__(self) -> Any:
+    def fit(
+        self,
+        X: Features,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        init_score: ArrayLike | None = None,
+        *,
+        eval_set: Sequence[EvalPair] | EvalPair | None = None,
+        eval_sample_weight: Sequence[ArrayLike | None] | None = None,
+        eval_init_score: Sequence[ArrayLike | None] | None = None,
+        eval_metric: Metrics | None = None,
+        categorical_feature: CategoricalFeatures = "auto",
+        init_model: ModelSource | None = None,
+        checkpoint: PathLike | None = None,
+    ) -> Self:
+        """Train the model.
+
+        Args:
+            X: (row, feature) as an array, a pandas frame or a SciPy sparse matrix. NaN is a missing value.
+                A frame's category and text columns are categorical, and its dates become seconds.
+            y: (row) the labels.
+            sample_weight: (row) weights, none of which is negative.
+            init_score: (row), or (row, class) for several classes: each row's starting score. Predictions
+                leave it out.
+            eval_set: A list of validation sets, each (X, y). Early stopping watches the last.
+            eval_sample_weight: (row) weights for each validation set.
+            eval_init_score: Starting scores for each validation set.
+            eval_metric: Takes the place of the parameter `metric`.
+            categorical_feature: The names or positions of columns whose numbers are categories, which must
+                be whole numbers from 0.
+            init_model: A fitted estimator, a `Model` or a model's path, ours or LightGBM's. Training adds
+                `n_estimators` rounds to it.
+            checkpoint: A file in which progress is saved, and from which a killed run resumes. It is removed
+                at the end.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            InputError: If a parameter or an argument is not allowed, or training diverges.
+        """
+        training = GivenSet(X, y, sample_weight, init_score)
+        validation = validation_sets(eval_set, eval_sample_weight, eval_init_score)
+        return self._fit([training, *validation], categorical_feature, eval_metric, init_model, checkpoint)
+
+    @overload
+    def predict(
+        self,
+        X: Features,
+        raw_score: bool = ...,
+        num_iteration: int | None = ...,
+        *,
+        pred_contrib: Literal[False] = ...,
+    ) -> Array: ...
+
+    @overload
+    def predict(
+        self, X: Features, raw_score: bool = ..., num_iteration: int | None = ..., *, pred_contrib: bool
+    ) -> Contributions: ...
+
+    def predict(
+        self,
+        X: Features,
+        raw_score: bool = False,
+        num_iteration: int | None = None,
+        *,
+        pred_contrib: bool = False,
+    ) -> Array | Contributions:
+        """Predict for each row.
+
+        Args:
+            X: (row, feature), with the columns that training had.
+            raw_score: Whether to return the trees' sums, before the objective's link function.
+            num_iteration: How many of the first rounds to use. None, or 0 or less, uses all.
+            pred_contrib: Whether to return SHAP values instead.
+
+        Returns:
+            (row) a regressor's quantities, a classifier's classes or a ranker's scores. With `raw_score`,
+            (row) sums, or (row, class) for a multiclass model. With `pred_contrib`, SHAP values as
+            `Model.predict` lays them out.
+
+        Raises:
+            InputError: If a column cannot be read as in training.
+        """
+        if pred_contrib:
+            return self._contributions(X, num_iteration)
+        if raw_score:
+            return self._scores(X, num_iteration, raw=True)
+        return self._predictions(X, num_iteration)
+
+    @property
+    def feature_importances_(self) -> Array:
+        """(feature) the number of splits on each, or their total gain, as `importance_type` says."""
+        check_is_fitted(self)
+        return self.booster_.feature_importance(self.importance_type)
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        tags.target_tags.required = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "booster_")
 
-    @property
-    def feature_importances_(self) -> Array:
-        check_is_fitted(self)
-        return self.booster_.feature_importance(self.importance_type)
+    # The four steps that a classifier does in its own way.
 
-    def _settings(self, objective: str, metric: Any, cluster: Cluster) -> Settings:
-        given = {each.name: getattr(self, each.name, None) for each in fields(Settings)}
-        given |= {"objective": objective, "metric": metric}
+    def _learn_labels(self, y: Array, cluster: Cluster) -> str:
+        """Look at the training labels (row), and return the objective's name."""
+        return self._named_objective() or self._objectives[0]
+
+    def _encode_labels(self, y: Array, objective: str) -> Array:
+        return numeric_labels(y, objective)
+
+    def _reweigh(self, data: Dataset, cluster: Cluster) -> Dataset:
+        return data
+
+    def _predictions(self, X: Features, num_iteration: int | None) -> Array:
+        return self._scores(X, num_iteration, raw=False)
+
+    # Training.
+
+    def _fit(
+        self,
+        sets: list[GivenSet],
+        categorical_feature: CategoricalFeatures,
+        eval_metric: Metrics | None,
+        init_model: ModelSource | None,
+        checkpoint: PathLike | None,
+    ) -> Self:
+        """Train on the first of `sets`, and validate on the others."""
+        cluster = training_world() if self.distributed else SOLO
+        with cluster.guard(exit_others=False):
+            earlier = None if init_model is None else ensemble_of(init_model)
+            self.__dict__.pop("booster_", None)  # a fit that fails leaves the estimator unfitted
+            execution = self._execution(checkpoint, cluster)
+            problem = self._problem(sets, categorical_feature, eval_metric or self.metric, earlier, execution)
+            result = train(problem, execution)
+            if execution.checkpoint and cluster.is_root:
+                execution.checkpoint.path.unlink(missing_ok=True)
+        self._keep(result)
+        return self
+
+    def _execution(self, checkpoint_path: PathLike | None, cluster: Cluster) -> Execution:
+        checkpoint = None
+        if checkpoint_path is not None:
+            if cluster.is_root:
+                check_writable(checkpoint_path)
+            checkpoint = Checkpoint(checkpoint_path)
+        if not isinstance(self.verbose, Integral):
+            raise InputError(f"verbose is {self.verbose!r}. Give a whole number of rounds.")
+        watcher = _print_every(self.verbose) if self.verbose > 0 and cluster.is_root else None
+        return Execution(self.n_jobs, cluster, checkpoint, watcher)
+
+    def _problem(
+        self,
+        sets: list[GivenSet],
+        categorical_feature: CategoricalFeatures,
+        metrics: Metrics | None,
+        earlier: Ensemble | None,
+        execution: Execution,
+    ) -> Problem:
+        cluster = execution.cluster
+        if self._named_objective() not in (None, *self._objectives):
+            raise InputError(f"{type(self).__name__} takes the objectives {', '.join(self._objectives)}.")
+        checked = [self._checked_set(given, index == 0, cluster) for index, given in enumerate(sets)]
+        training_X, training_y = checked[0]
+
+        metric_names, metric_functions = _split_metrics(metrics)
+        objective = self._learn_labels(training_y, cluster)
+        settings = self._settings(objective, metric_names, cluster)
+        earlier_schema = self._earlier_schema(earlier, execution)
+        schema = describe(training_X, self._declared_schema(categorical_feature), earlier_schema, cluster)
+
+        datasets = []
+        for given, (X, y) in zip(sets, checked, strict=True):
+            data = Dataset(
+                features=_encode(X, schema, cluster),
+                labels=self._encode_labels(y, objective),
+                weights=checked_weights(given.weights, len(y)),
+                query_starts=query_starts(given.group, len(y)) if objective == "lambdarank" else None,
+                init_score=checked_init_score(given.init_score, len(y), schema.count_outputs(objective)),
+            )
+            datasets.append(data)
+        objective_function = self.objective if callable(self.objective) else None
+        functions = UserFunctions(objective_function, metric_functions)
+        return Problem(
+            self._reweigh(datasets[0], cluster), datasets[1:], schema, settings, earlier, functions
+        )
+
+    def _named_objective(self) -> str | None:
+        if self.objective is None or callable(self.objective):
+            return None
+        return objective_name(self.objective)
+
+    def _checked_X(self, X: Features, is_training: bool, cluster: Cluster) -> Matrix:
+        """Have scikit-learn record or compare the columns. A frame stays one; all else becomes a matrix."""
+        return validate_data(
+            self, X, reset=is_training, skip_check_array=is_frame(X), **_array_rules(cluster)
+        )
+
+    def _checked_set(self, given: GivenSet, is_training: bool, cluster: Cluster) -> tuple[Matrix, Array]:
+        X = self._checked_X(given.X, is_training, cluster)
+        if given.y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        return X, _checked_y(given.y, X.shape[0], warn_of_column=True)
+
+    def _settings(self, objective: str, metric_names: object, cluster: Cluster) -> Settings:
+        given = {field.name: getattr(self, field.name, None) for field in fields(Settings)}
+        given["objective"] = objective
+        given["metric"] = metric_names
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
-            given["random_state"] = cluster.broadcast(int.from_bytes(self.random_state.bytes(4)))
-        settings = Settings(**{name: value for name, value in given.items() if value is not None})
+            seed = int.from_bytes(self.random_state.bytes(4))
+            given["random_state"] = cluster.broadcast(seed)
+        settings = Settings.from_values({name: value for name, value in given.items() if value is not None})
         if settings != cluster.broadcast(settings):
             raise InputError(
                 f"Rank {cluster.rank} has other parameters than rank 0. Give every rank the same."
             )
         return settings
 
-    def _checked(self, X: Any, reset: bool, cluster: Cluster) -> Any:
-        """A frame as it is, and anything else as a matrix."""
-        return validate_data(self, X, reset=reset, skip_check_array=is_frame(X), **_array_rules(cluster))
+    def _declared_schema(self, categorical_feature: CategoricalFeatures) -> Schema:
+        """Return the schema without what a frame's dtypes add."""
+        named = hasattr(self, "feature_names_in_")
+        if named:
+            names = tuple(self.feature_names_in_)
+        else:
+            names = tuple(f"Column_{position}" for position in range(self.n_features_in_))
+        classes = tuple(map(as_label, getattr(self, "classes_", ())))
+        return Schema(names, categorical_positions(categorical_feature, names), classes=classes, named=named)
 
-    def _named_objective(self) -> str | None:
-        return None if self.objective is None or callable(self.objective) else objective_name(self.objective)
+    def _earlier_schema(self, earlier: Ensemble | None, execution: Execution) -> Schema | None:
+        """Return the schema that columns must be read by: that of `init_model`, or of an older checkpoint."""
+        older = execution.checkpoint.older_run(execution.cluster) if execution.checkpoint else None
+        if earlier:
+            schema = earlier.schema
+        elif older and (older.version == 1 or older.schema.dates):
+            schema = older.schema  # since version 2, only a frame's dates are read otherwise
+        else:
+            return None
+        if len(schema.names) != self.n_features_in_:
+            return None  # training refuses it
+        return schema
 
-    def _learn_labels(self, y: Array, cluster: Cluster) -> str:
-        """Look at the training labels, and return the objective."""
-        return self._named_objective() or self._objectives[0]
-
-    def _targets(self, y: Array, objective: str) -> Array:
-        try:
-            if y.dtype.kind in "mM":
-                raise TypeError(f"they are {y.dtype}")
-            numbers = y if y.dtype.kind in "biuf" else y.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{objective} needs numbers as labels: {error}.") from error
-        check_labels(numbers, objective, lambda row: f"y[{row}]")
-        return np.require(numbers, label_type(objective), ["C", "W", "A", "E"])
-
-    def _dataset(self, rows: _Rows, schema: Schema, objective: str, cluster: Cluster) -> Dataset:
-        count, outputs = len(rows.y), len(schema.classes) if objective == "multiclass" else 1
-        return Dataset(
-            _matrix(rows.X, schema, cluster),
-            self._targets(rows.y, objective),
-            _weights(rows.weights, count),
-            _bounds(rows.group, count) if objective == "lambdarank" else None,
-            _init_score(rows.init_score, count, outputs),
-        )
-
-    def _problem(
-        self, sets: list[_Rows], categorical: Any, metric: Any, earlier: Ensemble | None, how: Execution
-    ) -> Problem:
-        cluster = how.cluster
-        if self._named_objective() not in (None, *self._objectives):
-            raise InputError(f"{type(self).__name__} takes the objectives {', '.join(self._objectives)}.")
-        for index, rows in enumerate(sets):
-            X = self._checked(rows.X, index == 0, cluster)
-            if rows.y is None:
-                raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-            sets[index] = rows._replace(X=X, y=_labels(rows.y, X.shape[0], warn=True))
-        metrics = list(metric) if isinstance(metric, list | tuple) else [] if metric is None else [metric]
-        names = [each for each in metrics if not callable(each)]
-        objective = self._learn_labels(sets[0].y, cluster)
-        settings = self._settings(objective, names[0] if len(names) == 1 else names, cluster)
-        older = how.checkpoint.older_run(cluster) if how.checkpoint else None
-        if older and older.version > 1 and not older.schema.dates:
-            older = None  # since version 2, only a frame's dates are read otherwise
-        source = earlier or older
-        basis = source.schema if source else None
-        if basis and len(basis.names) != self.n_features_in_:
-            basis = None  # training refuses it
-        schema = describe(sets[0].X, self._schema(categorical), basis, cluster)
-        data, *validation = (self._dataset(rows, schema, objective, cluster) for rows in sets)
-        own = Functions(
-            self.objective if callable(self.objective) else None, tuple(filter(callable, metrics))
-        )
-        return Problem(self._reweigh(data, cluster), validation, schema, settings, earlier, own)
-
-    def _fit(
-        self, sets: list[_Rows], categorical: Any, metric: Any, init_model: Any, checkpoint: PathLike | None
-    ) -> Self:
-        """Train on the first of `sets`."""
-        cluster = training_world() if self.distributed else SOLO
-        with cluster.guard(exit_others=False):
-            earlier = None if init_model is None else ensemble_of(init_model)
-            self.__dict__.pop("booster_", None)
-            if checkpoint is not None and cluster.is_root:
-                check_writable(checkpoint)
-            if not isinstance(self.verbose, Integral):
-                raise InputError(f"verbose is {self.verbose!r}. Give a whole number of rounds.")
-            watcher = _printer(self.verbose) if self.verbose > 0 and cluster.is_root else None
-            how = Execution(
-                self.n_jobs, cluster, None if checkpoint is None else Checkpoint(checkpoint), watcher
-            )
-            result = train(self._problem(sets, categorical, metric or self.metric, earlier, how), how)
-            if how.checkpoint and cluster.is_root:
-                how.checkpoint.path.unlink(missing_ok=True)
+    def _keep(self, result: Training) -> None:
+        """Set the attributes of a fitted estimator."""
         self.booster_: Model = Model(result.ensemble)
         self.objective_ = self.objective if callable(self.objective) else result.ensemble.objective
         self.n_iter_ = self.n_estimators_ = self.best_iteration_ = self.booster_.rounds
         self.evals_result_: dict[str, dict[str, list[float]]] = {}
-        for index, (own, name) in enumerate(_columns(result.metrics, len(result.history[0]))):
-            self.evals_result_.setdefault(own, {})[name] = [row[index] for row in result.history]
-        return self
+        columns = _history_columns(result.metrics, len(result.history[0]))
+        for index, (set_name, metric) in enumerate(columns):
+            self.evals_result_.setdefault(set_name, {})[metric] = [row[index] for row in result.history]
 
-    def _reweigh(self, data: Dataset, cluster: Cluster) -> Dataset:
-        return data
+    # Predicting.
 
-    def _schema(self, categorical: Any) -> Schema:
-        named = hasattr(self, "feature_names_in_")
-        names = tuple(
-            self.feature_names_in_ if named else (f"Column_{i}" for i in range(self.n_features_in_))
-        )
-        chosen = (
-            () if isinstance(categorical, str) and categorical == "auto" else positions(categorical, names)
-        )
-        return Schema(names, chosen, classes=tuple(map(as_label, getattr(self, "classes_", ()))), named=named)
-
-    def _scores(self, X: Any, raw_score: bool, num_iteration: int | None, pred_contrib: bool = False) -> Any:
+    def _rows_to_predict(self, X: Features) -> Matrix:
         check_is_fitted(self)
-        matrix = _matrix(self._checked(X, False, SOLO), ensemble_of(self.booster_).schema, SOLO)
-        return self.booster_._predict(matrix, raw_score, num_iteration, self.n_jobs, pred_contrib)
+        checked = self._checked_X(X, is_training=False, cluster=SOLO)
+        return _encode(checked, ensemble_of(self.booster_).schema, SOLO)
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        init_score: Any = None,
-        *,
-        eval_set: Sequence[tuple[Any, Any]] | None = None,
-        eval_sample_weight: Sequence[Any] | None = None,
-        eval_init_score: Sequence[Any] | None = None,
-        eval_metric: Any = None,
-        categorical_feature: Sequence[int | str] | Literal["auto"] = "auto",
-        init_model: Any = None,
-        checkpoint: PathLike | None = None,
-    ) -> Self:
-        """Train on `X` (row, feature) and `y` (row).
+    def _scores(self, X: Features, num_iteration: int | None, raw: bool) -> NDArray[np.float64]:
+        matrix = self._rows_to_predict(X)
+        return predict_encoded(self.booster_, matrix, raw, num_iteration, self.n_jobs)
 
-        Early stopping watches the last of `eval_set`. A run resumes from its `checkpoint`.
-        """
-        held = _validation_sets(eval_set, eval_sample_weight, eval_init_score)
-        sets = [_Rows(X, y, sample_weight, init_score), *held]
-        return self._fit(sets, categorical_feature, eval_metric, init_model, checkpoint)
-
-    def predict(
-        self, X: Any, raw_score: bool = False, num_iteration: int | None = None, *, pred_contrib: bool = False
-    ) -> Any:
-        return self._scores(X, raw_score, num_iteration, pred_contrib)
+    def _contributions(self, X: Features, num_iteration: int | None) -> Contributions:
+        matrix = self._rows_to_predict(X)
+        return explain_encoded(self.booster_, matrix, num_iteration, self.n_jobs)
 
 
+@with_shared_docs
 @dataclass(eq=False, repr=False, kw_only=True)
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """Boosted trees for a quantity: by squared error, `l1`, `huber`, `quantile`, `poisson` or `tweedie`."""
+    """Boosted trees that predict a quantity.
+
+    Args:
+        objective: "regression" (squared error, the default), "l1", "huber", "quantile", "poisson" or
+            "tweedie". Or a function of (y_true, raw scores), and then `weight` if it likes, that returns
+            (row) gradients and (row) hessians.
+        alpha: The quantile to predict, or the error at which Huber's loss turns linear.
+        tweedie_variance_power: From 1, which is Poisson's distribution, to below 2, which is the gamma.
+    """
 
     __module__ = "bitwright.boost"
     _objectives = REGRESSIONS
@@ -300,39 +411,111 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     tweedie_variance_power: float = Settings.tweedie_variance_power
 
 
+@with_shared_docs
 @dataclass(eq=False, repr=False, kw_only=True)
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """Boosted trees for two or more classes."""
+    """Boosted trees that choose among two or more classes.
+
+    After `fit`, `classes_` (class) holds the sorted classes, and `n_classes_` their number.
+
+    Args:
+        objective: "binary" or "multiclass". None chooses by the number of classes. Or a function of
+            (positions in `classes_`, raw scores), and then `weight` if it likes, that returns gradients and
+            hessians in the scores' shape: (row), or (row, class) for more than two classes.
+        class_weight: A factor on the weights of each class's rows. "balanced" makes each inversely
+            proportional to the class's number of rows.
+    """
 
     __module__ = "bitwright.boost"
     _objectives = ("binary", "multiclass")
 
     class_weight: dict[Any, float] | Literal["balanced"] | None = None
 
+    def decision_function(self, X: Features) -> NDArray[np.float64]:
+        """Compute raw scores.
+
+        Args:
+            X: (row, feature), with the columns that training had.
+
+        Returns:
+            For two classes, (row) log odds of the second. Otherwise (row, class) scores.
+        """
+        scores = self._scores(X, None, raw=True)
+        if scores.shape[1:] == (2,):  # two classes that were trained as multiclass
+            return scores[:, 1] - scores[:, 0]
+        return scores
+
+    @overload
+    def predict_proba(
+        self, X: Features, num_iteration: int | None = ..., *, pred_contrib: Literal[False] = ...
+    ) -> NDArray[np.float64]: ...
+
+    @overload
+    def predict_proba(
+        self, X: Features, num_iteration: int | None = ..., *, pred_contrib: bool
+    ) -> Contributions: ...
+
+    def predict_proba(
+        self, X: Features, num_iteration: int | None = None, *, pred_contrib: bool = False
+    ) -> NDArray[np.float64] | Contributions:
+        """Compute the probability of each class.
+
+        Args:
+            X: (row, feature), with the columns that training had.
+            num_iteration: How many of the first rounds to use. None, or 0 or less, uses all.
+            pred_contrib: Whether to return SHAP values instead, as `predict` does.
+
+        Returns:
+            (row, class) probabilities, in the order of `classes_`.
+
+        Raises:
+            InputError: If the objective was a function, whose scores have no known link to probabilities.
+        """
+        if pred_contrib:
+            return self._contributions(X, num_iteration)
+        probabilities = self._scores(X, num_iteration, raw=False)
+        if self.booster_.objective == "custom":
+            raise InputError(
+                "The model gives raw scores: only its objective function knows how they become "
+                "probabilities. Call decision_function, and apply that link yourself."
+            )
+        if probabilities.ndim == 1:
+            return np.stack([1 - probabilities, probabilities], axis=1)
+        return probabilities
+
+    def _predictions(self, X: Features, num_iteration: int | None) -> Array:
+        scores = self._scores(X, num_iteration, raw=True)
+        codes = np.where(scores > 0, 1, 0) if scores.ndim == 1 else scores.argmax(axis=1)
+        return np.asarray(self.classes_[codes])
+
     def _learn_labels(self, y: Array, cluster: Cluster) -> str:
         if y.dtype.kind == "f" and not np.isfinite(y).all():
             raise InputError("y holds NaN or infinity. Drop the rows that have no class.")
-        own = np.unique(np.concatenate([y[:0], *(np.unique(y[rows]) for rows in blocks(len(y)))]))
-        self.classes_ = np.unique(
-            np.concatenate([each for each in cluster.allgather(own) if len(each)] or [own])
-        )
+        by_block = [np.unique(y[rows]) for rows in blocks(len(y))]  # so that all of y is never copied
+        self.classes_ = join_distinct(np.unique(np.concatenate([y[:0], *by_block])), cluster)
         self.n_classes_ = len(self.classes_)
+        # Repeated, since scikit-learn warns if most labels differ.
         check_classification_targets(np.repeat(self.classes_, 3))
         if not 2 <= self.n_classes_ <= MAX_CLASSES:
-            found = "one class" if self.n_classes_ == 1 else f"{self.n_classes_:,} classes"
-            raise InputError(f"y holds {found}. A classifier needs from 2 to {MAX_CLASSES:,}.")
+            how_many = "one class" if self.n_classes_ == 1 else f"{self.n_classes_:,} classes"
+            raise InputError(f"y holds {how_many}. A classifier needs from 2 to {MAX_CLASSES:,}.")
         if isinstance(self.classes_[0], str):
-            check_spellings("y", total_counts(Counter(y.tolist()), cluster), cluster)
-        objective = self._named_objective() or self._objectives[self.n_classes_ > 2]
+            counts: Counter[Hashable] = Counter(y.tolist())
+            check_spellings("y", sum_counts(counts, cluster), cluster)
+
+        default_objective = "binary" if self.n_classes_ == 2 else "multiclass"
+        objective = self._named_objective() or default_objective
         if objective == "binary" and self.n_classes_ > 2:
             raise InputError(f"y holds {self.n_classes_} classes, which is not binary. Use 'multiclass'.")
         return objective
 
-    def _targets(self, y: Array, objective: str) -> Array:
+    def _encode_labels(self, y: Array, objective: str) -> Array:
         codes = np.empty(len(y), np.float32)
         for rows in blocks(len(y)):
-            if not (known := np.isin(y[rows], self.classes_)).all():
-                raise InputError(f"eval_set holds the class {y[rows][~known][0]!r}, and y does not. Drop it.")
+            is_known = np.isin(y[rows], self.classes_)
+            if not is_known.all():
+                unknown = y[rows][~is_known][0]
+                raise InputError(f"eval_set holds the class {unknown!r}, and y does not. Drop it.")
             codes[rows] = np.searchsorted(self.classes_, y[rows])
         return codes
 
@@ -341,7 +524,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             return data
         codes = data.labels.astype(np.int64)
         if isinstance(self.class_weight, dict) and set(self.class_weight) <= set(self.classes_):
-            factors = np.array([self.class_weight.get(each, 1.0) for each in self.classes_])
+            factors = np.array([self.class_weight.get(label, 1.0) for label in self.classes_])
         elif self.class_weight == "balanced":
             counts = cluster.allreduce(np.bincount(codes, minlength=self.n_classes_))
             factors = counts.mean() / counts
@@ -349,39 +532,23 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             raise InputError(
                 f"class_weight is {self.class_weight!r}. Give 'balanced', or a dict of y's classes."
             )
-        weights = factors[codes] if data.weights is None else factors[codes] * data.weights
-        return replace(data, weights=_weights(weights, len(codes)))
-
-    def decision_function(self, X: Any) -> Any:
-        """Raw scores: for two classes the log odds of the second, and otherwise one for each class."""
-        scores = self._scores(X, True, None)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
-
-    def predict_proba(self, X: Any, num_iteration: int | None = None, *, pred_contrib: bool = False) -> Any:
-        chances = self._scores(X, False, num_iteration, pred_contrib)
-        if pred_contrib:
-            return chances
-        if self.booster_.objective == "custom":
-            raise InputError(
-                "The model gives raw scores: only its objective function knows how they become "
-                "probabilities. Call decision_function, and apply that link yourself."
-            )
-        return np.stack([1 - chances, chances], axis=1) if chances.ndim == 1 else chances
-
-    def predict(
-        self, X: Any, raw_score: bool = False, num_iteration: int | None = None, *, pred_contrib: bool = False
-    ) -> Any:
-        scores = self._scores(X, True, num_iteration, pred_contrib)
-        if raw_score or pred_contrib:
-            return scores
-        return np.asarray(
-            self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)]
-        )
+        weights = factors[codes]
+        if data.weights is not None:
+            weights = weights * data.weights
+        return replace(data, weights=checked_weights(weights, len(codes)))
 
 
+@with_shared_docs
 @dataclass(eq=False, repr=False, kw_only=True)
 class Ranker(_Estimator):
-    """Boosted trees that order the rows of each query, by LambdaRank. Labels are grades from 0 to 30."""
+    """Boosted trees that order the rows of each query, by LambdaRank. Labels are grades from 0 to 30.
+
+    Args:
+        objective: "lambdarank", the default. Or a function of (y_true, raw scores), and then `weight` and
+            `group` if it likes, that returns (row) gradients and (row) hessians.
+        lambdarank_truncation_level: A pair of rows counts only if one is within this many ranks of the top.
+        eval_at: The rank down to which NDCG is measured. It is one number, and not a list.
+    """
 
     __module__ = "bitwright.boost"
     _objectives = ("lambdarank",)
@@ -389,40 +556,79 @@ class Ranker(_Estimator):
     lambdarank_truncation_level: int = Settings.lambdarank_truncation_level
     eval_at: int = Settings.eval_at
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = True
         return tags
 
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        init_score: Any = None,
+        X: Features,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        init_score: ArrayLike | None = None,
         *,
-        group: Any = None,
-        eval_set: Sequence[tuple[Any, Any]] | None = None,
-        eval_sample_weight: Sequence[Any] | None = None,
-        eval_init_score: Sequence[Any] | None = None,
-        eval_group: Sequence[Any] | None = None,
-        eval_metric: Any = None,
-        categorical_feature: Sequence[int | str] | Literal["auto"] = "auto",
-        init_model: Any = None,
+        group: ArrayLike | None = None,
+        eval_set: Sequence[EvalPair] | EvalPair | None = None,
+        eval_sample_weight: Sequence[ArrayLike | None] | None = None,
+        eval_init_score: Sequence[ArrayLike | None] | None = None,
+        eval_group: Sequence[ArrayLike] | None = None,
+        eval_metric: Metrics | None = None,
+        categorical_feature: CategoricalFeatures = "auto",
+        init_model: ModelSource | None = None,
         checkpoint: PathLike | None = None,
     ) -> Self:
-        """Train. `group` lists each query's number of rows; without it, all the rows are one query."""
+        """Train the model. The rows of each query must stand together.
+
+        Args:
+            X: (row, feature) as an array, a pandas frame or a SciPy sparse matrix. NaN is a missing value.
+                A frame's category and text columns are categorical, and its dates become seconds.
+            y: (row) each row's relevance, as a whole number from 0 to 30.
+            sample_weight: (row) weights, none of which is negative.
+            init_score: (row) each row's starting score. Predictions leave it out.
+            group: (query) each query's number of rows, in order. Without it, all the rows are one query.
+            eval_set: A list of validation sets, each (X, y). Early stopping watches the last.
+            eval_sample_weight: (row) weights for each validation set.
+            eval_init_score: (row) starting scores for each validation set.
+            eval_group: (query) sizes for each validation set. It is needed if `group` is given.
+            eval_metric: Takes the place of the parameter `metric`.
+            categorical_feature: The names or positions of columns whose numbers are categories, which must
+                be whole numbers from 0.
+            init_model: A fitted estimator, a `Model` or a model's path, ours or LightGBM's. Training adds
+                `n_estimators` rounds to it.
+            checkpoint: A file in which progress is saved, and from which a killed run resumes. It is removed
+                at the end.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            InputError: If a parameter or an argument is not allowed, or training diverges.
+        """
         if group is None and self.distributed:
             raise InputError("A distributed Ranker needs group, since a query must stay on one rank.")
         if group is not None and eval_set and eval_group is None:
             raise InputError("eval_set needs eval_group: a list with each set's query sizes.")
-        held = _validation_sets(eval_set, eval_sample_weight, eval_init_score, eval_group)
-        sets = [_Rows(X, y, sample_weight, init_score, group), *held]
-        return self._fit(sets, categorical_feature, eval_metric, init_model, checkpoint)
+        training = GivenSet(X, y, sample_weight, init_score, group)
+        validation = validation_sets(eval_set, eval_sample_weight, eval_init_score, eval_group)
+        return self._fit([training, *validation], categorical_feature, eval_metric, init_model, checkpoint)
 
-    def score(self, X: Any, y: Any, group: Any = None) -> float:
-        """The mean over queries of NDCG at `eval_at`."""
+    def score(self, X: Features, y: ArrayLike, group: ArrayLike | None = None) -> float:
+        """Measure how well the model orders some queries.
+
+        Args:
+            X: (row, feature), with the columns that training had.
+            y: (row) each row's relevance, as a whole number from 0 to 30.
+            group: (query) each query's number of rows, in order. Without it, all the rows are one query.
+
+        Returns:
+            The mean over queries of NDCG at `eval_at`. A query with no relevant row counts as 1.
+
+        Raises:
+            InputError: If `y` or `group` does not match the rows.
+        """
         scores = self.predict(X)
-        labels = self._targets(_labels(y, len(scores)), "lambdarank")
-        data = Dataset(scores[:, None], labels, bounds=_bounds(group, len(scores)))
-        return evaluate("ndcg", scores[None], data, Settings("lambdarank", eval_at=self.eval_at), SOLO)
+        grades = numeric_labels(_checked_y(y, len(scores)), "lambdarank")
+        starts = query_starts(group, len(scores))
+        settings = Settings("lambdarank", eval_at=self.eval_at)  # which checks the parameter
+        return mean_ndcg(scores, grades, starts, settings.eval_at, SOLO)

@@ -6,87 +6,96 @@ The method is from Shi et al., "Quantized Training of Gradient Boosting Decision
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitwright.boost.native import Array, kernel
+from bitwright.boost.arrays import Array
+from bitwright.boost.native import kernel
+from bitwright.boost.random_streams import mix_bits, random_bits, stream_key
 from bitwright.support.errors import InputError
 from bitwright.tensor.kernels.jit import inline, round_code
-from bitwright.tensor.kernels.simd import Value, routine
 
 MAX_BINS = 64  # the largest power of two whose codes fit a signed byte
-BINS, BINS_WORDING = range(2, MAX_BINS + 1, 2), f"an even number from 2 to {MAX_BINS}"
-_MASK = (1 << 64) - 1
-
-
-def stream_key(seed: int, *counters: int) -> np.uint64:
-    """The key of one stream of random numbers. The mixer is SplitMix64's (Steele et al. 2014)."""
-    key = 0
-    for counter in (seed, *counters):
-        key = (key + int(counter) + 0x9E3779B97F4A7C15) & _MASK
-        key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _MASK
-        key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _MASK
-        key ^= key >> 31
-    return np.uint64(key)
-
-
-@routine("uint32")
-def _mix(bits: Value) -> Value:
-    """MurmurHash3's 32-bit finalizer. Written in Numba, it would widen to 64 bits and vectorize badly."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        bits = (bits ^ (bits >> shift)) * factor
-    return bits
+ALLOWED_BINS = range(2, MAX_BINS + 1, 2)
+BINS_WORDING = f"an even number from 2 to {MAX_BINS}"
 
 
 @inline
-def random_bits(key: Any, row: Any) -> Any:
-    """32 random bits that depend on nothing but the key and the row number."""
-    first = _mix(np.uint32(np.uint32(row) ^ np.uint32(key)))
-    return _mix(np.uint32(first + np.uint32(key >> np.uint64(32)) + np.uint32(row >> 32)))
-
-
-@inline
-def _round_randomly(value: Any, bits: Any, low: Any, high: Any) -> Any:
+def _round_randomly(value: np.float32, bits: np.uint32, low: np.float32, high: np.float32) -> np.float32:
+    """Round up with a probability equal to the fraction, and saturate."""
     floor = np.floor(value)
-    draw = np.float32(np.int32(bits >> np.uint32(8))) * np.float32(2.0**-24)
-    return min(max(floor + np.float32(draw < value - floor), low), high)
+    uniform = np.float32(np.int32(bits >> np.uint32(8))) * np.float32(2.0**-24)
+    rounded: np.float32 = floor + np.float32(uniform < value - floor)
+    return min(max(rounded, low), high)
 
 
 @kernel
 def round_rows(
     grad: Array,
     hess: Array,
-    scales: Any,
+    scales: tuple[float, float],
     bins: int,
     stochastic: bool,
     key: np.uint64,
     first_row: int,
     codes: Array,
 ) -> None:
-    """Write each row's uint16: its signed gradient code in the high byte, its hessian code in the low."""
-    grad_scale, hess_scale = np.float32(scales[0]), np.float32(scales[1])
-    half, top, zero = np.float32(bins // 2), np.float32(bins), np.float32(0)
+    """Round each row's gradient and hessian to codes.
+
+    Args:
+        grad: (row) float32.
+        hess: (row) float32.
+        scales: The value of one step of a gradient's code, and of a hessian's.
+        bins: The number of steps.
+        stochastic: Whether to round at random, or else to the nearest.
+        key: The key of the random draws.
+        first_row: The global number of the first row.
+        codes: (row) uint16. Receives the signed gradient code in the high byte, and the hessian's in the low.
+    """
+    grad_scale = np.float32(scales[0])
+    hess_scale = np.float32(scales[1])
+    grad_limit = np.float32(bins // 2)
+    hess_limit = np.float32(bins)
+    zero = np.float32(0)
     for row in range(grad.size):
         if stochastic:
             bits = random_bits(key, first_row + row)
-            g = _round_randomly(grad[row] / grad_scale, bits, -half, half)
-            h = _round_randomly(hess[row] / hess_scale, _mix(bits), zero, top)
+            grad_code = _round_randomly(grad[row] / grad_scale, bits, -grad_limit, grad_limit)
+            hess_code = _round_randomly(hess[row] / hess_scale, mix_bits(bits), zero, hess_limit)
         else:
-            g = round_code(grad[row], grad_scale, -half, half)
-            h = round_code(hess[row], hess_scale, zero, top)
-        codes[row] = np.int32(g) * 256 + np.int32(h)
+            grad_code = round_code(grad[row], grad_scale, -grad_limit, grad_limit)
+            hess_code = round_code(hess[row], hess_scale, zero, hess_limit)
+        codes[row] = np.int32(grad_code) * 256 + np.int32(hess_code)
+
+
+@inline
+def widen(word: np.int64) -> np.int64:
+    """Turn a packed word of 16 + 16 bits into one of 32 + 32."""
+    grad_sum = np.int64(word) >> 16
+    return (grad_sum << 32) + (word & 0xFFFF)
 
 
 def _check_bins(bins: object) -> None:
-    if not isinstance(bins, Integral) or int(bins) not in BINS:
+    if not isinstance(bins, Integral) or int(bins) not in ALLOWED_BINS:
         raise InputError(f"bins is {bins!r}. Give {BINS_WORDING}.")
 
 
-def _pair(gradients: ArrayLike, hessians: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _word_type(word_bits: int) -> type[np.signedinteger]:
+    if word_bits == 32:
+        return np.int32
+    if word_bits == 64:
+        return np.int64
+    raise InputError(f"word_bits is {word_bits!r}. Choose 32 or 64.")
+
+
+def _checked_arrays(
+    gradients: ArrayLike, hessians: ArrayLike
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     try:
-        grad, hess = np.asarray(gradients, np.float64), np.asarray(hessians, np.float64)
+        grad = np.asarray(gradients, np.float64)
+        hess = np.asarray(hessians, np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"Gradients and hessians must be arrays of numbers: {error}.") from error
     if grad.shape != hess.shape:
@@ -100,9 +109,28 @@ def _pair(gradients: ArrayLike, hessians: ArrayLike) -> tuple[NDArray[np.float64
     return grad, hess
 
 
+def _in_float32(values: Array, scale: float, low: int, high: int) -> tuple[Array, float]:
+    """Return the flattened values and their scale, both divided by one power of two.
+
+    That moves the scale into float32's range, and changes no quotient.
+    """
+    mantissa, power = math.frexp(scale)
+    with np.errstate(over="ignore"):
+        scaled = np.ldexp(values, -power).clip(low, high)
+        return scaled.astype(np.float32).ravel(), mantissa
+
+
 @dataclass(frozen=True)
 class GradientStats:
-    """One worker's largest gradient and hessian. Merged over all workers, they give everyone's scales."""
+    """One worker's largest gradient and hessian. Merged over all workers, they give everyone's scales.
+
+    Args:
+        max_abs_grad: The largest magnitude of a gradient.
+        max_hess: The largest hessian.
+
+    Raises:
+        InputError: If either is negative, or is not a finite number.
+    """
 
     __module__ = "bitwright"
     max_abs_grad: float = 0.0
@@ -117,20 +145,54 @@ class GradientStats:
 
     @classmethod
     def collect(cls, gradients: ArrayLike, hessians: ArrayLike) -> Self:
-        """The maxima of these rows, or zeros if there are none."""
-        grad, hess = _pair(gradients, hessians)
+        """Find the maxima of one worker's rows.
+
+        Args:
+            gradients: Finite numbers, of any shape.
+            hessians: Finite numbers that are not negative, of the same shape.
+
+        Returns:
+            The maxima, which are 0 if there are no rows.
+
+        Raises:
+            InputError: If the arrays are not as described.
+        """
+        grad, hess = _checked_arrays(gradients, hessians)
         return cls(float(np.abs(grad).max(initial=0)), float(hess.max(initial=0)))
 
     def merge(self, *others: "GradientStats") -> Self:
-        """The maxima over this worker and the others."""
-        every: list[GradientStats] = [self, *others]
-        return type(self)(max(each.max_abs_grad for each in every), max(each.max_hess for each in every))
+        """Combine the maxima of several workers.
+
+        Args:
+            *others: The statistics of the other workers.
+
+        Returns:
+            The maxima over this worker and the others.
+        """
+        workers: list[GradientStats] = [self, *others]
+        max_abs_grad = max(worker.max_abs_grad for worker in workers)
+        max_hess = max(worker.max_hess for worker in workers)
+        return type(self)(max_abs_grad, max_hess)
 
     def scales(self, bins: int = 4, constant_hessian: bool = False) -> tuple[float, float]:
-        """The value of one step of a gradient's code, and of a hessian's."""
+        """Compute the value of one step of a gradient's code, and of a hessian's.
+
+        Args:
+            bins: The number of steps: even, from 2 to 64.
+            constant_hessian: Whether all hessians are equal, so that one step covers them.
+
+        Returns:
+            The gradients' scale and the hessians'. Each is 1 where its maximum is 0.
+
+        Raises:
+            InputError: If `bins` is not allowed.
+        """
         _check_bins(bins)
+        grad_steps = int(bins) // 2
         hess_steps = 1 if constant_hessian else int(bins)
-        return self.max_abs_grad / (int(bins) // 2) or 1.0, self.max_hess / hess_steps or 1.0
+        grad_scale = self.max_abs_grad / grad_steps
+        hess_scale = self.max_hess / hess_steps
+        return grad_scale or 1.0, hess_scale or 1.0
 
     def quantize(
         self,
@@ -144,52 +206,108 @@ class GradientStats:
         iteration: int = 0,
         first_row: int = 0,
     ) -> tuple[NDArray[np.int8], NDArray[np.int8]]:
-        """Codes in [-bins/2, bins/2] and [0, bins]. Values beyond the maxima saturate.
+        """Round gradients and hessians to integer codes. Values beyond the maxima saturate.
 
         Stochastic rounding is unbiased. Each draw depends only on `seed`, `iteration` and the row's global
-        number, which counts from `first_row`, so any division of the rows gives the same codes.
+        number, so any division of the rows among workers gives the same codes.
+
+        Args:
+            gradients: Finite numbers, of any shape. Rows are counted in flattened order.
+            hessians: Finite numbers that are not negative, of the same shape.
+            bins: The number of steps: even, from 2 to 64.
+            rounding: "stochastic", or "nearest" with ties to even.
+            constant_hessian: Whether all hessians are equal. Their codes are then all 1.
+            seed: Keys the random draws.
+            iteration: Keys the random draws, so that each round has its own.
+            first_row: The global number of this worker's first row.
+
+        Returns:
+            Gradient codes from -bins/2 to bins/2, and hessian codes from 0 to bins, in the inputs' shape.
+
+        Raises:
+            InputError: If the arrays are not as described, or `bins` or `rounding` is not allowed.
         """
         if rounding not in ("stochastic", "nearest"):
             raise InputError(f"rounding is {rounding!r}. Choose 'stochastic' or 'nearest'.")
-        grad, hess = _pair(gradients, hessians)
-        # A power of two moves the scale into float32's range, and changes no quotient.
-        (grad_scale, grad_power), (hess_scale, hess_power) = map(
-            math.frexp, self.scales(bins, constant_hessian)
-        )
-        with np.errstate(over="ignore"):
-            g = np.ldexp(grad, -grad_power).clip(-bins, bins).astype(np.float32).ravel()
-            h = np.ldexp(hess, -hess_power).clip(0, bins).astype(np.float32).ravel()
+        grad, hess = _checked_arrays(gradients, hessians)
+        grad_scale, hess_scale = self.scales(bins, constant_hessian)
+        flat_grad, grad_scale = _in_float32(grad, grad_scale, -bins, bins)
+        flat_hess, hess_scale = _in_float32(hess, hess_scale, 0, bins)
+
         codes = np.empty(grad.size, np.uint16)
-        key, stochastic = stream_key(seed, iteration), rounding == "stochastic"
-        round_rows(g, h, (grad_scale, hess_scale), int(bins), stochastic, key, int(first_row), codes)
-        both = codes >> 8, np.ones_like(codes) if constant_hessian else codes & 255
-        grad_codes, hess_codes = (each.astype(np.int8).reshape(grad.shape) for each in both)
-        return grad_codes, hess_codes
+        key = stream_key(seed, iteration)
+        scales = (grad_scale, hess_scale)
+        round_rows(
+            flat_grad, flat_hess, scales, int(bins), rounding == "stochastic", key, int(first_row), codes
+        )
+
+        grad_codes = codes >> 8
+        hess_codes = np.ones_like(codes) if constant_hessian else codes & 255
+        return grad_codes.astype(np.int8).reshape(grad.shape), hess_codes.astype(np.int8).reshape(grad.shape)
 
     @staticmethod
     def rows_per_word(bins: int = 4, word_bits: Literal[32, 64] = 32) -> int:
-        """How many rows' packed words can be added before they must be widened."""
+        """Count the rows whose packed words can be added before the sum must be widened.
+
+        Args:
+            bins: The number of steps: even, from 2 to 64.
+            word_bits: The size of a packed word.
+
+        Returns:
+            The most rows whose sums are sure to fit the halves of a word.
+
+        Raises:
+            InputError: If `bins` or `word_bits` is not allowed.
+        """
         _check_bins(bins)
-        return int(np.iinfo(_word_type(word_bits)).max >> word_bits // 2) // int(bins)
+        largest_word = np.iinfo(_word_type(word_bits)).max
+        largest_half = int(largest_word >> (word_bits // 2))
+        return largest_half // int(bins)
 
     @staticmethod
-    def pack(grad_codes: ArrayLike, hess_codes: ArrayLike, word_bits: Literal[32, 64] = 32) -> NDArray[Any]:
-        """One word a row, gradient above hessian, so that one addition updates both sums."""
-        word, half = _word_type(word_bits), word_bits // 2
-        grad, hess = _pair(grad_codes, hess_codes)
-        both = np.stack([np.abs(grad), hess])
-        if (both >= 1 << half - 1).any() or (both % 1).any():
-            raise InputError(f"Codes must be whole numbers that fit {half} signed bits. Use a wider word.")
-        return np.asarray((grad.astype(word) << half) + hess.astype(word))
+    def pack(
+        grad_codes: ArrayLike, hess_codes: ArrayLike, word_bits: Literal[32, 64] = 32
+    ) -> NDArray[np.signedinteger]:
+        """Pack each row's two codes into one word, so that one addition updates both sums.
+
+        Args:
+            grad_codes: Whole numbers, of any shape. They take the upper half of a word.
+            hess_codes: Whole numbers that are not negative, of the same shape. They take the lower half.
+            word_bits: The size of a word.
+
+        Returns:
+            int32 or int64 words, in the inputs' shape.
+
+        Raises:
+            InputError: If a code is not a whole number that fits half a word.
+        """
+        word_type = _word_type(word_bits)
+        half_bits = word_bits // 2
+        grad, hess = _checked_arrays(grad_codes, hess_codes)
+        magnitudes = np.stack([np.abs(grad), hess])
+        if (magnitudes >= 1 << (half_bits - 1)).any() or (magnitudes % 1).any():
+            raise InputError(
+                f"Codes must be whole numbers that fit {half_bits} signed bits. Use a wider word."
+            )
+        return np.asarray((grad.astype(word_type) << half_bits) + hess.astype(word_type))
 
     @staticmethod
-    def unpack(words: ArrayLike, word_bits: Literal[32, 64] = 32) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The gradient and hessian sums in packed words, or in sums of them."""
-        values, half = np.asarray(words).astype(_word_type(word_bits)), word_bits // 2
-        return values >> half, values & (1 << half) - 1
+    def unpack(
+        words: ArrayLike, word_bits: Literal[32, 64] = 32
+    ) -> tuple[NDArray[np.signedinteger], NDArray[np.signedinteger]]:
+        """Take packed words, or sums of them, apart.
 
+        Args:
+            words: Integers, of any shape.
+            word_bits: The size of a word.
 
-def _word_type(word_bits: int) -> Any:
-    if word_bits not in (32, 64):
-        raise InputError(f"word_bits is {word_bits!r}. Choose 32 or 64.")
-    return np.int32 if word_bits == 32 else np.int64
+        Returns:
+            The sums of gradient codes and of hessian codes, in the shape of `words`.
+
+        Raises:
+            InputError: If `word_bits` is not 32 or 64.
+        """
+        values = np.asarray(words).astype(_word_type(word_bits))
+        half_bits = word_bits // 2
+        lower_half = (1 << half_bits) - 1
+        return values >> half_bits, values & lower_half

@@ -1,18 +1,30 @@
 """The learner's settings, under LightGBM's scikit-learn names."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import FrozenInstanceError, dataclass, field
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any, Self, SupportsFloat, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from bitwright.boost.gradients import BINS, BINS_WORDING
-from bitwright.boost.native import Array
-from bitwright.boost.trees import Schema
+from bitwright.boost.arrays import Array
+from bitwright.boost.gradients import ALLOWED_BINS, BINS_WORDING
+from bitwright.boost.schema import Schema
 from bitwright.support.errors import InputError
+
+T = TypeVar("T")
+
+ObjectiveFunction = Callable[..., tuple[ArrayLike, ArrayLike]]
+"""From (y_true, raw scores), and then weight and group if it likes, to gradients and hessians."""
+MetricResult = tuple[str, float, bool]
+"""A metric's name, its value, and whether higher is better."""
+MetricFunction = Callable[..., MetricResult | list[MetricResult]]
+"""From (y_true, predictions), and then weight and group if it likes, to one result or a list of them."""
+Constraints = tuple[int, ...] | tuple[tuple[str, int], ...]
+"""A direction (-1, 0 or 1) for each feature, or pairs of a feature's name and its direction."""
 
 REGRESSIONS = ("regression", "l1", "huber", "quantile", "poisson", "tweedie")
 OBJECTIVES = (*REGRESSIONS, "binary", "multiclass", "lambdarank")
@@ -21,159 +33,234 @@ _ALIASES = {
     **dict.fromkeys(("regression_l1", "mae", "absolute_error", "mean_absolute_error"), "l1"),
     "softmax": "multiclass",
 }
-_LARGE = 2**31 - 1
+_LARGEST_INT32 = 2**31 - 1
 
 
 def objective_name(name: object) -> str:
+    """Return the name in `OBJECTIVES` that a name or an alias stands for, in any letter case.
+
+    Raises:
+        InputError: If there is no such objective.
+    """
     text = str(name).strip().lower()
-    if _ALIASES.get(text, text) not in OBJECTIVES:
+    objective = _ALIASES.get(text, text)
+    if objective not in OBJECTIVES:
         raise InputError(f"There is no objective {name!r}. Choose from {', '.join(OBJECTIVES)}.")
-    return _ALIASES.get(text, text)
+    return objective
 
 
-def _metrics(given: Any) -> str | tuple[str, ...] | None:
+def _convert_metric(given: object) -> str | tuple[str, ...] | None:
     if given is None or isinstance(given, str):
         return given
-    if not (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
+    if not (isinstance(given, list | tuple) and all(isinstance(name, str) for name in given)):
         raise InputError(f"metric is {given!r}. Give a name, or a list of names.")
     return tuple(given) or None
 
 
-def _constraints(given: Any) -> tuple[Any, ...] | None:
-    """A direction for each feature, or pairs of a feature's name and its direction."""
+def _constraint_items(given: object) -> list[Any]:
+    """List the directions, or the pairs of a name and a direction. Text is `1,0,-1` or `size:1,age:-1`."""
+    if isinstance(given, Mapping):
+        return list(given.items())
+    if not isinstance(given, Iterable):
+        raise TypeError("not a list")
+    if not isinstance(given, str):
+        return list(given)
+    items: list[int | tuple[str, int]] = []
+    for part in given.strip("()[] ").split(","):
+        name, colon, direction = part.rpartition(":")
+        if colon:
+            items.append((name.strip(), int(direction)))
+        else:
+            items.append(int(direction))
+    return items
+
+
+def _convert_constraints(given: object) -> Constraints | None:
     if given is None:
         return None
-    try:
-        items: list[Any] = list(given.items() if isinstance(given, Mapping) else given)
-        if isinstance(given, str):  # 1,0,-1 or size:1,age:-1
-            parts = (each.rpartition(":") for each in given.strip("()[] ").split(","))
-            items = [(name.strip(), int(value)) if colon else int(value) for name, colon, value in parts]
-        named = all(isinstance(each, tuple) for each in items)
-        if set(dict(items).values() if named else items) <= {-1, 0, 1}:
-            return tuple((str(each[0]), int(each[1])) if named else int(each) for each in items) or None
-    except (TypeError, ValueError):
-        pass
+    with suppress(TypeError, ValueError):
+        items = _constraint_items(given)
+        if not items:
+            return None
+        if all(isinstance(item, tuple) for item in items):
+            if set(dict(items).values()) <= {-1, 0, 1}:
+                return tuple((str(name), int(direction)) for name, direction in items)
+        elif set(items) <= {-1, 0, 1}:
+            return tuple(map(int, items))
     raise InputError(
         f"monotone_constraints is {given!r:.60}. Give -1, 0 or 1 for each feature, or for some by name."
     )
 
 
-def _max_delta_step(given: Any) -> float | None:
+def _convert_max_delta_step(given: object) -> float | None:
     if given is None:
         return None
     with suppress(TypeError, ValueError):
-        if 0 <= float(given) < math.inf:
+        if isinstance(given, str | SupportsFloat) and 0 <= float(given) < math.inf:
             return float(given)
     raise InputError(f"max_delta_step is {given!r:.60}. Give a number above 0, or 0 for no cap.")
 
 
-_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+# The fields that take several forms. Each of the others states its rule beside its default.
+_CONVERTERS: dict[str, Callable[[object], object]] = {
     "objective": objective_name,
-    "metric": _metrics,
-    "monotone_constraints": _constraints,
-    "max_delta_step": _max_delta_step,
+    "metric": _convert_metric,
+    "monotone_constraints": _convert_constraints,
+    "max_delta_step": _convert_max_delta_step,
 }
 
 
-def _checked(default: Any, kind: Any, allowed: Callable[[Any], bool], wording: str) -> Any:
-    """A field that `Settings` checks, and converts to the type of its default."""
-    return field(default=default, metadata={"rule": (kind, allowed, wording)})
+def _checked(default: T, is_allowed: Callable[[object], bool], wording: str) -> T:
+    """Declare a field that `Settings` checks, and converts to the type of its default."""
+    return field(
+        default=default, metadata={"is_allowed": is_allowed, "wording": wording, "type": type(default)}
+    )
 
 
-def _whole(default: int, low: int, high: int = _LARGE) -> Any:
-    return _checked(default, Integral, lambda x: low <= x <= high, f"a whole number from {low:,} to {high:,}")
+def _whole(default: int, low: int, high: int = _LARGEST_INT32) -> int:
+    def is_allowed(value: object) -> bool:
+        return isinstance(value, Integral) and low <= int(value) <= high
+
+    return _checked(default, is_allowed, f"a whole number from {low:,} to {high:,}")
 
 
-def _real(
-    default: float, allowed: Callable[[float], bool] = lambda x: x >= 0, wording: str = "that is not negative"
-) -> Any:
-    return _checked(default, Real, lambda x: math.isfinite(x) and allowed(x), f"a finite number {wording}")
+def _real(default: float, is_in_range: Callable[[float], bool], wording: str) -> float:
+    def is_allowed(value: object) -> bool:
+        return isinstance(value, Real) and math.isfinite(value) and is_in_range(float(value))
+
+    return _checked(default, is_allowed, f"a finite number {wording}")
 
 
-def _flag(default: bool) -> Any:
-    return _checked(default, bool | np.bool_, lambda _: True, "True or False")
+def _not_negative(default: float) -> float:
+    return _real(default, lambda value: value >= 0, "that is not negative")
+
+
+def _positive(default: float) -> float:
+    return _real(default, lambda value: value > 0, "above 0")
+
+
+def _share(default: float) -> float:
+    return _real(default, lambda value: 0 < value <= 1, "above 0 and at most 1")
+
+
+def _flag(default: bool) -> bool:
+    return _checked(default, lambda value: isinstance(value, bool | np.bool_), "True or False")
+
+
+def _gradient_bins(default: int) -> int:
+    def is_allowed(value: object) -> bool:
+        return isinstance(value, Integral) and int(value) in ALLOWED_BINS
+
+    return _checked(default, is_allowed, BINS_WORDING)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Parameters:
-    """What the settings share with every estimator. docs/boosting.md describes each field.
+    """What the settings share with every estimator. The estimators' docstrings describe each field.
 
     The defaults are LightGBM's, wherever it has the parameter, except that of `max_delta_step`.
+    A checkpoint holds a hash of the fields in this order.
     """
 
-    objective: Any = None
-    n_estimators: int = _whole(100, 1)
-    learning_rate: float = _real(0.1, lambda x: x > 0, "above 0")
-    num_leaves: int = _whole(31, 2, 131072)
-    max_depth: int = _whole(-1, -_LARGE)
-    min_child_samples: int = _whole(20, 0)
-    min_child_weight: float = _real(1e-3)
-    min_split_gain: float = _real(0.0)
-    reg_alpha: float = _real(0.0)
-    reg_lambda: float = _real(0.0)
-    subsample: float = _real(1.0, lambda x: 0 < x <= 1, "above 0 and at most 1")
-    subsample_freq: int = _whole(0, 0)
-    colsample_bytree: float = _real(1.0, lambda x: 0 < x <= 1, "above 0 and at most 1")
-    max_bin: int = _whole(255, 2, 65535)
-    min_data_in_bin: int = _whole(3, 1)
-    subsample_for_bin: int = _whole(200_000, 1)
-    cat_l2: float = _real(10.0)
-    cat_smooth: float = _real(10.0)
-    max_cat_threshold: int = _whole(32, 1)
-    max_cat_to_onehot: int = _whole(4, 1)
-    min_data_per_group: int = _whole(100, 1)
-    num_grad_quant_bins: int = _checked(4, Integral, lambda x: x in BINS, BINS_WORDING)
+    objective: str | ObjectiveFunction | None = None
+    n_estimators: int = _whole(100, low=1)
+    learning_rate: float = _positive(0.1)
+    num_leaves: int = _whole(31, low=2, high=131072)
+    max_depth: int = _whole(-1, low=-_LARGEST_INT32)
+    min_child_samples: int = _whole(20, low=0)
+    min_child_weight: float = _not_negative(1e-3)
+    min_split_gain: float = _not_negative(0.0)
+    reg_alpha: float = _not_negative(0.0)
+    reg_lambda: float = _not_negative(0.0)
+    subsample: float = _share(1.0)
+    subsample_freq: int = _whole(0, low=0)
+    colsample_bytree: float = _share(1.0)
+    max_bin: int = _whole(255, low=2, high=65535)
+    min_data_in_bin: int = _whole(3, low=1)
+    subsample_for_bin: int = _whole(200_000, low=1)
+    cat_l2: float = _not_negative(10.0)
+    cat_smooth: float = _not_negative(10.0)
+    max_cat_threshold: int = _whole(32, low=1)
+    max_cat_to_onehot: int = _whole(4, low=1)
+    min_data_per_group: int = _whole(100, low=1)
+    num_grad_quant_bins: int = _gradient_bins(4)
     adaptive_quant_bins: bool = _flag(True)
     stochastic_rounding: bool = _flag(True)
-    monotone_constraints: Any = None
+    monotone_constraints: Sequence[int | tuple[str, int]] | Array | Mapping[str, int] | str | None = None
     first_metric_only: bool = _flag(False)
     max_delta_step: float | None = None
 
 
 @dataclass(kw_only=True)
 class Settings(Parameters):
-    """Everything that decides the model, apart from the data."""
+    """Everything that decides the model, apart from the data. Each field is checked once, and then fixed.
+
+    Raises:
+        InputError: If a value is not allowed.
+    """
 
     objective: str = field(default="regression", kw_only=False)
-    tweedie_variance_power: float = _real(1.5, lambda x: 1 <= x < 2, "from 1 to below 2")
-    lambdarank_truncation_level: int = _whole(30, 1)
-    alpha: float = _real(0.9, lambda x: x > 0, "above 0")
+    monotone_constraints: Constraints | None = None
+    tweedie_variance_power: float = _real(1.5, lambda power: 1 <= power < 2, "from 1 to below 2")
+    lambdarank_truncation_level: int = _whole(30, low=1)
+    alpha: float = _positive(0.9)
     metric: str | tuple[str, ...] | None = None
-    eval_at: int = _whole(5, 1)
-    early_stopping_rounds: int = _whole(0, 0)
-    random_state: int = _whole(0, -(2**63), 2**64)
+    eval_at: int = _whole(5, low=1)
+    early_stopping_rounds: int = _whole(0, low=0)
+    random_state: int = _whole(0, low=-(2**63), high=2**64)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Each field is checked and set once. `frozen` cannot be used on a base that estimators share."""
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Build settings from what a user gave, by field name. The values may be of any type."""
+        return cls(**values)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # `frozen=True` cannot be used, since the estimators share the base class and may be changed.
         if name in vars(self):
             raise FrozenInstanceError(f"cannot assign to field {name!r}")
-        if (own := self.__dataclass_fields__[name]).metadata:
-            kind, allowed, wording = own.metadata["rule"]
-            if not (isinstance(value, kind) and allowed(value)):
-                raise InputError(f"{name} is {value!r}. Give {wording}.")
-            value = cast(Any, type(own.default))(value)
-        vars(self)[name] = _CONVERTERS[name](value) if name in _CONVERTERS else value
+        rule = self.__dataclass_fields__[name].metadata
+        if not rule:
+            vars(self)[name] = _CONVERTERS[name](value)
+        elif rule["is_allowed"](value):
+            vars(self)[name] = rule["type"](value)
+        else:
+            raise InputError(f"{name} is {value!r}. Give {rule['wording']}.")
 
     def __post_init__(self) -> None:
         if self.objective == "quantile" and self.alpha >= 1:
             raise InputError(f"alpha is {self.alpha:g}. Give a quantile between 0 and 1.")
 
     def directions(self, schema: Schema) -> Array:
-        """(feature): 1 where the prediction may only rise with it, -1 where it may only fall, or else 0."""
+        """Match the monotone constraints to the features of a schema.
+
+        Returns:
+            (feature) 1 where the prediction may only rise with it, -1 where it may only fall, or else 0.
+
+        Raises:
+            InputError: If the constraints do not match the features, or one is on a categorical feature.
+        """
         names = schema.names
-        given: Any = self.monotone_constraints or (0,) * len(names)
-        if isinstance(given[0], tuple):
-            if unknown := sorted(set(by_name := dict(given)) - set(names)):
+        directions = _directions_in_order(self.monotone_constraints, names)
+        if len(directions) != len(names):
+            raise InputError(
+                f"monotone_constraints has {len(directions)} values, for {len(names)} features. "
+                "Give one for each."
+            )
+        for feature in schema.categorical:
+            if directions[feature]:
                 raise InputError(
-                    f"monotone_constraints names {unknown[0]!r}, which is not a feature. Correct it."
+                    f"The categories of {names[feature]!r} have no order. Set its monotone constraint to 0."
                 )
-            given = [by_name.get(name, 0) for name in names]
-        if len(given) != len(names):
-            raise InputError(
-                f"monotone_constraints has {len(given)} values, for {len(names)} features. Give one for each."
-            )
-        if unordered := [names[each] for each in schema.categorical if given[each]]:
-            raise InputError(
-                f"The categories of {unordered[0]!r} have no order. Set its monotone constraint to 0."
-            )
-        return np.array(given, np.int64)
+        return directions
+
+
+def _directions_in_order(constraints: Constraints | None, names: Sequence[str]) -> Array:
+    if constraints is None:
+        return np.zeros(len(names), np.int64)
+    by_name = dict(pair for pair in constraints if isinstance(pair, tuple))
+    if not by_name:
+        return np.array(constraints, np.int64)
+    unknown = set(by_name) - set(names)
+    if unknown:
+        raise InputError(f"monotone_constraints names {min(unknown)!r}, which is not a feature. Correct it.")
+    return np.array([by_name.get(name, 0) for name in names], np.int64)

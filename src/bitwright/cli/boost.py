@@ -1,18 +1,20 @@
-"""`bitwright boost train` and `bitwright boost predict`."""
+"""`bitwright boost train` and `bitwright boost predict`.
+
+The learner is imported inside the commands, so that `--help` does not wait for NumPy and Numba.
+"""
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from bitwright.cli.data_flags import Encoding
-from bitwright.cli.flags import with_flags
 from bitwright.cli.streams import stdout_is_lost
 from bitwright.cli.terminal import console, progress_bars
 from bitwright.report.escape import printable
@@ -20,96 +22,119 @@ from bitwright.support.errors import InputError
 from bitwright.support.events import listening, report
 
 if TYPE_CHECKING:
-    from bitwright.boost.jobs import TrainingJob, TrainingSummary
+    from bitwright.boost.jobs.train import TrainingJob, TrainingSummary
+    from bitwright.boost.schema import Schema
+    from bitwright.boost.training import Watcher
 
-_REPORT_SECONDS = 2.0  # by hand: often enough to follow, and few lines in a log
+# The least time between two lines of metrics. Set by hand: often enough to follow, and few lines in a log.
+_REPORT_SECONDS = 2.0
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
 Header = Annotated[
-    bool | None, Option("--header/--no-header", help="Whether the first row holds names. Judged by default.")
+    bool | None,
+    Option("--header/--no-header", help="Whether the first row holds names. Detected by default."),
 ]
 Threads = Annotated[int | None, Option(help="Threads for each rank. By default, its share of the cores.")]
-_OBJECTIVES = (
-    "regression, l1, huber, quantile, poisson, tweedie, binary, multiclass or lambdarank. "
-    "By default, judged from the label."
-)
-_SET = Option("--set", metavar="NAME=VALUE", help="Any other parameter, such as reg_lambda=1.")
+Objective = Annotated[
+    str | None,
+    Option(
+        help="regression, l1, huber, quantile, poisson, tweedie, binary, multiclass or lambdarank. "
+        "By default, inferred from the label."
+    ),
+]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other parameter, such as reg_lambda=1.")
+]
 
 
-def _settings_flags(
-    objective: Annotated[str | None, Option(help=_OBJECTIVES)] = None,
-    n_estimators: Annotated[int | None, Option(help="Boosting rounds.  [default: 100]")] = None,
-    learning_rate: Annotated[float | None, Option(help="The step of each round.  [default: 0.1]")] = None,
-    num_leaves: Annotated[int | None, Option(help="Leaves in a tree.  [default: 31]")] = None,
-    early_stopping_rounds: Annotated[int | None, Option(help="Stop after N rounds of no gain.")] = None,
-    metric: Annotated[str | None, Option(help="Validation metrics, with commas between.")] = None,
-    random_state: Annotated[int | None, Option("--seed", help="Keys every draw.  [default: 0]")] = None,
-    pairs: Annotated[list[str] | None, _SET] = None,
-) -> dict[str, Any]:
-    return {name: value for name, value in locals().items() if value is not None}
+def _parse_value(text: str, default: object) -> object:
+    """Read a flag or a number as the type of its default. `Settings` parses any other text itself."""
+    if isinstance(default, bool):
+        return _BOOLEANS[text.lower()]
+    if isinstance(default, int | float):
+        return type(default)(text)
+    return text
 
 
-def _parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
+def _collect_settings(assignments: Sequence[str], flags: Mapping[str, object]) -> dict[str, object]:
+    """Gather the values of `--set NAME=VALUE`, and those of the flags that were given, which win."""
     from bitwright.boost.settings import Settings
 
-    defaults = {each.name: each.default for each in fields(Settings)}
-    settings: dict[str, Any] = {}
-    for pair in pairs:
-        name, _, text = (part.strip() for part in pair.partition("="))
-        default = defaults.get(name := name.replace("-", "_"), ...)
-        if default is ...:
+    defaults = {field.name: field.default for field in fields(Settings)}
+    settings = {}
+    for assignment in assignments:
+        name, _, text = assignment.partition("=")
+        name = name.strip().replace("-", "_")
+        if name not in defaults:
             raise InputError(f"There is no parameter {name!r}. Choose from {', '.join(defaults)}.")
         try:
-            if isinstance(default, bool):
-                settings[name] = {"true": True, "1": True, "false": False, "0": False}[text.lower()]
-            else:
-                settings[name] = type(default)(text) if isinstance(default, int | float) else text
+            settings[name] = _parse_value(text.strip(), defaults[name])
         except (ValueError, KeyError):
-            raise InputError(f"Cannot read {pair!r}. Write it like {name}={default}.") from None
-    return settings
+            raise InputError(f"Cannot read {assignment!r}. Write it like {name}={defaults[name]}.") from None
+    return settings | {name: value for name, value in flags.items() if value is not None}
 
 
-def _metrics(names: Sequence[str], values: Sequence[float]) -> str:
+def _format_metrics(names: Sequence[str], values: Sequence[float]) -> str:
     return ", ".join(f"{name}: {value:.6g}" for name, value in zip(names, values, strict=True))
 
 
-def _watcher(rounds: int) -> Callable[[int, Sequence[str], Sequence[float]], None]:
-    last = time.monotonic()
+def _progress_watcher(job: "TrainingJob") -> "Watcher":
+    """Make a watcher that moves the progress bar, and now and then prints the validation metrics."""
+    from bitwright.boost.settings import Settings
+
+    given_rounds = job.settings.get("n_estimators")
+    rounds = given_rounds if isinstance(given_rounds, int) else Settings.n_estimators
+    printed_at = time.monotonic()
 
     def watch(done: int, names: Sequence[str], values: Sequence[float]) -> None:
-        nonlocal last
+        nonlocal printed_at
         report("Training", done, rounds)
-        if values and time.monotonic() - last >= _REPORT_SECONDS:
-            last = time.monotonic()
-            console(stderr=True).print(f"round {done}: validation {_metrics(names, values)}")
+        if values and time.monotonic() - printed_at >= _REPORT_SECONDS:
+            printed_at = time.monotonic()
+            console(stderr=True).print(f"round {done}: validation {_format_metrics(names, values)}")
 
     return watch
 
 
-def _summary(job: "TrainingJob", summary: "TrainingSummary") -> str:
-    result, ensemble = summary.training, summary.training.ensemble
-    schema, run = ensemble.schema, len(result.history)
-    lines = [
-        f"Trained {summary.rounds} rounds of {ensemble.objective} on {summary.training_rows:,} rows and "
-        f"{len(schema.names):,} features" + (f", over {summary.ranks} ranks." if summary.ranks > 1 else ".")
-    ]
+def _column_lines(schema: "Schema") -> list[str]:
+    """Say which columns were read as something else than numbers."""
+    lines = []
     if schema.categorical:
-        lines.append(f"Read as categories: {', '.join(schema.names[each] for each in schema.categorical)}.")
+        names = [schema.names[feature] for feature in schema.categorical]
+        lines.append(f"Read as categories: {', '.join(names)}.")
     if schema.dates:
-        dates = (schema.names[at] + f" ({order})" * bool(order) for at, order in schema.dates)
+        dates = []
+        for feature, order in schema.dates:
+            name = schema.names[feature]
+            dates.append(f"{name} ({order})" if order else name)
         lines.append(f"Read as dates or times: {', '.join(dates)}.")
-    if ensemble.objective == "regression" and "objective" not in job.settings:
+    return lines
+
+
+def _format_summary(job: "TrainingJob", summary: "TrainingSummary") -> str:
+    result = summary.training
+    objective = result.ensemble.objective
+    schema = result.ensemble.schema
+    over_ranks = f", over {summary.ranks} ranks" if summary.ranks > 1 else ""
+    lines = [
+        f"Trained {summary.rounds} rounds of {objective} on {summary.training_rows:,} rows and "
+        f"{len(schema.names):,} features{over_ranks}.",
+        *_column_lines(schema),
+    ]
+    if objective == "regression" and "objective" not in job.settings:
         lines.append("The label was read as a quantity. If it names classes, add --objective multiclass.")
     if result.resumed_rounds:
         lines.append(f"Resumed from the checkpoint at round {result.resumed_rounds}.")
-    if run > summary.rounds:
-        lines.append(f"Ran {run} rounds, and kept those up to the best.")
+    if len(result.history) > summary.rounds:
+        lines.append(f"Ran {len(result.history)} rounds, and kept those up to the best.")
     if summary.validation_rows:
-        values = _metrics(result.metrics, result.history[summary.rounds - 1])
-        lines.append(f"Validation {values}, on {summary.validation_rows:,} rows.")
-    lines.append(f"Wrote {job.output}" + (f" and {job.onnx}." if job.onnx else "."))
+        metrics = _format_metrics(result.metrics, result.history[summary.rounds - 1])
+        lines.append(f"Validation {metrics}, on {summary.validation_rows:,} rows.")
+    and_onnx = f" and {job.onnx}" if job.onnx else ""
+    lines.append(f"Wrote {job.output}{and_onnx}.")
     return "\n".join(map(printable, lines))
 
 
-@with_flags(_settings_flags)
 def train(
     data: Annotated[Path, Argument(help="A CSV, TSV, JSON lines or Parquet table.")],
     label: Annotated[str, Option(help="The column to predict: a name, or a position from 0.")],
@@ -125,27 +150,51 @@ def train(
     onnx: Annotated[Path | None, Option(help="Also write the model as ONNX.")] = None,
     threads: Threads = None,
     checkpoint_seconds: Annotated[float, Option(help="Time between saves of OUTPUT.checkpoint.")] = 30.0,
-    **settings: Any,
+    objective: Objective = None,
+    n_estimators: Annotated[int | None, Option(help="Boosting rounds.  [default: 100]")] = None,
+    learning_rate: Annotated[float | None, Option(help="The step of each round.  [default: 0.1]")] = None,
+    num_leaves: Annotated[int | None, Option(help="Leaves in a tree.  [default: 31]")] = None,
+    early_stopping_rounds: Annotated[int | None, Option(help="Stop after N rounds of no gain.")] = None,
+    metric: Annotated[str | None, Option(help="Validation metrics, with commas between.")] = None,
+    random_state: Annotated[int | None, Option("--seed", help="Keys every draw.  [default: 0]")] = None,
+    assignments: Assignments = None,
 ) -> None:
     """Train boosted trees on a table. Run it again to resume, or under mpiexec to use several ranks."""
-    given = dict(locals())  # the parameters bear the names of the job's fields
-    from bitwright.boost.jobs import TrainingJob, train_table
-    from bitwright.boost.settings import Settings
+    from bitwright.boost.jobs.train import TrainingJob, train_table
     from bitwright.support.cluster import world
 
+    flags = {
+        "objective": objective,
+        "n_estimators": n_estimators,
+        "learning_rate": learning_rate,
+        "num_leaves": num_leaves,
+        "early_stopping_rounds": early_stopping_rounds,
+        "metric": metric,
+        "random_state": random_state,
+    }
     cluster = world()
-    with (
-        cluster.guard(),
-        progress_bars() if cluster.is_root else nullcontext() as progress,
-        listening(progress),
-    ):
-        settings = _parse_settings(settings.pop("pairs", ())) | settings
-        columns = {"categorical": tuple(categorical or ()), "ignore": tuple(ignore or ())}
-        job = TrainingJob(**{**given, **columns, "settings": settings})
-        rounds = int(settings.get("n_estimators", Settings.n_estimators))
-        summary = train_table(job, _watcher(rounds) if cluster.is_root else None)
+    bars = progress_bars() if cluster.is_root else nullcontext()
+    with cluster.guard(), bars as progress, listening(progress):
+        job = TrainingJob(
+            data=data,
+            label=label,
+            output=output,
+            settings=_collect_settings(assignments or (), flags),
+            weight=weight,
+            group=group,
+            categorical=tuple(categorical or ()),
+            ignore=tuple(ignore or ()),
+            header=header,
+            validation=validation,
+            validation_share=validation_share,
+            onnx=onnx,
+            threads=threads,
+            checkpoint_seconds=checkpoint_seconds,
+            encoding=encoding,
+        )
+        summary = train_table(job, _progress_watcher(job) if cluster.is_root else None)
     if cluster.is_root:
-        console().print(_summary(job, summary))
+        console().print(_format_summary(job, summary))
 
 
 def predict(
@@ -161,20 +210,23 @@ def predict(
     threads: Threads = None,
 ) -> None:
     """Write one row of predictions for each row of a table."""
-    from bitwright.boost.jobs import PredictionJob, as_csv, predict_table, save_predictions
+    from bitwright.boost.jobs.predict import PredictionJob, as_csv, predict_table, save_predictions
     from bitwright.support.cluster import world
 
-    with world().guard():
-        if not world().is_root:
+    cluster = world()
+    with cluster.guard():
+        if not cluster.is_root:
             return
-        blocks = predict_table(PredictionJob(model, data, raw, tuple(keep or ()), header, threads, encoding))
+        job = PredictionJob(model, data, raw, tuple(keep or ()), header, threads, encoding)
+        blocks = predict_table(job)
         if output is not None:
-            count = save_predictions(blocks, output, [model, data])
+            count = save_predictions(blocks, output, inputs=[model, data])
             console().print(printable(f"Wrote {count:,} predictions to {output}."))
             return
         for rows in blocks:
             text = as_csv(rows)
-            text = printable(text, keep_lines=True) if sys.stdout.isatty() else text
+            if sys.stdout.isatty():
+                text = printable(text, keep_lines=True)
             typer.echo(text.encode(errors="replace"), nl=False)
             if stdout_is_lost():
                 return

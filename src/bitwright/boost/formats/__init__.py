@@ -1,0 +1,1 @@
+"""The files of a model: LightGBM's text format, ONNX, and the checkpoint of a run in progress."""

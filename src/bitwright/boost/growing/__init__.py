@@ -1,0 +1,1 @@
+"""Grows one tree from gradients and binned rows, on integer histograms."""

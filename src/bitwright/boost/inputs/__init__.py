@@ -1,0 +1,1 @@
+"""Checks the arrays and frames that users give, and turns them into matrices of numbers."""

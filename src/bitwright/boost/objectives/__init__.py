@@ -1,0 +1,1 @@
+"""The losses that training minimizes: their labels, gradients, step limits and validation metrics."""

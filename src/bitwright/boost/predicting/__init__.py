@@ -1,0 +1,1 @@
+"""Runs trained trees on rows, for scores and for SHAP values."""

@@ -28,6 +28,7 @@ from bitwright.boost.formats.text_writer import to_text
 from bitwright.boost.schema import Schema
 from bitwright.boost.settings import Settings
 from bitwright.boost.training import Execution, Problem
+from bitwright.support import cluster as mpi
 from bitwright.support.cluster import world
 
 SHAPES = {"base": (28, 63), "leaves": (28, 255), "wide": (200, 63)}
@@ -321,10 +322,8 @@ def child_ranks(rows, trees, threads):
     few = Dataset(data.features[:40_000], data.labels[:40_000])
     training.train(Problem(few, [], schema, Settings("binary", n_estimators=1)), Execution(threads, cluster))
     if cluster.size > 1:
-        wait = cluster._wait
-        cluster._wait = lambda request: clock.extend(
-            [time.perf_counter(), wait(request) or time.perf_counter()]
-        )
+        wait = mpi._wait
+        mpi._wait = lambda request: clock.extend([time.perf_counter(), wait(request) or time.perf_counter()])
     cluster.allgather(None)
     start = time.perf_counter()
     how = Execution(threads, cluster, watcher=lambda *_: ends.append((len(clock), time.perf_counter())))

@@ -92,6 +92,10 @@ def test_importance_matches_lightgbms():
 X, Y = np.arange(60.0).reshape(30, 2), np.arange(30) % 3
 
 
+def test_an_empty_tuple_is_no_validation_set():
+    assert Regressor(n_estimators=1).fit(X, Y, eval_set=()).evals_result_ == {}
+
+
 @pytest.mark.parametrize(
     ("model", "arguments", "message"),
     [

@@ -96,6 +96,20 @@ except BitwrightError as error:
 """
 
 
+MIXED_INPUTS = """
+import numpy as np, pandas as pd
+from bitwright import InputError
+from bitwright.boost import Regressor
+from bitwright.support.cluster import world
+
+x = pd.DataFrame({"town": ["a", "b"]}) if world().is_root else np.zeros((2, 1))
+try:
+    Regressor(distributed=True).fit(x, [0, 1])
+except InputError as error:
+    print(error)
+"""
+
+
 def launch(ranks, *words):
     command = [MPIEXEC, "-n", str(ranks), sys.executable, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, stdin=subprocess.DEVNULL)
@@ -145,6 +159,11 @@ def test_a_bad_cell_in_the_last_ranks_rows_is_reported_once(queries, tmp_path):
     assert done.returncode == 2
     assert done.stderr.count(f"row {len(lines) + 1}, column 'a': 'oops'") == 1
     assert "Traceback" not in done.stderr
+
+
+def test_a_frame_of_categories_on_only_some_ranks_is_refused():
+    done = launch(2, "-c", MIXED_INPUTS)
+    assert done.stdout.count("Rank 1 has no frame") == 2, done.stderr
 
 
 def test_several_ranks_without_the_extra_are_refused():

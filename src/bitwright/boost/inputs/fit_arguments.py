@@ -41,8 +41,7 @@ def validation_sets(
     Raises:
         InputError: If an item of `eval_set` is not a pair, or the lists differ in length.
     """
-    if eval_set is None:
-        eval_set = []
+    eval_set = eval_set or []
     pairs: list[Any] = [eval_set] if _is_one_pair(eval_set) else list(eval_set)
     absent = [None] * len(pairs)
     extras = [absent if given is None else list(given) for given in (weights, init_scores, groups)]

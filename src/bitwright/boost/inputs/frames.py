@@ -42,7 +42,7 @@ def describe(data: object, schema: Schema, earlier: Schema | None, cluster: Clus
         cluster: The ranks, which all get the same result.
 
     Raises:
-        InputError: If a column holds objects that can be neither categories nor dates.
+        InputError: If a column's objects are neither categories nor dates, or only some ranks have a frame.
     """
     other_than_numbers = []
     if is_frame(data):
@@ -58,7 +58,11 @@ def describe(data: object, schema: Schema, earlier: Schema | None, cluster: Clus
     dates: dict[int, str] = {}
     renamed = False
     for feature in sorted(join_sets(other_than_numbers, cluster)):
-        assert is_frame(data)
+        if not is_frame(data):
+            raise InputError(
+                f"Rank {cluster.rank} has no frame, and another has one with categories or dates. "
+                "Give every rank a frame."
+            )
         column = data.iloc[:, feature]
         order = _date_order(column, feature not in known_categorical, cluster)
         if order is not None:

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from llvmlite.binding import get_host_cpu_features
-from tensor import twins
+from tensor import reference
 
 from bitwright import InputError, NdArrayQTensor, QParams, QuantScheme
-from bitwright.tensor.kernels import gemm
+from bitwright.tensor.kernels import gemm, gemv
 
 quantize = NdArrayQTensor.quantize
 DIRECT = [
@@ -54,7 +54,7 @@ def test_products_match_float64(scheme, shape):
     w = q.dequantize()
     for count in (1, 3, 17, 270):
         x, y = (rng.standard_normal((n, count), np.float32) for n in shape[::-1])
-        rounded = twins.round_trip(x[:, :3], QuantScheme("q8s", block=(32, 1)), None)[0]
+        rounded = reference.round_trip(x[:, :3], QuantScheme("q8s", block=(32, 1)), None)[0]
         assert_product(q @ x, w, x)
         assert_product(x.T.copy() @ q.T, x.T, w.T)
         assert_product(q.T @ y, w.T, y)
@@ -79,11 +79,11 @@ def test_products_match_float64(scheme, shape):
         ((0, 2, 4), (4, 3)),
     ],
 )
-@twins.MAY_CLAMP
+@reference.MAY_CLAMP
 def test_shapes_follow_numpy(left, right):
     rng = np.random.default_rng(0)
     for _ in range(8):
-        a, b = (quantize(rng.standard_normal(s), twins.random_scheme(rng, len(s))) for s in (left, right))
+        a, b = (quantize(rng.standard_normal(s), reference.random_scheme(rng, len(s))) for s in (left, right))
         for result in (a @ np.asarray(b), np.asarray(a) @ b, a @ b, np.matmul(a, b)):
             assert_product(result, a, b)
         if b.rank > 1:
@@ -157,7 +157,7 @@ def digest():
 def test_results_do_not_depend_on_the_thread_count(monkeypatch):
     digests = set()
     for threads in (1, 2, 5):
-        for module in ("kernels.threads", "stored", "products"):
+        for module in ("kernels.threads", "encoding", "products.matrix"):
             monkeypatch.setattr(f"bitwright.tensor.{module}.thread_count", lambda n=threads: n)
         digests.add(digest())
     with ThreadPoolExecutor(2) as pool:
@@ -182,13 +182,13 @@ def test_the_largest_sums_do_not_overflow_the_integer_kernels(scheme):
 @pytest.mark.parametrize("scheme", DIRECT)
 def test_these_formats_are_multiplied_without_decoding(scheme, monkeypatch):
     q = quantize(np.random.default_rng(0).standard_normal((9, 300)), scheme)
-    monkeypatch.delattr(gemm, "multiply_few")
+    monkeypatch.delattr(gemv, "multiply_few")
     assert_product(q @ np.ones(300), q, np.ones(300))
 
 
 def check_every_code(value):
     """Each finite code alone, against `ml_dtypes`."""
-    levels = np.arange(256, dtype=np.uint8).view(twins.FLOATS[value])
+    levels = np.arange(256, dtype=np.uint8).view(reference.FLOATS[value])
     levels = levels[np.isfinite(levels.astype(np.float32))]
     q = NdArrayQTensor(np.diag(levels), value, [QParams(1.0)])
     assert np.array_equal(q @ np.ones(levels.size), levels.astype(np.float32))

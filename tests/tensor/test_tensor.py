@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from tensor import twins
+from tensor import reference
 
 from bitwright import BitwrightWarning, InputError, NdArrayQTensor, QParams, QuantScheme
 from bitwright.tensor.formats import NF4_TABLE
@@ -39,12 +39,12 @@ def test_defaults_and_properties():
 
 
 @pytest.mark.parametrize("rank", range(5))
-@twins.MAY_CLAMP
-def test_every_scheme_matches_its_naive_twin(rank):
+@reference.MAY_CLAMP
+def test_every_scheme_matches_its_reference_implementation(rank):
     rng = np.random.default_rng(rank)
     for _ in range(150):
-        x, scheme = twins.random_array(rng, rank), twins.random_scheme(rng, rank)
-        q, (expected, qparams) = quantize(x, scheme), twins.round_trip(x, scheme, NF4_TABLE)
+        x, scheme = reference.random_array(rng, rank), reference.random_scheme(rng, rank)
+        q, (expected, qparams) = quantize(x, scheme), reference.round_trip(x, scheme, NF4_TABLE)
         assert QuantScheme.parse(str(scheme)) == scheme
         assert q.dequantize().dtype == np.float32
         assert np.array_equal(q.dequantize(), expected), scheme
@@ -61,14 +61,16 @@ def test_tensors_that_span_many_tasks(block, mode):
     shape = (700, 600) if block == (-1, 1) else (3, 150_001 if block != (2, 48) else 9001)
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     scheme = QuantScheme("q4f", store="u32", block=block, mode=mode)
-    assert np.array_equal(quantize(x, scheme).dequantize(), twins.round_trip(x, scheme, None)[0])
+    assert np.array_equal(quantize(x, scheme).dequantize(), reference.round_trip(x, scheme, None)[0])
 
 
-@pytest.mark.parametrize("value", twins.FLOATS)
+@pytest.mark.parametrize("value", reference.FLOATS)
 def test_every_half_precision_value_rounds_as_ml_dtypes_does(value):
     x = np.arange(65536, dtype=np.uint16).view(np.float16)
     finite = x[np.isfinite(x)].astype(np.float32)
-    expected = np.clip(finite, -twins.LARGEST[value], twins.LARGEST[value]).astype(twins.FLOATS[value])
+    expected = np.clip(finite, -reference.LARGEST[value], reference.LARGEST[value]).astype(
+        reference.FLOATS[value]
+    )
     strategy = NdArrayQTensor(np.zeros(finite.size), value, [QParams(1)]).strategy()
     codes = strategy.quantize(finite)
     assert codes.dtype == expected.dtype
@@ -80,13 +82,13 @@ def test_every_half_precision_value_rounds_as_ml_dtypes_does(value):
 
 
 def test_nf4_is_the_published_table_and_ties_go_to_the_even_code():
-    np.testing.assert_allclose(NF4_TABLE, twins.normal_float_table(), atol=3e-7)
+    np.testing.assert_allclose(NF4_TABLE, reference.normal_float_table(), atol=3e-7)
     assert quantize([1, NF4_TABLE[8] / 2, NF4_TABLE[6] / 2], "nf4").qtensor.tolist() == [15, 8, 6]
 
 
-@pytest.mark.parametrize("scale", twins.SCALES)
-@pytest.mark.parametrize("value", twins.VALUES)
-@twins.MAY_CLAMP
+@pytest.mark.parametrize("scale", reference.SCALES)
+@pytest.mark.parametrize("value", reference.VALUES)
+@reference.MAY_CLAMP
 def test_scales_stay_positive_and_finite_at_any_magnitude(value, scale):
     top = np.finfo(np.float32).max
     x = np.float32([[0, 0], [1e-45, 0], [1e-39, -1e-40], [1e-12, 0], [-1e12, 5], [-top, top]])
@@ -210,11 +212,11 @@ def random_moves(rng, shape):
 
 
 @pytest.mark.parametrize("rank", range(5))
-@twins.MAY_CLAMP
+@reference.MAY_CLAMP
 def test_the_layout_law(rank):
     rng = np.random.default_rng(10 + rank)
     for _ in range(50 if rank < 4 else 15):
-        q = quantize(twins.random_array(rng, rank), twins.random_scheme(rng, rank))
+        q = quantize(reference.random_array(rng, rank), reference.random_scheme(rng, rank))
         for move in random_moves(rng, q.shape):
             moved, expected = move(q), np.asarray(move(q.dequantize()))
             assert isinstance(moved, NdArrayQTensor)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from tensor import twins
+from tensor import reference
 
 from bitwright import (
     BitwrightWarning,
@@ -31,11 +31,11 @@ quantize = NdArrayQTensor.quantize
 FIXTURE = Path(__file__).parent / "fixtures" / "tensors-v1.safetensors"
 
 
-@twins.MAY_CLAMP
+@reference.MAY_CLAMP
 def test_every_scheme_survives_a_file_that_the_safetensors_package_accepts(tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "all.safetensors"
     tensors = {
-        f"t{i}é": quantize(twins.random_array(rng, i % 5), twins.random_scheme(rng, i % 5))
+        f"t{i}é": quantize(reference.random_array(rng, i % 5), reference.random_scheme(rng, i % 5))
         for i in range(150)
     }
     save_tensors(path, tensors | {"plain": np.arange(3, dtype=">i4")})
@@ -80,7 +80,7 @@ def awkward_values():
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "MXFP4"])
-@twins.MAY_CLAMP
+@reference.MAY_CLAMP
 def test_gguf_agrees_with_the_gguf_package_in_both_directions(name, tmp_path):
     x, kind = awkward_values(), gguf.GGMLQuantizationType[name]
     blocks = gguf.quantize(x, kind)

@@ -1,7 +1,6 @@
 """The commands `pack` and `unpack`."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,40 +19,49 @@ _SCHEME_HELP = (
 )
 
 
-def _size(count: int) -> str:
+def _format_size(byte_count: int) -> str:
     for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= factor:
-            return f"{count / factor:.1f} {unit}"
-    return f"{count} B"
+        if byte_count >= factor:
+            return f"{byte_count / factor:.1f} {unit}"
+    return f"{byte_count} B"
 
 
-def _printer(with_snr: bool) -> Callable[["TensorReport"], None]:
-    """Prints each tensor as it is done, under a heading that waits for the first."""
-    screen, started = console(), False
-
-    def line(before: str, after: str, snr: str, shape: str, name: str) -> None:
-        screen.print(f"{before:>9} {after:>9}{f' {snr:>8}' if with_snr else ''}  {shape:<16} {name}")
-
-    def show(tensor: "TensorReport") -> None:
-        nonlocal started
-        if not started:
-            line("before", "after", "SNR", "shape", "tensor")
-            started = True
-        snr = (
-            "kept"
-            if tensor.snr_db is None
-            else "exact"
-            if math.isinf(tensor.snr_db)
-            else f"{tensor.snr_db:.1f} dB"
-        )
-        shape = "x".join(map(str, tensor.shape)) or "scalar"
-        line(_size(tensor.bytes_before), _size(tensor.bytes_after), snr, shape, printable(tensor.name))
-
-    return show
+def _format_snr(snr_db: float | None) -> str:
+    if snr_db is None:
+        return "kept"
+    if math.isinf(snr_db):
+        return "exact"
+    return f"{snr_db:.1f} dB"
 
 
-def _wrote(output: Path, report: "CheckpointReport") -> str:
-    return f"Wrote {printable(str(output))}: {_size(report.bytes_before)} to {_size(report.bytes_after)}"
+class _TensorTable:
+    """Prints a row for each tensor as it is done, under a heading that waits for the first."""
+
+    def __init__(self, with_snr: bool) -> None:
+        self._screen = console()
+        self._with_snr = with_snr
+        self._has_heading = False
+
+    def add(self, tensor: "TensorReport") -> None:
+        if not self._has_heading:
+            self._print_row("before", "after", "SNR", "shape", "tensor")
+            self._has_heading = True
+        before = _format_size(tensor.bytes_before)
+        after = _format_size(tensor.bytes_after)
+        shape = "x".join(map(str, tensor.shape)) if tensor.shape else "scalar"
+        self._print_row(before, after, _format_snr(tensor.snr_db), shape, printable(tensor.name))
+
+    def _print_row(self, before: str, after: str, snr: str, shape: str, name: str) -> None:
+        figures = f"{before:>9} {after:>9}"
+        if self._with_snr:
+            figures += f" {snr:>8}"
+        self._screen.print(f"{figures}  {shape:<16} {name}")
+
+
+def _summary(output: Path, report: "CheckpointReport") -> str:
+    before = _format_size(report.bytes_before)
+    after = _format_size(report.bytes_after)
+    return f"Wrote {printable(str(output))}: {before} to {after}"
 
 
 def pack(
@@ -70,12 +78,15 @@ def pack(
     """Shrink a checkpoint's weights, and show what each tensor lost."""
     from bitwright.tensor import checkpoints
 
-    report = checkpoints.pack(weights, output, scheme, keep=keep or (), on_tensor=_printer(with_snr=True))
+    table = _TensorTable(with_snr=True)
+    report = checkpoints.pack(weights, output, scheme, keep=keep or (), on_tensor=table.add)
     screen = console()
-    screen.print(f"{_wrote(output, report)}, {report.bytes_before / report.bytes_after:.2f} times smaller.")
-    snr, name = min((tensor.snr_db, tensor.name) for tensor in report.tensors if tensor.snr_db is not None)
-    if math.isfinite(snr):
-        screen.print(f"The lowest signal-to-noise ratio is {snr:.1f} dB, in {printable(name)}.")
+    shrinkage = report.bytes_before / report.bytes_after
+    screen.print(f"{_summary(output, report)}, {shrinkage:.2f} times smaller.")
+    ratios = [(tensor.snr_db, tensor.name) for tensor in report.tensors if tensor.snr_db is not None]
+    lowest_snr, name = min(ratios)
+    if math.isfinite(lowest_snr):
+        screen.print(f"The lowest signal-to-noise ratio is {lowest_snr:.1f} dB, in {printable(name)}.")
 
 
 def unpack(
@@ -92,8 +103,9 @@ def unpack(
     """Restore a packed checkpoint to floats."""
     from bitwright.tensor import checkpoints
 
-    report = checkpoints.unpack(packed, output, dtype, on_tensor=_printer(with_snr=False))
-    console().print(f"{_wrote(output, report)}.")
+    table = _TensorTable(with_snr=False)
+    report = checkpoints.unpack(packed, output, dtype, on_tensor=table.add)
+    console().print(f"{_summary(output, report)}.")
 
 
 def register(app: typer.Typer) -> None:

@@ -1,52 +1,82 @@
-"""Quantizes by GGUF's own rounding rules, which are those of ggml's reference quantizers."""
+"""Quantizes by GGUF's own rounding rules, which are those of ggml's reference quantizers.
 
-from typing import Any
+Each encoder takes values (block, 32), and returns their scales (block, 1) and codes (block, 32).
+"""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from bitwright.support.errors import InputError
+from bitwright.tensor.arrays import Floats
 from bitwright.tensor.checks import first_index, not_finite, real_array
+from bitwright.tensor.encoding import warn_of_scales
+from bitwright.tensor.formats import QuantValue
 from bitwright.tensor.qparams import QParamsArray
 from bitwright.tensor.qtensor import NdArrayQTensor, wrap
 from bitwright.tensor.scheme import GGUF_BLOCK, GGUF_SCHEMES, fits_gguf
-from bitwright.tensor.stored import Stored, warn_of_scales
+from bitwright.tensor.stored import Stored
 
-_CHUNK = 2**12  # blocks at a time, which keeps NumPy's temporaries in the cache
-Floats = NDArray[np.float32]
-Encoded = tuple[NDArray[Any], NDArray[Any]]
-"""The scales (block, 1) and codes (block, 32) of values (block, 32)."""
+# The blocks that are encoded at a time. Chosen by hand, to keep NumPy's temporaries in the cache.
+_CHUNK_BLOCKS = 2**12
+_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)
+_E2M1_SIGN = np.uint8(8)
+_MXFP4_LEAST_EXPONENT = -127  # that of UE8M0
+_MXFP4_GREATEST_EXPONENT = 125  # that of float32, less that of E2M1
 
 
-def _encode_q8_0(x: Floats) -> Encoded:
+def _encode_q8_0(values: Floats) -> tuple[np.ndarray, np.ndarray]:
     import gguf  # which is slow to import
 
-    blocks = gguf.quantize(x.ravel(), gguf.GGMLQuantizationType.Q8_0).reshape(len(x), -1)  # it loops by rows
+    # It loops over rows, so it gets only one.
+    blocks = gguf.quantize(values.ravel(), gguf.GGMLQuantizationType.Q8_0).reshape(len(values), -1)
     return blocks[:, :2].view(np.float16), blocks[:, 2:]
 
 
-def _encode_q4_0(x: Floats) -> Encoded:
-    """The extreme value maps to -8, so the scale has a sign. `gguf` overflows on subnormal scales."""
-    scales = np.take_along_axis(x, np.abs(x).argmax(axis=1, keepdims=True), axis=1) / np.float32(-8)
-    inverse = np.nan_to_num(1 / scales, posinf=0, neginf=0)
-    return scales, np.minimum((x * inverse + np.float32(8.5)).astype(np.int8), 15) - np.int8(8)
+def _encode_q4_0(values: Floats) -> tuple[np.ndarray, np.ndarray]:
+    """Map each block's extreme value to -8, so the scale has a sign. `gguf` overflows on subnormal scales."""
+    extreme_columns = np.abs(values).argmax(axis=1, keepdims=True)
+    scales = np.take_along_axis(values, extreme_columns, axis=1) / np.float32(-8)
+    inverses = np.nan_to_num(1 / scales, posinf=0, neginf=0)
+    unsigned = (values * inverses + np.float32(8.5)).astype(np.int8)
+    return scales, np.minimum(unsigned, 15) - np.int8(8)
 
 
-def _encode_mxfp4(x: Floats) -> Encoded:
-    """Ties go towards 0, and the exponent comes from a float32 logarithm. `gguf` takes 9 times as long."""
-    exponents = np.clip(np.floor(np.log2(np.abs(x).max(axis=1, keepdims=True))) - 2, -127, 125)
+def _encode_mxfp4(values: Floats) -> tuple[np.ndarray, np.ndarray]:
+    """Round ties towards 0, and take the exponent from a float32 logarithm. `gguf` takes 9 times as long."""
+    peaks = np.abs(values).max(axis=1, keepdims=True)
+    exponents = np.floor(np.log2(peaks)) - QuantValue.E2M1.emax
+    exponents = np.clip(exponents, _MXFP4_LEAST_EXPONENT, _MXFP4_GREATEST_EXPONENT)
     scales = np.ldexp(np.float32(1), exponents.astype(np.int32))
-    size = np.abs(x / scales)
-    codes = sum((size > middle).view(np.uint8) for middle in (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5))
-    return scales, np.asarray(codes + np.uint8(8) * ((x < 0) & (codes > 0)))
+    magnitudes = np.abs(values / scales)
+    codes = np.zeros(values.shape, np.uint8)
+    for midpoint in _E2M1_MIDPOINTS:
+        codes += (magnitudes > midpoint).view(np.uint8)
+    is_negative = (values < 0) & (codes > 0)
+    return scales, codes + _E2M1_SIGN * is_negative.view(np.uint8)
 
 
 _ENCODERS = {"q8_0": _encode_q8_0, "q4_0": _encode_q4_0, "mxfp4": _encode_mxfp4}
 
 
 def quantize_gguf(x: ArrayLike, format: str) -> NdArrayQTensor:
-    """Quantize exactly as GGUF's "q8_0", "q4_0" or "mxfp4" does. `x` is (..., a multiple of 32)."""
-    name, array = str(format).lower(), real_array(x, "The tensor")
+    """Quantize an array exactly as GGUF does, to the same bytes as the `gguf` package.
+
+    Args:
+        x: Real values, (..., a multiple of 32).
+        format: "q8_0", "q4_0" or "mxfp4", in any letter case.
+
+    Returns:
+        A tensor that `save_tensors` can write to a .gguf file.
+
+    Raises:
+        InputError: The format is unknown, the rows are not whole blocks, a value is not finite, or a block
+            is too large for the format's float16 scale.
+
+    Warns:
+        BitwrightWarning: Some blocks are too small for a float16 scale, and become zeros.
+    """
+    name = str(format).lower()
+    array = real_array(x, "The tensor")
     if name not in GGUF_SCHEMES:
         raise InputError(
             f"{format!r} is not a GGUF format that bitwright has. Choose from {', '.join(GGUF_SCHEMES)}."
@@ -58,20 +88,25 @@ def quantize_gguf(x: ArrayLike, format: str) -> NdArrayQTensor:
     return wrap(encode(array, name))
 
 
-def encode(array: NDArray[Any], name: str, what: str = "The tensor") -> Stored:
-    """`array` fits the GGUF format of this name."""
-    scheme, rows = GGUF_SCHEMES[name], array.reshape(-1, GGUF_BLOCK)
-    scales, codes = np.empty((len(rows), 1), scheme.scale.dtype), np.empty(rows.shape, np.uint8)
+def encode(array: np.ndarray, name: str, what: str = "The tensor") -> Stored:
+    """Quantize an array that `fits_gguf` to the format of this name. A warning begins with `what`."""
+    scheme = GGUF_SCHEMES[name]
+    blocks = array.reshape(-1, GGUF_BLOCK)
+    scales = np.empty((len(blocks), 1), scheme.scale.dtype)
+    codes = np.empty(blocks.shape, np.uint8)
     with np.errstate(all="ignore"):
-        for start in range(0, len(rows), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            values = rows[part].astype(np.float32)
+        for start in range(0, len(blocks), _CHUNK_BLOCKS):
+            chunk = slice(start, start + _CHUNK_BLOCKS)
+            values = blocks[chunk].astype(np.float32)
             if not np.isfinite(values).all():
                 raise not_finite(array, "The tensor")
-            scales[part], codes[part] = _ENCODERS[name](values)
+            scales[chunk], codes[chunk] = _ENCODERS[name](values)
     qparams = QParamsArray(scales.reshape(scheme.grid_shape(array.shape)))
-    if (bad := ~np.isfinite(qparams.scales)).any():
-        raise InputError(f"Block {first_index(bad)} is too large for the float16 scale of {name}. Use mxfp4.")
-    lost = rows[scales[:, 0] == 0].any(axis=1)
-    warn_of_scales(what, scheme.scale, int(lost.sum()), 0, len(rows))
+    overflowed = ~np.isfinite(qparams.scales)
+    if overflowed.any():
+        raise InputError(
+            f"Block {first_index(overflowed)} is too large for the float16 scale of {name}. Use mxfp4."
+        )
+    underflowed = blocks[scales[:, 0] == 0].any(axis=1)
+    warn_of_scales(what, scheme.scale, too_small=int(underflowed.sum()), too_large=0, blocks=len(blocks))
     return Stored.from_bytes(codes.reshape(array.shape), scheme, qparams)

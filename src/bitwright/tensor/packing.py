@@ -1,42 +1,67 @@
-"""Several narrow codes to a byte, the first in the lowest bits, as ONNX stores them."""
+"""Packs several narrow codes to a byte, the first in the lowest bits, as ONNX stores them."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.support.errors import InputError
+from bitwright.tensor.arrays import ceil_div, frozen
 from bitwright.tensor.kernels.repack import repack
 from bitwright.tensor.kernels.threads import run
-from bitwright.tensor.qparams import frozen
 
-_TASK = 2**18  # codes; chosen by hand, as enough to repay waking a thread
+# The codes in one task. Chosen by hand, as enough to repay waking a thread.
+_TASK_CODES = 2**18
 
 
-def _per_byte(bits: int) -> int:
+def pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Pack codes along their last axis.
+
+    Args:
+        codes: (..., count). Only the low `bits` of each are kept.
+        bits: 1, 2, 4 or 8.
+
+    Returns:
+        (..., ceil(count * bits / 8)). Each row is padded with zeros.
+
+    Raises:
+        InputError: Codes of this width do not fill a byte evenly.
+    """
+    count = codes.shape[-1]
+    row_bytes = ceil_div(count, _codes_per_byte(bits))
+    packed = np.empty((*codes.shape[:-1], row_bytes), np.uint8)
+    _repack(codes.astype(np.uint8, copy=False), 8, packed, bits, count)
+    return packed
+
+
+def unpack_bits(packed: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint8]:
+    """Undo `pack_bits`.
+
+    Args:
+        packed: (..., byte).
+        bits: 1, 2, 4 or 8.
+        count: The length of the last axis before padding.
+
+    Returns:
+        (..., count), with each code in the low bits of a byte.
+    """
+    count = min(count, packed.shape[-1] * _codes_per_byte(bits))
+    codes = np.empty((*packed.shape[:-1], count), np.uint8)
+    _repack(packed, bits, codes, 8, count)
+    return codes
+
+
+def _codes_per_byte(bits: int) -> int:
     if bits not in (1, 2, 4, 8):
         raise InputError(f"Codes of {bits} bits do not fill a byte evenly. Use 1, 2, 4 or 8.")
     return 8 // bits
 
 
-def pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Pack the low `bits` of each code: (..., n) to (..., ceil(n * bits / 8)), padded with zeros."""
-    packed = np.empty((*codes.shape[:-1], -(-codes.shape[-1] // _per_byte(bits))), np.uint8)
-    _repack(codes.astype(np.uint8, copy=False), 8, packed, bits, codes.shape[-1])
-    return packed
-
-
-def unpack_bits(packed: NDArray[np.uint8], bits: int, count: int | None = None) -> NDArray[np.uint8]:
-    """Undo `pack_bits`. `count` is the length of the last axis before padding."""
-    held = packed.shape[-1] * _per_byte(bits)
-    codes = np.empty((*packed.shape[:-1], held if count is None else min(count, held)), np.uint8)
-    _repack(packed, bits, codes, 8, codes.shape[-1])
-    return codes
-
-
 def _repack(
-    source: NDArray[np.uint8], bits: int, target: NDArray[np.uint8], new_bits: int, count: int
+    source: NDArray[np.uint8], source_bits: int, target: NDArray[np.uint8], target_bits: int, count: int
 ) -> None:
-    if target.size:
-        rows = frozen(source, np.uint8).reshape(-1, source.shape[-1])
-        share = max(_TASK // count, 1)
-        tasks = -(-len(rows) // share)
-        run(repack, tasks, share, rows, bits, target.reshape(len(rows), -1), new_bits, count)
+    if not target.size:
+        return
+    source_rows = frozen(source, np.uint8).reshape(-1, source.shape[-1])
+    target_rows = target.reshape(len(source_rows), -1)
+    task_rows = max(_TASK_CODES // count, 1)
+    tasks = ceil_div(len(source_rows), task_rows)
+    run(repack, tasks, task_rows, source_rows, source_bits, target_rows, target_bits, count)

@@ -1,87 +1,83 @@
-"""Products for every format, which decode a small panel at a time into the cache.
+"""The matrix-matrix product for every format, which decodes a small panel of weights at a time.
 
-Each output is summed by one thread, in an order fixed by the shapes alone.
+The sum is cut into slices of `DEPTH` terms. For each slice, a panel of `PANEL` outputs' weights is decoded,
+and a band of `BAND` input columns is packed into strips. A tile is a few of the panel's outputs times one
+strip, and its sums stay in registers. Each output is summed by one thread, in an order fixed by the shapes.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitwright.tensor.kernels.blocks import Blocks, decode_span
-from bitwright.tensor.kernels.codes import round_float
+from bitwright.tensor.kernels.blocks import Blocks, decode_span, prefetch_span
+from bitwright.tensor.kernels.floats import MANTISSA_BITS
 from bitwright.tensor.kernels.instructions import LANES
+from bitwright.tensor.kernels.narrow import Accumulator, AccumulatorFields, narrowed
 from bitwright.tensor.kernels.simd import (
+    CACHE_LINE,
     Pointer,
     Value,
     Variable,
-    apart,
     choose,
     constant,
+    outlined,
     routine,
     stack,
     steps,
 )
 from bitwright.tensor.kernels.threads import Work, first_task, next_task, vector_kernel
 
-Floats = NDArray[np.float32]
-# Two registers a row: three quarters of the 16 or 32 hold sums, and the rest are left for the operands.
-_TILE_ROWS, _TILE_COLUMNS = 3 * LANES // 4, 2 * LANES
-# Chosen by hand, so that a strip stays in the first-level cache, and a panel and a band in the second.
-DEPTH, PANEL, BAND, SPAN = 256, 48, 256, 1024
+# A tile's row takes two registers. Three quarters of the 16 or 32 hold sums, and the rest hold operands.
+_TILE_ROWS = 3 * LANES // 4
+_TILE_COLUMNS = 2 * LANES
+# The terms in a slice of the sum. Chosen by hand, so that a strip stays in the first-level cache.
+DEPTH = 256
+# The outputs in a panel. Chosen by hand, so that a panel and a band stay in the second-level cache.
+PANEL = 48
+# The input columns in a band. Chosen by hand, with `PANEL`.
+BAND = 256
+# How many rows ahead the codes are prefetched while a panel is decoded. Chosen by hand.
+_PREFETCH_ROWS = 8
 SCRATCH = DEPTH * (PANEL + BAND)
-
-
-class Accumulator(NamedTuple):
-    """The float type that a running sum is rounded to after each addition."""
-
-    mantissa: int
-    least_normal: np.float32
-    most: np.float32
+"""The floats that each thread needs, for a panel and a band."""
 
 
 class Product(NamedTuple):
-    """The matrix, or its transpose, times `x`, added to `out`."""
+    """The matrix, or its transpose, times `inputs`, added to `out`."""
 
     matrix: Blocks
     transposed: bool
-    x: Floats  # (depth, width), flat, in either order
+    inputs: NDArray[np.float32]  # (depth, width), flat, in either order
     depth: int
     width: int
     depth_stride: int
     width_stride: int
     accumulator: Accumulator
-    out: Floats  # (output, width), flat
+    out: NDArray[np.float32]  # (output, width), flat
 
 
-def _narrowed(total: Value, accumulator: Any) -> Value:
-    rounded = round_float(total, accumulator.mantissa, accumulator.least_normal)
-    overflows: Value = rounded.apply("fabs") > accumulator.most
-    return overflows.select(rounded * np.inf, rounded)
-
-
-@routine("float32")
-def _add_narrow(total: Value, term: Value, accumulator: Any) -> Value:
-    return _narrowed(total + term, accumulator)
-
-
-@vector_kernel()
-def narrow_sums(terms: Floats, accumulator: Accumulator, out: Floats) -> None:
-    """Add the rows of `terms` (row, column) to `out` (column), in order."""
-    for row in range(terms.shape[0]):
-        for column in range(terms.shape[1]):
-            out[column] = _add_narrow(out[column], terms[row, column], accumulator)
+class ProductFields(Protocol):
+    transposed: Value
+    inputs: Pointer
+    width: Value
+    depth_stride: Value
+    width_stride: Value
+    accumulator: AccumulatorFields
+    out: Pointer
 
 
 def _tile_sums(
-    row_stride: int, depth_stride: int, metric_set: Pointer, strip: Pointer, depth: Value, out: Pointer
+    row_stride: int, depth_stride: int, panel: Pointer, strip: Pointer, depth: Value, out: Pointer
 ) -> None:
-    sums = [[Variable(constant([0] * LANES, "f4")) for _ in range(2)] for _ in range(_TILE_ROWS)]
-    with steps(0, depth) as k:
-        inputs = [(strip + k * _TILE_COLUMNS + half).load(LANES) for half in (0, LANES)]
+    """Emit the innermost loop, which writes a whole tile's sums to `out` (tile row, tile column)."""
+    zeros = constant([0] * LANES, "f4")
+    sums = [(Variable(zeros), Variable(zeros)) for _ in range(_TILE_ROWS)]
+    with steps(0, depth) as term:
+        inputs = [(strip + term * _TILE_COLUMNS + column).load(LANES) for column in (0, LANES)]
         for row, halves in enumerate(sums):
-            weight = (metric_set + k * depth_stride + row * row_stride).load()
+            weight = (panel + term * depth_stride + row * row_stride).load()
             for values, total in zip(inputs, halves, strict=True):
                 total.value = values.apply("fmuladd", weight, total.value)
     for row, halves in enumerate(sums):
@@ -90,122 +86,100 @@ def _tile_sums(
 
 
 @routine()
-def _tile(
-    job: Any, metric_set: Pointer, strip: Pointer, depth: Value, top: Value, rows: Value, left: Value
+def _add_tile(
+    product: ProductFields, panel: Pointer, strip: Pointer, depth: Value, top: Value, rows: Value, left: Value
 ) -> None:
-    """Add a tile's rows of the panel times a strip of columns to the output, at `top` and `left`."""
-    out, stride, columns = job.out + top * job.width + left, job.width, job.width - left
-    spilled = stack("f4", _TILE_ROWS * _TILE_COLUMNS)
+    """Add up to a tile's `rows` of the panel, times a strip, to the output at row `top` and column `left`."""
+    out = product.out + top * product.width + left
+    columns = product.width - left
+    tile = stack("f4", _TILE_ROWS * _TILE_COLUMNS)
 
-    def wide(row_stride: int, depth_stride: int) -> None:
-        for row in range(_TILE_ROWS):
-            for column in (*range(0, _TILE_COLUMNS, 16), _TILE_COLUMNS - 1):
-                (out + stride * row + column).prefetch()
-        apart(partial(_tile_sums, row_stride, depth_stride), metric_set, strip, depth, spilled)
-        with steps(0, rows.at_most(_TILE_ROWS)) as line:
-            target = out + stride * line
-            sums = (spilled + line * _TILE_COLUMNS).load(_TILE_COLUMNS)
+    def add_float32(row_stride: int, depth_stride: int) -> None:
+        for prefetched_row in range(_TILE_ROWS):
+            for column in (*range(0, _TILE_COLUMNS, CACHE_LINE // 4), _TILE_COLUMNS - 1):
+                (out + product.width * prefetched_row + column).prefetch()
+        outlined(partial(_tile_sums, row_stride, depth_stride), panel, strip, depth, tile)
+        with steps(0, rows.at_most(_TILE_ROWS)) as row:
+            target = out + product.width * row
+            sums = (tile + row * _TILE_COLUMNS).load(_TILE_COLUMNS)
             target.store(target.load(_TILE_COLUMNS, columns) + sums, columns)
 
-    def narrow() -> None:
-        with steps(0, rows.at_most(_TILE_ROWS)) as row:
-            total = Variable((out + stride * row).load(_TILE_COLUMNS, columns))
-            with steps(0, depth) as k:
-                weight = (metric_set + job.transposed.select(k * PANEL + row, row * DEPTH + k)).load()
-                term = (strip + k * _TILE_COLUMNS).load(_TILE_COLUMNS) * weight
-                total.value = _narrowed(total.value + term, job.accumulator)
-            (out + stride * row).store(total.value, columns)
+    def in_float32() -> None:
+        choose(
+            product.transposed,
+            lambda: add_float32(row_stride=1, depth_stride=PANEL),
+            lambda: add_float32(row_stride=DEPTH, depth_stride=1),
+        )
 
-    in_float32 = partial(choose, job.transposed, partial(wide, 1, PANEL), partial(wide, DEPTH, 1))
-    choose(job.accumulator.mantissa < 23, narrow, in_float32)
+    def in_narrow_type() -> None:
+        with steps(0, rows.at_most(_TILE_ROWS)) as row:
+            target = out + product.width * row
+            total = Variable(target.load(_TILE_COLUMNS, columns))
+            with steps(0, depth) as term:
+                position = product.transposed.select(term * PANEL + row, row * DEPTH + term)
+                weight = (panel + position).load()
+                addend = (strip + term * _TILE_COLUMNS).load(_TILE_COLUMNS) * weight
+                total.value = narrowed(total.value + addend, product.accumulator)
+            target.store(total.value, columns)
+
+    choose(product.accumulator.mantissa < MANTISSA_BITS, in_narrow_type, in_float32)
 
 
 @routine()
-def _pack_strip(job: Any, first: Value, depth: Value, column: Value, strip: Pointer) -> None:
-    source, count = job.x + first * job.depth_stride + column * job.width_stride, job.width - column
+def _pack_strip(product: ProductFields, first_term: Value, depth: Value, left: Value, strip: Pointer) -> None:
+    """Copy a slice of a tile's columns of the inputs, from column `left` on, to `strip` (term, column)."""
+    source = product.inputs + first_term * product.depth_stride + left * product.width_stride
+    columns = product.width - left
 
     def by_rows() -> None:
-        with steps(0, depth) as k:
-            (strip + k * _TILE_COLUMNS).store((source + k * job.depth_stride).load(_TILE_COLUMNS, count))
+        with steps(0, depth) as term:
+            target = strip + term * _TILE_COLUMNS
+            target.store((source + term * product.depth_stride).load(_TILE_COLUMNS, columns))
 
     def by_columns() -> None:
-        with steps(0, count.at_most(_TILE_COLUMNS)) as j, steps(0, depth) as k:
-            (strip + k * _TILE_COLUMNS + j).store((source + j * job.width_stride + k).load())
+        with steps(0, columns.at_most(_TILE_COLUMNS)) as column, steps(0, depth) as term:
+            target = strip + term * _TILE_COLUMNS + column
+            target.store((source + column * product.width_stride + term).load())
 
-    choose(job.width_stride.equals(1), by_rows, by_columns)
-
-
-@routine()
-def _prefetch_span(matrix: Any, row: Value, start: Value, stop: Value) -> None:
-    with steps((start * matrix.bits) >> 3, ((stop * matrix.bits) >> 3) + 63, 64) as byte:
-        (matrix.codes + row * matrix.row_bytes + byte).prefetch()
-    (matrix.scales + (matrix.grid_rows + row).load() * matrix.grid_columns + start // matrix.width).prefetch()
+    choose(product.width_stride.equals(1), by_rows, by_columns)
 
 
 @vector_kernel()
-def multiply(work: Work, scratch: Floats, share: int, job: Product) -> None:
-    """A task is `share` outputs of one band."""
-    matrix, transposed = job.matrix, job.transposed
-    outputs, bands = job.out.size // job.width, (job.width - 1) // BAND + 1
-    metric_set, strips = scratch[: PANEL * DEPTH], scratch[PANEL * DEPTH :]
+def multiply(work: Work, scratch: NDArray[np.float32], task_outputs: int, product: Product) -> None:
+    """Compute a `Product`. A task is `task_outputs` outputs of one band."""
+    matrix = product.matrix
+    transposed = product.transposed
+    outputs = product.out.size // product.width
+    bands = (product.width - 1) // BAND + 1
+    panel = scratch[: PANEL * DEPTH]  # (term, output) if transposed, and else (output, term)
+    strips = scratch[PANEL * DEPTH :]
     task = first_task(work)
     while task >= 0:
-        begin, left = task // bands * share, task % bands * BAND
-        end, right = min(begin + share, outputs), min(left + BAND, job.width)
-        for k in range(0, job.depth, DEPTH):
-            depth = min(DEPTH, job.depth - k)
+        first_output = task // bands * task_outputs
+        left = task % bands * BAND
+        end_output = min(first_output + task_outputs, outputs)
+        right = min(left + BAND, product.width)
+        for first_term in range(0, product.depth, DEPTH):
+            depth = min(DEPTH, product.depth - first_term)
             for column in range(left, right, _TILE_COLUMNS):
-                _pack_strip(job, k, depth, column, strips[(column - left) * DEPTH :])
-            for top in range(begin, end, PANEL):
-                rows = min(PANEL, end - top)
-                first, count, start, length = (k, depth, top, rows) if transposed else (top, rows, k, depth)
-                for i in range(count):
-                    if first + i + 8 < matrix.grid_rows.size:
-                        _prefetch_span(matrix, first + i + 8, start, start + length)
-                    to = i * (PANEL if transposed else DEPTH)
-                    decode_span(matrix, first + i, start, start + length, metric_set, to)
+                _pack_strip(product, first_term, depth, column, strips[(column - left) * DEPTH :])
+            for top in range(first_output, end_output, PANEL):
+                rows = min(PANEL, end_output - top)
+                # Decode the panel, in the order that the matrix stores it.
+                first_line = first_term if transposed else top
+                lines = depth if transposed else rows
+                start = top if transposed else first_term
+                length = rows if transposed else depth
+                line_stride = PANEL if transposed else DEPTH
+                for line in range(lines):
+                    upcoming = first_line + line + _PREFETCH_ROWS
+                    if upcoming < matrix.grid_rows.size:
+                        prefetch_span(matrix, upcoming, start, start + length)
+                    decode_span(matrix, first_line + line, start, start + length, panel, line * line_stride)
                 for row in range(0, rows, _TILE_ROWS):
-                    weights = metric_set[row if transposed else row * DEPTH :]
+                    tile_start = row if transposed else row * DEPTH
+                    weights = panel[tile_start:]
                     for column in range(left, right, _TILE_COLUMNS):
                         strip = strips[(column - left) * DEPTH :]
-                        _tile(job, weights, strip, depth, top + row, rows - row, column)
-        task = next_task(work)
-
-
-@routine("float32")
-def _dot(a: Pointer, b: Pointer, count: Value) -> Value:
-    total = Variable(constant([0] * 32, "f4"))
-    with steps(0, count, 32) as at:
-        left, right = ((each + at).load(32, count - at) for each in (a, b))
-        total.value = left.apply("fmuladd", right, total.value)
-    return total.value.fold(Value.__add__)
-
-
-@routine()
-def _add_multiple(out: Pointer, values: Pointer, factor: Value, count: Value) -> None:
-    with steps(0, count, 32) as at:
-        terms, sums = ((each + at).load(32, count - at) for each in (values, out))
-        (out + at).store(terms.apply("fmuladd", factor, sums), count - at)
-
-
-@vector_kernel()
-def multiply_few(
-    work: Work, scratch: Floats, share: int, matrix: Blocks, transposed: bool, x: Floats, out: Floats
-) -> None:
-    """The same for a few vectors `x` (vector, depth), into (vector, output). A task is `share` outputs."""
-    task = first_task(work)
-    while task >= 0:
-        begin, end = task * share, min((task + 1) * share, out.shape[1])
-        top, bottom, left, right = (0, x.shape[1], begin, end) if transposed else (begin, end, 0, x.shape[1])
-        for row in range(top, bottom):
-            for start in range(left, right, SPAN):
-                stop = min(start + SPAN, right)
-                if row + 4 < bottom:
-                    _prefetch_span(matrix, row + 4, start, stop)
-                decode_span(matrix, row, start, stop, scratch, 0)
-                for vector in range(x.shape[0]):
-                    if transposed:
-                        _add_multiple(out[vector, start:], scratch, x[vector, row], stop - start)
-                    else:
-                        out[vector, row] += _dot(scratch, x[vector, start:], stop - start)
+                        _add_tile(product, weights, strip, depth, top + row, rows - row, column)
         task = next_task(work)

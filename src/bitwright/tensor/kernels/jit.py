@@ -2,41 +2,60 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import SupportsFloat, TypeVar
 
 import numba
 import numpy as np
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+_log = logging.getLogger(__name__)
 
 
-def kernel_with(**options: Any) -> Callable[[F], F]:
-    """`kernel` with more of Numba's options, such as `fastmath` or `parallel`."""
+def kernel_with(**options: object) -> Callable[[F], F]:
+    """Make a decorator that works as `kernel` does, with more of Numba's options.
+
+    Args:
+        **options: Passed to `numba.njit`, such as `fastmath` or `parallel`.
+    """
     # NumPy's error model drops the check before each division, which would stop loops from vectorizing.
     settings = {"nogil": True, "error_model": "numpy", **options}
 
     def decorate(function: F) -> F:
         try:
-            return cast(F, numba.njit(cache=True, **settings)(function))
+            compiled: F = numba.njit(cache=True, **settings)(function)
         except RuntimeError as error:  # no folder can be written
-            logging.getLogger(__name__).info("Each process will compile for itself: %s.", error)
-            return cast(F, numba.njit(**settings)(function))
+            _log.info("Each process will compile for itself: %s.", error)
+            compiled = numba.njit(**settings)(function)
+        return compiled
 
     return decorate
 
 
 def kernel(function: F) -> F:
-    """Compile on first call, cache on disk, and release the GIL."""
+    """Compile a function on its first call. It is cached on disk, and releases the GIL while it runs."""
     return kernel_with()(function)
 
 
 def inline(function: F) -> F:
-    """A helper that is compiled into the kernels that call it."""
-    return cast(F, numba.njit(inline="always", error_model="numpy")(function))
+    """Compile a function into each kernel that calls it."""
+    compiled: F = numba.njit(inline="always", error_model="numpy")(function)
+    return compiled
 
 
 @inline
-def round_code(x: Any, scale: Any, qmin: Any, qmax: Any) -> np.float32:
-    """Divide in float32, round to nearest with ties to even, saturate: `rounding.to_codes` for one value."""
+def round_code(
+    x: SupportsFloat, scale: SupportsFloat, qmin: SupportsFloat, qmax: SupportsFloat
+) -> np.float32:
+    """Quantize one value inside a kernel, by the rule of `rounding.to_codes`.
+
+    Args:
+        x: The value.
+        scale: The size of one step. The division is done in float32.
+        qmin: The lowest code.
+        qmax: The highest code.
+
+    Returns:
+        The nearest code from `qmin` to `qmax`, with ties to even.
+    """
     code: np.float32 = np.rint(np.float32(x) / np.float32(scale))
     return min(max(code, np.float32(qmin)), np.float32(qmax))

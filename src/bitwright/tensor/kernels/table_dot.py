@@ -1,4 +1,4 @@
-"""A unit of codes of four bits or fewer times the vector's, by looking up the level that each stands for.
+"""Multiplies a unit of codes of four bits or fewer by the vector's values, by looking up each code's level.
 
 A unit is one, two or four registers, transposed so that each 32-bit lane holds neighbouring codes, which
 share a scale. Small whole levels are looked up as bytes and multiplied as integers, and any others as floats.
@@ -18,57 +18,99 @@ from bitwright.tensor.kernels.vectors import REGISTER, Digits
 T = TypeVar("T")
 
 
-def _transposed(registers: list[T], pick: Callable[[T, list[int], T], T]) -> list[T]:
-    """Register `k` gets word `k` of each run of `len(registers)` words. No word leaves its 128 bits."""
-    for _ in range(len(registers).bit_length() - 1):
-        evens = [first + step for first in range(0, LANES, 4) for step in (0, 2, LANES, LANES + 2)]
+def _transposed(registers: list[T], shuffle: Callable[[T, list[int], T], T]) -> list[T]:
+    """Give register `k` word `k` of each run of `len(registers)` words. No word leaves its 128 bits.
+
+    `shuffle` works as `Value.shuffle` does, so the same steps can move either codes or their column numbers.
+    """
+    even_words = []
+    for first in range(0, LANES, 4):
+        even_words += [first, first + 2, LANES + first, LANES + first + 2]
+    odd_words = [word + 1 for word in even_words]
+    rounds = len(registers).bit_length() - 1
+    for _ in range(rounds):
         pairs = list(zip(registers[::2], registers[1::2], strict=True))
-        registers = [pick(a, [lane + odd for lane in evens], b) for odd in (0, 1) for a, b in pairs]
+        evens = [shuffle(left, even_words, right) for left, right in pairs]
+        odds = [shuffle(left, odd_words, right) for left, right in pairs]
+        registers = evens + odds
     return registers
 
 
+def _shuffle_arrays(left: np.ndarray, lanes: list[int], right: np.ndarray) -> np.ndarray:
+    return np.concatenate([left, right])[lanes]
+
+
 def places(bits: int, registers: int, floats: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The column of a unit that each place of the vector must hold, and each lane's first column."""
-    loaded = list(np.arange(registers * REGISTER * 8 // bits).reshape(registers, LANES, 4, -1))
-    columns = np.array(_transposed(loaded, lambda a, lanes, b: np.concatenate([a, b])[lanes]))
+    """Work out the order in which the kernel meets the columns of a unit.
+
+    Args:
+        bits: What a code takes in the store.
+        registers: How many registers a unit's codes fill.
+        floats: Whether the kernel is `float_sums` rather than `integer_sums`.
+
+    Returns:
+        The column that each place of the vector must hold, (place), and each lane's first column, (lane).
+    """
     # The axes are register, lane, byte and place in the byte.
-    return columns.transpose((0, 3, 2, 1) if floats else (0, 3, 1, 2)).ravel(), columns[0, :, 0, 0]
+    as_loaded = np.arange(registers * REGISTER * 8 // bits).reshape(registers, LANES, 4, -1)
+    columns = np.array(_transposed(list(as_loaded), _shuffle_arrays))
+    reading_order = (0, 3, 2, 1) if floats else (0, 3, 1, 2)
+    return columns.transpose(reading_order).ravel(), columns[0, :, 0, 0]
 
 
 def _planes(codes: Pointer, bits: int, registers: int) -> Iterator[Value]:
-    """Registers with a code in the low bits of each byte, and anything above it."""
-    loaded = [(codes + REGISTER * i).load(REGISTER).view("u4") for i in range(registers)]
+    """Yield registers with a code in the low bits of each byte, and anything above it."""
+    loaded = [(codes + REGISTER * register).load(REGISTER).view("u4") for register in range(registers)]
     for words in _transposed(loaded, Value.shuffle):
-        yield from (words >> shift for shift in range(0, 8, bits))
+        for shift in range(0, 8, bits):
+            yield words >> shift
 
 
 def integer_sums(
-    codes: Pointer, bits: int, registers: int, levels: Value, x: Pointer, digits: Digits, even: bool
+    codes: Pointer, bits: int, registers: int, levels: Value, unit: Pointer, digits: Digits, even: bool
 ) -> Value:
-    """Each lane's sum. The 16 `levels` are whole, and lie within 15 of the offset that made them unsigned.
+    """Multiply a unit of codes whose levels are whole numbers by a unit of the vector.
 
-    If they are `even`ly spaced, the codes are integers, and flipping the sign bit adds the offset.
+    Args:
+        codes: The unit's bytes in one row.
+        bits: What a code takes in the store.
+        registers: How many registers the unit's codes fill.
+        levels: The 16 levels, each within 15 of the offset that made them unsigned.
+        unit: The vector's digits, as int8.
+        digits: How they are laid out.
+        even: Whether the levels are evenly spaced. Then the codes are integers, and flipping the sign bit
+            adds the offset.
+
+    Returns:
+        Each lane's sum, as a float.
     """
     table = levels.to("u1")
-    sign = table.lane(constant(0, "i4"))
-    lines = [x + line * digits.line_bytes for line in range(digits.lines)]
+    sign_bit = table.lane(0)  # code 0 stands for the offset alone
+    lines = [unit + number * digits.line_bytes for number in range(digits.lines)]
     # These sums may wrap on the way, but starting from the correction, they end in range.
     sums = [(line + (digits.line_bytes - REGISTER)).load(REGISTER).view(cpu.BYTE_SUM) for line in lines]
-    for i, plane in enumerate(_planes(codes, bits, registers)):
-        low = plane.view("u1")
-        weights = (low ^ sign) & (sign * 2 - 1) if even else cpu.look_up_bytes(table, low & 15)
-        for n, line in enumerate(lines):
-            inputs = (line + REGISTER * i).load(REGISTER)
-            sums[n] = cpu.in_order(cpu.add_byte_products(sums[n], weights, inputs))
-    wide = [cpu.widened(total, 8 if n else 0) for n, total in enumerate(sums)]
-    return (wide[0] if digits.lines == 1 else wide[0] + wide[1] + (wide[2] << 8)).to("f4")
+    for plane_number, plane in enumerate(_planes(codes, bits, registers)):
+        code_bytes = plane.view("u1")
+        if even:
+            weights = (code_bytes ^ sign_bit) & (sign_bit * 2 - 1)
+        else:
+            weights = cpu.look_up_bytes(table, code_bytes & 15)
+        for number, line in enumerate(lines):
+            inputs = (line + REGISTER * plane_number).load(REGISTER)
+            sums[number] = cpu.in_order(cpu.add_byte_products(sums[number], weights, inputs))
+    low = cpu.widened(sums[0], 0)
+    if digits.lines == 1:
+        return low.to("f4")
+    middle = cpu.widened(sums[1], 8)
+    high = cpu.widened(sums[2], 8)  # it cannot shift by all 16 bits
+    return (low + middle + (high << 8)).to("f4")
 
 
-def float_sums(codes: Pointer, bits: int, registers: int, levels: Value, x: Pointer) -> Value:
-    """Each lane's sum, for any 16 `levels`."""
+def float_sums(codes: Pointer, bits: int, registers: int, levels: Value, unit: Pointer) -> Value:
+    """Do as `integer_sums` does, for any 16 `levels` and a unit of floats."""
     sums = [constant([0] * LANES, "f4")] * 4
-    for i, plane in enumerate(_planes(codes, bits, registers)):
-        for k, weights in enumerate(cpu.look_up_by_byte(levels, plane)):
-            values = (x.view("f4") + (4 * i + k) * LANES).load(LANES)
-            sums[k] = cpu.in_order(weights.apply("fmuladd", values, sums[k]))
+    for plane_number, plane in enumerate(_planes(codes, bits, registers)):
+        for byte, weights in enumerate(cpu.look_up_by_byte(levels, plane)):
+            values = (unit.view("f4") + (4 * plane_number + byte) * LANES).load(LANES)
+            sums[byte] = cpu.in_order(weights.apply("fmuladd", values, sums[byte]))
     return (sums[0] + sums[1]) + (sums[2] + sums[3])

@@ -5,21 +5,38 @@ stand for whole numbers, so does the vector, with a scale for each group of 32: 
 vector, 23-bit fixed point split into digits. That takes fewer cycles than turning each weight into a float.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.tensor.kernels import instructions as cpu
-from bitwright.tensor.kernels.codes import EXPONENT, MAGNITUDE
-from bitwright.tensor.kernels.simd import Pointer, Value, choose, constant, routine, stack, steps, when
+from bitwright.tensor.kernels.floats import floor_power_of_two, magnitude_bits
+from bitwright.tensor.kernels.simd import (
+    CACHE_LINE,
+    Pointer,
+    Value,
+    choose,
+    constant,
+    routine,
+    stack,
+    steps,
+    when,
+)
 from bitwright.tensor.kernels.threads import vector_kernel
 
 GROUP = 32
-REGISTER = 4 * cpu.LANES  # bytes
+"""How many neighbouring values of a vector share a scale."""
+HALF_GROUP = GROUP // 2
+REGISTER = 4 * cpu.LANES
+"""The bytes in a register."""
 _FRACTION_BITS = 21  # with the leading bit and the sign, all that lets a lane's sum fit in int32
-_LARGEST = 2 ** (_FRACTION_BITS + 1) - 1  # a lane's four products with -128 must fit too
-_FLOAT_RANGE = 2.0**-64, 2.0**64  # of a group's peak, so that products of scales stay normal numbers
+_LARGEST_NUMBER = 2 ** (_FRACTION_BITS + 1) - 1  # a lane's four products with -128 must fit too
+_INT8_MAX = 127
+# A group's peak must lie between these, so that products of scales stay normal numbers.
+_LEAST_PEAK = 2.0**-64
+_GREATEST_PEAK = 2.0**64
+_SMALLEST_FLOAT32 = float(np.finfo(np.float32).smallest_subnormal)
 
 
 class Digits(NamedTuple):
@@ -32,12 +49,20 @@ class Digits(NamedTuple):
     """A line of single bytes ends with a register of corrections for the weights' offset."""
 
 
+class DigitsFields(Protocol):
+    lines: Value
+    size: Value
+    line_bytes: Value
+
+
 def digits(lines: int, size: int, columns: int) -> Digits:
-    return Digits(lines, size, size * columns + REGISTER * (size == 1))
+    """Describe the lines of a unit that has this many columns."""
+    correction_bytes = REGISTER if size == 1 else 0
+    return Digits(lines, size, size * columns + correction_bytes)
 
 
-class Form(NamedTuple):
-    """What a kernel wants of a vector."""
+class VectorFormat(NamedTuple):
+    """How a kernel wants a vector laid out."""
 
     order: NDArray[np.int32]  # the column that each place of a unit holds
     groups: NDArray[np.int32]  # (unit * lane): each lane's group
@@ -47,92 +72,137 @@ class Form(NamedTuple):
     gain: float  # how many times too large the weights are, as the kernel reads them
 
 
+class VectorFormatFields(Protocol):
+    order: Pointer
+    digits: DigitsFields
+    offset: Value
+    gain: Value
+
+
 class Vectors(NamedTuple):
     """Prepared vectors, one a row."""
 
     digits: NDArray[np.int8]  # (vector, unit * line * line_bytes)
     scales: NDArray[np.float32]  # (vector, unit * lane)
-    block_sums: NDArray[np.float32]  # (vector, block)
-    number: int
+    block_sums: NDArray[np.float32]  # (vector, block): the sum of the values that meet each block
+    number: int  # of vectors
     usable: bool  # whether the direct kernels can take the values
 
 
+class VectorsFields(Protocol):
+    digits: Pointer
+    scales: Pointer
+    block_sums: Pointer
+    number: Value
+
+
 @routine("float32")
-def _scale_group(form: Any, x: Pointer, count: Value, numbers: Pointer, half_sums: Pointer) -> Value:
-    """Write a group's whole numbers, or its floats' bits. Returns their scale, or NaN if out of range."""
-    values = x.load(GROUP, count)
-    bits = (values.view("i4") & MAGNITUDE).fold(Value.at_least)
-    peak, tiny = bits.view("f4"), float(np.finfo(np.float32).smallest_subnormal)
-    power_of_two = (bits & EXPONENT).view("f4") * 2.0**-_FRACTION_BITS
-    scale = form.digits.lines.equals(1).select(peak / 127, power_of_two).at_least(tiny)
-    rounded = (values / scale).apply("rint").at_most(_LARGEST).at_least(-_LARGEST)
-    numbers.store(form.digits.size.equals(4).select((values / form.gain).view("i4"), rounded.to("i4")))
+def _scale_group(
+    form: VectorFormatFields, group: Pointer, count: Value, numbers: Pointer, half_sums: Pointer
+) -> Value:
+    """Write a group's whole numbers, or its floats' bits, and the sums of its two halves.
+
+    Returns the scale of the whole numbers, or NaN if the group's peak is out of range.
+    """
+    values = group.load(GROUP, count)
+    peak_bits = magnitude_bits(values).fold(Value.at_least)
+    peak = peak_bits.view("f4")
+    fixed_point_scale = floor_power_of_two(peak_bits) * 2.0**-_FRACTION_BITS
+    has_one_digit = form.digits.lines.equals(1)
+    scale = has_one_digit.select(peak / _INT8_MAX, fixed_point_scale).at_least(_SMALLEST_FLOAT32)
+    rounded = (values / scale).apply("rint").at_most(_LARGEST_NUMBER).at_least(-_LARGEST_NUMBER)
+    stays_float = form.digits.size.equals(4)
+    numbers.store(stays_float.select((values / form.gain).view("i4"), rounded.to("i4")))
     for half in range(2):
-        (half_sums + half).store(
-            rounded.shuffle(range(16 * half, 16 * half + 16)).fold(Value.__add__) * scale
-        )
-    in_range = (peak > _FLOAT_RANGE[0]) & (peak < _FLOAT_RANGE[1])
-    return in_range.select(scale, bits.equals(0).select(peak, np.nan))
+        lanes = rounded.shuffle(range(HALF_GROUP * half, HALF_GROUP * (half + 1)))
+        (half_sums + half).store(lanes.fold(Value.__add__) * scale)
+    in_range = (peak > _LEAST_PEAK) & (peak < _GREATEST_PEAK)
+    zero_or_nan = peak_bits.equals(0).select(peak, np.nan)
+    return in_range.select(scale, zero_or_nan)
+
+
+def _store_digits(form: VectorFormatFields, line: Pointer, place: Value, digit: Value) -> None:
+    """Store a group of int32 digits in a line, at the size that the line holds them."""
+    size = form.digits.size
+
+    def as_bytes() -> None:
+        (line + place).store(digit.to("i1"))
+        # The kernel adds the offset to each weight, so its sums start from minus the offset times the digits.
+        corrections = line + form.order.size + (place & (REGISTER - 1))
+        surplus = corrections.load(GROUP).view(cpu.BYTE_SUM) * -1
+        surplus = cpu.add_byte_products(surplus, form.offset.to("u1").splat(GROUP), digit.to("i1"))
+        corrections.store((surplus * -1).view("i1"))
+
+    def as_words() -> None:
+        with when(size.equals(2)):
+            (line.view("i2") + place).store(digit.to("i2"))
+        with when(size.equals(4)):
+            (line.view("i4") + place).store(digit)
+
+    choose(size.equals(1), as_bytes, as_words)
 
 
 @routine()
-def _write_unit(form: Any, numbers: Pointer, out: Pointer) -> None:
+def _write_unit(form: VectorFormatFields, numbers: Pointer, out: Pointer) -> None:
     """Reorder a unit's numbers and write them as signed digits."""
-    (lines, size, line_bytes), columns = vars(form.digits).values(), form.order.size
-    rest = stack("i4", GROUP * cpu.LANES)
-    with steps(0, columns) as at:
-        (rest + at).store((numbers + (form.order + at).load()).load())
-    with steps(0, lines) as number:
-        line, spare = out + number * line_bytes, (number + 1 < lines).select(constant(24, "i4"), 0)
-        with when(size.equals(1)):
+    columns = form.order.size
+    remainders = stack("i4", GROUP * cpu.LANES)
+    with steps(0, columns) as place:
+        column = (form.order + place).load()
+        (remainders + place).store((numbers + column).load())
+    with steps(0, form.digits.lines) as line_number:
+        line = out + line_number * form.digits.line_bytes
+        # A digit is the low byte with its sign, except that the highest takes all that remains.
+        unused_bits = (line_number + 1 < form.digits.lines).select(constant(24, "i4"), 0)
+        with when(form.digits.size.equals(1)):
             (line + columns).store(constant([0] * REGISTER, "i1"))
-        with steps(0, columns, 32) as at:
-            left = (rest + at).load(32)
-            digit = (left << spare) >> spare
-            (rest + at).store((left - digit) >> 8)
-
-            def as_bytes() -> None:
-                (line + at).store(digit.to("i1"))
-                place = line + columns + (at & (REGISTER - 1))
-                negated = place.load(32).view(cpu.BYTE_SUM) * -1
-                surplus = cpu.add_byte_products(negated, form.offset.to("u1").splat(32), digit.to("i1"))
-                place.store((surplus * -1).view("i1"))
-
-            def wider() -> None:
-                with when(size.equals(2)):
-                    (line.view("i2") + at).store(digit.to("i2"))
-                with when(size.equals(4)):
-                    (line.view("i4") + at).store(digit)
-
-            choose(size.equals(1), as_bytes, wider)
+        with steps(0, columns, GROUP) as place:
+            remainder = (remainders + place).load(GROUP)
+            digit = (remainder << unused_bits) >> unused_bits
+            (remainders + place).store((remainder - digit) >> 8)
+            _store_digits(form, line, place, digit)
 
 
 @routine("int64")
-def _to_cache_line(array: Pointer) -> Value:
-    return (array.address() * -1) & 63
+def _bytes_to_cache_line(array: Pointer) -> Value:
+    return (array.address() * -1) & (CACHE_LINE - 1)
 
 
 @vector_kernel(_nrt=True)
-def prepare(x: NDArray[np.float32], form: Form, width: int) -> tuple[Any, ...]:
-    """The fields of `Vectors` for `x` (vector, column), and blocks of this `width`, a multiple of 16."""
-    count, columns = x.shape
-    unit, stride = form.order.size, form.digits.lines * form.digits.line_bytes
-    room = np.empty(count * form.units * stride + 63, np.int8)
-    out = room[_to_cache_line(room) :]
+def prepare(
+    vectors: NDArray[np.float32], form: VectorFormat, block_width: int
+) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32], int, bool]:
+    """Lay out vectors for a direct kernel.
+
+    Args:
+        vectors: (vector, column).
+        form: The layout that the kernel reads.
+        block_width: That of the matrix's blocks, a multiple of 16.
+
+    Returns:
+        The fields of `Vectors`.
+    """
+    count, columns = vectors.shape
+    unit_columns = form.order.size
+    unit_bytes = form.digits.lines * form.digits.line_bytes
+    padded = np.empty(count * form.units * unit_bytes + (CACHE_LINE - 1), np.int8)
+    out = padded[_bytes_to_cache_line(padded) :]
     scales = np.empty((count, form.groups.size), np.float32)
-    sums = np.zeros((count, (columns - 1) // width + 1), np.float32)
-    numbers, half_sums = np.zeros(form.units * unit, np.int32), np.empty(2, np.float32)
+    block_sums = np.zeros((count, (columns - 1) // block_width + 1), np.float32)
+    numbers = np.zeros(form.units * unit_columns, np.int32)
+    half_sums = np.empty(2, np.float32)
     group_scales = np.zeros(numbers.size // GROUP, np.float32)
     for row in range(count):
-        for at in range(0, columns, GROUP):
-            scale = _scale_group(form, x[row, at:], columns - at, numbers[at:], half_sums)
+        for start in range(0, columns, GROUP):
+            scale = _scale_group(form, vectors[row, start:], columns - start, numbers[start:], half_sums)
             if np.isnan(scale):
-                return out, scales, sums, count, False
-            group_scales[at // GROUP] = scale / form.gain
-            sums[row, at // width] += half_sums[0]
-            sums[row, min(at + 16, columns - 1) // width] += half_sums[1]
+                return out, scales, block_sums, count, False
+            group_scales[start // GROUP] = scale / form.gain
+            block_sums[row, start // block_width] += half_sums[0]
+            middle = min(start + HALF_GROUP, columns - 1)
+            block_sums[row, middle // block_width] += half_sums[1]
         for lane in range(form.groups.size):
             scales[row, lane] = group_scales[form.groups[lane]]
-        for u in range(form.units):
-            _write_unit(form, numbers[u * unit :], out[(row * form.units + u) * stride :])
-    return out, scales, sums, count, True
+        for unit in range(form.units):
+            _write_unit(form, numbers[unit * unit_columns :], out[(row * form.units + unit) * unit_bytes :])
+    return out, scales, block_sums, count, True

@@ -1,4 +1,4 @@
-"""Naive twins of the tensor's kernels, a block at a time. They share no code with the product."""
+"""Reference implementations of the tensor's kernels, a block at a time. They share no code with them."""
 
 import math
 

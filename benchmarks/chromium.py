@@ -7,7 +7,7 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 _RUN = """async ([task, dtype, input, options, rounds]) => {
   const { env, pipeline } = await import('/modules/@huggingface/transformers/dist/transformers.js');
@@ -17,7 +17,9 @@ _RUN = """async ([task, dtype, input, options, rounds]) => {
   const given = typeof input[0] === 'number' ? Float32Array.from(input) : input;
   let start = performance.now();
   const run = await pipeline(task, 'model', { dtype, device: 'wasm' });
-  const result = await run(given, options), first = (performance.now() - start) / 1000, times = [];
+  const result = await run(given, options);
+  const first = (performance.now() - start) / 1000;
+  const times = [];
   while (times.length < rounds) {
     start = performance.now();
     await run(given, options);
@@ -29,13 +31,22 @@ _RUN = """async ([task, dtype, input, options, rounds]) => {
 }"""
 
 
-class _Quiet(SimpleHTTPRequestHandler):
+class PageRun(TypedDict):
+    """A pipeline's result, the seconds to that first one, the times of more calls, and the graphs' bytes."""
+
+    result: object
+    first: float
+    times: list[float]
+    bytes: int
+
+
+class _QuietHandler(SimpleHTTPRequestHandler):
     def log_message(self, *_: object) -> None:
         pass
 
 
 def install(project: Path) -> Path:
-    """transformers.js, with the release of onnxruntime-web that it asks for."""
+    """Install transformers.js, with the onnxruntime-web that it asks for, and give the folder back."""
     if not (project / "node_modules").exists():
         command = ["npm", "install", "--prefix", project, "--ignore-scripts", "@huggingface/transformers"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -46,22 +57,33 @@ def in_chromium(
     project: Path,
     folder: Path,
     task: str,
-    given: list[Any],
+    given: list[str] | list[float],
     dtype: str = "q8",
     rounds: int = 0,
     /,
-    **options: Any,
-) -> dict[str, Any]:
-    """The `result`, the seconds to the `first`, the `times` of more calls, and the graphs' `bytes`."""
+    **options: object,
+) -> PageRun:
+    """Load a model in a fresh page, and call its pipeline.
+
+    Args:
+        project: The folder that `install` gave.
+        folder: The model, laid out as on the hub.
+        task: The name of the pipeline.
+        given: Texts, or the samples of one sound.
+        dtype: Which of the model's files transformers.js loads.
+        rounds: How many calls are timed after the first.
+        **options: Passed to each call.
+    """
     from playwright.sync_api import sync_playwright
 
     with tempfile.TemporaryDirectory() as site, sync_playwright() as driver:
         Path(site, "modules").symlink_to(project.resolve() / "node_modules")
         Path(site, "model").symlink_to(folder.resolve())
-        with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Quiet, directory=site)) as server:
+        with ThreadingHTTPServer(("127.0.0.1", 0), partial(_QuietHandler, directory=site)) as server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
             try:
-                page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+                browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+                page = browser.new_page()
                 page.goto(f"http://127.0.0.1:{server.server_port}/")
                 return page.evaluate(_RUN, [task, dtype, given, options, rounds])
             finally:

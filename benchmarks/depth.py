@@ -1,65 +1,72 @@
-"""The time to quantize: by a model's depth, for a large model, and again from a cache.
+"""The time and memory that quantizing takes: by a model's depth, for a large model, and again from a cache.
 
-python benchmarks/depth.py YARDSTICK [SECTION ...]
+6_blocks ... 60_blocks    synthetic encoders of width 256
+bart                      facebook/bart-large-mnli on 500 pairs of sentences, with its export
+cached                    distilbert four times in a row, with one --cache
 """
 
 import csv
-import importlib
-import sys
-import tempfile
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from common import BITWRIGHT, print_table, watch
+from common import Options, Usage, make_parser, parse, print_table, quantize, usage_cells
+from suite.data import read_pairs
+from suite.references import build_reference
 from synthetic import encoder
 
-
-def quantize(home: Path, model: object, data: Path, *flags: object) -> tuple[float, str]:
-    """Seconds, and GiB."""
-    found = watch([*BITWRIGHT, "quantize", model, "--data", data, "-o", home / "out", *flags], home / "log")
-    print((home / "log").read_text(), file=sys.stderr)
-    assert found["exit"] == 0
-    return found["seconds"], f"{found['peak'] / 2**30:.1f}"
+LARGE_MODEL = "facebook/bart-large-mnli"
+CACHED_RUNS = ("--max-drop=1", "--max-drop=0.5", "--prefer=size", "--max-size=30MB")
 
 
-def depth(home: Path, _: Path) -> None:
-    rows, model, data = [], home / "model.onnx", home / "data.npz"
-    for blocks in (6, 15, 30, 60):
-        made, samples = encoder(blocks, 256, 32, samples=256)
-        onnx.save(made, model)
-        np.savez(data, **samples)
-        seconds, memory = quantize(home, model, data, "--metric=error", "--max-drop=10")
-        rows.append((blocks, f"{seconds:.0f}", f"{seconds / blocks:.1f}", memory))
-    print_table(("blocks", "seconds", "seconds a block", "GiB"), rows)
+def synthetic_encoder(blocks: int, options: Options, folder: Path) -> dict[str, Usage]:
+    model, samples = encoder(blocks, width=256, tokens=32, samples=256)
+    onnx.save(model, folder / "model.onnx")
+    np.savez(folder / "samples.npz", **samples)
+    flags = ["--metric=error", "--max-drop=10"]
+    usage = quantize(folder / "model.onnx", folder / "samples.npz", folder / "out.onnx", *flags)
+    return {f"{blocks} blocks": usage}
 
 
-def large(home: Path, yardstick: Path) -> None:
-    rows = list(csv.reader((yardstick / "../data/stsb/dev.csv").read_text("utf-8").splitlines()))
-    with (data := home / "pairs.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("premise", "hypothesis"), *(row[:2] for row in rows[::3])])
-    columns = "--text-column=premise", "--text-column=hypothesis"
-    seconds, memory = quantize(home, model := "facebook/bart-large-mnli", data, *columns)
-    print_table(("model", "seconds", "GiB"), [(model, f"{seconds:.0f}", memory)])
+def large_model(options: Options, folder: Path) -> dict[str, Usage]:
+    samples = folder / "pairs.csv"
+    with samples.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["premise", "hypothesis"])
+        for pair in read_pairs(options.data, "dev")[::3]:
+            writer.writerow([pair.first, pair.second])
+    flags = ["--text-column=premise", "--text-column=hypothesis"]
+    return {LARGE_MODEL: quantize(LARGE_MODEL, samples, folder / "out", *flags)}
 
 
-def cached(home: Path, yardstick: Path) -> None:
-    sys.path.insert(0, str(yardstick))
-    case = importlib.import_module("score").ROOT / "distilbert"
-    job = home, case / "model.onnx", case / "calib.npz", "--cache", home / "cache"
-    rows = [
-        (flag, f"{quantize(*job, flag)[0]:.0f}")
-        for flag in ("--max-drop=1", "--max-drop=0.5", "--prefer=size", "--max-size=30MB")
-    ]
-    print_table(("distilbert, in turn", "seconds"), rows)
+def cached(options: Options, folder: Path) -> dict[str, Usage]:
+    source = build_reference("distilbert", options.data, options.work)
+    cache = folder / "cache"
+    usages = {}
+    for flag in CACHED_RUNS:
+        usage = quantize(
+            source / "model.onnx", source / "calib.npz", folder / "out.onnx", "--cache", cache, flag
+        )
+        usages[f"distilbert, one cache, `{flag}`"] = usage
+    shutil.rmtree(cache)
+    return usages
 
 
-def main(yardstick: str, *wanted: str) -> None:
-    for section in (depth, large, cached):
-        if section.__name__ in wanted or not wanted:
-            with tempfile.TemporaryDirectory() as home:
-                section(Path(home), Path(yardstick))
+CASES = {f"{blocks}_blocks": partial(synthetic_encoder, blocks) for blocks in (6, 15, 30, 60)}
+CASES |= {"bart": large_model, "cached": cached}
+
+
+def main() -> None:
+    options = parse(make_parser(__doc__, CASES), "depth")
+    rows = []
+    for case in options.cases:
+        usages = options.results.keep(case, partial(CASES[case], options))
+        for label, usage in usages.items():
+            rows.append([label, *usage_cells(usage)])
+    print_table(("model", "seconds", "GiB"), rows)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

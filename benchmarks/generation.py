@@ -1,25 +1,18 @@
-"""T5 and Whisper from their hub ids, beside ONNX Runtime's quantizer, as Optimum runs them.
+"""T5 and Whisper from their hub ids, beside ONNX Runtime's quantizer, as Optimum's `generate` runs them.
 
-    python benchmarks/generation.py YARDSTICK PYTHON [CASE ...]
-
-PYTHON has Optimum, which needs an older transformers. Finished results are kept in build/bench.
+The expected drop is exp(KL) - 1 over the tokens that the float model writes for 64 other inputs. `words
+changed` compares the two models' greedy texts. Whisper's speech is synthetic, and differs a little each time
+that it is built. `smaller` is against the checkpoint, and `faster` is for 24 tokens on one thread.
 """
 
 import json
-import os
-import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from common import BITWRIGHT, print_table, watch
+from common import Options, make_parser, parse, print_table, quantize, usage_cells, watch
 
-FOLDER = Path("build", "bench")
-ROOT = Path(os.environ.get("YARDSTICK_DIR", Path.home() / ".cache" / "yardstick"))
-CASES = {
-    "t5": ("google-t5/t5-small", "examples.txt", ["--max-length=64"]),
-    "whisper": ("openai/whisper-tiny", "examples", ["--language=en"]),
-}
-SCORES = {
+COLUMNS = {
     "expected": "expected drop %",
     "changed": "words changed %",
     "wer": "word error rate %",
@@ -28,34 +21,66 @@ SCORES = {
 }
 
 
-def main(yardstick: str, python: str, *wanted: str) -> None:
+@dataclass(frozen=True)
+class Case:
+    """A model, the name of its samples in its work folder, and the flag that bitwright gets."""
+
+    hub_id: str
+    samples: str
+    flag: str
+
+
+CASES = {
+    "t5": Case("google-t5/t5-small", "examples.txt", "--max-length=64"),
+    "whisper": Case("openai/whisper-tiny", "examples", "--language=en"),
+}
+
+
+def measure(name: str, options: Options) -> list[list[str]]:
+    """Give the rows of the float model, the peer and bitwright."""
+    case = CASES[name]
+    source = options.work / name
+    client_script = Path(__file__).with_name("optimum_client.py")
+    client = [options.optimum_python, client_script, name, case.hub_id, options.data, source]
+
+    if not (source / "ort_dynamic").exists():
+        print(f"Building {source}", file=sys.stderr, flush=True)
+        source.mkdir(parents=True, exist_ok=True)
+        watch([*client, "build"], source / "log.txt")
+
+    usage = options.results.keep(
+        name, lambda folder: quantize(case.hub_id, source / case.samples, folder / "out", case.flag)
+    )
+
+    def score(folder: Path) -> dict[str, dict[str, float]]:
+        ours = options.results.root / name / "out"
+        watch([*client, "score", ours, folder / "scores.json"], folder / "log.txt")
+        return json.loads((folder / "scores.json").read_text())
+
     rows = []
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    for case in wanted or CASES:
-        (model, data, flags), out = CASES[case], FOLDER.resolve() / f"{case}.default"
-        subprocess.run(
-            [python, "-c", f"import generate; generate.build({case!r})"],
-            check=True,
-            env=os.environ | {"PYTHONPATH": yardstick},
-        )
-        if not (kept := out.with_suffix(".result")).exists():
-            command = [*BITWRIGHT, "quantize", model, "--data", ROOT / case / data, "-o", out, *flags]
-            run = watch(command, log := out.with_suffix(".log"))
-            assert run["exit"] == 0, log.read_text()
-            kept.write_text(json.dumps(run))
-        run, lines = (
-            json.loads(kept.read_text()),
-            subprocess.check_output([python, Path(yardstick, "generate.py"), case, out]),
-        )
-        for found in map(json.loads, lines.splitlines()):
-            cost = (
-                (f"{run['seconds']:.0f}", f"{run['peak'] / 2**30:.1f}")
-                if found["model"] == out.name
-                else ("", "")
-            )
-            rows.append([case, found["model"], *(found.get(name, "") for name in SCORES), *cost])
-    print_table(("case", "quantizer", *SCORES.values(), "seconds", "GiB"), rows)
+    for quantizer, figures in options.results.keep(f"{name}.scores", score, needs=[name]).items():
+        row = [name, f"`{quantizer}`"]
+        row += [f"{figures[key]:.2f}" if key in figures else "" for key in COLUMNS]
+        if quantizer == "default":
+            row += usage_cells(usage)
+        rows.append(row)
+    return rows
+
+
+def main() -> None:
+    parser = make_parser(__doc__, CASES)
+    parser.add_argument(
+        "--optimum-python",
+        required=True,
+        metavar="PYTHON",
+        help="a Python with Optimum and its older transformers: `make .venv-loaders/.ready` makes one",
+    )
+    options = parse(parser, "generation")
+    rows = []
+    for name in options.cases:
+        rows += measure(name, options)
+    print_table(("case", "quantizer", *COLUMNS.values(), "seconds", "GiB"), rows)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,70 +1,149 @@
-"""Default results on labelled tasks whose inputs are unlike the samples, beside ONNX Runtime's quantizer.
+"""One command on a hub id, scored on labelled data that it never saw, beside ONNX Runtime's own int8.
 
-    python benchmarks/labelled.py YARDSTICK [CASE ...]
+    search                  all-MiniLM-L6-v2, quantized on 500 of Cranfield's documents; NDCG@10 in Cranfield
+    search_from_captions    the same, but quantized on STS-B's captions
+    languages               a multilingual MiniLM, quantized on English captions; STS-B in its worst language
+    answers                 DistilBERT for SQuAD, quantized on half of XQuAD; F1 on the other half
 
-YARDSTICK is the folder of the reference suite, whose labelled.py runs the command on a hub id and scores any
-ONNX file of that model. Finished rows are kept in build/bench; delete one to measure it again.
+The expected drop is the labelled one without the labels' noise, and is the one to hold against the budget.
+`old index` is that drop when new queries search the float model's vectors. `smaller` is against the weights
+in float32. `ort_dynamic` quantizes the float export that bitwright starts from, and needs no samples.
 """
 
 import json
-import subprocess
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
-from common import BITWRIGHT, print_table
+from common import (
+    BITWRIGHT,
+    CommandError,
+    Options,
+    Usage,
+    make_parser,
+    parse,
+    print_table,
+    quantize,
+    run_peer,
+    watch,
+)
+from suite import data as public
+from suite.labelled_tasks import FloatModel, score_answers, score_languages, score_search
+from suite.runtime import stored_bytes
 
-FOLDER = Path("build", "bench").absolute()
-MODELS = {
-    "search": "sentence-transformers/all-MiniLM-L6-v2",
-    "search_from_captions": "sentence-transformers/all-MiniLM-L6-v2",
-    "languages": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-    "answers": "distilbert/distilbert-base-cased-distilled-squad",
-}
-QUANTIZERS = ("default", "--no-stress", "ort_dynamic")
+SAMPLE_DOCUMENTS = 500
+GRAPH = "onnx/model.onnx"  # in an output folder
+FLAGS = {"default": [], "no_stress": ["--no-stress"]}
+QUANTIZERS = [*FLAGS, "ort_dynamic"]
 COLUMNS = {
-    "claimed": "reported drop %",
+    "reported": "reported drop %",
     "expected": "expected drop %",
-    "drop": "labelled drop %",
+    "labelled": "labelled drop %",
+    "old_index": "old index %",
     "smaller": "smaller",
 }
 
 
-def peer_file(case: str) -> Path:
-    """ONNX Runtime's dynamic int8, of the float export that bitwright measures."""
-    name = MODELS[case].partition("/")[2]
-    exported = FOLDER / f"{name}.onnx"
-    quantized = FOLDER / f"{name}.ort_dynamic.onnx"
-    if not quantized.exists():
-        subprocess.run([*BITWRIGHT, "export", MODELS[case], "-o", exported], check=True, stdout=sys.stderr)
-        peers = Path(__file__).with_name("peers.py")
-        subprocess.run([sys.executable, peers, "ort_dynamic", exported, "", quantized], check=True)
-    return quantized
+def write_documents(data: Path, folder: Path) -> Path:
+    documents = [text for text in public.shuffle(public.read_cranfield(data, "docs")) if text]
+    path = folder / "examples.txt"
+    path.write_text("\n".join(documents[:SAMPLE_DOCUMENTS]), "utf-8")
+    return path
 
 
-def figures(yardstick: Path, case: str, quantizer: str) -> dict[str, float]:
-    kept = FOLDER / f"labelled.{case}.{quantizer.lstrip('-')}.json"
-    if not kept.exists():
-        flags: list[str | Path] = []
-        if quantizer == "ort_dynamic":
-            flags = ["--score", peer_file(case)]
-        elif quantizer != "default":
-            flags = [quantizer]
-        printed = subprocess.check_output(
-            [sys.executable, yardstick / "labelled.py", case, *flags], text=True
-        )
-        kept.write_text(printed.splitlines()[-1])
-    return json.loads(kept.read_text())
+def write_captions(data: Path, folder: Path) -> Path:
+    captions = [pair.first for pair in public.read_pairs(data, "dev")]
+    path = folder / "examples.txt"
+    path.write_text("\n".join(captions), "utf-8")
+    return path
 
 
-def main(yardstick: str, *cases: str) -> None:
-    FOLDER.mkdir(parents=True, exist_ok=True)
+def write_questions(data: Path, folder: Path) -> Path:
+    articles, _ = public.split_articles(data)
+    path = folder / "examples.json"
+    path.write_text(json.dumps({"version": "1.1", "data": articles}), "utf-8")
+    return path
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, the function that writes its samples into a folder, and the one that scores an ONNX file."""
+
+    hub_id: str
+    write_samples: Callable[[Path, Path], Path]
+    score: Callable[[Path, FloatModel, Path], dict[str, float]]
+
+
+CASES = {
+    "search": Case("sentence-transformers/all-MiniLM-L6-v2", write_documents, score_search),
+    "search_from_captions": Case("sentence-transformers/all-MiniLM-L6-v2", write_captions, score_search),
+    "languages": Case(
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", write_captions, score_languages
+    ),
+    "answers": Case("distilbert/distilbert-base-cased-distilled-squad", write_questions, score_answers),
+}
+open_float_model = cache(FloatModel)
+
+
+def run_quantizer(case: Case, quantizer: str, data: Path, folder: Path) -> Usage:
+    """Quantize the case's model into `folder / "out"`."""
+    out = folder / "out"
+    if quantizer in FLAGS:
+        return quantize(case.hub_id, case.write_samples(data, folder), out, *FLAGS[quantizer])
+    exported = folder / "float.onnx"
+    watch([*BITWRIGHT, "export", case.hub_id, "-o", exported], folder / "log.txt")
+    (out / GRAPH).parent.mkdir(parents=True)
+    return run_peer(quantizer, exported, out / GRAPH)
+
+
+def score(case: Case, out: Path, options: Options) -> dict[str, float]:
+    """Score the model in a quantizer's output folder."""
+    model = out / GRAPH
+    float_model = open_float_model(case.hub_id, options.work / "labelled")
+    figures = case.score(model, float_model, options.data)
+    figures["smaller"] = float_model.weight_bytes / stored_bytes(model)
+    report = Path(f"{model}.report.json")
+    if report.exists():
+        figures["reported"] = json.loads(report.read_text("utf-8"))["accuracy"]["drop"]
+    return figures
+
+
+def measure(case_name: str, quantizer: str, options: Options) -> list[str]:
+    """Give the cells of one quantizer's figures."""
+    case = CASES[case_name]
+    results = options.results
+    name = f"{case_name}/{quantizer}"
+    if quantizer not in FLAGS:  # the peer takes no samples, so the two searches share its result
+        name = f"{case.hub_id.partition('/')[2]}/{quantizer}"
+    try:
+        results.keep(name, partial(run_quantizer, case, quantizer, options.data))
+    except CommandError as error:
+        print(error, file=sys.stderr)
+        return ["failed"]
+    out = results.root / name / "out"
+    figures = results.keep(f"{name}.scores", lambda _: score(case, out, options), needs=[name])
+    return [f"{figures[key]:.2f}" if key in figures else "" for key in COLUMNS]
+
+
+def main() -> None:
+    parser = make_parser(__doc__, CASES)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=QUANTIZERS,
+        default=QUANTIZERS,
+        metavar="QUANTIZER",
+        help="run only these rows: %(choices)s",
+    )
+    options = parse(parser, "labelled")
     rows = []
-    for case in cases or MODELS:
-        for quantizer in QUANTIZERS:
-            found = figures(Path(yardstick), case, quantizer)
-            rows.append([case, f"`{quantizer}`", *(f"{found[x]:.2f}" if x in found else "" for x in COLUMNS)])
+    for case_name in options.cases:
+        for quantizer in options.only:
+            rows.append([case_name, f"`{quantizer}`", *measure(case_name, quantizer, options)])
     print_table(("case", "quantizer", *COLUMNS.values()), rows)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,82 +1,119 @@
-"""Peak memory on a model over 2 GB with external data, and with ten times the calibration data."""
+"""Peak memory with ten times the calibration data, and on a model of over 2 GB with external data."""
 
 import json
 import tempfile
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
-from common import BITWRIGHT, print_table, watch
+from common import make_parser, parse, print_table, quantize
 from onnx import helper
 
-WIDTH, INNER = 2048, 4096
+WIDTH = 2048
+INNER_WIDTH = 4096
+SAMPLES_A_FILE = 8
+WEIGHTS_FILE = "weights.bin"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The blocks of a synthetic model, the files of its samples, and the tokens of each sample."""
+
+    label: str
+    blocks: int
+    files: int
+    tokens: int
+
+
+CASES = {
+    "few_samples": Job("256 samples", blocks=1, files=32, tokens=32),
+    "many_samples": Job("2,560 samples", blocks=1, files=320, tokens=32),
+    "large_model": Job("over 2 GB", blocks=34, files=8, tokens=2),
+}
+
+
+def append_weight(
+    file: BinaryIO, name: str, shape: tuple[int, int], rng: np.random.Generator
+) -> onnx.TensorProto:
+    """Write a random (inputs, outputs) matrix at the end of the weights' file, and give its reference."""
+    values = rng.standard_normal(shape, np.float32) * np.float32(0.5 / shape[0] ** 0.5)
+    tensor = onnx.TensorProto(
+        name=name, dims=shape, data_type=onnx.TensorProto.FLOAT, data_location=onnx.TensorProto.EXTERNAL
+    )
+    tensor.external_data.add(key="location", value=WEIGHTS_FILE)
+    tensor.external_data.add(key="offset", value=str(file.tell()))
+    tensor.external_data.add(key="length", value=str(values.nbytes))
+    file.write(values.tobytes())
+    return tensor
 
 
 def write_model(folder: Path, blocks: int) -> Path:
-    """Residual feed-forward blocks with random weights, written a tensor at a time."""
-    rng, nodes, weights = np.random.default_rng(0), [], []
-    with (folder / "weights.bin").open("wb") as file:
+    """Write residual feed-forward blocks with random weights, one tensor at a time."""
+    rng = np.random.default_rng(0)
+    nodes = []
+    weights = []
+    with (folder / WEIGHTS_FILE).open("wb") as file:
         for block in range(blocks):
-            for name, shape in ((f"up{block}", (WIDTH, INNER)), (f"down{block}", (INNER, WIDTH))):
-                raw = (rng.standard_normal(shape, np.float32) * np.float32(0.5 / shape[0] ** 0.5)).tobytes()
-                tensor = onnx.TensorProto(
-                    name=name,
-                    dims=shape,
-                    data_type=onnx.TensorProto.FLOAT,
-                    data_location=onnx.TensorProto.EXTERNAL,
-                )
-                for key, value in (
-                    ("location", "weights.bin"),
-                    ("offset", file.tell()),
-                    ("length", len(raw)),
-                ):
-                    tensor.external_data.add(key=key, value=str(value))
-                file.write(raw)
-                weights.append(tensor)
+            weights.append(append_weight(file, f"up{block}", (WIDTH, INNER_WIDTH), rng))
+            weights.append(append_weight(file, f"down{block}", (INNER_WIDTH, WIDTH), rng))
             nodes += [
                 helper.make_node("MatMul", [f"x{block}", f"up{block}"], [f"a{block}"]),
                 helper.make_node("Tanh", [f"a{block}"], [f"b{block}"]),
                 helper.make_node("MatMul", [f"b{block}", f"down{block}"], [f"c{block}"]),
                 helper.make_node("Add", [f"x{block}", f"c{block}"], [f"x{block + 1}"]),
             ]
-    first, last = (
-        helper.make_tensor_value_info(f"x{n}", onnx.TensorProto.FLOAT, ["N", "T", WIDTH]) for n in (0, blocks)
-    )
+    first = helper.make_tensor_value_info("x0", onnx.TensorProto.FLOAT, ["N", "T", WIDTH])
+    last = helper.make_tensor_value_info(f"x{blocks}", onnx.TensorProto.FLOAT, ["N", "T", WIDTH])
     graph = helper.make_graph(nodes, "blocks", [first], [last], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    (folder / "model.onnx").write_bytes(model.SerializeToString())
-    return folder / "model.onnx"
+    path = folder / "model.onnx"
+    path.write_bytes(model.SerializeToString())
+    return path
 
 
-def measure(label: str, blocks: int, files: int, tokens: int) -> list[object]:
-    with tempfile.TemporaryDirectory() as name:
-        folder, rng = Path(name), np.random.default_rng(1)
-        model, out = write_model(folder, blocks), folder / "out.onnx"
-        (folder / "data").mkdir()
-        for number in range(files):
-            np.savez(
-                folder / "data" / f"{number}.npz", x0=rng.standard_normal((8, tokens, WIDTH), np.float32)
-            )
-        flags = ["--metric=error", "--effort=quick", "--prefer=speed", "-o", out]
-        found = watch([*BITWRIGHT, "quantize", model, "--data", folder / "data", *flags], folder / "log")
-        if found["exit"]:
-            raise SystemExit((folder / "log").read_text())
-        size = json.loads(Path(f"{out}.report.json").read_text())["size"]
-        data = sum(path.stat().st_size for path in (folder / "data").iterdir())
-        figures = (
-            size["float_bytes"] / 1e9,
-            data / 1e9,
-            size["smaller"],
-            found["peak"] / 1e9,
-            found["peak"] / size["float_bytes"],
-        )
-        return [label, *(f"{figure:.2f}" for figure in figures), f"{found['seconds']:.0f}"]
+def write_samples(folder: Path, job: Job) -> Path:
+    """Write a folder of .npz files of random samples."""
+    rng = np.random.default_rng(1)
+    samples = folder / "samples"
+    samples.mkdir()
+    for number in range(job.files):
+        values = rng.standard_normal((SAMPLES_A_FILE, job.tokens, WIDTH), np.float32)
+        np.savez(samples / f"{number}.npz", x0=values)
+    return samples
+
+
+def measure(job: Job, folder: Path) -> dict[str, float]:
+    """Quantize a job's model. Its inputs are large, so they are not kept."""
+    out = folder / "out.onnx"
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model = write_model(Path(scratch), job.blocks)
+        samples = write_samples(Path(scratch), job)
+        data_bytes = sum(file.stat().st_size for file in samples.iterdir())
+        usage = quantize(model, samples, out, "--metric=error", "--effort=quick", "--prefer=speed")
+    size = json.loads(Path(f"{out}.report.json").read_text("utf-8"))["size"]
+    return {"model_bytes": size["float_bytes"], "data_bytes": data_bytes, "smaller": size["smaller"], **usage}
+
+
+def main() -> None:
+    options = parse(make_parser(__doc__, CASES), "memory")
+    rows = []
+    for case in options.cases:
+        figures = options.results.keep(case, partial(measure, CASES[case]))
+        row = [
+            CASES[case].label,
+            f"{figures['model_bytes'] / 1e9:.2f}",
+            f"{figures['data_bytes'] / 1e9:.2f}",
+            f"{figures['smaller']:.2f}",
+            f"{figures['peak'] / 1e9:.2f}",
+            f"{figures['peak'] / figures['model_bytes']:.2f}",
+            f"{figures['seconds']:.0f}",
+        ]
+        rows.append(row)
+    print_table(("job", "model GB", "data GB", "smaller", "peak GB", "peak / model", "seconds"), rows)
 
 
 if __name__ == "__main__":
-    rows = [
-        measure("256 samples", 1, 32, 32),
-        measure("2,560 samples", 1, 320, 32),
-        measure("over 2 GB", 34, 8, 2),
-    ]
-    print_table(("job", "model GB", "data GB", "smaller", "peak GB", "peak / model", "seconds"), rows)
+    main()

@@ -1,92 +1,121 @@
-"""The other quantizers, each with the settings that its documentation advises for the kind of model.
+"""The other quantizers, each with the settings that its documentation advises for the kind of model."""
 
-python peers.py NAME MODEL.onnx CALIB.npz OUT.onnx
-"""
-
-import sys
+import argparse
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
+from suite.runtime import Arrays, in_batches
 
-from bitwright.backends.processor import processor
-
-# Without dot-product instructions, full-range weights saturate, and the advice is to give up a bit.
-SATURATES = not processor()["dot_product"]
-
-
-def batches(path: Path) -> list[dict[str, np.ndarray]]:
-    data = dict(np.load(path))
-    count = len(next(iter(data.values())))
-    return [{name: x[start : start + 8] for name, x in data.items()} for start in range(0, count, 8)]
+DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
+PERCENTILE_BATCHES = 2  # percentile calibration holds every activation in memory
 
 
-def is_convolutional(model: Path) -> bool:
-    return sum(node.op_type == "Conv" for node in onnx.load(model).graph.node) > 2
+def may_saturate() -> bool:
+    """Say whether the processor lacks int8 dot products, as far as is known.
+
+    Without them, weights of the full range saturate, and the peers' advice is to give up a bit.
+    """
+    description = Path("/proc/cpuinfo")
+    if not description.exists():
+        return True
+    return DOT_PRODUCT_FLAGS.isdisjoint(description.read_text("utf-8", "replace").split())
 
 
-def preprocessed(model: Path, folder: str) -> Path:
+def _read_batches(samples: Path) -> list[Arrays]:
+    return list(in_batches(dict(np.load(samples))))
+
+
+def _preprocess(model: Path, folder: str) -> Path:
+    """Take the step that ONNX Runtime asks for before it quantizes."""
     from onnxruntime.quantization.shape_inference import quant_pre_process
 
-    quant_pre_process(model, Path(folder, "float.onnx"), skip_symbolic_shape=True)
-    return Path(folder, "float.onnx")
+    preprocessed = Path(folder, "float.onnx")
+    quant_pre_process(model, preprocessed, skip_symbolic_shape=True)
+    return preprocessed
 
 
-def ort_dynamic(model: Path, data: Path, out: Path) -> None:
+def ort_dynamic(model: Path, out: Path, samples: Path | None) -> None:
+    """ONNX Runtime's int8, with each activation's range found at run time."""
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as folder:
-        quantize_dynamic(preprocessed(model, folder), out, per_channel=True, reduce_range=SATURATES)
+        quantize_dynamic(_preprocess(model, folder), out, per_channel=True, reduce_range=may_saturate())
 
 
-def ort_static(model: Path, data: Path, out: Path) -> None:
+def ort_static(model: Path, out: Path, samples: Path) -> None:
+    """ONNX Runtime's int8, with ranges from percentiles of the samples."""
     from onnxruntime import quantization
 
-    class Reader(quantization.CalibrationDataReader):
-        left = iter(batches(data)[:2])  # percentile calibration holds every activation in memory
+    batches = iter(_read_batches(samples)[:PERCENTILE_BATCHES])
 
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(self.left, None)
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> Arrays | None:
+            return next(batches, None)
 
     with tempfile.TemporaryDirectory() as folder:
         quantization.quantize_static(
-            *(preprocessed(model, folder), out, Reader()),
+            _preprocess(model, folder),
+            out,
+            Reader(),
             per_channel=True,
-            reduce_range=SATURATES,
+            reduce_range=may_saturate(),
             activation_type=quantization.QuantType.QUInt8,
             calibrate_method=quantization.CalibrationMethod.Percentile,
         )
 
 
-def ort_4bit(model: Path, data: Path, out: Path) -> None:
+def ort_4bit(model: Path, out: Path, samples: Path | None) -> None:
+    """ONNX Runtime's 4-bit blocks, for products and tables."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    raised = onnx.version_converter.convert_version(onnx.load(model), 21)
-    operators = ("MatMul", "Gather")
-    quantizer = MatMulNBitsQuantizer(raised, block_size=32, accuracy_level=4, op_types_to_quantize=operators)
+    # The quantizer's result declares opset 21, whatever its operators were written for.
+    upgraded = onnx.version_converter.convert_version(onnx.load(model), 21)
+    quantizer = MatMulNBitsQuantizer(
+        upgraded, block_size=32, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
+    )
     quantizer.process()
     quantizer.model.save_model_to_file(str(out))
 
 
-def nncf(model: Path, data: Path, out: Path) -> None:
+def nncf_int8(model: Path, out: Path, samples: Path) -> None:
+    """NNCF's static int8. A model with more than two convolutions is not taken for a transformer."""
     import nncf
 
-    kind = None if is_convolutional(model) else nncf.ModelType.TRANSFORMER
-    fix = nncf.OverflowFix.ENABLE if SATURATES and kind else None
-    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=fix)
-    samples = batches(data)
-    made = nncf.quantize(
-        onnx.load(model),
-        nncf.Dataset(samples),
-        model_type=kind,
-        subset_size=len(samples),
-        advanced_parameters=advanced,
+    loaded = onnx.load(model)
+    convolutions = [node for node in loaded.graph.node if node.op_type == "Conv"]
+    model_type = None
+    overflow_fix = None
+    if len(convolutions) <= 2:
+        model_type = nncf.ModelType.TRANSFORMER
+        if may_saturate():
+            overflow_fix = nncf.OverflowFix.ENABLE
+    batches = _read_batches(samples)
+    quantized = nncf.quantize(
+        loaded,
+        nncf.Dataset(batches),
+        model_type=model_type,
+        subset_size=len(batches),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
     )
-    onnx.save(made, out)
+    onnx.save(quantized, out)
 
 
-PEERS = {peer.__name__: peer for peer in (ort_dynamic, ort_static, ort_4bit, nncf)}
+PEERS = {"ort_dynamic": ort_dynamic, "ort_static": ort_static, "ort_4bit": ort_4bit, "nncf": nncf_int8}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("model", type=Path, help="the float ONNX file")
+    parser.add_argument("out", type=Path, help="the ONNX file to write")
+    parser.add_argument("--samples", type=Path, help="an .npz file of inputs, for ort_static and nncf")
+    options = parser.parse_args()
+    if options.peer in ("ort_static", "nncf") and options.samples is None:
+        parser.error(f"{options.peer} calibrates, so it needs --samples.")
+    PEERS[options.peer](options.model, options.out, options.samples)
+
 
 if __name__ == "__main__":
-    PEERS[sys.argv[1]](*map(Path, sys.argv[2:]))
+    main()

@@ -1,12 +1,18 @@
 """The package as it is installed and imported."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
+import pytest
 from graphs import mlp, write
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 import bitwright
 
@@ -56,6 +62,37 @@ def test_the_public_surface_is_the_listed_one():
     for name in PUBLIC:
         assert getattr(bitwright, name).__name__ == name
         assert f"`{name}" in page
+
+
+def test_the_version_is_the_newest_heading_of_the_changelog():
+    releases = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+    assert releases[0] == bitwright.__version__
+    assert releases == sorted(set(releases), key=Version, reverse=True)
+
+
+def locked_versions(name):
+    lines = (ROOT / "constraints" / name).read_text("utf-8").splitlines()
+    assert [line for line in lines if not re.fullmatch(r"[\w.-]+==[\w.]+", line)] == []
+    pins = [line.split("==") for line in lines]
+    return {canonicalize_name(package): version for package, version in pins}
+
+
+@pytest.mark.parametrize("name", ["test.txt", "torch.txt"])
+def test_a_lock_file_holds_only_names_and_versions(name):
+    assert locked_versions(name)
+
+
+def test_the_lock_has_a_fitting_version_of_each_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    declared = list(project["dependencies"])
+    for extra in ("boost", "media", "mpi", "dev"):
+        declared += project["optional-dependencies"][extra]
+    locked = locked_versions("test.txt")
+    for requirement in map(Requirement, declared):
+        name = canonicalize_name(requirement.name)
+        if name != "bitwright":
+            assert name in locked, "run `make lock`"
+            assert locked[name] in requirement.specifier, "run `make lock`"
 
 
 def test_import_and_help_load_nothing_heavy():

@@ -17,41 +17,51 @@ GATED_SINCE = (1, 17)  # earlier releases do not inline an If, and would unpack 
 _STAGES = 8
 _GATE = "unpacking gate"
 _LEAST_WEIGHTS = 1_500_000  # in a stage: a pass over the graph takes about as long as unpacking them
-_SHRINK = 0.92  # each stage has less room than the last, by the int8 that it left
 
 
-def _gate(editor: Editor, before: Value) -> Value:
-    def branch() -> ir.Graph:
-        result = ir.Value(
-            name=editor.fresh_name(), type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape([1])
-        )
-        return ir.Graph([], [result], nodes=[ir.node("Dropout", [before], outputs=[result])], name=_GATE)
+def spread(editor: Editor) -> None:
+    """Share out the editor's chains of unpacking evenly over the stages, the largest first.
 
-    return editor.op("If", editor.cast(before, ir.DataType.BOOL), then_branch=branch(), else_branch=branch())
+    The graph computes the same. A small one is left as it is.
+    """
+    chains = sorted(editor.chains, key=lambda chain: -chain[0])
+    total = sum(size for size, _ in chains)
+    stages = min(_STAGES, total // _LEAST_WEIGHTS, len(chains))
+    if stages < 2:
+        return
+    gate = editor.constant(np.ones(1, np.float32))
+    stage = 0
+    done = 0
+    for size, constants in chains:
+        end_of_stage = total * (stage + 1) / stages
+        if done and done + size / 2 > end_of_stage:
+            gate = _next_gate(editor, gate)
+            stage += 1
+        done += size
+        if stage:
+            for constant in constants:
+                _hold(editor, constant, gate)
 
 
 def is_gate(node: onnx.NodeProto) -> bool:
     return node.op_type == "If" and all(branch.g.name == _GATE for branch in node.attribute)
 
 
-def spread(editor: Editor) -> None:
-    """The largest chains go first, while there is most room."""
-    chains = sorted(editor.chains, key=lambda chain: -chain[0])
-    total = sum(size for size, _ in chains)
-    shares = _SHRINK ** np.arange(min(_STAGES, total // _LEAST_WEIGHTS, len(chains)))
-    if len(shares) < 2:
-        return
-    gates, done, borders = (
-        [editor.constant(np.ones(1, np.float32))],
-        0,
-        total * np.cumsum(shares) / shares.sum(),
-    )
-    for size, constants in chains:
-        if done + size / 2 > borders[len(gates) - 1] and done:
-            gates.append(_gate(editor, gates[-1]))
-        done += size
-        for constant in constants if gates[1:] else ():
-            shape = editor.once(gates[-1], lambda: editor.cast(gates[-1], ir.DataType.INT64))
-            uses, held = list(constant.uses()), editor.op("Expand", constant, shape)
-            for use in uses:
-                use.node.replace_input_with(use.idx, held)
+def _next_gate(editor: Editor, before: Value) -> Value:
+    """[1]: a one that becomes a constant a pass after `before` does."""
+
+    def branch() -> ir.Graph:
+        kind = ir.TensorType(ir.DataType.FLOAT)
+        result = ir.Value(name=editor.fresh_name(), type=kind, shape=ir.Shape([1]))
+        return ir.Graph([], [result], nodes=[ir.node("Dropout", [before], outputs=[result])], name=_GATE)
+
+    return editor.op("If", editor.cast(before, ir.DataType.BOOL), then_branch=branch(), else_branch=branch())
+
+
+def _hold(editor: Editor, constant: Value, gate: Value) -> None:
+    """Make a constant's readers wait for a gate, by expanding it to a shape of [1], which changes nothing."""
+    shape = editor.once(gate, lambda: editor.cast(gate, ir.DataType.INT64))
+    uses = list(constant.uses())
+    held = editor.op("Expand", constant, shape)
+    for use in uses:
+        use.node.replace_input_with(use.idx, held)

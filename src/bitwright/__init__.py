@@ -1,7 +1,8 @@
 """Trade numeric precision for size and speed, and measure what the trade cost."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING
 
 from bitwright import _moved
 from bitwright._version import __version__ as __version__
@@ -11,11 +12,11 @@ if TYPE_CHECKING:
     from bitwright.boost.gradients import GradientStats as GradientStats
     from bitwright.calibration.observer import CalibStats as CalibStats
     from bitwright.calibration.observer import Observer as Observer
+    from bitwright.jobs.analyze import analyze as analyze
     from bitwright.jobs.calibrate import calibrate as calibrate
     from bitwright.jobs.compare import compare as compare
     from bitwright.jobs.export import export as export
     from bitwright.jobs.inspect import inspect as inspect
-    from bitwright.jobs.quantize import analyze as analyze
     from bitwright.jobs.quantize import quantize as quantize
     from bitwright.jobs.result import Result as Result
     from bitwright.recipes.plan import Plan as Plan
@@ -46,39 +47,46 @@ if TYPE_CHECKING:
 
 # The whole public surface, by module. Names load on first use, so the import stays quick.
 _EXPORTS = {
-    "boost.gradients": "GradientStats",
-    "calibration.observer": "CalibStats Observer",
-    "support.errors": "BitwrightError BitwrightWarning BudgetError InputError OutputError",
-    "jobs.calibrate": "calibrate",
-    "jobs.compare": "compare",
-    "jobs.export": "export",
-    "jobs.inspect": "inspect",
-    "jobs.quantize": "analyze quantize",
-    "jobs.result": "Result",
-    "recipes.plan": "Plan",
-    "records.config": "AnalysisConfig EfficiencyWeights NormalizationFactors",
-    "tensor.checkpoints": "pack unpack",
-    "tensor.named": "load_tensors save_tensors",
-    "tensor.formats": "AccPrecision Propagation QuantMode QuantStore QuantValue ScaleType",
-    "tensor.gguf_codecs": "quantize_gguf",
-    "tensor.params": "QuantizationParams QuantizationType",
-    "tensor.qparams": "QParams",
-    "tensor.qtensor": "NdArrayQTensor",
-    "tensor.scheme": "QuantScheme",
+    "boost.gradients": ["GradientStats"],
+    "calibration.observer": ["CalibStats", "Observer"],
+    "jobs.analyze": ["analyze"],
+    "jobs.calibrate": ["calibrate"],
+    "jobs.compare": ["compare"],
+    "jobs.export": ["export"],
+    "jobs.inspect": ["inspect"],
+    "jobs.quantize": ["quantize"],
+    "jobs.result": ["Result"],
+    "recipes.plan": ["Plan"],
+    "records.config": ["AnalysisConfig", "EfficiencyWeights", "NormalizationFactors"],
+    "support.errors": ["BitwrightError", "BitwrightWarning", "BudgetError", "InputError", "OutputError"],
+    "tensor.checkpoints": ["pack", "unpack"],
+    "tensor.formats": ["AccPrecision", "Propagation", "QuantMode", "QuantStore", "QuantValue", "ScaleType"],
+    "tensor.gguf_codecs": ["quantize_gguf"],
+    "tensor.named": ["load_tensors", "save_tensors"],
+    "tensor.params": ["QuantizationParams", "QuantizationType"],
+    "tensor.qparams": ["QParams"],
+    "tensor.qtensor": ["NdArrayQTensor"],
+    "tensor.scheme": ["QuantScheme"],
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+__all__ = sorted(chain.from_iterable(_EXPORTS.values()))
+
 _moved.register()
 
-__all__ = sorted(_HOMES)
 
-
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> object:
     if name == "boost":
         return import_module("bitwright.boost")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'bitwright' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"bitwright.{_HOMES[name]}"), name)
-    return value
+    for module, names in _EXPORTS.items():
+        if name in names:
+            value = getattr(import_module(f"bitwright.{module}"), name)
+            globals()[name] = value
+            return value
+    raise AttributeError(f"module 'bitwright' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -225,7 +225,7 @@ def test_the_folder_keeps_all_the_settings_of_an_older_config(tmp_path, no_bench
     [(WHISPER | {"alignment_heads": [[0, 0]]}, ["language", "timestamps", "word_times"]), ({}, ["error"])],
     ids=["Whisper's", "another's"],
 )
-def test_all_that_callers_read_is_judged(tmp_path, no_benchmark, config, metrics):
+def test_all_that_callers_read_is_checked(tmp_path, no_benchmark, config, metrics):
     home = pairs.folder(tmp_path, one_decoder=False, attentions=True, **config)
     plan = bitwright.Plan({"decoder/cross_key": "8bit-token"})
     criteria = bitwright.quantize(home, TEXTS, 100, plan=plan).report["accuracy"]["judges"]

@@ -11,7 +11,7 @@ from jobs.nets import cnn, mlp, mlp_weights, model, node, renamed
 from onnxruntime.quantization import quantize_dynamic
 
 import bitwright
-from bitwright.report.examined import summarize_inspection
+from bitwright.report.inspection_summary import summarize_inspection
 
 
 def inspect(net):

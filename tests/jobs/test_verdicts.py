@@ -1,4 +1,4 @@
-"""What a job is judged by, and what it says when the budget is in doubt or not kept."""
+"""What a job is scored by, and what it says when the budget is not confirmed or not kept."""
 
 import inspect
 import json
@@ -59,7 +59,7 @@ def test_a_regression_beside_classes_keeps_its_own_budget():
         f"{rest['drop']:.2f}% error, relative to the output's spread, in y "
         f"(90% upper bound {rest['upper_bound']:.2f}%); budget 5%" in str(result)
     )
-    assert 'id="judges"' in render_html(result.report)
+    assert 'id="criteria"' in render_html(result.report)
     ruined = Plan({"measures": "2bit-static"})
     with pytest.raises(BudgetError, match=r"by the error metric on 'y'.*5% \(--max-error\)"):
         bitwright.quantize(net.model(), net.data(), plan=ruined)
@@ -70,7 +70,7 @@ def test_a_regression_beside_classes_keeps_its_own_budget():
 
 
 @pytest.mark.parametrize(("op", "metric_names"), [("Sigmoid", "class"), ("HardSigmoid", "class,error")])
-def test_the_graph_is_evidence_and_open_readings_are_replayed(op, metric_names):
+def test_the_graph_is_evidence_and_several_metrics_are_replayed(op, metric_names):
     net, hidden = trunk()
     score = net.op("MatMul", hidden, net.random(128, 1, scale=0.3) * np.float32([[0]] * 120 + [[1]] * 8))
     net.output(
@@ -107,7 +107,7 @@ def tensors(net, hidden):
     ("ending", "criteria"),
     [(zipmap, [("class", ["y"]), ("agreement", ["label"])]), (tensors, [("error", ["y"])])],
 )
-def test_a_list_as_an_output_is_judged_and_keeps_its_type(ending, criteria, tmp_path):
+def test_a_list_as_an_output_is_checked_and_keeps_its_type(ending, criteria, tmp_path):
     net, hidden = trunk()
     net.outputs += [helper.make_value_info("y", helper.make_sequence_type_proto(ending(net, hidden)))]
     result = bitwright.quantize(model := net.model(), data := net.data(), effort="quick")
@@ -147,15 +147,19 @@ def test_a_plan_keeps_its_metric_and_budget(tmp_path):
     model, data = net.model(), net.data()
     bitwright.quantize(model, data, 3, metric="class", plan=EIGHT).plan.save(path := tmp_path / "plan")
 
-    def judged(plan=path, **options):
+    def checks(plan=path, **options):
         report = bitwright.quantize(model, data, plan=plan, **options).report
         return report["metric"]["name"], report["budget"], report["settings"]["strict"]
 
-    assert judged() == ("class", 3, False)
-    assert judged(max_drop=4) == ("class", 4, False)
-    assert judged(metric="error") == ("error", 5, False)
-    assert judged(Path(__file__).parent / "fixtures" / "v2.plan.json") == ("error", 7.5, True)
-    assert judged(bitwright.quantize(model, data, plan=EIGHT, max_size="1MB").plan) == ("error", None, False)
+    assert checks() == ("class", 3, False)
+    assert checks(max_drop=4) == ("class", 4, False)
+    assert checks(metric="error") == ("error", 5, False)
+    assert checks(Path(__file__).parent / "fixtures" / "v2.plan.json") == ("error", 7.5, True)
+    assert checks(bitwright.quantize(model, data, plan=EIGHT, max_size="1MB").plan) == (
+        "error",
+        None,
+        False,
+    )
 
 
 def test_an_older_plan_is_held_to_what_it_was_made_for(tmp_path):

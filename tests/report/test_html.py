@@ -106,7 +106,7 @@ def test_the_verdict_comes_first(report, show):
         assert fact in text
     assert "4.10 kB in m3_node. Kept in float" in text
     assert "unpack" not in text
-    assert page.locator("#ladder .chosen td").all_inner_texts() == [
+    assert page.locator("#candidates .chosen td").all_inner_texts() == [
         "2",
         "8.90 kB",
         "5.09%",
@@ -115,7 +115,7 @@ def test_the_verdict_comes_first(report, show):
     ]
 
 
-def test_doubts_are_spelled_out(report, show):
+def test_an_unconfirmed_result_and_its_warnings_are_spelled_out(report, show):
     report["accuracy"] |= {"upper_bound": 12, "bound_within_budget": False, "samples_needed": 1234}
     report["loading"]["unpacks"], report["warnings"] = True, ["Skipped 3 samples."]
     report["ladder"].append({"drop": None, "upper_bound": None, "bytes": 5000, "passed": False})
@@ -128,16 +128,16 @@ def test_doubts_are_spelled_out(report, show):
         "failed",
     ):
         assert words in page.inner_text("#verdict")
-    assert page.locator("#ladder .chosen td").first.inner_text() == "2"
+    assert page.locator("#candidates .chosen td").first.inner_text() == "2"
 
 
-def test_what_was_assumed_and_each_judge_are_shown(report, show):
+def test_what_was_assumed_and_each_metric_are_shown(report, show):
     criteria = [("class", ["logits"], 0.5, 0.75, 1), ("error", ["age", "height"], 4, None, 5)]
     keys = "metric", "outputs", "drop", "upper_bound", "budget"
     report["accuracy"]["judges"] = [dict(zip(keys, each, strict=True)) for each in criteria]
     page = show(report | {"assumed": {"pooling": "mean, from the folder"}})
     assert page.inner_text("#assumed") == "pooling: mean, from the folder"
-    assert page.locator("#judges td").all_inner_texts() == [
+    assert page.locator("#criteria td").all_inner_texts() == [
         *("class", "logits", "0.50%", "0.75%", "1%"),
         *("error", "age, height", "4.00%", "none", "5%"),
     ]

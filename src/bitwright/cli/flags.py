@@ -1,112 +1,178 @@
-"""Options that several commands share."""
+"""The flags that several commands share.
+
+A group of flags is a function. Its parameters are the flags, and it returns the job's keywords that they set.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
+from typer.models import OptionInfo
 
+from bitwright.cli.help_sections import Heading
 from bitwright.cli.terminal import show_fallbacks
 
-Group = Callable[..., dict[str, Any]]
+Group = Callable[..., Mapping[str, object]]
+Command = Callable[..., None]
 
 
-def option(text: str, metavar: str, *names: str) -> Any:
-    return Option(*names, help=text, metavar=metavar, show_default=False)
+def flag(heading: Heading, metavar: str | None, text: str, *names: str) -> OptionInfo:
+    """Declare a flag, for use in `Annotated`.
 
+    Args:
+        heading: The section of the help that lists it.
+        metavar: Stands for its value in the help. A switch has none.
+        text: Its help. This states any default, since the job decides that and not the command.
+        *names: How it is spelt, if not as its parameter is.
+    """
+    declared: OptionInfo = Option(
+        *names, help=text, metavar=metavar, show_default=False, rich_help_panel=heading
+    )
+    return declared
+
+
+def with_flags(*groups: Group) -> Callable[[Command], Command]:
+    """Add some groups of flags to a command, which gets what the groups return as its `**options`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_groups(**given: object) -> None:
+            for group in groups:
+                values = {name: given.pop(name) for name in inspect.signature(group).parameters}
+                given |= group(**values)
+            command(**given)
+
+        declared = inspect.signature(command).parameters.values()
+        parameters = [parameter for parameter in declared if parameter.kind != parameter.VAR_KEYWORD]
+        for group in groups:
+            parameters += inspect.signature(group).parameters.values()
+        vars(with_groups)["__signature__"] = inspect.Signature(parameters)
+        with_groups.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_groups
+
+    return decorate
+
+
+DATA_HELP = "Samples: .npz, .npy, text, a table, or a folder of .npz batches, images or audio."
+_METRIC_HELP = (
+    "What the drop is measured by: class, accuracy, iou, auc, multilabel, entities, embedding, search, "
+    "similarity, perplexity, generation, error, residual, detection, ctc, audio, rank, several with commas, "
+    "or FILE.py:FUNCTION. [default: auto, which goes by the model's task]"
+)
 
 Model = Annotated[str, Argument(help="An ONNX file, a model folder or a Hugging Face id.", metavar="MODEL")]
-DATA_HELP = "Samples: .npz, .npy, text, a table, or a folder of .npz batches, images or audio."
-Data = Annotated[Path, option(DATA_HELP, "DATA", "--data")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, alone on stdout.")]
-Verbose = Annotated[bool, Option("--verbose", callback=show_fallbacks, help="Log each fallback on stderr.")]
-MaxDrop = Annotated[float | None, option("The accuracy budget, in percent. [default: 1; error: 5]", "PCT")]
+Data = Annotated[Path, flag(Heading.MAIN, "DATA", DATA_HELP, "--data")]
+MaxDrop = Annotated[
+    float | None, flag(Heading.MAIN, "PCT", "The accuracy budget, in percent. [default: 1; error: 5]")
+]
+Metric = Annotated[str, flag(Heading.MAIN, "NAME", _METRIC_HELP)]
+
+Evaluate = Annotated[
+    str | None,
+    flag(Heading.ACCURACY, "FILE.py:FUNCTION", "Your own score of a model on samples, in place of a metric."),
+]
 MaxError = Annotated[
-    float | None, option("The budget for outputs that the metric does not read. [default: 5]", "PCT")
+    float | None,
+    flag(Heading.ACCURACY, "PCT", "The budget for outputs that the metric does not read. [default: 5]"),
 ]
 Strict = Annotated[
     bool | None,
-    Option(
-        "--strict/--no-strict", help="The drop's upper bound must keep the budget too.", show_default=False
-    ),
+    flag(Heading.ACCURACY, None, "The drop's upper bound must keep the budget too.", "--strict/--no-strict"),
 ]
 Stress = Annotated[
     bool | None,
-    Option(
+    flag(
+        Heading.ACCURACY,
+        None,
+        "Also cover lengths, tokens and batches that the samples lack. [default: on]",
         "--stress/--no-stress",
-        help="Also cover lengths, tokens and batches that the samples lack. [default: on]",
-        show_default=False,
     ),
 ]
-Metric = Annotated[
-    str,
-    option(
-        "auto, class, accuracy, iou, auc, multilabel, entities, embedding, search, similarity, perplexity, "
-        "generation, error, residual, detection, ctc, audio, rank, several with commas, or FILE.py:FUNCTION.",
-        "NAME",
-    ),
+
+Preset = Annotated[
+    str | None, flag(Heading.SEARCH, "conservative|aggressive", "Guard rails and a budget of 2% or 10%.")
 ]
-Evaluate = Annotated[str | None, option("Your own score of a model on samples.", "FILE.py:FUNCTION")]
-Preset = Annotated[str | None, option("Guard rails and a budget of 2% or 10%.", "conservative|aggressive")]
-Calibrations = Annotated[list[Path] | None, option("Reuse what `calibrate` wrote; repeat to merge.", "FILE")]
-Effort = Annotated[
-    str | None, option("How many samples and trials. [default: normal]", "quick|normal|thorough")
+Calibrations = Annotated[
+    list[Path] | None, flag(Heading.WORK, "FILE", "Reuse what `calibrate` wrote; repeat to merge.")
 ]
-Seed = Annotated[int | None, option("Decides the split of the data. [default: 0]", "N")]
-BatchSize = Annotated[int | None, option("The batch size to be fast at. [default: 1]", "N")]
-Threads = Annotated[int | None, option("The threads to be fast on. [default: 1]", "N")]
+
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, alone on stdout.")]
+Verbose = Annotated[bool, Option("--verbose", callback=show_fallbacks, help="Log each fallback on stderr.")]
 
 
-def judging_flags(evaluate: Evaluate = None, max_error: MaxError = None) -> dict[str, Any]:
+def choice_flags(
+    prefer: Annotated[
+        str | None,
+        flag(Heading.MAIN, "balanced|size|speed", "What to spend the budget on. [default: balanced]"),
+    ] = None,
+    max_size: Annotated[
+        str | None, flag(Heading.SEARCH, "BYTES", "The most accurate model under this size, as 25MB.")
+    ] = None,
+    strict: Strict = None,
+) -> dict[str, object]:
+    """The flags that choose one plan from the front."""
     return dict(locals())
 
 
 def search_flags(
+    max_error: MaxError = None,
+    stress: Stress = None,
+    max_memory: Annotated[
+        str | None, flag(Heading.SEARCH, "BYTES", "The most that loading and one run may take, as 200MB.")
+    ] = None,
     keep_float: Annotated[
-        list[str] | None, option("Leave matching layers alone; repeatable.", "PATTERN")
+        list[str] | None, flag(Heading.SEARCH, "PATTERN", "Leave matching layers alone; repeatable.")
     ] = None,
     target: Annotated[
-        str | None, option("`onnx`: standard operators only. `web`: for a browser.", "onnxruntime|onnx|web")
+        str | None,
+        flag(
+            Heading.TARGET, "onnxruntime|onnx|web", "`onnx`: standard operators only. `web`: for a browser."
+        ),
     ] = None,
-    runtime: Annotated[str | None, option("The oldest ONNX Runtime that must load it.", "VERSION")] = None,
+    runtime: Annotated[
+        str | None, flag(Heading.TARGET, "VERSION", "The oldest ONNX Runtime that must load it.")
+    ] = None,
     cpu: Annotated[
-        str | None, option("`vnni` uses the full int8 range, unsafe on plain AVX2.", "any|vnni")
+        str | None, flag(Heading.TARGET, "any|vnni", "`vnni` uses the full int8 range, unsafe on plain AVX2.")
     ] = None,
     tune_for: Annotated[
         str | None,
-        option("The processor to be fast on. [default: this one]", "avx2|avx512|vnni|amx|arm|wasm"),
+        flag(
+            Heading.TARGET,
+            "CLASS",
+            "The processor to be fast on: avx2, avx512, vnni, amx, arm or wasm. [default: this one]",
+        ),
     ] = None,
-    max_memory: Annotated[
-        str | None, option("The most that loading and one run may take, as 200MB.", "BYTES")
+    cache: Annotated[
+        Path | None, flag(Heading.WORK, "DIR", "Keep costly results here, for the next run.")
     ] = None,
-    cache: Annotated[Path | None, option("Keep costly results here, for the next run.", "DIR")] = None,
-    batch_size: BatchSize = None,
-    threads: Threads = None,
-    stress: Stress = None,
-    effort: Effort = None,
-    seed: Seed = None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
+    """The flags that decide which plans there are."""
     return dict(locals())
 
 
-def with_flags(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add each group's parameters to a command, which gets what the groups return as its `**options`."""
+def timing_flags(
+    batch_size: Annotated[
+        int | None, flag(Heading.TARGET, "N", "The batch size that it will run at. [default: 1]")
+    ] = None,
+    threads: Annotated[
+        int | None, flag(Heading.TARGET, "N", "The threads that it will run on. [default: 1]")
+    ] = None,
+) -> dict[str, object]:
+    """The flags that say how a model will be used."""
+    return dict(locals())
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        added = [inspect.signature(group).parameters for group in groups]
 
-        @functools.wraps(command)
-        def wrapper(**given: Any) -> None:
-            for group, names in zip(groups, added, strict=True):
-                given |= group(**{name: given.pop(name) for name in names})
-            command(**given)
-
-        parameters = [*own, *(parameter for group in added for parameter in group.values())]
-        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return wrapper
-
-    return decorate
+def sampling_flags(
+    effort: Annotated[
+        str | None, flag(Heading.WORK, "quick|normal|thorough", "How much work to do. [default: normal]")
+    ] = None,
+    seed: Annotated[
+        int | None, flag(Heading.WORK, "N", "Decides which samples are used for what. [default: 0]")
+    ] = None,
+) -> dict[str, object]:
+    """The flags that decide which samples are run."""
+    return dict(locals())

@@ -5,13 +5,20 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 
 class Sink(io.RawIOBase):
-    """Passes bytes on until the first error, which it keeps. After that it drops them."""
+    """Passes bytes on to a stream until the first error. After that it drops them.
 
-    def __init__(self, raw: Any) -> None:
+    Attributes:
+        error: That first error, if there has been one.
+    """
+
+    def __init__(self, raw: io.RawIOBase) -> None:
         self._raw = raw
         self.error: OSError | None = None
 
@@ -19,34 +26,38 @@ class Sink(io.RawIOBase):
         return True
 
     def isatty(self) -> bool:
-        return bool(self._raw.isatty())
+        return self._raw.isatty()
 
     def fileno(self) -> int:
-        return int(self._raw.fileno())
+        return self._raw.fileno()
 
-    def write(self, data: Any) -> int:
-        try:
-            if self.error is None:
-                return int(self._raw.write(data) or 0)  # None: a non-blocking pipe is full, so try again
-        except OSError as error:
-            self.error = error
-        return len(data)
+    def write(self, data: "ReadableBuffer") -> int:
+        if self.error is None:
+            try:
+                # None means that a non-blocking pipe is full. With 0, the caller tries again.
+                return self._raw.write(data) or 0
+            except OSError as error:
+                self.error = error
+        return memoryview(data).nbytes
 
 
 def stdout_is_lost() -> bool:
-    raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
+    """Tell whether a write to stdout has failed, so that nobody will see any more of it."""
+    buffer = getattr(sys.stdout, "buffer", None)
+    raw = getattr(buffer, "raw", None)
     return isinstance(raw, Sink) and raw.error is not None
 
 
 @contextmanager
-def forgiving(name: str) -> Iterator[Sink]:
-    """Put a sink behind `sys.stdout` or `sys.stderr`."""
-    before = getattr(sys, name)
+def forgiving(name: Literal["stdout", "stderr"]) -> Iterator[Sink]:
+    """Put a sink behind `sys.stdout` or `sys.stderr` while the block lasts, and yield it."""
     # Opening this fills a closed descriptor, which would otherwise go to the next file that the job writes.
-    stream = before or open(os.devnull, "w")  # noqa: PTH123, SIM115
+    stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: PTH123, SIM115
     buffer = getattr(stream, "buffer", None)
-    sink = Sink(getattr(buffer, "raw", buffer))
-    if buffer is not None:
+    if buffer is None:  # it holds text in memory, and cannot fail
+        sink = Sink(io.RawIOBase())
+    else:
+        sink = Sink(getattr(buffer, "raw", buffer))
         stream.flush()
         text = io.TextIOWrapper(io.BufferedWriter(sink), stream.encoding, stream.errors, line_buffering=True)
         setattr(sys, name, text)

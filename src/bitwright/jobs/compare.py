@@ -1,97 +1,130 @@
 """Measures any model against the one that it was made from."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Unpack
 
-from bitwright.backends import REFERENCE
-from bitwright.data.split import open_data
-from bitwright.graph.load import load
-from bitwright.jobs.inputs import workspace
-from bitwright.jobs.options import request_of
+from bitwright.data.split import Split, open_data
+from bitwright.jobs.inputs import load_one_graph, workspace
+from bitwright.jobs.keywords import CompareKeywords, ModelLike, with_keywords
+from bitwright.jobs.options import Request, request_of
 from bitwright.jobs.result import Result
 from bitwright.metrics import MetricChoice
-from bitwright.model.drivers.base import Driver
 from bitwright.model.model import Model
-from bitwright.report import contents
+from bitwright.report.layout.comparison import comparison
+from bitwright.report.types import Comparison
 from bitwright.sources.resolve import resolve_model
+from bitwright.stages.assess.comparison import assess_comparison
 from bitwright.stages.compare import pair
 from bitwright.stages.survey import first_runs
 from bitwright.support.errors import InputError
 from bitwright.support.events import Progress
+from bitwright.support.scratch import Scratch
 
-_MOST_SAMPLES = {"max_calibration": 1536, "max_held_out": 512}
-_SEARCH_ONLY = (
-    "prefer",
-    "cpu",
-    "target",
-    "runtime",
-    "max_size",
-    "max_memory",
-    "keep_float",
-    "tune_for",
-    "stress",
-)
+# The most samples that are scored from each side of the split. Set by hand: about 2,000 in all, in the
+# split's own proportions.
+_MOST_CALIBRATION_SAMPLES = 1536
+_MOST_HELD_OUT_SAMPLES = 512
 
 
+@dataclass(frozen=True, eq=False)
+class _Inputs:
+    names: tuple[str, str]
+    reference: Model
+    """Model A, whose driver knows how such a model is called."""
+    sides: Sequence[pair.Model]
+    """Both models, made to take and give the same types."""
+    split: Split
+    scratch: Scratch
+
+
+@with_keywords
 def compare(
-    a: Any,
-    b: Any,
-    data: Any,
+    a: ModelLike | Result,
+    b: ModelLike | Result,
+    data: object,
     max_drop: float | None = None,
     *,
     metric: MetricChoice = "auto",
     evaluate: MetricChoice | None = None,
     progress: Progress | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """What `b` loses against `a` on `data`, how their sizes and speeds compare, and where they diverge.
+    **options: Unpack[CompareKeywords],
+) -> Comparison:
+    """Measure what `b` loses against `a`, how their sizes and speeds compare, and where they diverge.
 
-    Each model is named as for `quantize`, or is a `Result`; any tool may have made `b`. With `max_drop`,
-    `passed` says whether `b` keeps that budget. `options` are `batch_size` and `threads` for the timing,
-    `strict`, `max_error`, `effort`, `seed`, and those that say how to read the data.
+    Args:
+        a: The reference, of one graph. It is named as for `quantize`, or is a `Result`.
+        b: The model to measure, likewise. Any tool may have made it.
+        data: As for `quantize`.
+        max_drop: A budget for `b`, in percent. With this, `max_error` or `strict`, the comparison's `passed`
+            says whether `b` keeps its budgets.
+        metric: As for `quantize`.
+        evaluate: As for `quantize`.
+        progress: As for `quantize`.
+
+    Returns:
+        The figures. A budget that is not kept raises nothing.
+
+    Raises:
+        InputError: If a model, the data or an option cannot be used, or the models' interfaces differ.
     """
-    if unused := set(options).intersection(_SEARCH_ONLY):
-        raise InputError(
-            f"The option {min(unused)!r} steers a search, and `compare` does none. Leave it out."
-        )
-    request = request_of(options | {"evaluate": evaluate}, metric, None, max_drop)
-    gate = max_drop is not None or request.settings.strict or request.metric.max_error is not None
-    if any(isinstance(each, Result) and len(each.graphs) > 1 for each in (a, b)):
+    request = request_of(options, metric, max_drop=max_drop, evaluate=evaluate)
+    has_budget = max_drop is not None or request.settings.strict or request.metric.max_error is not None
+    with _open_pair(_as_model(a), _as_model(b), data, request, progress) as inputs:
+        return _compare(inputs, request, has_budget)
+
+
+def _compare(inputs: _Inputs, request: Request, has_budget: bool) -> Comparison:
+    settings = request.settings
+    sides = inputs.sides
+    split = inputs.split
+    signature = sides[0].common
+
+    runs = [side.open() for side in sides]
+    metrics, example = first_runs.choose_metrics(runs[0], signature, split, request.metric, inputs.scratch)
+    driver = inputs.reference.for_data(example.batch, split.data_options).driver
+    call = first_runs.choose_call(runs[0], driver, signature, example.batch, settings.batch_size)
+    divergence, notes, work_per_batch = pair.diverge(sides, runs, split, metrics, example)
+    score = pair.score(runs, metrics, split, settings.work.verification / work_per_batch)
+    del runs  # the timing loads sessions of its own
+    seconds = pair.time(sides, call.inputs, settings.threads)
+
+    nbytes = [side.loaded.nbytes for side in sides]
+    compared = assess_comparison(metrics, score, nbytes, seconds, has_budget, settings.strict)
+    return comparison(inputs.names, metrics, split, compared, call, settings.threads, divergence, notes)
+
+
+def _as_model(model: ModelLike | Result) -> ModelLike:
+    if not isinstance(model, Result):
+        return model
+    if len(model.graphs) > 1:
         raise InputError("`compare` takes one graph at a time. Give one of the result's `graphs`.")
-    a, b = (each.model if isinstance(each, Result) else each for each in (a, b))
+    return model.model
+
+
+@contextmanager
+def _open_pair(
+    a: ModelLike, b: ModelLike, data: object, request: Request, progress: Progress | None
+) -> Iterator[_Inputs]:
+    """Find and load both models, and split the data. All are valid while the context lasts."""
     with (
         workspace(progress) as scratch,
         resolve_model(a, data, request.data_options) as first,
         resolve_model(b, first.data, first.data_options) as second,
     ):
-        models, settings = (
-            pair.pair([load(source.alone("compare"), scratch) for source in (first, second)], scratch),
-            request.settings,
-        )
+        reference = load_one_graph(first, "compare", scratch)
+        other = load_one_graph(second, "compare", scratch)
+        sides = pair.pair([*reference.graphs, *other.graphs], scratch)
         with open_data(
-            second.data, models[0].common, second.data_options, settings.seed, **_MOST_SAMPLES
+            second.data,
+            sides[0].common,
+            second.data_options,
+            request.settings.seed,
+            max_calibration=_MOST_CALIBRATION_SAMPLES,
+            max_held_out=_MOST_HELD_OUT_SAMPLES,
         ) as split:
             for source in (first, second):
                 if source.export_check:
                     source.export_check.on_samples(split.calibration)
-            runs = [model.open() for model in models]
-            common = models[0].common
-            metrics, example = first_runs.choose_metrics(runs[0], common, split, request.metric, scratch)
-            float_model = Model((models[0].loaded,), Driver((models[0].loaded,), split.data_options))
-            driver = float_model.for_data(example.batch, split.data_options).driver
-            call = first_runs.choose_call(runs[0], driver, common, example.batch, settings.batch_size)
-            diverged, notes, work = pair.diverge(models, runs, split, metrics, example)
-            score = pair.score(runs, metrics, split, settings.work.verification / work)
-            del runs
-            setup = contents.heading("comparison") | contents.scored_on(metrics, split)
-            before, after = pair.time(models, call.inputs, settings.threads)
-    sizes = [model.loaded.nbytes for model in models]
-    times = {"a_seconds": before, "b_seconds": after, "runtime": REFERENCE.version}
-    found = {
-        "models": {"a": first.name, "b": second.name},
-        "size": {"a_bytes": sizes[0], "b_bytes": sizes[1], "smaller": sizes[0] / sizes[1]},
-        "accuracy": contents.accuracy(metrics, score, gate) | {"failure": score.failure},
-        "speed": times | contents.speed(call, (), settings.threads, before, after),
-        "divergence": diverged,
-        "warnings": [*setup["warnings"], *score.notes, *notes],
-    } | contents.verdict(metrics, score, settings.strict, gate)
-    return dict(contents.jsonable(setup | found))
+            yield _Inputs((first.name, second.name), reference, sides, split, scratch)

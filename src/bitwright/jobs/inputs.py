@@ -28,6 +28,8 @@ from bitwright.support.threads import CORES, WORKERS
 
 @dataclass(frozen=True, eq=False)
 class OpenModel:
+    """A model that has been found and loaded."""
+
     source: Source
     model: Model
     files: tuple[PathLike, ...]
@@ -36,10 +38,13 @@ class OpenModel:
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
+    """A prepared model with its data."""
+
     source: Source
     prepared: Prepared
     split: Split
     files: tuple[PathLike, ...]
+    """All that the job reads, which none of its outputs may replace."""
 
 
 Preflight = Callable[[OpenModel], None]
@@ -59,6 +64,15 @@ def open_model(named: object, source: Source, data: object, request: Request, sc
     return OpenModel(source, model, input_files(named, source, model, data, request))
 
 
+def load_one_graph(source: Source, job: str, scratch: Scratch) -> Model:
+    """Load a model for a job that takes only one graph.
+
+    Raises:
+        InputError: If it has several, or cannot be read.
+    """
+    return load_model([source.alone(job)], source.driver, source.data_options, scratch)
+
+
 @contextmanager
 def open_inputs(
     named: object,
@@ -68,6 +82,13 @@ def open_inputs(
     preflight: Preflight | None = None,
 ) -> Iterator[Inputs]:
     """Find, load and prepare the model, and split the data. Both are valid while the context lasts.
+
+    Args:
+        named: The model, as the caller gave it.
+        data: The data, likewise.
+        request: The caller's other arguments.
+        progress: Is told of each step, on the root rank.
+        preflight: Runs on the root rank once the model is loaded.
 
     Raises:
         InputError: If the model, the data or a plan cannot be used.
@@ -85,20 +106,20 @@ def open_inputs(
             if preflight and world().is_root:
                 preflight(opened)
             prepared = prepare(opened.model, scratch, request.target, settings.keep_float)
-        if request.plan:  # refused now, before the long work
+        if request.plan:  # one that does not fit is refused now, before the long work
             recipes_for(request.plan, prepared.layers + prepared.products)
 
         signature = prepared.driver.data_signature
         if not prepared.is_one_plain_graph:  # it is run on its defaults
             signature = replace(signature, optional=())
-        names = [spec.name for spec in signature.inputs]
-        saved = [observed(path, opened.model.fingerprint, names) for path in request.calibrations]
+        input_names = [spec.name for spec in signature.inputs]
+        saved = [observed(path, opened.model.fingerprint, input_names) for path in request.calibrations]
         _check_use(source, opened.model)
         with open_data(source.data, signature, source.data_options, settings.seed, saved) as split:
             if source.export_check:
                 with step("Checking the export"):
                     source.export_check.on_samples(split.calibration)
-            if branches.FLAG in names:
+            if branches.FLAG in input_names:
                 prepared, split = _in_one_branch(prepared, split, request)
             model = prepared.model.for_data(split.calibration[0], split.data_options)
             yield Inputs(source, replace(prepared, model=model), split, opened.files)

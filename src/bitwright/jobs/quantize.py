@@ -1,37 +1,31 @@
-"""The main job, and `analyze`, which is its first half."""
+"""The main job."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Unpack
 
+from bitwright.bundles.replacing import check_place
 from bitwright.jobs import reporting, steps
+from bitwright.jobs.analyze import analyze as analyze  # where the pickles of release 0.1 look for it
 from bitwright.jobs.inputs import Inputs, OpenModel, open_inputs
+from bitwright.jobs.keywords import Keywords, ModelLike, with_keywords
 from bitwright.jobs.options import Paths, Request, request_of
-from bitwright.jobs.protected import each_file
 from bitwright.jobs.result import Result, check_output
 from bitwright.jobs.surveying import survey
 from bitwright.metrics import MetricChoice
-from bitwright.recipes.costs import Candidate, Explanation
 from bitwright.recipes.plan import Plan
-from bitwright.recipes.rounding import Rounding
 from bitwright.records import AnalysisConfig
-from bitwright.report import contents
-from bitwright.sources.resolve import Source
-from bitwright.stages.replay import replay
-from bitwright.stages.search.estimates import estimate
-from bitwright.stages.search.explain import explain
-from bitwright.stages.verify.held_out import held_out
 from bitwright.support.cluster import world
-from bitwright.support.errors import BudgetError
 from bitwright.support.events import Progress
-from bitwright.support.files import PathLike, check_apart, check_writable, make_folder
+from bitwright.support.files import PathLike
 
-Destination = Callable[[Source], PathLike]
+# How many times smaller a result is taken to be, to check for room on the disk: float32 in 8 bits.
+_USUALLY_SMALLER = 4
 
 
+@with_keywords
 def quantize(
-    model: Any,
-    data: Any,
+    model: ModelLike,
+    data: object,
     max_drop: float | None = None,
     *,
     metric: MetricChoice = "auto",
@@ -40,113 +34,85 @@ def quantize(
     plan: Plan | PathLike | None = None,
     calibration: Paths = None,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> Result:
     """Find a small, fast model that loses at most `max_drop` percent, and check it on held-out data.
 
-    `model` is an ONNX file or ModelProto, a model folder, a hub id or a torch module. `data` is a file, a
-    folder, or any iterable of batches. `options` are the command's flags, such as `prefer="size"`,
-    `effort="quick"` or `tokenizer="tokenizer.json"`. `evaluate(model, samples)` is your own score, in place
-    of a `metric`.
+    Args:
+        model: An ONNX file or ModelProto, a model folder, a hub id or a torch module.
+        data: Samples of its inputs: a file or a folder; an array, or a dict or tuple of arrays; or any
+            iterable of batches, texts, images or paths.
+        max_drop: The budget, in percent. The default is 1, or 5 for the metrics `error` and `audio`.
+        metric: What the drop is measured by: a built-in metric, several with commas between, or a function
+            that compares the two models' outputs for a batch. `auto` goes by the model's task.
+        evaluate: Your own score, `evaluate(model, samples)`, in place of a `metric`.
+        config: Guard rails: an `AnalysisConfig`, `conservative` or `aggressive`. `max_drop` overrules its
+            budget.
+        plan: A `Plan` or its file, to replay and verify in place of a search.
+        calibration: A file that `calibrate` wrote, or several, to reuse.
+        progress: Called with a stage's name, the steps done and the steps in all.
 
-    Raises BudgetError if no quantized plan keeps the budget, and InputError on bad input.
+    Returns:
+        The model, with its plan and its report. Nothing is written until you save it.
+
+    Raises:
+        BudgetError: If no quantized plan keeps the budget, or the limit on size or memory.
+        InputError: If the model, the data or an option cannot be used.
     """
-    options |= {"evaluate": evaluate}
-    result = run(model, data, request_of(options, metric, config, max_drop, calibration, plan), progress)
-    return cast(Result, world().broadcast(result))
+    request = request_of(options, metric, config, max_drop, calibration, plan, evaluate)
+    with open_inputs(model, data, request, progress) as inputs:
+        result = _quantize(inputs, request)
+    return steps.from_root(result)
 
 
-def analyze(
-    model: Any,
-    data: Any,
-    max_drop: float | None = None,
-    *,
-    metric: MetricChoice = "auto",
-    evaluate: MetricChoice | None = None,
-    config: AnalysisConfig | str | None = None,
-    calibration: Paths = None,
-    plans: PathLike | None = None,
-    progress: Progress | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Each layer's sensitivity with its class and advice, and the estimated front of accuracy against size
-    and speed. The arguments are those of `quantize`. Each point of the front is saved in the folder `plans`,
-    if one is given, as N.plan.json.
+def quantize_and_save(
+    model: ModelLike, data: object, out: Path | None, request: Request, progress: Progress | None
+) -> tuple[Result, Path] | None:
+    """Like `quantize` and then `Result.save`, but find out first whether the result can be saved.
+
+    Args:
+        model: As for `quantize`.
+        data: As for `quantize`.
+        out: The file or folder to write, or None for the model's usual one.
+        request: The other arguments of `quantize`.
+        progress: As for `quantize`.
+
+    Returns:
+        On the root rank, the result and the path of its last graph. On the others, None.
+
+    Raises:
+        BudgetError: As `quantize` does.
+        InputError: As `quantize` does, or if saving would lose one of the user's files.
+        OutputError: If the result cannot be written.
     """
-    options |= {"evaluate": evaluate}
-    request = request_of(options, metric, config, max_drop, calibration)
+    if out is not None:
+        check_place(out, request.cache)
 
     def preflight(opened: OpenModel) -> None:
-        if plans is not None:
-            folder = make_folder(plans)
-            check_writable(folder / "1.plan.json")
-            check_apart(folder.glob("*.plan.json"), each_file(opened.files))
+        needs_bytes = opened.model.nbytes // _USUALLY_SMALLER
+        check_output(opened.source, out or opened.source.usual_output, opened.files, needs_bytes)
 
     with open_inputs(model, data, request, progress, preflight) as inputs:
-        return dict(world().broadcast(contents.jsonable(_analyze(inputs, request, plans))))
-
-
-def run(
-    model: Any, data: Any, request: Request, progress: Progress | None, out: Destination | None = None
-) -> Result | None:
-    """`quantize`, which first checks that the result can be saved where `out` says. Only the root gets it."""
-
-    def preflight(opened: OpenModel) -> None:
-        if out:
-            check_output(opened.source, out(opened.source), opened.files, opened.model.nbytes // 4)
-
-    with open_inputs(model, data, request, progress, preflight) as inputs:
-        return _quantize(inputs, request)
+        result = _quantize(inputs, request)
+    if result is None:
+        return None
+    path = out or inputs.source.usual_output
+    del inputs  # saving takes memory of its own
+    return result, result.save(path)
 
 
 def _quantize(inputs: Inputs, request: Request) -> Result | None:
     surveyed = survey(inputs.prepared, inputs.split, request)
-    calibrated, split = steps.calibrate(surveyed, request)
-    smoothed = steps.smooth(surveyed, calibrated)
-    rounding = Rounding(smoothed, request.target.saturates, surveyed.caches.weights)
-    costs = None if request.plan else steps.measure(surveyed, smoothed, rounding, calibrated.unseen, request)
+    ready = steps.calibrate_and_smooth(surveyed, request)
+    costs = steps.measure(ready, request)
     if not world().is_root:
         return None
 
-    to_check_on = held_out(split, surveyed.workload, surveyed.stress, request.settings)
-    try:
-        search = None
-        if costs:
-            builder = steps.trial_builder(
-                surveyed, smoothed, rounding, calibrated.unseen, to_check_on.counts, request
-            )
-            search = steps.search(surveyed, costs, builder, to_check_on, request)
-            candidates = search.candidates
-        else:
-            candidates = (
-                Candidate(replay(request.plan or Plan({}), smoothed, request.target), is_safest=True),
-            )
-        verified = steps.verify(surveyed, smoothed, rounding, candidates, split, to_check_on, request)
-        timed = steps.time_result(surveyed, smoothed, rounding, verified, request)
-    except BudgetError as error:
-        raise reporting.refusal(error, inputs, surveyed, calibrated, request) from None
-
-    explained = Explanation()
-    if search:
-        explained = explain(
-            search.estimates, smoothed.prepared.layers, verified.chosen.choices, request.settings.prefer
-        )
-    return reporting.result(inputs, surveyed, calibrated, smoothed, explained, verified, timed, request)
-
-
-def _analyze(inputs: Inputs, request: Request, plans: PathLike | None) -> contents.Data:
-    surveyed = survey(inputs.prepared, inputs.split, request)
-    calibrated, _ = steps.calibrate(surveyed, request)
-    smoothed = steps.smooth(surveyed, calibrated)
-    rounding = Rounding(smoothed, request.target.saturates, surveyed.caches.weights)
-    costs = steps.measure(surveyed, smoothed, rounding, calibrated.unseen, request)
-    if costs is None:
-        return {}
-
-    builder = steps.trial_builder(surveyed, smoothed, rounding, calibrated.unseen, {}, request)
-    estimates = estimate(costs, builder, request.config_for(surveyed.metrics), request.settings)
-    explained = explain(estimates, (), None, request.settings.prefer)
-    if plans is not None:
-        for number, point in enumerate(explained.front, 1):
-            reporting.plan_for(point.choices, surveyed, request).save(Path(plans, f"{number}.plan.json"))
-    return reporting.analysis(inputs, surveyed, calibrated, smoothed, explained, None, request)
+    held_out = steps.hold_out(ready, request)
+    with reporting.reported_refusal(inputs, ready, request):
+        shortlist = steps.search(ready, costs, held_out, request)
+        verified = steps.verify(ready, shortlist, held_out, request)
+        timed = steps.time_result(ready, verified, request)
+    explained = steps.explain(ready, shortlist, verified, request)
+    outcome = steps.assess(ready, explained, verified, timed, request)
+    return reporting.result(inputs, ready, outcome, request)

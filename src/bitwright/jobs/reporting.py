@@ -1,92 +1,72 @@
-"""Gathers what the main job's stages found into its report and its result."""
+"""Hands what the main job's stages found to the report's layout."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
-import onnx
-
-from bitwright.calibration.activations import Calibrated
-from bitwright.data.stress.batches import takes_one_sample
 from bitwright.jobs.inputs import Inputs
 from bitwright.jobs.options import Request
 from bitwright.jobs.result import Result
-from bitwright.jobs.surveying import Survey
+from bitwright.jobs.steps import Ready
 from bitwright.recipes.catalog import Choices
-from bitwright.recipes.costs import Benchmark, Explanation, NonePassedError, Verified
+from bitwright.recipes.costs import Explanation, NonePassedError
 from bitwright.recipes.plan import Plan, plan_of
-from bitwright.recipes.smoothed import Smoothed
-from bitwright.report import contents
+from bitwright.report.layout import analysis as analysis_layout
+from bitwright.report.layout import result as result_layout
+from bitwright.report.shortfalls import shortfall_warnings
+from bitwright.stages.assess.accuracy import candidate_outcomes
 from bitwright.support.errors import BudgetError
-from bitwright.support.events import warn, warned
+from bitwright.support.events import warn
 
 
-def plan_for(choices: Choices, survey: Survey, request: Request) -> Plan:
-    return plan_of(choices, request.settings, request.judged(survey.metrics))
+def front_plans(explained: Explanation, ready: Ready, request: Request) -> list[Plan]:
+    """Make the plan of each point of the front."""
+    return [_plan(point.choices, ready, request) for point in explained.front]
 
 
-def _setup(inputs: Inputs, survey: Survey, calibrated: Calibrated, request: Request) -> contents.Data:
-    config = request.config_for(survey.metrics)
-    return contents.setup(
-        inputs.source.name, survey.metrics, survey.split, calibrated, config, request.settings
-    )
-
-
-def analysis(
-    inputs: Inputs,
-    survey: Survey,
-    calibrated: Calibrated,
-    smoothed: Smoothed,
-    explained: Explanation,
-    chosen: Choices | None,
-    request: Request,
-) -> contents.Data:
-    setup = _setup(inputs, survey, calibrated, request)
-    return contents.analysis(
-        setup, smoothed, explained, chosen, lambda choices: plan_for(choices, survey, request)
-    )
-
-
-def refusal(
-    error: BudgetError, inputs: Inputs, survey: Survey, calibrated: Calibrated, request: Request
-) -> BudgetError:
-    """The error again, with the report that `--json` prints."""
-    trials = error.trials if isinstance(error, NonePassedError) else ()
-    report = _setup(inputs, survey, calibrated, request) | contents.refusal(error, trials, survey.metrics)
-    return BudgetError(str(error), error.closest, contents.jsonable(report))
-
-
-def result(
-    inputs: Inputs,
-    survey: Survey,
-    calibrated: Calibrated,
-    smoothed: Smoothed,
-    explained: Explanation,
-    verified: Verified,
-    timed: Benchmark,
-    request: Request,
-) -> Result:
-    prepared = survey.prepared
-    metrics = survey.metrics
-    settings = request.settings
-    choices = verified.chosen.choices
-    plan = plan_for(choices, survey, request)
-    graphs = [onnx.load(path) for path in verified.paths]
-
-    report = analysis(inputs, survey, calibrated, smoothed, explained, choices, request)
-    report |= contents.result(report["layers"], prepared, explained, verified, metrics, settings)
-    report |= contents.in_use(graphs, prepared, choices, timed, survey.scenario, request.target.backend)
-    report["plan"] = plan.to_dict()
-    report["coverage"] = contents.coverage(metrics, verified, timed)
-    shares_batches = not takes_one_sample(prepared.model.signature)
-    shortfalls = contents.disappointments(timed, explained, choices, settings, shares_batches)
-    for note in (*verified.chosen.score.notes, *shortfalls):
-        warn(note)
-    report["warnings"] = warned()
+def result(inputs: Inputs, ready: Ready, outcome: result_layout.Outcome, request: Request) -> Result:
+    """Warn of the result's shortfalls, and gather its graphs, its plan and its report."""
+    job = job_setup(inputs, ready, request)
+    chosen = outcome.verified.chosen
+    for warning in (*chosen.score.notes, *shortfall_warnings(outcome.assessed, job.processor)):
+        warn(warning)
+    plan = _plan(chosen.choices, ready, request)
+    plans = front_plans(outcome.explained, ready, request)
+    runtime = request.target.backend.version
+    report: Any = result_layout.report(job, outcome, plan, plans, ready.survey.scenario, runtime)
+    *earlier, last = outcome.graphs
     source = replace(inputs.source, data=None)
-    return Result(
-        graphs[-1],
-        plan,
-        contents.jsonable(report),
-        _source=source,
-        _inputs=inputs.files,
-        _earlier=tuple(graphs[:-1]),
+    return Result(last, plan, report, _source=source, _inputs=inputs.files, _earlier=tuple(earlier))
+
+
+@contextmanager
+def reported_refusal(inputs: Inputs, ready: Ready, request: Request) -> Iterator[None]:
+    """Give a BudgetError that leaves the block the report that `--json` prints."""
+    try:
+        yield
+    except BudgetError as error:
+        trials = error.trials if isinstance(error, NonePassedError) else ()
+        safest = trials[0].score if trials else None
+        candidates = candidate_outcomes(ready.survey.metrics, trials)
+        report = result_layout.refusal(job_setup(inputs, ready, request), error, safest, candidates)
+        raise BudgetError(str(error), error.closest, dict(report)) from None
+
+
+def job_setup(inputs: Inputs, ready: Ready, request: Request) -> analysis_layout.JobSetup:
+    """Gather what was asked, of which model and data."""
+    survey = ready.survey
+    return analysis_layout.JobSetup(
+        model_name=inputs.source.name,
+        prepared=ready.smoothed.prepared,
+        split=survey.split,
+        calibration_samples=ready.calibrated.samples,
+        metrics=survey.metrics,
+        config=request.config_for(survey.metrics),
+        settings=request.settings,
+        processor=request.target.backend.cost_model(request.settings.tune_for),
     )
+
+
+def _plan(choices: Choices, ready: Ready, request: Request) -> Plan:
+    return plan_of(choices, request.settings, request.checks_for_replay(ready.survey.metrics))

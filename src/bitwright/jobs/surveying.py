@@ -58,7 +58,7 @@ def survey(prepared: Prepared, split: Split, request: Request) -> Survey:
     split = padding.trim_padding(prepared, split, metrics, example)
     cache = caches(prepared, split, metrics, request).scores
     split, answers = low_margins.move_last(prepared, split, metrics, example, workload, settings, cache)
-    kept = caches(prepared, split, metrics, request)
+    kept = caches(prepared, split, metrics, request)  # keyed anew, since the samples may have a new order
     loops = teacher.decide_ahead(_batches_needed(split, workload, settings), call.inputs, kept.statistics)
     scenario = Scenario(call, measured.shapes, loops)
 

@@ -2,7 +2,7 @@
 
 from bitwright.records.batch import Array, Batch, Run, Tensors
 from bitwright.records.config import AnalysisConfig, check_number
-from bitwright.records.data_options import MAX_SIDE, DataOptions, StatePairs
+from bitwright.records.data_options import MAX_SIDE, Config, DataOptions, StatePairs
 from bitwright.records.layer import Layer, Product, Site, Window
 from bitwright.records.score import LEAST_FOR_BOUND, Score
 from bitwright.records.settings import OLDEST_RUNTIME, Settings, parse_runtime, parse_size
@@ -15,6 +15,7 @@ __all__ = [
     "AnalysisConfig",
     "Array",
     "Batch",
+    "Config",
     "DataOptions",
     "Layer",
     "Product",

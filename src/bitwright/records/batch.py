@@ -19,14 +19,15 @@ class Batch:
 
     inputs: Tensors
     ids: NDArray[np.int64]
-    """Each sample's place in the user's data."""
+    """[samples]: each one's place in the user's data."""
     label: Array | None = None
+    """[samples, ...]: the right answers, if the data has them."""
     mask: NDArray[np.bool_] | None = None
-    """Samples by positions, False where a sequence is padding."""
+    """[samples, positions]: False where a sequence is padding."""
     group: NDArray[np.uint64] | None = None
     """[samples]: equal for those that belong together, such as one query's pairs. None if all are apart."""
     source_mask: NDArray[np.bool_] | None = None
-    """That of an encoder's input, where `mask` is its decoder's. Their lengths differ."""
+    """[samples, source positions]: that of an encoder's input, where `mask` is its decoder's."""
     stress: bool = False
     """Whether it was derived from the user's samples. Its `ids` then lie past theirs."""
     weight: float = 1.0
@@ -34,12 +35,14 @@ class Batch:
 
     @property
     def masks(self) -> list[NDArray[np.bool_]]:
+        """Those of `mask` and `source_mask` that it has."""
         return [mask for mask in (self.mask, self.source_mask) if mask is not None]
 
     def mask_of(self, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        """The mask of a tensor with a value for each position, if there is one."""
+        """Find the mask of a tensor whose shape is [samples, positions, ...], if there is one."""
         return next((mask for mask in self.masks if mask.shape == shape[:2]), None)
 
     @property
     def size(self) -> int:
+        """The number of samples."""
         return len(self.ids)

@@ -6,38 +6,72 @@ from numbers import Integral
 
 from bitwright.support.errors import InputError
 
+# A sample of text counts as this many tokens, where a stage takes texts by their tokens. Set by hand.
+_TOKENS_PER_SAMPLE = 16
+# A trial plan is scored on this many times the tokens of a probe. Set by hand.
+_SEARCH_TOKENS_PER_PROBE_TOKEN = 3
+
 
 @dataclass(frozen=True)
 class Effort:
-    """How much work each stage may do, in billions of multiply-adds, and the most samples it takes.
+    """How much work each stage may do.
 
-    Counting operations and not seconds keeps a result independent of the machine's load.
+    Work is in billions of multiply-adds. Counting operations and not seconds keeps a result independent of
+    the machine's load.
     """
 
     calibration: float
+    """The work of gathering the statistics."""
     probes: float
+    """The work of measuring all layers' sensitivities."""
     search: float
+    """The work of scoring one trial plan."""
     verification: float
+    """The work of scoring one candidate on held-out data."""
     probe_samples: int
+    """The samples that are usually enough to measure a layer's sensitivity."""
     corrections: int
+    """The trial plans that may correct the search's estimates, unless none of them passes."""
     trust: float
     """From a trial within this factor of the budget, the last step is taken without another."""
     refit: float = 0
+    """The work of fitting each layer to the errors of those before it. With 0 that is not done."""
 
     @property
     def probe_tokens(self) -> int:
-        return 16 * self.probe_samples
+        """The tokens that are enough for a probe."""
+        return _TOKENS_PER_SAMPLE * self.probe_samples
 
     @property
     def search_tokens(self) -> int:
-        return 3 * self.probe_tokens
+        """The tokens that are enough for a trial plan."""
+        return _SEARCH_TOKENS_PER_PROBE_TOKEN * self.probe_tokens
 
 
 # Set by hand so that the models in benchmarks/models.py take a few minutes on two cores at `normal`.
 EFFORTS = {
-    "quick": Effort(200, 500, 200, 300, 16, 2, 2.5),
-    "normal": Effort(1500, 5000, 1400, 3000, 32, 3, 1.3),
-    "thorough": Effort(6000, 25000, 6000, 20000, 128, 7, 1.1, 1500),
+    "quick": Effort(
+        calibration=200, probes=500, search=200, verification=300, probe_samples=16, corrections=2, trust=2.5
+    ),
+    "normal": Effort(
+        calibration=1500,
+        probes=5000,
+        search=1400,
+        verification=3000,
+        probe_samples=32,
+        corrections=3,
+        trust=1.3,
+    ),
+    "thorough": Effort(
+        calibration=6000,
+        probes=25000,
+        search=6000,
+        verification=20000,
+        probe_samples=128,
+        corrections=7,
+        trust=1.1,
+        refit=1500,
+    ),
 }
 CHOICES = {
     "prefer": ("balanced", "size", "speed"),
@@ -45,32 +79,59 @@ CHOICES = {
     "cpu": ("any", "vnni"),
 }
 OLDEST_RUNTIME = (1, 15)
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+# These limits only catch slips.
+_MOST_BATCH_SIZE = 65536
+_MOST_THREADS = 1024
+_MOST_SEED = 2**63 - 1
+
+_SIZE = re.compile(r"(?P<number>\d{1,15}(?:\.\d+)?) *(?P<prefix>[kmg]i?)?b?")
+_PREFIXES = {None: 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_VERSION = re.compile(r"v?(?P<major>\d{1,4})\.(?P<minor>\d{1,4})(\.\d+)?")
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes from a number, or from text such as '25MB' or '1.5 GiB'."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([kmg]i?)?b?", str(size).strip().lower().replace("_", ""))
-    if not match or (count := int(float(match[1]) * _UNITS[match[2] or ""])) < 1:
-        raise InputError(f"The size {size!r} cannot be read. Give bytes, or a size such as 25MB or 1.5GiB.")
-    return count
+    """Read a count of bytes from a number, or from text such as '25MB' or '1.5 GiB'.
+
+    Raises:
+        InputError: If it is neither, or is under one byte.
+    """
+    match = _SIZE.fullmatch(str(size).strip().lower().replace("_", ""))
+    if match:
+        count = int(float(match["number"]) * _PREFIXES[match["prefix"]])
+        if count >= 1:
+            return count
+    raise InputError(f"The size {size!r} cannot be read. Give bytes, or a size such as 25MB or 1.5GiB.")
 
 
 def parse_runtime(version: str) -> tuple[int, int]:
-    match = re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})(\.\d+)?", str(version).strip())
-    if not match or (found := (int(match[1]), int(match[2]))) < OLDEST_RUNTIME:
-        oldest = ".".join(map(str, OLDEST_RUNTIME))
-        raise InputError(f"The runtime {version!r} is not supported. Give a version from {oldest} on.")
-    return found
+    """Read a release of ONNX Runtime, such as '1.17' or 'v1.17.3', as its major and minor numbers.
+
+    Raises:
+        InputError: If it cannot be read, or is older than `OLDEST_RUNTIME`.
+    """
+    match = _VERSION.fullmatch(str(version).strip())
+    if match:
+        release = (int(match["major"]), int(match["minor"]))
+        if release >= OLDEST_RUNTIME:
+            return release
+    oldest = ".".join(map(str, OLDEST_RUNTIME))
+    raise InputError(f"The runtime {version!r} is not supported. Give a version from {oldest} on.")
 
 
-def check_count(name: str, value: object, least: int, most: int) -> None:
+def _check_count(name: str, value: object, least: int, most: int) -> None:
     if not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most}.")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options that are not about reading data. `jobs.keywords` says what each means.
+
+    Raises:
+        InputError: If one has the wrong type, or is out of its range.
+    """
+
     prefer: str = "balanced"
     effort: str = "normal"
     cpu: str = "any"
@@ -90,15 +151,18 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
-            if getattr(self, name) not in allowed:
-                raise InputError(f"{name} is {getattr(self, name)!r}. Use one of: {', '.join(allowed)}.")
+            value = getattr(self, name)
+            if value not in allowed:
+                raise InputError(f"{name} is {value!r}. Use one of: {', '.join(allowed)}.")
         for name in ("strict", "stress"):
-            if not isinstance(getattr(self, name), bool):
-                raise InputError(f"{name} is {getattr(self, name)!r}. Give true or false.")
-        check_count("The batch size", self.batch_size, 1, 65536)
-        check_count("The thread count", self.threads, 1, 1024)
-        check_count("The seed", self.seed, 0, 2**63 - 1)
+            value = getattr(self, name)
+            if not isinstance(value, bool):
+                raise InputError(f"{name} is {value!r}. Give true or false.")
+        _check_count("The batch size", self.batch_size, 1, _MOST_BATCH_SIZE)
+        _check_count("The thread count", self.threads, 1, _MOST_THREADS)
+        _check_count("The seed", self.seed, 0, _MOST_SEED)
 
     @property
     def work(self) -> Effort:
+        """What the `effort` pays for."""
         return EFFORTS[self.effort]

@@ -4,31 +4,39 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-Data = dict[str, Any]
+from bitwright.report.types import Activations, AnalyzedLayer, Config, FrontPoint
+
+# All of these were chosen by eye.
 _MOST_TICKS = 6
 _MOST_DECADES = 8
-_THRESHOLDS = {
-    "aggressive_threshold": "Below it, may go under 8 bits",
-    "sensitivity_threshold": "Above it, activations stay in float",
-    "fp32_threshold": "Above it, stays in float",
-}
+_LINEAR_MARGIN = 0.04  # of the values' span, at each end
+_DECADES_ABOVE = 0.05  # the least room over the largest value of a log axis
+_DECADES_BELOW = 0.1  # and under the smallest
+_HISTOGRAM_MARGIN = 0.03  # of its span, at each end
+_TALLEST_BIN = 92  # percent of the box
+_LEAST_POSITIONAL = 1e-6  # a label outside these two has an exponent
+_MOST_POSITIONAL = 1e7
 
 
 def label(value: float | None, digits: int = 3) -> str:
+    """Write a figure to so many significant digits, and without an exponent unless it is extreme."""
     if value is None:
         return "not finite"
-    if value and not 1e-6 <= abs(value) < 1e7:
+    if value and not _LEAST_POSITIONAL <= abs(value) < _MOST_POSITIONAL:
         return f"{value:.{digits}g}"
     return np.format_float_positional(float(value), digits, fractional=False, trim="-")
 
 
 def part(value: float | None, whole: float | None) -> float:
-    """`value` as a percentage of `whole`, within 0 to 100."""
-    return round(min(max(100 * value / whole, 0), 100), 3) if value and whole else 0
+    """Return `value` as a percentage of `whole`, within 0 to 100."""
+    if not value or not whole:
+        return 0
+    percentage = 100 * value / whole
+    return round(min(max(percentage, 0), 100), 3)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Axis:
     log: bool = False
 
     def x(self, value: float | None) -> float:
+        """A value's place from the left, if the axis runs across."""
         if value is None:
             return 100
         if self.log:
@@ -48,73 +57,129 @@ class Axis:
         return part(value - self.low, self.high - self.low)
 
     def y(self, value: float | None) -> float:
+        """A value's place from the top, if the axis runs up."""
         return round(100 - self.x(value), 3)
 
 
 def linear(values: Iterable[float | None]) -> Axis:
-    """Round ticks around the values, with room for the marks."""
+    """Make an axis of round ticks around the values, with room for the marks."""
     known = [value for value in values if value is not None] or [1.0]
-    room = 0.04 * max(max(known) - min(known), abs(max(known))) or 1
-    low, high = max(min(known) - room, 0), max(known) + room
+    least = min(known)
+    greatest = max(known)
+    room = _LINEAR_MARGIN * max(greatest - least, abs(greatest)) or 1
+    low = max(least - room, 0)
+    high = greatest + room
     decade = 10 ** math.floor(math.log10((high - low) / _MOST_TICKS))
-    step = next(decade * n for n in (1, 2, 5, 10) if (high - low) / (decade * n) <= _MOST_TICKS)
-    ticks = tuple(n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1))
+    steps = [decade * factor for factor in (1, 2, 5, 10)]
+    step = next(step for step in steps if (high - low) / step <= _MOST_TICKS)
+    ticks = tuple(number * step for number in range(math.floor(low / step), math.ceil(high / step) + 1))
     return Axis(ticks[0], ticks[-1], ticks)
 
 
 def logarithmic(values: Iterable[float | None]) -> Axis:
-    """Whole decades around the positive values."""
+    """Make an axis of whole decades around the positive values."""
     powers = [math.log10(value) for value in values if value and value > 0] or [0.0]
-    top = math.ceil(max(powers) + 0.05)
-    bottom = max(math.floor(min(powers) - 0.1), top - _MOST_DECADES)
-    every = math.ceil((top - bottom + 1) / (_MOST_TICKS + 1))
-    return Axis(10.0**bottom, 10.0**top, tuple(10.0**n for n in range(top, bottom - 1, -every)), log=True)
+    top = math.ceil(max(powers) + _DECADES_ABOVE)
+    bottom = max(math.floor(min(powers) - _DECADES_BELOW), top - _MOST_DECADES)
+    decades_per_tick = math.ceil((top - bottom + 1) / (_MOST_TICKS + 1))
+    ticks = tuple(10.0**power for power in range(top, bottom - 1, -decades_per_tick))
+    return Axis(10.0**bottom, 10.0**top, ticks, log=True)
 
 
-def front(points: Sequence[Data], key: str, budget: float | None) -> Data:
-    """The estimated drop against one gain. A line joins the plans that no other beats on these two."""
-    across = linear(point[key] for point in points)
+@dataclass(frozen=True)
+class Dot:
+    """A plan's place in a chart."""
+
+    point: FrontPoint
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class FrontChart:
+    across: Axis
+    up: Axis
+    dots: list[Dot]
+    """The chosen plan's is the last, so that it is drawn on top."""
+    lines: list[tuple[Dot, Dot]]
+    """They join the plans that no other beats on this chart's two figures."""
+
+
+def front(
+    points: Sequence[FrontPoint], gain: Literal["estimated_smaller", "estimated_faster"], budget: float | None
+) -> FrontChart:
+    """Chart the plans' estimated drops against one of their gains, on an axis that holds the budget."""
+    across = linear(point[gain] for point in points)
     up = logarithmic([budget, *(point["estimated_drop"] for point in points)])
-    dots = [point | {"x": across.x(point[key]), "y": up.y(point["estimated_drop"])} for point in points]
-    best: list[Data] = []
-    for dot in sorted(dots, key=lambda dot: (-dot["y"], -dot["x"])):
-        if not best or dot["x"] > best[-1]["x"]:
-            best.append(dot)
-    dots.sort(key=lambda dot: dot["chosen"])  # drawn last, so on top
-    return {"across": across, "up": up, "dots": dots, "lines": list(itertools.pairwise(best))}
+    dots = [Dot(point, across.x(point[gain]), up.y(point["estimated_drop"])) for point in points]
+    unbeaten: list[Dot] = []
+    for dot in sorted(dots, key=lambda dot: (-dot.y, -dot.x)):
+        if not unbeaten or dot.x > unbeaten[-1].x:
+            unbeaten.append(dot)
+    dots.sort(key=lambda dot: dot.point["chosen"])
+    return FrontChart(across, up, dots, list(itertools.pairwise(unbeaten)))
 
 
-def by_sensitivity(layers: Sequence[Data]) -> list[Data]:
-    """The most sensitive first."""
-    return sorted(layers, key=lambda row: -rank(row))
-
-
-def rank(row: Data) -> float:
-    """A layer with no figure was either not measured, or broke the model."""
-    if row["class"] in (None, "pinned"):
+def rank(layer: AnalyzedLayer) -> float:
+    """A layer's sensitivity for sorting: -1 if it was not measured, and infinite if it broke the model."""
+    if layer["class"] in (None, "pinned"):
         return -1
-    return math.inf if row["sensitivity"] is None else float(row["sensitivity"])
+    if layer["sensitivity"] is None:
+        return math.inf
+    return float(layer["sensitivity"])
 
 
-def sensitivity(layers: Sequence[Data], config: Data) -> Data:
-    rules = [(config[name], name, text) for name, text in _THRESHOLDS.items() if config[name] is not None]
+def by_sensitivity(layers: Sequence[AnalyzedLayer]) -> list[AnalyzedLayer]:
+    """Sort layers with the most sensitive first."""
+    return sorted(layers, key=lambda layer: -rank(layer))
+
+
+@dataclass(frozen=True)
+class SensitivityChart:
+    up: Axis
+    rules: list[tuple[float, str, str]]
+    """Each threshold's value, name and effect."""
+    drawn: list[float]
+    """The values that get a line."""
+
+
+def sensitivity(layers: Sequence[AnalyzedLayer], config: Config) -> SensitivityChart:
+    """Chart the layers' sensitivities against the config's thresholds."""
+    thresholds = [
+        (config["aggressive_threshold"], "aggressive_threshold", "Below it, may go under 8 bits"),
+        (config["sensitivity_threshold"], "sensitivity_threshold", "Above it, activations stay in float"),
+        (config["fp32_threshold"], "fp32_threshold", "Above it, stays in float"),
+    ]
+    rules = [(value, name, effect) for value, name, effect in thresholds if value is not None]
     # A threshold of over 100% is switched off, and drawing it would only squash the bars.
     drawn = sorted({value for value, _, _ in rules if 0 < value <= 1})
-    up = logarithmic([*drawn, *(row["sensitivity"] for row in layers)])
-    return {"up": up, "rules": rules, "drawn": drawn}
+    up = logarithmic([*drawn, *(layer["sensitivity"] for layer in layers)])
+    return SensitivityChart(up, rules, drawn)
 
 
-def histogram(seen: Data) -> Data | None:
-    """An outline in a box of 100 by 100, with counts on a log scale so that the tails show."""
-    ends = [*seen["range"], *seen["extremes"], *seen["clip"]]
-    if None in ends or not any(seen["counts"]):
+@dataclass(frozen=True)
+class Histogram:
+    path: str
+    """Its outline as an SVG path, in a box of 100 by 100."""
+    clip: tuple[float, float]
+    """The places of the clip points."""
+
+
+def histogram(activations: Activations) -> Histogram | None:
+    """Chart a layer's input with counts on a log scale, so that the tails show. None if it has no chart."""
+    counts = activations["counts"]
+    given = [*activations["range"], *activations["extremes"], *activations["clip"]]
+    ends = [end for end in given if end is not None]
+    if len(ends) < len(given) or not any(counts):
         return None
-    room = 0.03 * (max(ends) - min(ends)) or 1
+    first_edge, last_edge, _, _, low_clip, high_clip = ends
+
+    room = _HISTOGRAM_MARGIN * (max(ends) - min(ends)) or 1
     across = Axis(min(ends) - room, max(ends) + room, ())
-    edges = np.linspace(seen["range"][0], seen["range"][1], len(seen["counts"]) + 1).tolist()
-    tallest = math.log1p(max(seen["counts"]))
-    steps = "".join(
-        f"V{100 - 92 * math.log1p(count) / tallest:.0f}H{across.x(edge):.1f}"
-        for count, edge in zip(seen["counts"], edges[1:], strict=True)
-    )
-    return {"path": f"M{across.x(edges[0]):.1f} 100{steps}V100Z", "clip": [across.x(x) for x in seen["clip"]]}
+    edges = np.linspace(first_edge, last_edge, len(counts) + 1).tolist()
+    tallest = math.log1p(max(counts))
+    path = f"M{across.x(edges[0]):.1f} 100"
+    for count, right_edge in zip(counts, edges[1:], strict=True):
+        top = 100 - _TALLEST_BIN * math.log1p(count) / tallest
+        path += f"V{top:.0f}H{across.x(right_edge):.1f}"
+    return Histogram(f"{path}V100Z", (across.x(low_clip), across.x(high_clip)))

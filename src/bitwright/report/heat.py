@@ -3,58 +3,109 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
-Data = dict[str, Any]
+from bitwright.report.types import AnalyzedLayer
+
 WIDTHS = (8, 6, 5, 4, 3, 2)
 SHADES = 6  # each stands for a decade
-_MOST_ROLES = 12
+_MOST_ROLES = 12  # the columns that fit a page
+_LEAST_DROP = 1e-30  # stands for a drop of 0 on a log scale
 # The block is the path up to its first number, or its second where stages hold blocks. The role follows.
-_PLACE = re.compile(r"(.*?\d+(?:\.(?:layers\.|blocks\.)?\d+)?)[./](.+)")
+_BLOCK_AND_ROLE = re.compile(r"(.*?\d+(?:\.(?:layers\.|blocks\.)?\d+)?)[./](.+)")
 
 
-def drops(row: Data) -> dict[float, float]:
-    """By width. One that is not finite was written as null."""
-    found = {x["bits"]: x["sensitivity"] for x in row.get("by_width", ())}
-    return {bits: math.inf if share is None else share for bits, share in found.items()}
+class Stripe(TypedDict):
+    """One width of one layer. Its drop and shade are None if the layer is not offered that width."""
+
+    bits: int
+    drop: float | None
+    shade: int | None
 
 
-def _cell(row: Data, top: float) -> Data:
-    known = drops(row)
-    stripes = [
-        {"bits": bits, "drop": known.get(bits), "shade": _shade(known.get(bits), top)} for bits in WIDTHS
-    ]
-    return {"layer": row, "stripes": stripes}
+class Cell(TypedDict):
+    layer: AnalyzedLayer
+    stripes: list[Stripe]
 
 
-def _shade(drop: float | None, top: float) -> int | None:
+class HeatMap(TypedDict):
+    roles: list[str]
+    """The columns."""
+    blocks: dict[str, dict[str, Cell]]
+    """The rows, each with its cells by role."""
+    others: list[Cell]
+    """The layers whose role no other block has. They are listed below the grid."""
+    limits: list[float]
+    """The largest drop of each shade."""
+
+
+def drops_by_width(layer: AnalyzedLayer) -> dict[float, float]:
+    """Return the share of the metric that a layer loses at each width. Older reports have none."""
+    drops = {}
+    for entry in layer.get("by_width", ()):
+        share = entry["sensitivity"]
+        drops[entry["bits"]] = math.inf if share is None else share
+    return drops
+
+
+def heat_map(layers: Sequence[AnalyzedLayer]) -> HeatMap | None:
+    """Arrange the layers that have a loss for some width, or return None if there are none."""
+    measured = [layer for layer in layers if drops_by_width(layer)]
+    if not measured:
+        return None
+    darkest = _darkest_drop(measured)
+    roles, places = _grid(measured)
+    blocks: dict[str, dict[str, Cell]] = {}
+    others = []
+    for layer in measured:
+        cell = _cell(layer, darkest)
+        if layer["name"] in places:
+            block, role = places[layer["name"]]
+            blocks.setdefault(block, {})[role] = cell
+        else:
+            others.append(cell)
+    limits = [darkest * 10.0 ** (shade + 1 - SHADES) for shade in range(SHADES)]
+    return {"roles": roles, "blocks": blocks, "others": others, "limits": limits}
+
+
+def _darkest_drop(layers: Sequence[AnalyzedLayer]) -> float:
+    """The power of ten above the worst finite drop, and at most the whole metric."""
+    drops = []
+    for layer in layers:
+        drops += [drop for drop in drops_by_width(layer).values() if 0 < drop < math.inf]
+    worst = max(drops, default=1)
+    return 10.0 ** min(math.ceil(math.log10(worst)), 0)
+
+
+def _grid(layers: Sequence[AnalyzedLayer]) -> tuple[list[str], dict[str, tuple[str, str]]]:
+    """Return the roles that several blocks share, and the block and role of each layer that has one."""
+    names_by_role: dict[str, dict[str, str]] = {}
+    for layer in layers:
+        match = _BLOCK_AND_ROLE.fullmatch(layer["name"])
+        if match:
+            block, role = match.groups()
+            names_by_role.setdefault(role, {})[block] = layer["name"]
+    commonest = sorted(names_by_role, key=lambda role: -len(names_by_role[role]))[:_MOST_ROLES]
+    roles = [role for role, names in names_by_role.items() if role in commonest and len(names) > 1]
+    places = {}
+    for role in roles:
+        for block, name in names_by_role[role].items():
+            places[name] = (block, role)
+    return roles, places
+
+
+def _cell(layer: AnalyzedLayer, darkest: float) -> Cell:
+    drops = drops_by_width(layer)
+    stripes: list[Stripe] = []
+    for bits in WIDTHS:
+        drop = drops.get(bits)
+        stripes.append({"bits": bits, "drop": drop, "shade": _shade(drop, darkest)})
+    return {"layer": layer, "stripes": stripes}
+
+
+def _shade(drop: float | None, darkest: float) -> int | None:
     if drop is None:
         return None
-    return math.ceil(SHADES - 1 + min(max(math.log10(max(drop, 1e-30) / top), 1 - SHADES), 0))
-
-
-def heat_map(layers: Sequence[Data]) -> Data | None:
-    """Layers whose role no other block has are listed below the grid, one to a row."""
-    rows = [row for row in layers if drops(row)]
-    if not rows:
-        return None
-    worst = max((x for row in rows for x in drops(row).values() if 0 < x < math.inf), default=1)
-    top = 10.0 ** min(math.ceil(math.log10(worst)), 0)
-    by_role: dict[str, dict[str, Data]] = {}
-    for row in rows:
-        if place := _PLACE.fullmatch(row["name"]):
-            by_role.setdefault(place[2], {})[place[1]] = row
-    common = sorted(by_role, key=lambda role: -len(by_role[role]))[:_MOST_ROLES]
-    roles = [role for role in by_role if role in common and len(by_role[role]) > 1]
-    places = {row["name"]: (block, role) for role in roles for block, row in by_role[role].items()}
-    blocks: dict[str, dict[str, Data]] = {}
-    for row in rows:
-        if row["name"] in places:
-            block, role = places[row["name"]]
-            blocks.setdefault(block, {})[role] = _cell(row, top)
-    return {
-        "roles": roles,
-        "blocks": blocks,
-        "others": [_cell(row, top) for row in rows if row["name"] not in places],
-        "limits": [top * 10.0 ** (shade + 1 - SHADES) for shade in range(SHADES)],
-    }
+    decades = math.log10(max(drop, _LEAST_DROP) / darkest)
+    within_scale = min(max(decades, 1 - SHADES), 0)
+    return math.ceil(SHADES - 1 + within_scale)

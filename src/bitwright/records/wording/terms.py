@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from bitwright.records.wording.units import percent
 
+# What follows a drop, by the metric's name.
 _LOST = {
     "class": "of accuracy",
     "answers": "of exact answers",
@@ -32,7 +33,7 @@ _LOST = {
 
 
 def lost(metric: str, drop: float | None) -> str:
-    """Such as "0.52% of NDCG@10 in search". A user's function goes by its own name."""
+    """Word a drop, such as "0.52% of NDCG@10 in search". A user's function goes by its own name."""
     return f"{percent(drop)} {_LOST.get(metric, f'by {metric}')}"
 
 
@@ -49,6 +50,8 @@ def _out_of_100(value: float) -> str:
 
 
 Term = tuple[str, Callable[[float], str]]
+"""A figure's label, and the function that writes its value."""
+
 _TERMS: dict[str, Term] = {
     "accuracy": ("accuracy", _share),
     "agreement": ("same answer as the float model", _share),
@@ -85,6 +88,7 @@ _TERMS: dict[str, Term] = {
     "map_50_to_95": ("mAP@0.5:0.95 against the float model", _share),
     "score": ("your function's score", _number),
 }
+# For the keys that hold a range of lengths or an output's name.
 _PATTERNS: dict[str, Term] = {
     r"cosine_(\d+)_to_(\d+)_tokens": (r"cosine at \1 to \2 tokens", _number),
     r"drop_(\d+)_to_(\d+)_tokens": (r"drop at \1 to \2 tokens (estimated)", percent),
@@ -95,24 +99,32 @@ _BY_LENGTH = re.compile(r"\w+_\d+_to_\d+_tokens")
 
 
 def _term(key: str) -> Term:
-    for pattern, (label, written) in _PATTERNS.items():
-        if match := re.fullmatch(pattern, key, re.DOTALL):
-            return match.expand(label), written
+    for pattern, (label, write) in _PATTERNS.items():
+        match = re.fullmatch(pattern, key, re.DOTALL)
+        if match:
+            return match.expand(label), write
     return _TERMS.get(key, (key.replace("_", " "), _number))
 
 
 def scores(details: Mapping[str, float | None], brief: bool = False) -> list[tuple[str, str]]:
-    """A metric's further figures, each as a label and a value. The float model's own comes before an arrow.
+    """Word a metric's further figures.
 
-    With `brief`, those for each range of lengths are left out.
+    Args:
+        details: The figures, by their keys in the report.
+        brief: Whether to leave out those for each range of lengths.
+
+    Returns:
+        A label and a value for each finite figure. If the float model has one too, it comes before an arrow.
     """
     known = {key: value for key, value in details.items() if value is not None}
     rows = []
     for key, value in known.items():
-        is_paired = key.startswith("float_") and key.removeprefix("float_") in known
-        if is_paired or (brief and _BY_LENGTH.fullmatch(key)):
+        is_shown_with_another = key.startswith("float_") and key.removeprefix("float_") in known
+        if is_shown_with_another or (brief and _BY_LENGTH.fullmatch(key)):
             continue
-        label, written = _term(key)
-        before = known.get(f"float_{key}")
-        rows.append((label, written(value) if before is None else f"{written(before)} -> {written(value)}"))
+        label, write = _term(key)
+        text = write(value)
+        if f"float_{key}" in known:
+            text = f"{write(known[f'float_{key}'])} -> {text}"
+        rows.append((label, text))
     return rows

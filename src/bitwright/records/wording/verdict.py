@@ -3,86 +3,106 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bitwright.records.score import LEAST_FOR_BOUND
 from bitwright.records.wording.terms import lost
 from bitwright.records.wording.units import percent
 
-Data = Mapping[str, Any]
-_NAMED = 3
+Stored = Mapping[str, Any]
+"""A report or a part of one, as its JSON holds it. An earlier release's lacks some of today's keys."""
+
+_MOST_NAMES = 3  # that a sentence lists
+_SAMPLES_PER_HELD_OUT = 4  # a quarter of the data is held out
 
 
 def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+    """List the first few names, and count the rest."""
+    first = ", ".join(names[:_MOST_NAMES])
+    if len(names) <= _MOST_NAMES:
+        return first
+    return f"{first} and {len(names) - _MOST_NAMES} more"
 
 
-def criteria(report: Data) -> list[Data]:
-    """Older reports had one, and did not list it."""
-    lead = {"metric": report["metric"]["name"], "outputs": [], "budget": report["budget"]}
-    return list(report["accuracy"].get("judges") or [report["accuracy"] | lead])
+def criteria(report: Stored) -> list[Stored]:
+    """List a report's or a comparison's criteria, each with its figures, the leading one first."""
+    accuracy = report["accuracy"]
+    listed: list[Stored] | None = accuracy.get("judges")
+    if listed:
+        return listed
+    # Older reports had one, and did not list it.
+    return [{**accuracy, "metric": report["metric"]["name"], "outputs": [], "budget": report["budget"]}]
 
 
-def _drop(criterion: Data, name_outputs: bool, unlimited: str) -> str:
+def drops(report: Stored, unlimited: str = "; no budget") -> list[str]:
+    """Write a line for each criterion: what it lost, the bound and the budget.
+
+    Args:
+        report: A report or a comparison.
+        unlimited: Ends the line of a criterion that has no budget.
+    """
+    name_outputs = _outputs_differ(report)
+    return [_drop(criterion, name_outputs, unlimited) for criterion in criteria(report)]
+
+
+def _outputs_differ(report: Stored) -> bool:
+    return len({tuple(criterion["outputs"]) for criterion in criteria(report)}) > 1
+
+
+def _drop(criterion: Stored, name_outputs: bool, unlimited: str) -> str:
+    line = lost(criterion["metric"], criterion["drop"])
+    if name_outputs:
+        line += f", in {some(criterion['outputs'])}"
     upper = criterion["upper_bound"]
     bound = "no bound" if upper is None else f"90% upper bound {percent(upper)}"
     if criterion.get("carried_over"):
         bound = f"estimated from the held-out drop; {bound}"
-    where = f", in {some(criterion['outputs'])}" if name_outputs else ""
-    limit = unlimited if criterion["budget"] is None else f"; budget {criterion['budget']:g}%"
-    return f"{lost(criterion['metric'], criterion['drop'])}{where} ({bound}){limit}"
+    budget = unlimited if criterion["budget"] is None else f"; budget {criterion['budget']:g}%"
+    return f"{line} ({bound}){budget}"
 
 
-def _outputs_differ(report: Data) -> bool:
-    return len({tuple(criterion["outputs"]) for criterion in criteria(report)}) > 1
-
-
-def drops(report: Data, unlimited: str = "; no budget") -> list[str]:
-    """A line for each metric. `unlimited` ends that of one without a budget."""
-    return [_drop(criterion, _outputs_differ(report), unlimited) for criterion in criteria(report)]
-
-
-def _extent(inputs: Data) -> str:
-    facts = []
-    if lengths := inputs["lengths"]:
-        span = " to ".join(f"{length:,}" for length in dict.fromkeys(lengths))
-        facts.append(f"{span} {inputs['unit']}")
-    if inputs["vocabulary"] is not None:
-        facts.append(f"{100 * inputs['vocabulary']:.2g}% of the vocabulary".replace("1e+02", "100"))
-    if inputs["batch_size"] > 1:
-        facts.append(f"up to {inputs['batch_size']:,} at a time")
-    return f" ({', '.join(facts)})" if facts else ""
-
-
-def _nearest_its_budget(metric_set: Sequence[Data]) -> Data:
-    return max(
-        metric_set,
-        key=lambda criterion: (
-            (criterion["upper_bound"] or criterion["drop"] or 0) / (criterion["budget"] or 1)
-        ),
-    )
-
-
-def checked_on(report: Data) -> list[str]:
-    """A line for each set of inputs, and for what else is known of other inputs."""
+def checked_on(report: Stored) -> list[str]:
+    """Write a line for each set of inputs, and for what else is known of other inputs."""
     coverage = report.get("coverage")
     if coverage is None:  # an older report
         return [f"{report['accuracy']['samples']:,} held-out samples"]
-    own, *stress = coverage["inputs"]
-    lines = [f"{own['samples']:,} held-out samples{_extent(own)}"]
+    held_out, *stress = coverage["inputs"]
+    lines = [f"{held_out['samples']:,} held-out samples{_extent(held_out)}"]
     for inputs in stress:
-        drop = _drop(_nearest_its_budget(inputs["judges"]), _outputs_differ(report), "")
+        tightest = max(inputs["judges"], key=_share_of_budget)
+        drop = _drop(tightest, _outputs_differ(report), "")
         lines.append(f"{inputs['name']}, {inputs['samples']:,} stress samples{_extent(inputs)}: {drop}")
     if coverage["any_batch"]:
         lines.append("A sample's result does not depend on the others in its batch.")
     if coverage["empty_inputs"]:
         lines.append(f"It takes {' and '.join(coverage['empty_inputs'])}, as the float model does.")
+    is_user_function = not report["metric"]["readings"]
     if not report["settings"]["stress"]:
         lines.append("It was made without stress samples (--no-stress): use it only on inputs like these.")
-    elif not report["metric"]["readings"]:
+    elif is_user_function:
         lines.append("Your function scores only your own samples, so no others were checked.")
     return lines
 
 
-def limit_note(report: Data) -> str | None:
-    """Which check kept the result from being smaller."""
+def _extent(inputs: Stored) -> str:
+    facts = []
+    if inputs["lengths"]:
+        span = " to ".join(f"{length:,}" for length in dict.fromkeys(inputs["lengths"]))
+        facts.append(f"{span} {inputs['unit']}")
+    if inputs["vocabulary"] is not None:
+        share = f"{100 * inputs['vocabulary']:.2g}".replace("1e+02", "100")
+        facts.append(f"{share}% of the vocabulary")
+    if inputs["batch_size"] > 1:
+        facts.append(f"up to {inputs['batch_size']:,} at a time")
+    return f" ({', '.join(facts)})" if facts else ""
+
+
+def _share_of_budget(criterion: Stored) -> float:
+    most_lost: float = criterion["upper_bound"] or criterion["drop"] or 0
+    budget: float = criterion["budget"] or 1
+    return most_lost / budget
+
+
+def limit_note(report: Stored) -> str | None:
+    """Say which check kept the result from being smaller, if it was searched for under a budget."""
     if not report["front"] or report["budget"] is None or "limited_by" not in report["accuracy"]:
         return None
     limit = report["accuracy"]["limited_by"]
@@ -96,26 +116,37 @@ def limit_note(report: Data) -> str | None:
     return note
 
 
-def warnings_of(report: Data) -> list[str]:
+def warnings_of(report: Stored) -> list[str]:
+    """List a report's warnings, after the one about its bound if that applies."""
     return list(filter(None, [bound_warning(report), *report["warnings"]]))
 
 
-def bound_warning(report: Data) -> str | None:
+def bound_warning(report: Stored) -> str | None:
+    """Say so if the result is not confirmed, and what would confirm it."""
     accuracy = report["accuracy"]
     if accuracy["bound_within_budget"]:
         return None
     if any(criterion["upper_bound"] is None for criterion in criteria(report)):
         return (
             "The estimate keeps the budget, but too few samples were held out and scored to bound it. That "
-            "takes 8 (32 in all) that differ, from at least 4 queries or batches; a few hundred are better."
+            f"takes {LEAST_FOR_BOUND} ({_SAMPLES_PER_HELD_OUT * LEAST_FOR_BOUND} in all) that differ, from "
+            "at least 4 queries or batches; a few hundred are better."
         )
-    if needed := accuracy["samples_needed"]:
-        more = f"About {needed:,} held-out samples ({4 * needed:,} in all) would settle it."
-    elif way := accuracy.get("settled_by"):
-        count = f"About {way['samples']:,} held-out samples ({4 * way['samples']:,} in all)"
-        more = f"{count} would settle it, but only --effort {way['effort']} scores so many."
-    elif stress := accuracy.get("unconfirmed_on"):
-        more = f"That is on {some(stress)}: more data and a higher --effort give more stress samples."
-    else:
-        more = "No effort scores enough samples to settle it."
-    return f"The estimate keeps the budget, but its upper bound does not. {more}"
+    return f"The estimate keeps the budget, but its upper bound does not. {_way_to_confirm(accuracy)}"
+
+
+def _way_to_confirm(accuracy: Stored) -> str:
+    if accuracy["samples_needed"]:
+        return f"{_about(accuracy['samples_needed'])} would settle it."
+    settled_by = accuracy.get("settled_by")
+    if settled_by:
+        samples = _about(settled_by["samples"])
+        return f"{samples} would settle it, but only --effort {settled_by['effort']} scores so many."
+    stress = accuracy.get("unconfirmed_on")
+    if stress:
+        return f"That is on {some(stress)}: more data and a higher --effort give more stress samples."
+    return "No effort scores enough samples to settle it."
+
+
+def _about(held_out: int) -> str:
+    return f"About {held_out:,} held-out samples ({_SAMPLES_PER_HELD_OUT * held_out:,} in all)"

@@ -1,0 +1,1 @@
+"""Draws the conclusions that a report shows from what the other stages measured."""

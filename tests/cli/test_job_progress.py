@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 
-from bitwright.cli.job_progress import JobProgress
+import bitwright
+from bitwright.cli.job_progress import QUANTIZE, JobProgress
 
 
 def test_time_left_goes_by_the_stages_that_ran():
@@ -16,3 +19,10 @@ def test_time_left_goes_by_the_stages_that_ran():
     job.advance("try plan 2", 0, 4)
     job.advance("something else", 1, 1)
     assert job.done == pytest.approx(0.7)
+
+
+def test_each_share_is_that_of_a_stage():
+    """A stage that was renamed would silently stop counting."""
+    files = [path for path in Path(bitwright.__file__).parent.rglob("*.py") if path.parent.name != "cli"]
+    source = "".join(path.read_text("utf-8") for path in files)
+    assert [name for name in QUANTIZE if f'"{name.rstrip("0123456789")}' not in source] == []

@@ -10,7 +10,7 @@ Shares = Mapping[str, float]
 _CALIBRATING = {
     "prepare": 3,
     "write with the float model": 5,
-    "find the close calls": 5,
+    "find low margins": 5,
     "calibrate": 19,
     "smooth": 3,
 }

@@ -90,19 +90,19 @@ def test_a_saved_calibration_gives_the_same_file_and_keeps_its_split(tmp_path):
 
 def test_calibrations_merge(tmp_path):
     net = mlp()
-    model, quiet, loud = net.model(), net.data(), {"x": 10 * net.data()["x"]}
-    files = [tmp_path / "quiet", tmp_path / "loud"]
+    model, small, large = net.model(), net.data(), {"x": 10 * net.data()["x"]}
+    files = [tmp_path / "small", tmp_path / "large"]
     counts = [
         bitwright.calibrate(model, data, file)["samples"]
-        for data, file in zip((quiet, loud), files, strict=True)
+        for data, file in zip((small, large), files, strict=True)
     ]
     assert bitwright.calibrate(model, None, tmp_path / "both", merge=files)["samples"] == sum(counts)
     alone, listed, merged = (
-        bitwright.quantize(model, quiet, 100, metric="error", plan=EIGHT, calibration=given).model
+        bitwright.quantize(model, small, 100, metric="error", plan=EIGHT, calibration=given).model
         for given in (files[0], files, tmp_path / "both")
     )
     assert listed == merged
-    assert error(model, merged, loud) < 0.06 < 0.3 < error(model, alone, loud)
+    assert error(model, merged, large) < 0.06 < 0.3 < error(model, alone, large)
 
 
 def external(folder, location="weights.bin"):

@@ -11,7 +11,7 @@ from bitwright.records import DataOptions
 from bitwright.records.generation import NOTHING, STATES, Rules
 from bitwright.records.generation_settings import SETTINGS
 from bitwright.records.languages import language_code
-from bitwright.sources.export.encoder_decoder import _step
+from bitwright.sources.export.encoder_decoder import decoder_step
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
@@ -56,7 +56,7 @@ def driver(torch, model, inputs):
 
     @torch.no_grad()
     def decoder(feeds):
-        return {name: tensor.numpy().copy() for name, tensor in _step(model, tensors(feeds)).items()}
+        return {name: tensor.numpy().copy() for name, tensor in decoder_step(model, tensors(feeds)).items()}
 
     encoder.inputs = list(inputs)
     encoder.outputs = [STATES]

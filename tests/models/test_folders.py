@@ -12,14 +12,14 @@ import onnx
 import pytest
 from data.samples import VOCABULARY, bert_folder
 from huggingface_hub import ModelCard
-from models.tiny import edit, put
+from models.tiny import REPORT, check_folder, edit, put, write_folder
 from onnx import TensorProto, helper
 
 from bitwright import BitwrightWarning, InputError, OutputError
-from bitwright.bundles.hub_folder import check_folder, write_folder
 from bitwright.data.text.tokenizer import Tokenizer
 from bitwright.records.data_options import DataOptions
-from bitwright.sources.folder import fill_options, find_graph
+from bitwright.sources.configs import fill_options
+from bitwright.sources.graph_files import find_graph
 from bitwright.sources.resolve import resolve_model
 
 MODEL = helper.make_model(
@@ -151,7 +151,7 @@ def test_the_folder_has_the_conventional_files_and_replaces_an_earlier_result(fo
     assert write_folder(source, out, lambda path: path.write_text("new")) == out / "onnx/model.onnx"
     written = contents(out)
     assert written.pop("onnx/model.onnx") == written.pop("onnx/model_quantized.onnx") == b"new"
-    assert set(written) - set(before) == {"tokenizer.json", ".bitwright.json"}
+    assert set(written) - set(before) == {"tokenizer.json", ".bitwright.json", "README.md"}
     assert {Path(name).name for name in set(before) - set(written)} == {
         *("model.onnx", "model_qint8.onnx", "model.safetensors", "private_notes.txt", "modeling.py")
     }
@@ -189,13 +189,11 @@ def test_hints_to_transformers_js_name_only_files_that_are_written(folder, sourc
 
 def test_the_card_gives_the_result_and_claims_none_of_the_float_models(folder, source, tmp_path):
     (folder / "README.md").write_text("---\nlicense: mit\nmodel-index:\n- name: tiny\n---\nIt scores 91.3.\n")
-    report = json.loads((Path(__file__).parents[1] / "report/fixtures/report_v1.json").read_text())
+    report = dict(REPORT)
     report["assumed"] = {"prompt": "<img src=x> | [a](b)\n# c", "columns": "text 'private'"}
     cached = shutil.copytree(folder, tmp_path / "models--owner--tiny/snapshots/abc")
     named = replace(source, folder=cached)
-    write_folder(
-        named, tmp_path / "out", lambda path: (path.touch(), put(Path(f"{path}.report.json"), report))
-    )
+    write_folder(named, tmp_path / "out", Path.touch, report)
     card = ModelCard.load(tmp_path / "out/README.md")
     assert card.data.to_dict() == {
         "license": "mit",

@@ -15,9 +15,11 @@ from onnx import numpy_helper, parser
 from bitwright import InputError
 from bitwright.graph.external import data_files
 from bitwright.jobs.result import check_output
+from bitwright.model.drivers.base import Driver
 from bitwright.records import DataOptions
-from bitwright.sources import resolve as sources
-from bitwright.support.hub import hub_file
+from bitwright.sources import hub_files
+from bitwright.sources.resolve import resolve_model
+from bitwright.support.hub import download, hub_file
 
 COMMIT = "c" * 40
 
@@ -75,18 +77,19 @@ def repository(snapshot, tmp_path, monkeypatch):
     """A folder that stands in for the hub. Returns it, and a function that lists what a fetch brings."""
     remote = tmp_path / "remote"
 
-    def download(repo, name, revision):
+    def copy_file(repo, name, revision):
         (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
         return shutil.copyfile(remote / name, snapshot / name)
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: listed(remote))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(sources.export, "require_torch", lambda name: None)
-    return remote, lambda: listed(sources._fetch("owner/name", None, DataOptions()))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", copy_file)
+    monkeypatch.setattr(hub_files, "require_torch", lambda name: None)
+    rounds = hub_files.rounds_for_model("owner/name", None, DataOptions())
+    return remote, lambda: listed(download("owner/name", *rounds))
 
 
 def resolved(name, data=None, **options):
-    with sources.resolve_model(name, data, DataOptions(**options)) as source:
+    with resolve_model(name, data, DataOptions(**options)) as source:
         return source
 
 
@@ -96,6 +99,16 @@ def test_a_graphs_data_is_fetched_whatever_its_name_and_no_other_graph(repositor
     for name in ("config.json", "model.safetensors", "onnx/model.onnx.old", "onnx/model_q4.onnx"):
         put(remote / name, {})
     assert fetched() == ["config.json", "onnx/model.onnx", "onnx/weights[0].bin"]
+
+
+def test_all_that_a_driver_finds_is_fetched(repository, monkeypatch):
+    remote, fetched = repository
+    wanted = ["a.onnx", "b.onnx", "symbols.txt"]
+    monkeypatch.setattr(Driver, "find", lambda files: wanted)
+    for name in ("a", "b", "other"):
+        save_external(remote / f"{name}.onnx", f"{name}.bin")
+    put(remote / "symbols.txt", {})
+    assert fetched() == sorted([*wanted, "a.bin", "b.bin"])
 
 
 def test_the_indexed_shards_and_the_modules_are_fetched_and_no_quantized_graph(repository):

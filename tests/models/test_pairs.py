@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from models.tiny import write_folder
 
 from bitwright.backends import REFERENCE
-from bitwright.bundles.hub_folder import write_folder
 from bitwright.data.audio.features import extractor
 from bitwright.metrics.language.texts import chrf, word_error_rate
 from bitwright.model.writing.generator import Generator
@@ -101,9 +101,7 @@ def test_the_folder_spells_out_the_counts_that_a_config_leaves_to_its_class(tran
     del given["num_decoder_layers"]
     (home / "config.json").write_text(json.dumps(given))
     with resolve_model(home, None, DataOptions()) as source:
-        write_folder(
-            source, tmp_path / "out", lambda path: (path.touch(), path.with_stem("encoder_model").touch())
-        )
+        write_folder(source, tmp_path / "out", lambda path: path.touch())
     assert json.loads((tmp_path / "out/config.json").read_text()) == given | {"num_decoder_layers": 1}
 
 

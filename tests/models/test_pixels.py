@@ -12,7 +12,7 @@ from bitwright import BitwrightWarning, InputError
 from bitwright.data.images.processor_config import TYPES
 from bitwright.data.processors import with_processors
 from bitwright.records import DataOptions
-from bitwright.sources.folder import fill_options
+from bitwright.sources.configs import fill_options
 from bitwright.support import events
 
 pytestmark = pytest.mark.filterwarnings("ignore:There are only")

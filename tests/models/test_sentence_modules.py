@@ -8,12 +8,11 @@ import onnxruntime
 import pytest
 import safetensors.numpy
 from data.samples import VOCABULARY, bert_folder, ids_of, sentences
-from models.tiny import TEXT, edit, outputs, put
+from models.tiny import TEXT, edit, outputs, put, write_folder
 from onnx import numpy_helper, parser
 
 import bitwright
 from bitwright import InputError
-from bitwright.bundles.hub_folder import write_folder
 from bitwright.records import DataOptions
 from bitwright.sources.resolve import resolve_model
 
@@ -53,7 +52,7 @@ def embeddings(*arguments, **options):
     return [row["sentence_embedding"] for row in outputs(*arguments, **options)[0]]
 
 
-def twin(prompt=""):
+def reference(prompt=""):
     return [np.tanh(DENSE @ (TABLE[[2, *ids_of(prompt + text), 3]] @ MIX).max(0)) for text in TEXTS]
 
 
@@ -61,14 +60,14 @@ def twin(prompt=""):
 def test_dense_modules_become_an_output(opset, external, tmp_path):
     folder = dense_folder(tmp_path / "m", opset, save_as_external_data=external)
     for given in (folder, folder / "model.onnx"):
-        np.testing.assert_allclose(embeddings(given, TEXTS), twin(), atol=1e-5)
+        np.testing.assert_allclose(embeddings(given, TEXTS), reference(), atol=1e-5)
 
 
 def test_the_default_prompt_is_used_unless_another_is_asked_for(tmp_path):
     folder, prompts = dense_folder(tmp_path / "m"), {"query": "w1 w2 ", "document": "w3 "}
     put(folder / "config_sentence_transformers.json", {"prompts": prompts, "default_prompt_name": "query"})
     for asked, text in ((None, "w1 w2 "), ("document", "w3 "), ("w9 ", "w9 "), ("", "")):
-        np.testing.assert_allclose(embeddings(folder, TEXTS, prompt=asked), twin(text), atol=1e-5)
+        np.testing.assert_allclose(embeddings(folder, TEXTS, prompt=asked), reference(text), atol=1e-5)
 
 
 def test_the_result_is_measured_as_its_loader_runs_it(tmp_path):
@@ -129,7 +128,7 @@ def test_a_lone_graph_is_not_measured_without_a_module_that_follows_it(tmp_path)
     list_modules(folder, "Pooling", "WeightedLayerPooling")
     with pytest.raises(InputError, match="WeightedLayerPooling"):
         outputs(folder / "model.onnx", TEXTS)
-    np.testing.assert_allclose(embeddings(whole.rename(folder / "whole.onnx"), TEXTS), twin(), atol=1e-5)
+    np.testing.assert_allclose(embeddings(whole.rename(folder / "whole.onnx"), TEXTS), reference(), atol=1e-5)
 
 
 @pytest.fixture

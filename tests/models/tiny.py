@@ -2,10 +2,13 @@
 
 import io
 import json
+from pathlib import Path
+from types import SimpleNamespace
 
 import onnxruntime
 from data.samples import VOCABULARY, read, sentences
 
+from bitwright.bundles.hub_folder import HubFolder
 from bitwright.graph.load import load
 from bitwright.records import DataOptions
 from bitwright.sources.resolve import resolve_model
@@ -13,6 +16,7 @@ from bitwright.support.scratch import open_scratch
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 TEXT = SIZES | {"vocab_size": len(VOCABULARY), "initializer_range": 0.5}
+REPORT = json.loads((Path(__file__).parents[1] / "report/fixtures/report_v1.json").read_text())
 
 
 def put(path, value):
@@ -22,6 +26,18 @@ def put(path, value):
 
 def edit(path, **changes):
     put(path, json.loads(path.read_text()) | changes)
+
+
+def check_folder(source, out):
+    HubFolder(source, out).check(0, ())
+
+
+def write_folder(source, out, write_graph, report=REPORT):
+    """Write a hub's folder, with a function in place of each graph. Returns the last graph's path."""
+    check_folder(source, out)
+    bundle = HubFolder(source, out)
+    bundle.write(SimpleNamespace(save=lambda paths: [write_graph(path) for path in paths], report=report))
+    return bundle.graph_paths[-1]
 
 
 def _sentencepiece(path):
@@ -51,7 +67,7 @@ def m2m_tokenizer(transformers, folder):
 
 
 def outputs(model, data, **options):
-    """For each sample in order, its row of each output; and the reading."""
+    """For each sample in order, its row of each output; and the data's options."""
     rows = {}
     with resolve_model(model, data, DataOptions(**options)) as source, open_scratch() as scratch:
         session = onnxruntime.InferenceSession(source.graphs[0])

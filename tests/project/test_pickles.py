@@ -1,6 +1,7 @@
 """Users' pickles of public objects keep loading, wherever the classes move."""
 
 import inspect
+import json
 import pickle
 import pickletools
 import subprocess
@@ -8,7 +9,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from models import pairs
 
 import bitwright
 from bitwright import boost
@@ -54,6 +57,25 @@ def test_release_1_estimators_train_again_with_the_parameters_added_since(object
     assert estimator.get_params()["max_delta_step"] is None
     x = objects["wanted"]["x"]
     assert estimator.fit(x, x[:, 0], init_model=estimator.booster_).predict(x).shape == (len(x),)
+
+
+@pytest.mark.parametrize("has_folder", [True, False])
+def test_an_earlier_result_of_an_encoder_and_a_decoder_saves(has_folder, tmp_path, monkeypatch):
+    """Commit 8fee7e5 made it from the folder `pair`. It holds `_encoder`, and a tuple for `_source`."""
+    monkeypatch.chdir(tmp_path)
+    if has_folder:
+        pairs.folder(Path("pair"))
+    earlier = pickle.loads((FIXTURES / "encoder-decoder-v2.pickle").read_bytes())
+    assert "8bit-static" in str(earlier)
+    for result in (earlier, pickle.loads(pickle.dumps(earlier))):
+        assert list(result.graphs) == ["encoder_model.onnx", "decoder_model_merged.onnx"]
+        assert result.graphs["encoder_model.onnx"].graph.output[0].name == "last_hidden_state"
+        assert result.save("out") == Path("out/onnx/decoder_model_merged.onnx")
+        assert {name: onnx.load(Path("out/onnx", name)) for name in result.graphs} == earlier.graphs
+        assert json.loads(Path("out/generation_config.json").read_text())["max_length"] == 9
+        assert Path("out/tokenizer.json").exists() == has_folder
+    with pytest.raises(bitwright.InputError, match="several graphs"):
+        earlier.save("out.onnx")
 
 
 @pytest.mark.parametrize("module", [bitwright, boost])

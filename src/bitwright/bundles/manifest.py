@@ -14,14 +14,14 @@ NAME = ".bitwright.json"
 VERSION = 2
 
 
-def contents(folder: Path) -> list[str]:
-    """The names of the files below a folder, apart from the list itself."""
+def listed_files(folder: Path) -> list[str]:
+    """Name the files and links below a folder, apart from the manifest itself."""
     paths = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
     names = [path.relative_to(folder).as_posix() for path in paths if path.name != ".DS_Store"]
     return sorted(name for name in names if name != NAME)
 
 
-def file_digest(path: Path) -> str:
+def _digest(path: Path) -> str:
     """The SHA-256 of a file's content, in hexadecimal."""
     try:
         with path.open("rb") as file:
@@ -41,10 +41,10 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """The list in a folder.
+        """Read the manifest in a folder, which need not have one.
 
         Raises:
-            InputError: It is damaged, or of a newer version.
+            InputError: If it is damaged, or of a newer version.
         """
         stored = read_config(folder / NAME)
         if not stored:
@@ -63,25 +63,25 @@ class Manifest:
 
     @classmethod
     def of(cls, folder: Path, backups: Collection[str]) -> Self:
-        """The list of a folder that was just written."""
-        written = [name for name in contents(folder) if name not in backups]
-        return cls({name: file_digest(folder / name) for name in written}, backups)
+        """Make the manifest of a folder that was just written, with these backups in it."""
+        written = [name for name in listed_files(folder) if name not in backups]
+        return cls({name: _digest(folder / name) for name in written}, backups)
 
     def write(self, folder: Path) -> None:
         stored = {"version": VERSION, "files": dict(self.digests), "backups": sorted(self.backups)}
         (folder / NAME).write_text(json.dumps(stored, indent=2) + "\n", "utf-8")
 
-    def check(self, folder: Path, exempt: Collection[str] = ()) -> None:
+    def check(self, folder: Path, editable: Collection[str] = ()) -> None:
         """Fail if replacing the folder would lose a file that the user added or changed.
 
         Args:
-            folder: The folder that this list was read from.
-            exempt: Names of listed files that may have changed.
+            folder: The one that this manifest was read from.
+            editable: Names of listed files that may have changed.
 
         Raises:
             InputError: It names the first such file.
         """
-        for name in contents(folder):
+        for name in listed_files(folder):
             path = folder / name
             if name not in self.digests and name not in self.backups:
                 raise InputError(
@@ -93,7 +93,7 @@ class Manifest:
                     f"{path} is a link, a pipe or a device. Remove it, or choose another folder."
                 )
             recorded = self.digests.get(name)
-            if recorded is not None and name not in exempt and file_digest(path) != recorded:
+            if recorded is not None and name not in editable and _digest(path) != recorded:
                 replay = " To use this plan, give it to --plan." if name.endswith(".plan.json") else ""
                 raise InputError(
                     f"{path} was changed after bitwright wrote it, so it will not be replaced. "

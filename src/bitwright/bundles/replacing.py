@@ -17,6 +17,7 @@ from bitwright.support.files import PathLike, check_outside, check_parent, keep_
 from bitwright.support.hub import read_config
 
 _PLAN = ".plan.json"
+_NAME_CHARACTERS = 64  # of the folder's name that its draft repeats, so that the draft's is not too long
 
 
 def check_place(out: PathLike, cache: PathLike | None = None) -> None:
@@ -25,18 +26,26 @@ def check_place(out: PathLike, cache: PathLike | None = None) -> None:
     Args:
         out: The file or folder that the user named.
         cache: The folder of cached results, if there is one.
+
+    Raises:
+        InputError: If the cache lies inside the output.
+        OutputError: If the folder that is to hold the output is missing or read-only.
     """
     check_parent(out)
     if cache is not None:
         check_outside([out], [entry_path(cache, "*")])
 
 
-def check_replaceable(out: PathLike, exempt: Collection[str] = ()) -> None:
-    """Fail now if `out` cannot be written, or holds anything but an earlier result as it was written.
+def check_replaceable(out: PathLike, editable: Collection[str] = ()) -> None:
+    """Check that `replacing` will be able to replace a folder.
 
     Args:
         out: The folder, which need not exist.
-        exempt: Names of files in it that may have been edited.
+        editable: Names of files in it that may have been edited.
+
+    Raises:
+        InputError: If it holds anything but an earlier result as it was written.
+        OutputError: If it cannot be written.
     """
     folder = Path(out)
     check_parent(folder)
@@ -44,46 +53,48 @@ def check_replaceable(out: PathLike, exempt: Collection[str] = ()) -> None:
         return
     if not folder.is_dir():
         raise InputError(f"{out} is a file, and the result is a folder. Choose another name.")
-    Manifest.read(folder).check(folder, exempt)
+    Manifest.read(folder).check(folder, editable)
 
 
 @contextmanager
-def replacing(out: PathLike, origin: Path | None, exempt: Collection[str] = ()) -> Iterator[Path]:
+def replacing(out: PathLike, origin: Path | None, editable: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder to fill, which takes the place of `out` if the block ends without an error.
 
     Args:
         out: The folder to make or replace.
         origin: The model's own folder, which its configs are copied from.
-        exempt: Names of files in `out` that may have been edited.
+        editable: Names of files in `out` that may have been edited.
 
     Raises:
-        InputError: `out` holds a file that the user added or changed.
-        OutputError: The folder cannot be written.
+        InputError: If `out` holds a file that the user added or changed.
+        OutputError: If the folder cannot be written.
     """
     target = Path(os.path.realpath(out))
-    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    draft = target.with_name(f".{target.name[:_NAME_CHARACTERS]}.{secrets.token_hex(4)}.partial")
     try:
         draft.mkdir()
         yield draft
-        check_replaceable(out, exempt)
+        check_replaceable(out, editable)
         earlier = Manifest.read(target)
-        carried = _carry_backups(earlier, target, draft)
-        made = _make_backups(earlier, target, draft, origin, exempt)
-        Manifest.of(draft, [*carried, *made]).write(draft)
+        old_backups = _carry_backups(earlier, target, draft)
+        new_backups = _make_backups(earlier, target, draft, origin, editable)
+        Manifest.of(draft, [*old_backups, *new_backups]).write(draft)
         _flush(draft)
         _keep_modes(target, draft)
         _swap(draft, target)
     except OutputError:
         raise
     except OSError as error:
-        why = error.strerror or error
-        raise OutputError(f"Cannot write {out}: {why}. Free some space or choose another place.") from error
+        reason = error.strerror or error
+        raise OutputError(
+            f"Cannot write {out}: {reason}. Free some space or choose another place."
+        ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    if made:
+    if new_backups:
         message = (
             f"{out} was written by an earlier release, which did not record whether a file was edited. "
-            f"What differs now is kept there as {', '.join(made)}. Delete what you do not need."
+            f"What differs now is kept there as {', '.join(new_backups)}. Delete what you do not need."
         )
         warnings.warn(message, BitwrightWarning, stacklevel=2)
 
@@ -94,31 +105,32 @@ def _copy(file: Path, copy: Path) -> None:
 
 
 def _carry_backups(earlier: Manifest, target: Path, draft: Path) -> list[str]:
-    names = [name for name in manifest.contents(target) if name in earlier.backups]
+    names = [name for name in manifest.listed_files(target) if name in earlier.backups]
     for name in names:
         _copy(target / name, draft / name)
     return names
 
 
 def _make_backups(
-    earlier: Manifest, target: Path, draft: Path, origin: Path | None, exempt: Collection[str]
+    earlier: Manifest, target: Path, draft: Path, origin: Path | None, editable: Collection[str]
 ) -> list[str]:
     """Keep each file that has no digest and may hold the user's edits as NAME.bak. Returns those names."""
-    made = []
-    for name in manifest.contents(target):
+    backups = []
+    for name in manifest.listed_files(target):
         has_digest = earlier.digests.get(name) is not None
-        if has_digest or name in earlier.backups or name in exempt or not _may_be_edited(target, name):
+        is_accounted_for = has_digest or name in earlier.backups or name in editable
+        if is_accounted_for or not _may_hold_edits(target, name):
             continue
         copies = [folder / name for folder in (draft, origin) if folder is not None]
         if any(copy.is_file() and filecmp.cmp(target / name, copy, shallow=False) for copy in copies):
             continue
         _copy(target / name, draft / f"{name}.bak")
-        made.append(f"{name}.bak")
-    return made
+        backups.append(f"{name}.bak")
+    return backups
 
 
-def _may_be_edited(folder: Path, name: str) -> bool:
-    """The card and the configs may be; and the plan, if it differs from its copy in the report."""
+def _may_hold_edits(folder: Path, name: str) -> bool:
+    """The card and the configs may; and the plan, if it differs from its copy in the report."""
     if not name.endswith(_PLAN):
         return not name.startswith("onnx/")
     try:
@@ -129,8 +141,9 @@ def _may_be_edited(folder: Path, name: str) -> bool:
 
 
 def _flush(draft: Path) -> None:
-    for name in (*manifest.contents(draft), manifest.NAME):
-        descriptor = os.open(draft / name, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    flags = os.O_RDWR if os.name == "nt" else os.O_RDONLY  # Windows flushes only what is open for writing
+    for name in (*manifest.listed_files(draft), manifest.NAME):
+        descriptor = os.open(draft / name, flags)
         try:
             os.fsync(descriptor)
         finally:
@@ -150,7 +163,7 @@ def _swap(draft: Path, out: Path) -> None:
         if out.exists():
             out.rename(earlier)
         draft.rename(out)
-    finally:
+    finally:  # if the second move failed, the earlier folder goes back
         if earlier.exists() and not out.exists():
             earlier.rename(out)
     shutil.rmtree(earlier, ignore_errors=True)

@@ -1,18 +1,20 @@
-"""The files that a job reads, which none of its outputs may replace."""
+"""The files that a job reads, which none of its outputs may replace.
+
+A path is tested with `os.path`, since `pathlib` raises on a text or a hub id that is too long for one.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from bitwright.data.sources import sample_files
 from bitwright.jobs.options import Request
 from bitwright.model.model import Model
 from bitwright.sources.folder import companions
-from bitwright.sources.resolve import Source
-from bitwright.sources.sentence_modules import module_files
+from bitwright.sources.sentence.modules import module_files
+from bitwright.sources.source import Source
 from bitwright.support.cache import entry_path
 from bitwright.support.errors import InputError
 from bitwright.support.files import PathLike
@@ -23,52 +25,79 @@ _LIKELY_THE_MODELS = re.compile(
 )
 
 
-def _model_files(folder: Path) -> list[Path]:
-    """The configs, tokenizer and checkpoint in a folder, and the files of sentence-transformers' modules."""
-    files = [path.name for path in folder.glob("*")]
-    names = [*companions(files), *filter(_LIKELY_THE_MODELS.fullmatch, files)]
-    with suppress(InputError):  # beside a lone graph, a modules.json may be anybody's
-        names += module_files(folder)
-    return [folder / name for name in names]
-
-
-def _beside_model(model: Any, source: Source) -> tuple[Path, ...]:
-    """What was read with the graph, or to make it."""
-    named = getattr(model, "name_or_path", None) or model
-    given = [Path(x) for x in (named, source.data_options.tokenizer) if isinstance(x, str | os.PathLike)]
-    homes = [path if os.path.isdir(path) else path.parent for path in given if os.path.exists(path)]  # noqa: PTH110, PTH112 - a hub id may be too long for a path
-    homes += [home.absolute().parent for home in homes if home.absolute().name == "onnx"]
-    files = (file for home in {*homes, source.folder} if home for file in _model_files(home))
-    return tuple(filter(os.path.isfile, (*given, *source.originals, *files)))
-
-
 def input_files(
-    given: object, source: Source, model: Model, data: object, request: Request
+    named: object, source: Source, model: Model, data: object, request: Request
 ) -> tuple[PathLike, ...]:
-    """As whole paths, which still hold after a change of directory.
+    """List what a job reads.
 
-    The data may be a folder. The entries of a cache, which may be yet to come, are given as one pattern.
+    Args:
+        named: The model, as the caller gave it.
+        source: What that turned out to be.
+        model: Its loaded graphs.
+        data: As the caller gave it.
+        request: Names the plan, the calibrations, the user's own metric and the cache.
+
+    Returns:
+        Absolute paths, which still hold after a change of directory. The data may be a folder. The entries
+        of a cache, which may be yet to come, are given as one pattern.
     """
-    function = request.metric.evaluate or request.metric.metric
-    code = function.rpartition(":")[0] if isinstance(function, str) else None
-    listed = [data]
+    paths = _paths_among([*request.calibrations, request.plan_file, _metric_file(request)], os.path.exists)
     if isinstance(data, list | tuple):  # of images, perhaps
-        listed = [x for x in data if isinstance(x, str | os.PathLike) and os.path.isfile(x)]  # noqa: PTH113
-    named = (
-        *request.calibrations,
-        request.plan_file,
-        code,
-        *listed,
-        *model.files,
-        *_beside_model(given, source),
-    )
-    paths = [x for x in named if isinstance(x, str | os.PathLike) and os.path.exists(x)]  # noqa: PTH110 - a text may be too long for a path
+        paths += _paths_among(data, os.path.isfile)
+    else:
+        paths += _paths_among([data], os.path.exists)
+    paths += model.files
+    paths += _read_with_model(named, source)
     if request.cache is not None:
         paths.append(entry_path(request.cache, "*"))
-    return tuple(str(Path(path).absolute()) for path in paths)
+    return tuple(str(path.absolute()) for path in paths)
 
 
 def each_file(inputs: Iterable[PathLike]) -> Iterator[Path]:
-    """With a folder of data opened out, which is put off until an output is in the way."""
+    """Yield the inputs, with a folder of data opened out. That is put off until an output is in the way."""
     for path in map(Path, inputs):
-        yield from sample_files(path) if path.is_dir() else [path]
+        if path.is_dir():
+            yield from sample_files(path)
+        else:
+            yield path
+
+
+def _paths_among(values: Iterable[object], test: Callable[[PathLike], bool]) -> list[Path]:
+    return [Path(value) for value in values if isinstance(value, str | os.PathLike) and test(value)]
+
+
+def _metric_file(request: Request) -> str | None:
+    """The FILE of a function that is named as FILE:NAME."""
+    function = request.metric.evaluate or request.metric.metric
+    if isinstance(function, str):
+        return function.rpartition(":")[0]
+    return None
+
+
+def _read_with_model(named: object, source: Source) -> list[Path]:
+    """The files that were read with the graphs, or to make them."""
+    origin = getattr(named, "name_or_path", None) or named  # a loaded model remembers its folder
+    given = _paths_among([origin, source.data_options.tokenizer], os.path.exists)
+    files = [*given, *source.originals]
+    folders = []
+    for path in given:
+        folder = path if path.is_dir() else path.parent
+        folders.append(folder)
+        if folder.absolute().name == "onnx":
+            folders.append(folder.absolute().parent)
+    if source.folder:
+        folders.append(source.folder)
+        files += [source.folder / name for name in source.driver_files]
+    for folder in dict.fromkeys(folders):
+        files += _model_files(folder)
+    return _paths_among(files, os.path.isfile)
+
+
+def _model_files(folder: Path) -> list[Path]:
+    """The configs, tokenizer and checkpoint in a folder, and the files of sentence-transformers' modules."""
+    files = [path.name for path in folder.glob("*")]
+    names = companions(files)
+    names += [name for name in files if _LIKELY_THE_MODELS.fullmatch(name)]
+    with suppress(InputError):  # beside a lone graph, a modules.json may be anybody's
+        names += module_files(folder)
+    return [folder / name for name in names]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bitwright.records.batch import Array
-from bitwright.records.generation_settings import SETTINGS, not_followed, refuse_other_methods
+from bitwright.records.generation_settings import not_followed, refuse_other_methods
 from bitwright.records.prompts import NOTHING as NOTHING
 from bitwright.records.prompts import Config, decoder_prompt, language_tokens
 from bitwright.support.errors import InputError
@@ -26,8 +26,6 @@ WRITTEN = "written"
 """The text that a candidate writes by itself, without its last token."""
 CROSS_ATTENTIONS = "cross_attentions."
 """What the names of a decoder's attention to its encoder begin with, if it gives that."""
-FOLLOWED = SETTINGS
-"""What is taken from an older model's config.json: every setting, so that the result loses none."""
 
 # The longest text that is written, which bounds the time. transformers' pipelines stop there, and Whisper's
 # own at 224.

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from bitwright.data.text.documents import open_corpus
 from bitwright.data.text.tokenizer import Tokenizer
@@ -11,8 +10,12 @@ from bitwright.support.errors import InputError
 from bitwright.tables.formats import SUFFIXES
 
 
-def check_data_exists(data: Any) -> None:
-    """Fail if the data is named by a path that leads nowhere."""
+def check_data_exists(data: object) -> None:
+    """Check that the data is there, if it is named by a path.
+
+    Raises:
+        InputError: If the path leads nowhere.
+    """
     if not isinstance(data, str | os.PathLike):
         return
     try:
@@ -23,19 +26,23 @@ def check_data_exists(data: Any) -> None:
         raise InputError(f"Cannot read {data}: {error.strerror or error}.") from error
 
 
-def check_texts(data: Any, data_options: DataOptions) -> None:
-    """Fail if the data is a file of texts whose columns or tokenizer are not found.
+def check_texts(data: object, data_options: DataOptions) -> None:
+    """Check that a file of texts has its columns, and that its tokenizer opens.
 
     Args:
         data: As the user gave it. Anything but a table or a .txt file is left to its own reader.
-        reading: With what the model's own files say.
+        data_options: The user's, filled in from the model's own files.
+
+    Raises:
+        InputError: If the file, a column or the tokenizer cannot be read.
     """
-    has_other_inputs = data_options.image_processor is not None or data_options.audio_processor is not None
-    if data_options.tokenizer is None or has_other_inputs or not isinstance(data, str | os.PathLike):
+    takes_media = data_options.image_processor is not None or data_options.audio_processor is not None
+    if data_options.tokenizer is None or takes_media or not isinstance(data, str | os.PathLike):
         return
     path = Path(data)
     suffix = path.suffix.lower()
-    if suffix not in (*SUFFIXES, ".txt") or suffix == ".json" or not path.is_file():
+    holds_texts = suffix in (*SUFFIXES, ".txt") and suffix != ".json"
+    if not holds_texts or not path.is_file():
         return
     try:
         open_corpus([path], data_options)

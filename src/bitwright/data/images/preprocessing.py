@@ -14,7 +14,6 @@ import numpy as np
 from PIL import Image
 
 from bitwright.data.images import steps
-from bitwright.data.images.files import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from bitwright.data.images.own_processor import MASK, PIXELS, OwnProcessor, own_processor
 from bitwright.data.images.processor_config import beyond_options, is_timm
 from bitwright.data.images.steps import ImageStep, PixelStep, Size
@@ -41,6 +40,16 @@ def image_input(signature: Signature) -> TensorSpec | None:
 def both_sides(size: int | Size) -> Size:
     """Return a size as (height, width). One number is the side of a square."""
     return (size, size) if isinstance(size, int) else size
+
+
+def fixed_size(data_options: DataOptions) -> Size | None:
+    """Return the size that the options give every image, or None if it depends on the image or the model."""
+    if data_options.crop:
+        return both_sides(data_options.crop)
+    resize = data_options.resize
+    if resize and (data_options.letterbox or isinstance(resize, tuple)):
+        return both_sides(resize)
+    return None
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from bitwright.data.processor_files import image_config
 from bitwright.records.data_options import Config
 
 Options = dict[str, object]
 """Values for fields of `DataOptions`, which checks them. None leaves a field unset."""
-find_config = image_config
 
 # Pillow's numbers for its filters, which transformers saves.
 _BILINEAR = 2

@@ -1,6 +1,6 @@
 """Undoes what running a PyTorch model does to it."""
 
-from typing import Any
+from bitwright.sources.export.torch_types import TorchObject
 
 
 class ModuleState:
@@ -9,8 +9,8 @@ class ModuleState:
     Some models change as they run: BigBird swaps its attention for good once it has seen a short text.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._saved: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+    def __init__(self, model: TorchObject) -> None:
+        self._saved: list[tuple[dict[str, object], dict[str, object]]] = []
         for module in model.modules():
             attributes = vars(module)
             # A module keeps its children, weights and hooks in dicts of its own.

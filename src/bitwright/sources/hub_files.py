@@ -1,0 +1,106 @@
+"""Chooses which of a repository's files to download.
+
+They come in rounds, the small ones first: the configs name the weights and can show that the user's input is
+wrong, and a graph names its data files. Each round is a `hub.Choose`.
+"""
+
+import difflib
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from bitwright.data.roles import quoted
+from bitwright.graph.external import locations
+from bitwright.graph.load import parse
+from bitwright.records import DataOptions
+from bitwright.sources.configs import fill_options
+from bitwright.sources.early_checks import check_texts
+from bitwright.sources.export.exporter import require_torch
+from bitwright.sources.folder import SHARD_INDEX, companions, weight_files
+from bitwright.sources.graph_files import find_model, is_onnx
+from bitwright.sources.pretrained import refuse_own_code
+from bitwright.sources.sentence.head import refuse_unknown_module
+from bitwright.sources.sentence.modules import module_files
+from bitwright.support.errors import InputError
+from bitwright.support.hub import Choose
+
+
+def rounds_for_model(name: str, data: object, data_options: DataOptions) -> list[Choose]:
+    """Plan the download of a repository's model: its float graphs, or else its checkpoint.
+
+    Args:
+        name: The hub id.
+        data: The user's, which is checked before any weights are fetched.
+        data_options: The user's.
+    """
+
+    def configs(files: Sequence[str], folder: Path | None) -> list[str]:
+        if find_model(name, files) is None:
+            require_torch(name)
+        return companions(files)
+
+    def sentence_modules(files: Sequence[str], folder: Path | None) -> list[str]:
+        if folder is None:
+            return []
+        return [file for file in module_files(folder) if file in files]
+
+    def graphs_or_index(files: Sequence[str], folder: Path | None) -> list[str]:
+        model = find_model(name, files)
+        if folder:
+            refuse_unknown_module(name, folder)
+            if model is None:
+                refuse_own_code(folder, name)
+            check_texts(data, fill_options(data_options, folder))
+        if model:
+            return [*model.graphs, *model.others]
+        return [SHARD_INDEX] if SHARD_INDEX in files else []
+
+    def weights(files: Sequence[str], folder: Path | None) -> list[str]:
+        assert folder is not None
+        model = find_model(name, files)
+        if model:
+            return _external_data(model.graphs, files, folder)
+        return weight_files(folder, files)
+
+    return [configs, sentence_modules, graphs_or_index, weights]
+
+
+def rounds_for_graph(name: str, graph: str) -> list[Choose]:
+    """Plan the download of one graph, with its data and the configs that `config_folder` looks for.
+
+    Args:
+        name: The hub id.
+        graph: The file's path in the repository.
+    """
+    home = PurePosixPath(graph).parent
+    if home.name == "onnx":
+        home = home.parent
+
+    def graph_and_configs(files: Sequence[str], folder: Path | None) -> list[str]:
+        if graph not in files:
+            graphs = [file for file in files if is_onnx(file)]
+            nearest = difflib.get_close_matches(graph, graphs, cutoff=0)
+            raise InputError(f"{name} has no file {graph}. Its nearest ONNX files are: {quoted(nearest)}.")
+        paths = [PurePosixPath(file) for file in files]
+        at_home = [str(path.relative_to(home)) for path in paths if path.is_relative_to(home)]
+        configs = [str(home / file) for file in companions(at_home)]
+        return [graph, *configs]
+
+    def weights_and_modules(files: Sequence[str], folder: Path | None) -> list[str]:
+        assert folder is not None
+        possible = [str(home / file) for file in module_files(folder / home)]
+        modules = [file for file in possible if file in files]
+        return [*_external_data([graph], files, folder), *modules]
+
+    return [graph_and_configs, weights_and_modules]
+
+
+def _external_data(graphs: Sequence[str], files: Sequence[str], folder: Path) -> list[str]:
+    """The files of the repository that hold these graphs' weights."""
+    named = set()
+    for graph in graphs:
+        path = folder / graph
+        for location in locations(parse(path), path):
+            from_root = posixpath.join(posixpath.dirname(graph), location)
+            named.add(posixpath.normpath(from_root))
+    return sorted(named.intersection(files))

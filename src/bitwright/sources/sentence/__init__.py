@@ -1,0 +1,1 @@
+"""What sentence-transformers does before and after a model."""

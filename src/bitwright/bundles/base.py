@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from bitwright.bundles.card import Report
+from bitwright.bundles.card import ReportContent
 from bitwright.graph.analysis.endings import with_map_types
 from bitwright.graph.external import locations
 from bitwright.graph.load import load, parse
@@ -31,7 +31,7 @@ class Contents:
     """One for each of the driver's roles."""
     attachments: Mapping[str, bytes]
     """The files that go beside the last graph, by the suffix that each adds to its name."""
-    report: Report
+    report: ReportContent
 
     def save(self, paths: Sequence[Path]) -> None:
         """Write each graph at its path. The last one and its attachments are written all or none."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from bitwright.records.wording.verdict import checked_on, drops, warnings_of
 
-Report = Mapping[str, Any]
+ReportContent = Mapping[str, Any]
 """A result's report, as JSON holds it. Its type lies in `report/`, which this package may not import."""
 
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
@@ -22,7 +22,7 @@ _PATH = re.compile(r"\S*[/\\]\S*[\w/\\]|\S+\.[a-zA-Z]\w{1,11}\b")
 
 
 def model_card(
-    name: str, repository: str | None, original: str, report: Report, graph: str = "onnx/model.onnx"
+    name: str, repository: str | None, original: str, report: ReportContent, graph: str = "onnx/model.onnx"
 ) -> str:
     """Write a card that gives the result's own figures, and claims none of the float model's.
 
@@ -87,7 +87,7 @@ def _metadata(front_matter: str, repository: str | None) -> str:
     return str(CardData(**metadata).to_yaml())
 
 
-def _results(report: Report) -> list[str]:
+def _results(report: ReportContent) -> list[str]:
     size = report["size"]
     rows = {
         "Drop from the float model": ". ".join(drops(report)),

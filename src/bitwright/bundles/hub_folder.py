@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from bitwright.bundles.base import Bundle, Contents, copy_graph
-from bitwright.bundles.card import Report, model_card
+from bitwright.bundles.card import ReportContent, model_card
 from bitwright.bundles.hub_configs import write_companions, write_loading_hints
 from bitwright.bundles.replacing import check_replaceable, replacing
 from bitwright.graph.save import data_file, pointing_at
@@ -75,7 +75,7 @@ class HubFolder(Bundle):
     def _names_within(self, paths: Collection[Path]) -> list[str]:
         return [path.relative_to(self.out).as_posix() for path in paths]
 
-    def _write_card(self, path: Path, report: Report, graph_name: str) -> None:
+    def _write_card(self, path: Path, report: ReportContent, graph_name: str) -> None:
         """It takes the place of the float model's, which was copied there if there is one."""
         original = path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
         repository = repository_of(self.source.folder) if self.source.folder else None

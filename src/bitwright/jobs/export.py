@@ -3,15 +3,16 @@
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from bitwright.bundles.catalog import bundle_for
 from bitwright.bundles.replacing import check_place
 from bitwright.data.split import open_data
 from bitwright.jobs.inputs import open_model, workspace
+from bitwright.jobs.keywords import DataKeywords, ModelLike, with_keywords
 from bitwright.jobs.options import request_of
 from bitwright.jobs.protected import each_file
-from bitwright.records import DataOptions, Signature
+from bitwright.records import Signature
 from bitwright.sources.resolve import resolve_model
 from bitwright.sources.source import Source
 from bitwright.support.errors import BitwrightWarning
@@ -19,13 +20,14 @@ from bitwright.support.events import Progress
 from bitwright.support.files import PathLike, check_apart
 
 
+@with_keywords
 def export(
-    model: object,
+    model: ModelLike,
     out: PathLike | None = None,
     *,
     data: object = None,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[DataKeywords],
 ) -> list[Path]:
     """Write the float ONNX model that `quantize` measures its result against.
 
@@ -36,7 +38,6 @@ def export(
         data: Samples to check the export on. A module that is not from transformers needs them for
             its inputs' shapes.
         progress: Called with a stage's name, the steps done and the steps in all.
-        **options: Those that say how to read the data, as for `quantize`.
 
     Returns:
         The graphs that were written: one, or several in the order that they run.
@@ -45,7 +46,6 @@ def export(
         InputError: If the model cannot be exported, or the export computes something else.
         OutputError: If the result cannot be written.
     """
-    DataOptions.of(**options)  # a search's options have no place here
     request = request_of(options)
     if out is not None:
         check_place(out)

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -16,6 +15,7 @@ from bitwright.jobs.protected import each_file
 from bitwright.recipes.plan import Plan
 from bitwright.report.html import render_html
 from bitwright.report.summary import summarize
+from bitwright.report.types import Report
 from bitwright.sources.source import Source
 from bitwright.support.errors import InputError
 from bitwright.support.files import PathLike, check_apart
@@ -36,7 +36,7 @@ class Result:
     """The quantized graph. Of a model with several, this is the last, and `graphs` has them all."""
     plan: Plan
     """Each layer's recipe, with the settings that replay it."""
-    report: dict[str, Any]
+    report: Report
     """All that was measured, as it is saved in JSON."""
     _source: Source = field(kw_only=True)
     _inputs: tuple[PathLike, ...] = field(kw_only=True)

@@ -16,19 +16,24 @@ FOLDER = Path("build", "demo")
 
 
 def sentence_encoder() -> list[str]:
-    model, tokenizer = (
-        hf_hub_download(REPOSITORY, name, revision=REVISION) for name in ("onnx/model.onnx", "tokenizer.json")
-    )
+    """Download the model, and return the arguments that quantize it."""
+    model = hf_hub_download(REPOSITORY, "onnx/model.onnx", revision=REVISION)
+    tokenizer = hf_hub_download(REPOSITORY, "tokenizer.json", revision=REVISION)
     return [model, "--data", str(SENTENCES), "--tokenizer", tokenizer]
 
 
 def small_classifier() -> list[str]:
-    """Ten noisy clusters, and a network whose hidden layer is random and whose last layer is fitted."""
+    """Train a classifier of ten noisy clusters, and return the arguments that quantize it.
+
+    Its hidden layer is random, and its last layer is fitted by ridge regression.
+    """
     rng = np.random.default_rng(0)
     label = rng.integers(0, 10, 6000)
-    x = (0.3 * rng.standard_normal((10, 256))[label] + rng.standard_normal((6000, 256))).astype(np.float32)
+    centres = 0.3 * rng.standard_normal((10, 256))
+    x = (centres[label] + rng.standard_normal((6000, 256))).astype(np.float32)
     first = (rng.standard_normal((256, 1024)) / 16).astype(np.float32)
-    hidden, targets = np.maximum(x[:5000] @ first, 0), 8 * np.eye(10)[label[:5000]]
+    hidden = np.maximum(x[:5000] @ first, 0)
+    targets = 8 * np.eye(10)[label[:5000]]
     last = np.linalg.solve(hidden.T @ hidden + 100 * np.eye(1024), hidden.T @ targets).astype(np.float32)
     graph = helper.make_graph(
         [

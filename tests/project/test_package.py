@@ -58,7 +58,7 @@ PUBLIC = [
 
 def test_the_public_surface_is_the_listed_one():
     assert bitwright.__all__ == sorted(PUBLIC)
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "python.md").read_text("utf-8")
     for name in PUBLIC:
         assert getattr(bitwright, name).__name__ == name
         assert f"`{name}" in page

@@ -1,4 +1,8 @@
-"""What was measured about recipes and plans: the values that the later stages hand on."""
+"""What was measured about recipes and plans: the values that the later stages hand on.
+
+A **loss** is the metric's smooth measure of change, which about adds up over layers. A **drop** is the share
+of the metric that a plan loses, which the budget limits.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,26 +14,34 @@ from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
 from bitwright.support.errors import BudgetError
 
+# From measuring to the search
+
 
 @dataclass(frozen=True)
 class Cost:
     """One recipe's price for one layer."""
 
     loss: float
-    """The metric's smooth loss with this layer alone changed: measured, or scaled from a measurement."""
+    """With this layer alone changed: measured, or scaled from a measurement."""
     nbytes: int
+    """In the file."""
     seconds: float
+    """In one call, by the cost model."""
     memory: int = 0
-    """Its part in the peak. Like the time, it is an estimate."""
+    """Its part in the peak, in bytes. Like the time, it is an estimate."""
 
 
 @dataclass(frozen=True)
 class LayerCosts:
+    """One layer's sensitivity, and the price of each recipe that it is offered."""
+
     probed: Recipe
     """The 8-bit recipe that was run to find the layer's sensitivity."""
     loss: float
+    """That recipe's."""
     costs: Mapping[Recipe, Cost]
     unchanged: Recipe
+    """The recipe that keeps its weights as the user gave them."""
     pinned: str = ""
     """Why it must stay unchanged, if it must."""
 
@@ -48,6 +60,7 @@ class Costs:
     """All that the search knows before it runs a plan."""
 
     layers: Mapping[str, LayerCosts]
+    """By name."""
     links: tuple[Link, ...]
     in_float: Cost
     """The whole float model's."""
@@ -57,14 +70,20 @@ class Costs:
     """The metric's drop grows as the loss to half this power."""
 
 
+# Plans that were run
+
+
 @dataclass(frozen=True)
 class Trial:
     """A plan that was built and run."""
 
     choices: Choices
     score: Score
+    """On the user's own samples."""
     loss: float
+    """On the same."""
     nbytes: int
+    """Of its files."""
     stress: Mapping[str, Score] = field(default_factory=dict)
     """Its score on each kind of stress samples, unless the user's own ruled it out."""
     forecast: float = 0.0
@@ -74,6 +93,8 @@ class Trial:
 
 
 class NonePassedError(BudgetError):
+    """Plans were verified, and none may ship. It holds their `trials`, for the report of the failure."""
+
     def __init__(self, message: str, closest: float, trials: Sequence[Trial] = ()) -> None:
         super().__init__(message, closest)
         self.trials = trials
@@ -84,7 +105,12 @@ class Builder:
     """How the search reaches the model, which it knows nothing else about."""
 
     run: Callable[[Choices], Trial]
+    """Builds a plan, and scores it on the search's samples."""
     weigh: Callable[[Choices], int]
+    """Builds a plan, and only counts the bytes of its files."""
+
+
+# From the search to the report
 
 
 @dataclass(frozen=True)
@@ -92,18 +118,24 @@ class Verdict:
     """What a layer's sensitivity allows."""
 
     sensitivity: float | None
-    """The share of the metric lost when this layer alone runs at 8 bits."""
+    """The share of the metric lost when this layer alone runs at 8 bits. None if it is pinned."""
     level: str
+    """`low`, `moderate`, `high`, `critical` or `pinned`."""
     advice: str
     allowed: tuple[Recipe, ...]
 
 
 @dataclass(frozen=True)
 class FrontPoint:
+    """A plan on the front that trades accuracy for size and speed, with its estimates."""
+
     choices: Choices
     drop: float
+    """In percent."""
     smaller: float
+    """How many times smaller it is than the float model."""
     faster: float
+    """How many times faster it is."""
 
 
 @dataclass(frozen=True)
@@ -111,11 +143,18 @@ class Explanation:
     """What a search found. A replay has none of it."""
 
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """By layer name."""
     reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why each layer got its recipe."""
     front: tuple[FrontPoint, ...] = ()
+    """From the smallest drop to the largest."""
     trials: tuple[Trial, ...] = ()
+    """The plans that the search ran, in order."""
     by_width: Mapping[str, Mapping[float, float]] = field(default_factory=dict)
     """For each layer and width, the estimated share of the metric that its rounded weights alone lose."""
+
+
+# From the search to the result
 
 
 @dataclass(frozen=True)
@@ -135,6 +174,8 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Verified:
+    """The plan that ships, and what it was checked on."""
+
     trials: tuple[Trial, ...]
     """Those that were scored on held-out data, safest first."""
     chosen: Trial
@@ -148,6 +189,8 @@ class Verified:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The measured latency and loading of the result, beside the float model's."""
+
     float_seconds: float
     seconds: float
     rewritten_seconds: float | None

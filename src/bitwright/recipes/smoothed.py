@@ -1,4 +1,4 @@
-"""What recipes work from."""
+"""The model and the statistics that recipes work from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,22 +21,30 @@ class Smoothed:
     """By layer source, [rows]: those that could not be folded away, and cost an integer layer one Mul."""
     activations: Mapping[str, Activation]
     """By tensor name; by layer source too, where that has factors or several tensors."""
-    _powers: dict[str, Array] = field(default_factory=dict, init=False)
+    _row_powers: dict[str, Array] = field(default_factory=dict, init=False)
 
     def row_powers(self, layer: Layer) -> Array:
-        """[rows]: the sum of each one's squared weights."""
-        if layer.name not in self._powers:
+        """Return the sum of each row's squared weights, as float64 [rows]."""
+        if layer.name not in self._row_powers:
             weights = self.prepared.matrix(layer)
-            self._powers[layer.name] = np.einsum("kn,kn->k", weights, weights, dtype=np.float64)
-        return self._powers[layer.name]
+            self._row_powers[layer.name] = np.einsum("kn,kn->k", weights, weights, dtype=np.float64)
+        return self._row_powers[layer.name]
 
     def observed(self, layer: Layer) -> bool:
-        """Whether the data gave the layer finite inputs."""
-        ends = [site.end for site in layer.sites if layer.kind == "conv"]
-        known = all(name in self.activations for name in (*layer.inputs, *ends))
-        return known and layer.source in self.statistics.sources
+        """Whether the data gave the layer finite inputs and, if it is a convolution, finite outputs."""
+        tensors = list(layer.inputs)
+        if layer.kind == "conv":
+            tensors += [site.end for site in layer.sites]
+        has_ranges = all(name in self.activations for name in tensors)
+        return has_ranges and layer.source in self.statistics.sources
 
     def input_of(self, layer: Layer, with_factors: bool = True) -> Activation:
-        return (self.activations.get(layer.source) if with_factors else None) or self.activations[
-            layer.inputs[0]
-        ]
+        """Return what calibration saw of a layer's input.
+
+        Args:
+            layer: One that was `observed`.
+            with_factors: Whether the input is first divided by its `factors`, if it has any.
+        """
+        if with_factors and layer.source in self.activations:
+            return self.activations[layer.source]
+        return self.activations[layer.inputs[0]]

@@ -1,1 +1,1 @@
-"""The ways to compute a layer: one module each, listed in `catalog.KERNELS`."""
+"""The ways to compute a layer. Each is one module here, and one line in `catalog.KERNELS`."""

@@ -1,24 +1,23 @@
-"""What every kernel can answer, and the edits that kernels share."""
+"""What every kernel can answer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-import onnx_ir as ir
-
+from bitwright.backends.base import Version
 from bitwright.backends.cost_model import Work
-from bitwright.graph.editor import Editor, Value, operand
-from bitwright.recipes.empty import reshaped
+from bitwright.graph.editor import Editor
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Encoding, Form, Storage
-from bitwright.records import OLDEST_RUNTIME, Array, Layer, Site
-from bitwright.weights.rotation import BLOCK, FACTORS, rotate_rows
+from bitwright.records import OLDEST_RUNTIME, Array, Layer
+from bitwright.weights.rotation import rotate_rows
 
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
+    """A layer's stored weights, with what its kernel must do to make up for how they were changed."""
+
     layer: Layer
     weights: Encoding
     shift: Array | None = None
@@ -29,21 +28,29 @@ class Encoded:
     """Whether they were then rotated, as their input must be."""
 
     def restore(self) -> Array:
-        """[rows, columns]: what stands in for the float model's weights."""
-        stored = rotate_rows(self.weights.restore()) if self.rotated else self.weights.restore()
-        return stored if self.factors is None else stored / self.factors[:, None]
+        """Return the matrix, [rows, columns], that stands in for the float model's weights."""
+        weights = self.weights.restore()
+        if self.rotated:
+            weights = rotate_rows(weights)
+        if self.factors is not None:
+            weights = weights / self.factors[:, None]
+        return weights
 
 
 @dataclass(frozen=True)
 class Kernel(ABC):
+    """One way to compute a layer: the nodes that it writes, and what they cost."""
+
     name: ClassVar[str]
     """Its part of a recipe's name. Kernels for other layers or targets may share it."""
     operator: ClassVar[str]
     """What ONNX Runtime runs, once it has optimized the graph."""
+    domain: ClassVar[str] = ""
+    """That of the nodes it writes, if any of them is not a standard operator."""
     reason: ClassVar[str]
     """Why a layer would get it. {gain} is its gain in accuracy over the layer's first integer kernel."""
     reads: ClassVar[Form] = Form.INTEGERS
-    domain: ClassVar[str] = ""
+    """The form of weights that it takes. It makes a recipe with each storage that gives this form."""
     smooths: ClassVar[bool] = True
     """Whether it pays a Mul for smoothing factors that could not be folded, if it reads int8."""
     rotates: ClassVar[bool] = False
@@ -58,71 +65,65 @@ class Kernel(ABC):
     """Whether all its layers must be written in one call."""
 
     @abstractmethod
-    def takes(self, layer: Layer, smoothed: Smoothed) -> bool: ...
+    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
+        """Whether it can compute this layer of the model."""
 
     @abstractmethod
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
-        """`alone` says that one layer stands in for a run of such layers, to be measured."""
+        """Replace the float nodes of some layers with its own.
+
+        Args:
+            editor: A prepared graph, or a slice of one.
+            layers: One layer; or all that have this kernel, if it is `joint`.
+            smoothed: The model, with its activations' ranges.
+            alone: Whether one layer stands in for a run of such layers, to be measured.
+        """
 
     @abstractmethod
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
-        """What it does for so many rows of input, or of a table."""
+        """Count what one run of a layer takes, for the cost model.
+
+        Args:
+            layer: The layer.
+            storage: How its weights are stored.
+            positions: The rows of input that it multiplies, or the rows of a table that it looks up.
+        """
 
     def input_work(self, layer: Layer, smoothed: Smoothed, values: float) -> Work:
-        """What it does to an input of so many values: once, for all layers that read it with this kernel."""
+        """Count what preparing a layer's input takes. All that read it with this kernel share the work.
+
+        Args:
+            layer: The layer.
+            smoothed: The model, which says whether the input has smoothing factors.
+            values: The size of the input.
+        """
         return {}
 
     def partners(self, layer: Layer, smoothed: Smoothed) -> list[Layer]:
-        """The other layers that its one node computes: all of them have this kernel, or none."""
+        """List the other layers that its one node computes. All of them have this kernel, or none."""
         return []
 
-    def since(self, storage: Storage) -> tuple[int, int]:
-        """The oldest ONNX Runtime that has it."""
+    def since(self, storage: Storage) -> Version:
+        """Return the oldest release of ONNX Runtime that has it for weights in this storage."""
         return OLDEST_RUNTIME
 
     def nbytes(self, layer: Layer) -> int:
-        """What it adds to the storage's."""
+        """Estimate the bytes that it adds to a file, beyond the storage's."""
         return 0
 
+    def memory(self, layer: Layer, storage: Storage) -> int:
+        """Estimate a layer's part in the peak memory, in bytes.
+
+        This is the answer of a kernel that reads int8. While a model loads, the process holds the stored
+        weights, the codes that they unpack to, and the runtime's copy of those in the kernel's own layout.
+        """
+        int8_copies = 2 if storage.unpacks else 1
+        return storage.nbytes(layer) + int8_copies * layer.size
+
     def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array | float:
-        """A floor under the int8 scale of each column."""
+        """Return a floor under the int8 scales of a layer's weights: one number, or [columns]."""
         return 0.0
 
     def activation_error(self, layer: Layer, smoothed: Smoothed) -> float:
-        """What rounding the input costs. Only its ratio to that of the layer's other kernels counts."""
-        return float(self.reads is not Form.FLOATS)
-
-
-def present(editor: Editor, sites: tuple[Site, ...]) -> list[tuple[Site, ir.Node]]:
-    """The sites that this graph has, with their nodes. A slice may have only some."""
-    nodes = [(site, editor.values[site.output].producer()) for site in sites if site.output in editor.values]
-    return [(site, node) for site, node in nodes if node is not None]
-
-
-def corrected_bias(editor: Editor, site: Site, encoded: Encoded) -> Array | None:
-    bias = None if site.bias is None else editor.array(editor.values[site.bias])
-    if encoded.shift is None:
-        return bias
-    return np.asarray(encoded.shift if bias is None else bias + encoded.shift, np.float32)
-
-
-def rotation(editor: Editor, x: Value) -> Value:
-    """The nodes for `weights.rotation.rotate`."""
-
-    def matrix() -> Value:
-        outer, inner = FACTORS
-        return editor.reshape(editor.op("Mul", outer[:, None, :, None], inner[:, None]), BLOCK, BLOCK)
-
-    blocks = editor.op("MatMul", editor.reshape(x, -1, BLOCK), editor.once("hadamard", matrix))
-    return reshaped(editor, blocks, editor.op("Shape", x))
-
-
-def write_lookups(editor: Editor, encoded: Encoded) -> None:
-    """Read an embedding from the one stored copy. A tied MatMul holds its rows as columns."""
-    weights, factors = encoded.weights, encoded.factors
-    read = weights.rows if encoded.layer.kind == "table" else weights.columns
-    for _, node in present(editor, encoded.layer.lookups):
-        if (rows := read(editor, operand(node, 1))) is not None:
-            editor.rename_like(rows, node)
-            rows = rotation(editor, rows) if encoded.rotated else rows
-            editor.replace(node.outputs[0], rows if factors is None else editor.op("Div", rows, factors))
+        """Estimate what rounding the input costs. Only its ratio to the layer's other kernels' counts."""
+        return 0.0 if self.reads is Form.FLOATS else 1.0

@@ -1,7 +1,7 @@
 """Conv on the integer kernel, in the QDQ form that runtimes fuse, and the operators between such layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,8 +9,8 @@ import onnx_ir as ir
 from bitwright.backends.cost_model import Work
 from bitwright.graph.analysis.layers import rectified
 from bitwright.graph.editor import Editor, Value, is_op, name_of, operand
-from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present
-from bitwright.recipes.kernels.matmul import mapping
+from bitwright.recipes.kernels.base import Encoded, Kernel
+from bitwright.recipes.kernels.edits import corrected_bias, scale_and_zero_point, sites_in_graph
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import IntegerEncoding, Storage
 from bitwright.records import Array, Layer
@@ -18,35 +18,130 @@ from bitwright.tensor.params import QuantizationParams
 
 # These have integer kernels too. Left in float, each would cost two conversions.
 _BETWEEN = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
-_BIAS_CODES = 2**29  # leaves room in int32 for the products that are added to it
+# The weights' scales are raised until the bias takes at most so many codes. That leaves room in int32 for the
+# products that are added to it.
+_BIAS_CODES = 2**29
+_LARGEST_BIAS_CODE = 2**30  # a corrected bias may pass `_BIAS_CODES`, and is clipped here
+_SMALLEST_BIAS_SCALE = 1e-35  # keeps the product of two scales from underflowing in float32
+_NODE_BYTES = 400  # about what the QDQ nodes around a layer take in a file
+
+
+class StaticConv(Kernel):
+    """Quantizes a Conv's input, weights and output, so that a run of such layers stays in integers."""
+
+    name = "static"
+    operator = "QLinearConv"
+    reason = "a fixed 8-bit range for activations is the fastest"
+    joint = True
+
+    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
+        return layer.kind == "conv" and smoothed.observed(layer)
+
+    def nbytes(self, layer: Layer) -> int:
+        return 4 * layer.columns + _NODE_BYTES
+
+    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
+        kind = "int8 depthwise" if layer.depthwise else "int8 conv"
+        is_pointwise = math.prod(layer.shape[2:]) == 1
+        copies_patches = not layer.depthwise and not is_pointwise
+        patch_values = positions * layer.rows if copies_patches else 0
+        return {
+            kind: positions * layer.size,
+            "rescale": positions * layer.columns,
+            "byte": layer.size,
+            "patch": patch_values,
+            "call": 1,
+        }
+
+    def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array:
+        """The bias is an int32 in units of the input's scale times the weights'."""
+        bias_name = layer.sites[0].bias
+        bias = smoothed.prepared.constant(bias_name) if bias_name else np.zeros(1, np.float32)
+        least_bias_scale = np.maximum(np.abs(bias) / _BIAS_CODES, _SMALLEST_BIAS_SCALE)
+        return np.asarray(least_bias_scale / smoothed.input_of(layer).params.scale)
+
+    def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
+        """With `alone`, all readers of a layer's input see it quantized, as in a run of integer layers."""
+        conv_nodes: dict[ir.Node, Encoded] = {}
+        for encoded in layers:
+            for _, node in sites_in_graph(editor, encoded.layer.sites):
+                conv_nodes[node] = encoded
+        convs = [encoded.layer for encoded in conv_nodes.values()]
+        nodes_between = {
+            node: name_of(result)
+            for node, result in between(editor, convs)
+            if name_of(result) in smoothed.activations
+        }
+        results = [layer.sites[0].end for layer in convs] + list(nodes_between.values())
+        inputs = [layer.inputs[0] for layer in convs]
+        params = _params_by_tensor(editor, results + inputs, nodes_between, smoothed)
+
+        for node, encoded in conv_nodes.items():
+            _quantize_weights(editor, node, encoded, params[encoded.layer.inputs[0]].scale)
+        integer_nodes = {*conv_nodes, *nodes_between}
+        for name, tensor_params in params.items():
+            value = editor.values[name]
+            if name in results:
+                _quantize_result(editor, value, tensor_params)
+            else:
+                readers = [use.node for use in value.uses()] if alone else integer_nodes
+                _quantize_for(editor, value, tensor_params, readers)
 
 
 def between(editor: Editor, layers: Sequence[Layer]) -> list[tuple[ir.Node, Value]]:
-    """The nodes, with their results, that read only quantized tensors and lead to one of these layers."""
-    wanted = {layer.inputs[0] for layer in layers}
-    known = wanted | {layer.sites[0].end for layer in layers}
-    found = []
+    """Find the nodes between convolutions that can run in integers too.
+
+    Args:
+        editor: The graph.
+        layers: Its convolutions that run in integers.
+
+    Returns:
+        In the graph's order, each node that reads only quantized tensors and is a sum or leads to one of the
+        layers. Each comes with its result, which is after any Relu that its integer kernel takes in.
+    """
+    needed = {layer.inputs[0] for layer in layers}
+    quantized = needed | {layer.sites[0].end for layer in layers}
+    candidates = []
     for node in editor.graph:
-        if (
-            is_op(node, *_BETWEEN)
-            and len(node.outputs) == 1
-            and all(x and x.name in known for x in node.inputs)
-        ):
-            result = node.outputs[0] if is_op(node, "MaxPool") else rectified(editor, node.outputs[0])
-            if not is_op(node, "Concat") or node.attributes["axis"].value == 1:
-                found.append((node, result))
-                known.add(name_of(result))
-    kept = []
-    for node, result in reversed(found):
-        if result.name in wanted or is_op(node, "Add"):
-            kept.append((node, result))
-            wanted.update(name_of(x) for x in node.inputs if x is not None)
-    return kept[::-1]
+        if _has_integer_kernel(node) and all(value and value.name in quantized for value in node.inputs):
+            result = node.outputs[0]
+            if not is_op(node, "MaxPool"):
+                result = rectified(editor, result)
+            candidates.append((node, result))
+            quantized.add(name_of(result))
+
+    useful = []
+    for node, result in reversed(candidates):
+        if result.name in needed or is_op(node, "Add"):
+            useful.append((node, result))
+            needed.update(name_of(value) for value in node.inputs if value is not None)
+    return useful[::-1]
 
 
-def _round_trip(editor: Editor, x: Value, params: QuantizationParams) -> Value:
-    scale, zero = mapping(editor, params)
-    return editor.op("DequantizeLinear", editor.op("QuantizeLinear", x, scale, zero), scale, zero)
+def _has_integer_kernel(node: ir.Node) -> bool:
+    if not is_op(node, *_BETWEEN) or len(node.outputs) != 1:
+        return False
+    return not is_op(node, "Concat") or node.attributes["axis"].value == 1
+
+
+def _params_by_tensor(
+    editor: Editor, names: Sequence[str], nodes_between: Mapping[ir.Node, str], smoothed: Smoothed
+) -> dict[str, QuantizationParams]:
+    params = {name: _params_of(editor, name, smoothed) for name in names}
+    for node, result in nodes_between.items():
+        source = name_of(operand(node, 0))
+        if is_op(node, "MaxPool") and source in params:  # the runtime fuses one only between equal mappings
+            params[result] = params[source]
+    return params
+
+
+def _params_of(editor: Editor, name: str, smoothed: Smoothed) -> QuantizationParams:
+    """The calibrated mapping, narrowed if it reaches past the Clip that makes the tensor."""
+    params = smoothed.activations[name].params
+    ceiling = _ceiling(editor, editor.values[name])
+    if ceiling is None or not 0 < ceiling < params.max:
+        return params
+    return QuantizationParams.from_min_max(0, ceiling, params.qtype, False)
 
 
 def _ceiling(editor: Editor, value: Value) -> float | None:
@@ -54,81 +149,53 @@ def _ceiling(editor: Editor, value: Value) -> float | None:
     node = value.producer()
     if node is None or not is_op(node, "Relu", "Clip") or rectified(editor, operand(node, 0)) is not value:
         return None
-    return float(editor.array(operand(node, 2)).item()) if is_op(node, "Clip") else math.inf
+    if is_op(node, "Relu"):
+        return math.inf
+    return float(editor.array(operand(node, 2)).item())
 
 
-def _params(editor: Editor, name: str, smoothed: Smoothed) -> QuantizationParams:
-    params, ceiling = smoothed.activations[name].params, _ceiling(editor, editor.values[name])
-    if ceiling is None or not 0 < ceiling < params.max:
-        return params
-    return QuantizationParams.from_min_max(0, ceiling, params.qtype, False)
+def _round_trip(editor: Editor, value: Value, params: QuantizationParams) -> Value:
+    scale, zero_point = scale_and_zero_point(editor, params)
+    codes = editor.op("QuantizeLinear", value, scale, zero_point)
+    return editor.op("DequantizeLinear", codes, scale, zero_point)
 
 
 def _quantize_result(editor: Editor, result: Value, params: QuantizationParams) -> None:
-    """Every reader of `result` gets its 8-bit version, under the same name."""
-    node, raw = result.producer(), result
-    if node and params.zero_point == 0 and params.max <= (_ceiling(editor, result) or -1):
-        raw = operand(node, 0)  # saturation does the clipping, and not every runtime sees that
-    editor.replace(result, _round_trip(editor, raw, params))
+    """Give every reader of `result` its 8-bit version, under the same name."""
+    source = result
+    clip = result.producer()
+    ceiling = _ceiling(editor, result)
+    if clip and ceiling and params.zero_point == 0 and params.max <= ceiling:
+        source = operand(clip, 0)  # saturation does the clipping, and not every runtime sees that
+    editor.replace(result, _round_trip(editor, source, params))
 
 
-def _weights(editor: Editor, node: ir.Node, encoded: Encoded, input_scale: float) -> None:
-    layer, weights = encoded.layer, encoded.weights
+def _quantize_for(
+    editor: Editor, value: Value, params: QuantizationParams, readers: Collection[ir.Node]
+) -> None:
+    """Give these readers of `value` its 8-bit version. Any others keep the float one."""
+    uses = [use for use in value.uses() if use.node in readers]
+    restored = _round_trip(editor, value, params)
+    for use in uses:
+        use.node.replace_input_with(use.idx, restored)
+
+
+def _quantize_weights(editor: Editor, conv: ir.Node, encoded: Encoded, input_scale: float) -> None:
+    """Give a Conv its weights from int8, and its bias from int32."""
+    layer = encoded.layer
+    weights = encoded.weights
     assert isinstance(weights, IntegerEncoding)
-    codes, zeros = weights.integers_in_layout(editor, layer), editor.zero_point(layer.columns)
-    node.replace_input_with(1, editor.op("DequantizeLinear", codes, weights.scales(editor), zeros, axis=0))
-    if (bias := corrected_bias(editor, layer.sites[0], encoded)) is not None:
-        scale = np.float32(input_scale) * weights.scale
-        whole = np.clip(np.rint(bias.astype(np.float64) / scale), -(2**30), 2**30).astype(np.int32)
-        node.resize_inputs(3)
-        scales = editor.op("Mul", weights.scales(editor), np.float32(input_scale))
-        node.replace_input_with(2, editor.op("DequantizeLinear", whole, scales, axis=0))
+    codes = weights.integers_in_layout(editor, layer)
+    zero_points = editor.zero_point(layer.columns)
+    restored = editor.op("DequantizeLinear", codes, weights.scales(editor), zero_points, axis=0)
+    conv.replace_input_with(1, restored)
 
-
-class StaticConv(Kernel):
-    name, operator, joint = "static", "QLinearConv", True
-    reason = "a fixed 8-bit range for activations is the fastest"
-
-    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
-        return layer.kind == "conv" and smoothed.observed(layer)
-
-    def nbytes(self, layer: Layer) -> int:
-        return 4 * layer.columns + 400
-
-    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
-        kind, patches = ("depthwise", 0) if layer.depthwise else ("conv", math.prod(layer.shape[2:]) > 1)
-        work = {
-            f"int8 {kind}": positions * layer.size,
-            "rescale": positions * layer.columns,
-            "byte": layer.size,
-        }
-        return work | {"patch": patches * positions * layer.rows, "call": 1}
-
-    def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array:
-        """The bias is an int32 in units of the input's scale times the weights'."""
-        bias = smoothed.prepared.constant(name) if (name := layer.sites[0].bias) else np.zeros(1, np.float32)
-        return np.asarray(
-            np.maximum(np.abs(bias) / _BIAS_CODES, 1e-35) / smoothed.input_of(layer).params.scale
-        )
-
-    def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
-        """With `alone`, all readers of a layer's input see it quantized, as in a run of integer layers."""
-        nodes = {node: encoded for encoded in layers for _, node in present(editor, encoded.layer.sites)}
-        convs = [encoded.layer for encoded in nodes.values()]
-        passive = {n: name_of(x) for n, x in between(editor, convs) if name_of(x) in smoothed.activations}
-        results = [layer.sites[0].end for layer in convs] + list(passive.values())
-        params = {name: _params(editor, name, smoothed) for name in (*results, *(x.inputs[0] for x in convs))}
-        for node, result in passive.items():  # the runtime fuses a MaxPool only between equal mappings
-            if is_op(node, "MaxPool") and (source := name_of(operand(node, 0))) in params:
-                params[result] = params[source]
-        for node, encoded in nodes.items():
-            _weights(editor, node, encoded, params[encoded.layer.inputs[0]].scale)
-        for name, chosen in params.items():
-            value = editor.values[name]
-            if name in results:
-                _quantize_result(editor, value, chosen)
-            else:
-                uses = [use for use in value.uses() if alone or use.node in nodes or use.node in passive]
-                restored = _round_trip(editor, value, chosen)
-                for use in uses:
-                    use.node.replace_input_with(use.idx, restored)
+    bias = corrected_bias(editor, layer.sites[0], encoded)
+    if bias is None:
+        return
+    bias_scale = np.float32(input_scale) * weights.scale
+    bias_codes = np.rint(bias.astype(np.float64) / bias_scale)
+    bias_codes = np.clip(bias_codes, -_LARGEST_BIAS_CODE, _LARGEST_BIAS_CODE).astype(np.int32)
+    bias_scales = editor.op("Mul", weights.scales(editor), np.float32(input_scale))
+    conv.resize_inputs(3)
+    conv.replace_input_with(2, editor.op("DequantizeLinear", bias_codes, bias_scales, axis=0))

@@ -6,17 +6,30 @@ import onnx_ir as ir
 
 from bitwright.backends.cost_model import Work
 from bitwright.graph.editor import Editor, is_op, other_operand, sole_user
-from bitwright.recipes.kernels.base import Encoded, Kernel, corrected_bias, present, write_lookups
+from bitwright.recipes.kernels.base import Encoded, Kernel
+from bitwright.recipes.kernels.edits import corrected_bias, sites_in_graph, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage, in_layout
-from bitwright.recipes.storage.floats import Float32
 from bitwright.records import Layer
 
-RECURRENT = ("LSTM", "GRU", "RNN")
+_RECURRENT = ("LSTM", "GRU", "RNN")
+
+# The copies of a weight at the peak of loading, when the process holds the file and the runtime a packed
+# copy. Set by hand.
+_COPIES_OF_A_TABLE = 2  # as it is stored, since its rows are widened on each call
+_COPIES_IF_UNCHANGED = 1.1
+_FLOAT_COPIES_IF_WIDENED = 1.5
+# A tied embedding is widened, scaled and turned twice in one pass of folding, which keeps all four.
+_FLOAT_COPIES_IF_TIED = 4
 
 
 class Floating(Kernel):
-    name, operator, reason, reads = "float", "", "", Form.FLOATS
+    """The layer's own operator, on weights that are widened at load. A table is widened row by row."""
+
+    name = "float"
+    operator = ""
+    reason = ""
+    reads = Form.FLOATS
 
     def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
         return True
@@ -24,53 +37,70 @@ class Floating(Kernel):
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
         if layer.kind == "table":
             return storage.lookup_work(positions, layer.columns)
-        kind = (
-            "step"
-            if layer.op in RECURRENT
-            else "depthwise"
-            if layer.depthwise
-            else "conv"
-            if layer.window
-            else "product"
-        )
-        biased = layer.kind == "matmul" and layer.sites[0].bias is not None
+        has_bias_node = layer.kind == "matmul" and layer.sites[0].bias is not None
+        bias_nodes = 1 if has_bias_node else 0
         return {
-            f"float {kind}": positions * layer.size,
+            _kind_of_work(layer): positions * layer.size,
             "byte": 4 * layer.size,
-            "pass": biased * positions * layer.columns,
-            "call": 1 + biased,
+            "pass": bias_nodes * positions * layer.columns,
+            "call": 1 + bias_nodes,
         }
+
+    def memory(self, layer: Layer, storage: Storage) -> int:
+        stored = storage.nbytes(layer)
+        if layer.kind == "table":
+            return _COPIES_OF_A_TABLE * stored
+        if storage.is_original:
+            return int(_COPIES_IF_UNCHANGED * stored)
+        return stored + widened_bytes(layer)
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
-        if (weight := editor.values.get((layer := encoded.layer).weight)) is None:
+        layer = encoded.layer
+        original = editor.values.get(layer.weight)
+        if original is None:
             return
-        sites = layer.sites + tuple(site for site in layer.cached_sites if site.bias)
-        for site, node in present(editor, sites if encoded.shift is not None else ()):
-            bias = corrected_bias(editor, site, encoded)
-            assert bias is not None
-            if is_op(node, "Conv"):
-                node.resize_inputs(3)
-                node.replace_input_with(2, editor.constant(bias))
-            elif add := sole_user(node.outputs[0]):
-                place = add.inputs.index(other_operand(add, node.outputs[0]))
-                add.replace_input_with(place, editor.constant(bias))
+        if encoded.shift is not None:
+            _correct_biases(editor, encoded)
         if not self.unfolds_tables:
             write_lookups(editor, encoded)
-        if weight.uses():
-            value = in_layout(editor, layer, encoded.weights.floats(editor))
-            weight.replace_all_uses_with(
-                editor.cast(value, ir.DataType.DOUBLE) if layer.itemsize == 8 else value
-            )
+        if original.uses():
+            widened = in_layout(editor, layer, encoded.weights.floats(editor))
+            if layer.itemsize == 8:
+                widened = editor.cast(widened, ir.DataType.DOUBLE)
+            original.replace_all_uses_with(widened)
 
 
-class Unpacked(Floating):
-    """A table that unfolds to floats at load, where that costs less than unpacking its rows on each call."""
+def widened_bytes(layer: Layer) -> int:
+    """Estimate the memory that a weight takes in floats while the runtime widens it at load."""
+    is_tied = bool(layer.lookups and layer.sites)
+    copies = _FLOAT_COPIES_IF_TIED if is_tied else _FLOAT_COPIES_IF_WIDENED
+    return int(layer.size * layer.itemsize * copies)
 
-    name, unfolds_tables = "unpacked", True
 
-    def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
-        return layer.kind == "table"
+def _kind_of_work(layer: Layer) -> str:
+    if layer.op in _RECURRENT:
+        return "float step"
+    if layer.depthwise:
+        return "float depthwise"
+    if layer.window:
+        return "float conv"
+    return "float product"
 
-    def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
-        return super().work(layer, Float32(32), positions)
+
+def _correct_biases(editor: Editor, encoded: Encoded) -> None:
+    """A Conv takes its bias as an input. A MatMul's is an operand of the Add after it."""
+    layer = encoded.layer
+    cached_sites = tuple(site for site in layer.cached_sites if site.bias)
+    for site, node in sites_in_graph(editor, layer.sites + cached_sites):
+        bias = corrected_bias(editor, site, encoded)
+        assert bias is not None
+        if is_op(node, "Conv"):
+            node.resize_inputs(3)
+            node.replace_input_with(2, editor.constant(bias))
+            continue
+        product = node.outputs[0]
+        add = sole_user(product)
+        if add:
+            place = add.inputs.index(other_operand(add, product))
+            add.replace_input_with(place, editor.constant(bias))

@@ -1,11 +1,14 @@
 """MatMulNBits: weights stay packed in memory, which suits decoding one token at a time."""
 
+import math
+
+from bitwright.backends.base import Version
 from bitwright.backends.cost_model import Work
 from bitwright.backends.onnx_runtime.versions import NBITS_INT8_COMPUTE, NBITS_SINCE
 from bitwright.calibration.static import Activation
 from bitwright.graph.editor import MICROSOFT, Editor, Value
 from bitwright.recipes.kernels.base import Encoded
-from bitwright.recipes.kernels.matmul import MatMulKernel, Product
+from bitwright.recipes.kernels.matmul import MatMulKernel, Multiplied
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import InBlocks
 from bitwright.records import Array, Layer
@@ -14,34 +17,53 @@ from bitwright.weights.blocks import BLOCK
 
 
 class NBits(MatMulKernel):
-    name, operator, reads, for_decoding = "nbits", "MatMulNBits", Form.BLOCKS, True
-    reason = "MatMulNBits suits it better than the int8 kernel"
+    """The operator rounds its input to int8 by itself, with a scale for each block of each token."""
 
-    def since(self, storage: Storage) -> tuple[int, int]:
+    name = "nbits"
+    operator = "MatMulNBits"
+    reason = "MatMulNBits suits it better than the int8 kernel"
+    reads = Form.BLOCKS
+    for_decoding = True
+
+    def since(self, storage: Storage) -> Version:
         return NBITS_SINCE[int(storage.bits)]
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
-        read = layer.size * (storage.bits / 8 + 4 / BLOCK)
+        bytes_per_weight = storage.bits / 8 + 4 / BLOCK  # its code, and its share of a float32 scale
         return {
             "nbits product": positions * layer.size,
             "quantize": positions * layer.rows,
-            "byte": read,
+            "byte": layer.size * bytes_per_weight,
             "call": 1,
         }
 
-    def rounded(self, x: Array, seen: Activation) -> Array:
-        return NdArrayQTensor.quantize(x, f"q8s,block=1x{BLOCK}").dequantize()
+    def memory(self, layer: Layer, storage: Storage) -> int:
+        """Loading holds the file's blocks and the runtime's copy of them, and nothing is widened."""
+        return 2 * storage.nbytes(layer)
+
+    def rounded(self, inputs: Array, observed: Activation) -> Array:
+        return NdArrayQTensor.quantize(inputs, f"q8s,block=1x{BLOCK}").dequantize()
 
     def product(
-        self, editor: Editor, x: Value, encoded: Encoded, bias: Array | None, seen: Activation
-    ) -> Product:
-        layer, weights = encoded.layer, encoded.weights
+        self, editor: Editor, inputs: Value, encoded: Encoded, bias: Array | None, observed: Activation
+    ) -> Multiplied:
+        layer = encoded.layer
+        weights = encoded.weights
         assert isinstance(weights, InBlocks)
         packed, scales = weights.stored(editor)
         # Computed like the scales: with folding off, the kernel gives nonsense if only one is constant.
-        packed = editor.reshape(packed, layer.columns, -(-layer.rows // BLOCK), -1)
-        sizes = {"K": layer.rows, "N": layer.columns, "bits": weights.bits, "block_size": BLOCK}
-        inputs = x, packed, editor.reshape(scales, -1)
-        return editor.op(
-            "MatMulNBits", *inputs, domain=MICROSOFT, **sizes, accuracy_level=NBITS_INT8_COMPUTE
-        ), bias
+        packed = editor.reshape(packed, layer.columns, math.ceil(layer.rows / BLOCK), -1)
+        scales = editor.reshape(scales, -1)
+        result = editor.op(
+            self.operator,
+            inputs,
+            packed,
+            scales,
+            domain=MICROSOFT,
+            K=layer.rows,
+            N=layer.columns,
+            bits=weights.bits,
+            block_size=BLOCK,
+            accuracy_level=NBITS_INT8_COMPUTE,
+        )
+        return Multiplied(result, bias)

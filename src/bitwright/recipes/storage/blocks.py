@@ -1,5 +1,6 @@
 """The blocks that MatMulNBits reads, held as an `NdArrayQTensor`. They stay packed in memory."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,50 +13,94 @@ from bitwright.tensor.packing import pack_bits
 from bitwright.tensor.qtensor import NdArrayQTensor
 from bitwright.weights.blocks import BLOCK, round_blocks
 
+_SCALE_BYTES = 2  # a block's scale is a float16
+_NODE_BYTES = 350  # about what a layer's nodes take in a file
+
 
 @dataclass(frozen=True, eq=False)
 class InBlocks(Encoding):
+    """A matrix with a scale for each `BLOCK` rows of each column."""
+
     tensor: NdArrayQTensor
     """[columns, rows]."""
     unit: np.float32
+    """A power of two, which the tensor's scales are multiplied by."""
     bits: int
 
     def restore(self) -> Array:
         return np.asarray(self.tensor.dequantize().T * self.unit)
 
     def stored(self, editor: Editor) -> tuple[Value, Value]:
-        """Bytes as [columns, blocks, bytes of a block], and scales as [columns, blocks]."""
+        """Add the weights to a graph, once for all their readers.
 
-        def make() -> tuple[Value, Value]:
-            padded = np.pad(self.tensor.qtensor, ((0, 0), (0, -self.tensor.shape[1] % BLOCK)))
-            unsigned = (padded.astype(np.int16) + 2 ** (self.bits - 1)).astype(np.uint8)
-            packed = editor.constant(pack_bits(unsigned.reshape(len(padded), -1, BLOCK), self.bits))
-            return packed, editor.op("Mul", editor.cast(self.tensor.qparams.scales), self.unit)
+        Returns:
+            The packed codes, as uint8 [columns, blocks, bytes of a block], and float32 scales,
+            [columns, blocks].
+        """
 
-        return editor.once(id(self), make)
+        def store() -> tuple[Value, Value]:
+            packed = editor.constant(self._packed_codes())
+            scales = editor.cast(self.tensor.qparams.scales)
+            return packed, editor.op("Mul", scales, self.unit)
 
-    def _decode(self, editor: Editor, packed: Value, scales: Value) -> Value:
-        """Any number of columns, each as a row."""
-        digits = np.arange(256)[:, None] >> np.arange(0, 8, self.bits) & 2**self.bits - 1
-        table, rows = editor.cast((digits - 2 ** (self.bits - 1)).astype(np.int8)), self.tensor.shape[1]
-        codes = editor.reshape(editor.op("Gather", table, editor.cast(packed, ir.DataType.INT32)), -1, BLOCK)
-        values = editor.op("Mul", codes, editor.reshape(scales, -1, 1))
-        padded = editor.reshape(values, -1, rows + -rows % BLOCK)
-        return editor.op("Slice", padded, ints(0), ints(rows), ints(1))
+        return editor.once(id(self), store)
 
     def floats(self, editor: Editor) -> Value:
-        return editor.op("Transpose", self._decode(editor, *self.stored(editor)), perm=[1, 0])
+        packed, scales = self.stored(editor)
+        return editor.op("Transpose", self._decode(editor, packed, scales), perm=[1, 0])
 
     def columns(self, editor: Editor, indices: Value) -> Value:
-        chosen = (editor.op("Gather", stored, indices) for stored in self.stored(editor))
-        return shaped_like(editor, self._decode(editor, *chosen), indices, self.tensor.shape[1])
+        packed, scales = self.stored(editor)
+        packed = editor.op("Gather", packed, indices)
+        scales = editor.op("Gather", scales, indices)
+        return shaped_like(editor, self._decode(editor, packed, scales), indices, self._row_count)
+
+    @property
+    def _row_count(self) -> int:
+        return self.tensor.shape[1]
+
+    @property
+    def _padding(self) -> int:
+        """The rows that fill up the last block."""
+        return -self._row_count % BLOCK
+
+    @property
+    def _zero_code(self) -> int:
+        """The operator's codes are unsigned, and this one stands for 0."""
+        return 1 << (self.bits - 1)
+
+    def _packed_codes(self) -> Array:
+        signed = np.pad(self.tensor.qtensor, ((0, 0), (0, self._padding)))
+        unsigned = (signed.astype(np.int16) + self._zero_code).astype(np.uint8)
+        return pack_bits(unsigned.reshape(len(unsigned), -1, BLOCK), self.bits)
+
+    def _codes_of_each_byte(self) -> Array:
+        """int8 [256, codes in a byte]."""
+        shifted = np.arange(256)[:, None] >> np.arange(0, 8, self.bits)
+        unsigned = shifted & (2**self.bits - 1)
+        return np.asarray(unsigned - self._zero_code, np.int8)
+
+    def _decode(self, editor: Editor, packed: Value, scales: Value) -> Value:
+        """Decode any number of columns with standard operators, to [count, rows]."""
+        table = editor.cast(self._codes_of_each_byte())
+        codes = editor.op("Gather", table, editor.cast(packed, ir.DataType.INT32))
+        blocks = editor.reshape(codes, -1, BLOCK)
+        values = editor.op("Mul", blocks, editor.reshape(scales, -1, 1))
+        padded = editor.reshape(values, -1, self._row_count + self._padding)
+        return editor.op("Slice", padded, ints(0), ints(self._row_count), ints(1))
 
 
 class Blocks(Storage):
+    """Codes of 4 or 8 bits on an even grid, in the layout of MatMulNBits."""
+
     gives = (Form.BLOCKS,)
 
     def nbytes(self, layer: Layer) -> int:
-        return -(-layer.rows // BLOCK) * layer.columns * (BLOCK * int(self.bits) // 8 + 2) + 350
+        blocks = math.ceil(layer.rows / BLOCK) * layer.columns
+        block_bytes = BLOCK * int(self.bits) // 8 + _SCALE_BYTES
+        return blocks * block_bytes + _NODE_BYTES
 
     def encode(self, matrix: Matrix) -> Encoding:
-        return InBlocks(*round_blocks(matrix.values, int(self.bits), matrix.gptq), int(self.bits))
+        bits = int(self.bits)
+        tensor, unit = round_blocks(matrix.values, bits, matrix.gptq)
+        return InBlocks(tensor, unit, bits)

@@ -16,11 +16,11 @@ from bitwright.records.signature import Signature, TensorSpec
 
 
 def lopsided():
-    """Two parallel layers of one shape: 'loud' makes nearly all of the output."""
+    """Two parallel layers of one shape: 'large' makes nearly all of the output."""
     net = Net()
     x = net.input("x", "N", 8, 256)
     parts = [
-        net.op("MatMul", x, net.random(256, 256, scale=s), name=n) for n, s in (("quiet", 0.02), ("loud", 1))
+        net.op("MatMul", x, net.random(256, 256, scale=s), name=n) for n, s in (("small", 0.02), ("large", 1))
     ]
     return net.output(net.op("Add", *parts), "N", 8, 256)
 
@@ -61,7 +61,7 @@ def test_a_looser_budget_buys_a_smaller_file():
     assert sizes[0] > sizes[1] > sizes[2]
     for budget, result in results.items():
         assert 0.3 * budget < 100 * error(net.model(), result.model, net.data()) < budget
-        assert bits(result)["quiet"] < bits(result)["loud"]
+        assert bits(result)["small"] < bits(result)["large"]
 
 
 def test_sensitivity_is_the_drop_with_that_layer_alone_at_8_bits():
@@ -90,10 +90,10 @@ def test_sensitivity_is_the_drop_with_that_layer_alone_at_8_bits():
 )
 def test_thresholds_are_guard_rails(thresholds, level, recipes):
     result = quantize(lopsided(), 20, config=AnalysisConfig.with_sensitivity_thresholds(*thresholds))
-    quiet, loud = sorted(result.report["layers"], key=lambda row: row["sensitivity"])
-    assert (loud["name"], loud["class"], quiet["class"]) == ("loud", level, "low")
-    assert loud["recipe"] in recipes
-    assert quiet["bits"] < 8
+    small, large = sorted(result.report["layers"], key=lambda row: row["sensitivity"])
+    assert (large["name"], large["class"], small["class"]) == ("large", level, "low")
+    assert large["recipe"] in recipes
+    assert small["bits"] < 8
 
 
 def test_efficiency_weights_and_caps_act():
@@ -146,7 +146,7 @@ def held_out_ids(data):
 
 
 @pytest.mark.parametrize("job", [bitwright.quantize, bitwright.analyze])
-def test_no_held_out_sample_is_run_before_the_ladder_is_fixed(job, monkeypatch):
+def test_no_held_out_sample_is_run_before_the_candidates_are_fixed(job, monkeypatch):
     """Whatever the search learns of the data, it learns by running a model on it."""
     net, fed, verifying, call = mlp(), {False: set(), True: set()}, [], OrtSession.__call__
     data = net.data(64)
@@ -168,13 +168,14 @@ def test_no_held_out_sample_is_run_before_the_ladder_is_fixed(job, monkeypatch):
 
 
 def test_held_out_samples_shape_nothing_and_decide_the_verdict(monkeypatch):
-    keys = array_keys.sample_keys  # by sign alone, so that a louder sample stays on its side
+    keys = array_keys.sample_keys  # by sign alone, so that a larger sample stays on its side
     monkeypatch.setattr(arrays, "sample_keys", lambda given: keys({"x": np.sign(given["x"])}))
     net = mlp()
-    judged = held_out_ids(data := net.data(64))
+    data = net.data(64)
+    held_out = held_out_ids(data)
     plan = bitwright.Plan(dict.fromkeys(("up", "middle", "down"), "8bit-static"))
     clean = bitwright.quantize(net.model(), data, 1000, metric="error", plan=plan)
-    data["x"][judged] *= 30
+    data["x"][held_out] *= 30
     shifted = bitwright.quantize(net.model(), data, 1000, metric="error", plan=plan)
     assert shifted.model == clean.model
     assert shifted.report["accuracy"]["drop"] > 10 * clean.report["accuracy"]["drop"]

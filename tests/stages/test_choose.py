@@ -154,8 +154,8 @@ def test_a_wrecked_model_is_scaled_from_its_milder_layers():
 
 def test_a_size_is_met_with_the_graph_counted():
     model = Model(table())
-    (rung,) = model.plans(max_size=600_000)
-    assert 590_000 < model.weigh(rung) <= 600_000
+    (plan,) = model.plans(max_size=600_000)
+    assert 590_000 < model.weigh(plan) <= 600_000
     with pytest.raises(BudgetError, match="smallest allowed"):
         model.search(max_size=1000)
 
@@ -168,10 +168,11 @@ def test_layers_over_the_float_threshold_leave_no_plan():
 def test_the_front_holds_the_chosen_plan_with_its_true_figures():
     model = Model(table(8))
     search = model.search()
-    front = explain(search.estimates, (), bold := search.candidates[0].choices, "size").front
-    (chosen,) = (point for point in front if point.choices == bold)
+    plan = search.candidates[0].choices
+    front = explain(search.estimates, (), plan, "size").front
+    (chosen,) = (point for point in front if point.choices == plan)
     assert (chosen.drop, chosen.smaller) == pytest.approx(
-        (model.drop(bold), model.costs.in_float.nbytes / model.weigh(bold))
+        (model.drop(plan), model.costs.in_float.nbytes / model.weigh(plan))
     )
     assert [point.drop for point in front] == sorted(point.drop for point in front)
 
@@ -228,8 +229,8 @@ def test_a_limit_on_memory_is_kept_or_refused():
         model.search(max_memory=weights - 1)
 
 
-def test_no_plan_is_much_bolder_than_the_boldest_that_was_tried():
+def test_no_plan_is_much_more_aggressive_than_any_that_was_tried():
     for seed in range(4):
         model = Model(table(seed=seed))
-        bold = model.plans(effort="quick")[0]
-        assert model.drop(bold) < 1.35 * max(map(model.drop, model.runs))
+        plan = model.plans(effort="quick")[0]
+        assert model.drop(plan) < 1.35 * max(map(model.drop, model.runs))

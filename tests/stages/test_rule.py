@@ -93,19 +93,19 @@ def test_a_check_says_which_plan_is_worth_the_next(bound, order, shipped):
 
 
 def test_a_counted_drop_is_carried_over_to_few_stress_samples():
-    def panel_score(drop, upper, samples):
+    def joint_score(drop, upper, samples):
         return METRIC.joined([Score(drop, upper, samples)] * len(METRIC.criteria))
 
-    own = panel_score(0.2, 0.4, 128)
-    carried = carried_over(METRIC, own, panel_score(0.0, 9.0, 8), loss_ratio=3).parts[0]
+    own = joint_score(0.2, 0.4, 128)
+    carried = carried_over(METRIC, own, joint_score(0.0, 9.0, 8), loss_ratio=3).parts[0]
     assert (carried.drop, carried.upper, carried.is_carried_over) == (
         pytest.approx(0.6),
         pytest.approx(1.2),
         True,
     )
-    assert carried_over(METRIC, own, panel_score(5.0, 9.0, 8), loss_ratio=3).drop == 5
-    assert carried_over(METRIC, own, panel_score(0.7, 0.9, 8), loss_ratio=3).upper == 0.9
-    assert carried_over(METRIC, own, panel_score(0.0, 9.0, 128), loss_ratio=3).upper == 9
+    assert carried_over(METRIC, own, joint_score(5.0, 9.0, 8), loss_ratio=3).drop == 5
+    assert carried_over(METRIC, own, joint_score(0.7, 0.9, 8), loss_ratio=3).upper == 0.9
+    assert carried_over(METRIC, own, joint_score(0.0, 9.0, 128), loss_ratio=3).upper == 9
 
 
 def test_the_forecast_is_the_bound_that_the_held_out_samples_will_give():

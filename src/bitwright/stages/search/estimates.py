@@ -1,6 +1,7 @@
 """Ties the table of costs to plans that were really run."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,12 @@ from bitwright.stages.search.prefer import Preference
 from bitwright.stages.search.program import Point, Program
 from bitwright.support.events import fall_back
 
-_WRECKED = 30  # percent; set by hand, as past it a drop no longer follows the loss
+# The drop, in percent, at which a model counts as wrecked. Set by hand: past it, a drop no longer follows the
+# loss.
+_WRECKED = 30
+# The range of the factor by which a trial may correct the probes' losses of activations. Set by hand.
+_LEAST_ACTIVATION_FACTOR = 0.5
+_MOST_ACTIVATION_FACTOR = 100
 
 
 @dataclass(frozen=True)
@@ -24,14 +30,33 @@ class Rate:
     exponent: float
 
     def drop(self, loss: float) -> float:
-        return float(self.factor * loss**self.exponent) if math.isfinite(loss) else math.inf
+        """Return the share of the metric that a loss costs."""
+        if not math.isfinite(loss):
+            return math.inf
+        return float(self.factor * loss**self.exponent)
 
     def loss(self, drop: float) -> float:
+        """Return the loss that costs this share of the metric."""
         return float((drop / self.factor) ** (1 / self.exponent))
+
+    def loss_ratio(self, drop_ratio: float) -> float:
+        """Return the factor on a loss that multiplies its drop by `drop_ratio`."""
+        return float(drop_ratio ** (1 / self.exponent))
 
 
 @dataclass(frozen=True, eq=False)
 class Estimates:
+    """What the search knows so far. Each plan that it builds makes this more exact.
+
+    Attributes:
+        program: The plans to choose from, with their estimated costs.
+        rate: Turns a loss into a drop.
+        config: The guard rails and the budget.
+        verdicts: What each layer's sensitivity allows, by its name.
+        trials: The plans that were run, in order.
+        spends: Whether all of the budget buys size and speed. Otherwise the config's efficiency ranks plans.
+    """
+
     program: Program
     rate: Rate
     config: AnalysisConfig
@@ -40,64 +65,95 @@ class Estimates:
     spends: bool
 
     def preference(self, prefer: str) -> Preference:
+        """Return what picks the best plan for a value of `--prefer`."""
         return Preference(self.program, self.config, prefer, self.rate.drop, self.spends)
 
     def knowing_size(self, choices: Choices, nbytes: int) -> "Estimates":
-        other = self.program.other_bytes + (nbytes - self.program.point(choices).nbytes)
-        return replace(self, program=replace(self.program, other_bytes=other))
+        """Return the estimates under which this plan has the size that it was found to have."""
+        missed_bytes = nbytes - self.program.point(choices).nbytes
+        program = replace(self.program, other_bytes=self.program.other_bytes + missed_bytes)
+        return replace(self, program=program)
 
     def after_trying(self, choices: Choices, builder: Builder) -> tuple["Estimates", Trial]:
-        known = next((trial for trial in self.trials if trial.choices == choices), None)
-        trial = known or builder.run(choices)
-        updated = self if known else replace(self, trials=(*self.trials, trial))
+        """Run a plan, unless it has been run, and return the estimates that know of it, and its trial."""
+        for trial in self.trials:
+            if trial.choices == choices:
+                return self.knowing_size(choices, trial.nbytes), trial
+        trial = builder.run(choices)
+        updated = replace(self, trials=(*self.trials, trial))
         return updated.knowing_size(choices, trial.nbytes), trial
 
     def drop(self, point: Point) -> float:
-        """A plan's drop in percent, scaled from the plan that was run whose estimated loss is nearest."""
-        run = [(self.program.point(trial.choices).loss, trial.score.drop) for trial in self.trials]
-        run = [(loss, drop) for loss, drop in run if loss > 0 and 0 < drop < math.inf]
-        if not run or point.loss <= 0:
+        """Estimate a plan's drop in percent, scaled from the trial whose estimated loss is nearest."""
+        losses_and_drops = []
+        for trial in self.trials:
+            loss = self.program.point(trial.choices).loss
+            if loss > 0 and is_scalable(trial.score.drop):
+                losses_and_drops.append((loss, trial.score.drop))
+        if not losses_and_drops or point.loss <= 0:
             return 100 * self.rate.drop(point.loss)
-        loss, drop = min(run, key=lambda pair: abs(math.log(pair[0] / point.loss)))
+        loss, drop = min(losses_and_drops, key=lambda pair: abs(math.log(pair[0] / point.loss)))
         return float(drop * (point.loss / loss) ** self.rate.exponent)
 
 
+def is_scalable(figure: float) -> bool:
+    """Whether other figures can be scaled from a loss, a drop or a bound."""
+    return 0 < figure < math.inf
+
+
 def estimate(costs: Costs, builder: Builder, config: AnalysisConfig, settings: Settings) -> Estimates:
-    """One plan's run turns losses into drops, and so into each layer's sensitivity."""
+    """Run one plan, which turns losses into drops, and so into each layer's sensitivity.
+
+    Args:
+        costs: Each recipe's price for each layer.
+        builder: Runs plans.
+        config: The guard rails, which limit each layer's recipes by its sensitivity.
+        settings: With the limit on memory.
+    """
     trials = _eight_bit_trials(costs, builder)
-    last, exponent = trials[-1], costs.power / 2
-    usable = 0 < last.loss < math.inf and 0 < last.score.drop < math.inf
-    rate = Rate(float(last.score.drop / 100 / last.loss**exponent) if usable else 1.0, exponent)
+    last = trials[-1]
+    rate = _rate_of(last, costs.power / 2)
     costs = _with_activations_of(last, costs)
     verdicts = {name: classify_layer(layer, rate.drop, config) for name, layer in costs.layers.items()}
-    program = Program(
-        costs,
-        {name: verdict.allowed for name, verdict in verdicts.items()},
-        0,
-        settings.max_memory or math.inf,
-    )
-    return Estimates(program, rate, config, verdicts, tuple(trials), not settings.configured).knowing_size(
-        last.choices, last.nbytes
-    )
+    allowed = {name: verdict.allowed for name, verdict in verdicts.items()}
+    program = Program(costs, allowed, most_memory=settings.max_memory or math.inf)
+    estimates = Estimates(program, rate, config, verdicts, tuple(trials), spends=not settings.configured)
+    return estimates.knowing_size(last.choices, last.nbytes)
 
 
 def _eight_bit_trials(costs: Costs, builder: Builder) -> list[Trial]:
-    """All layers at 8 bits; if that wrecks the model, the milder half of them, and so on."""
-    layers, trials = costs.layers, list[Trial]()
-    mild = sorted(layers, key=lambda name: layers[name].loss)
+    """Run all layers at 8 bits; if that wrecks the model, the milder half of them, and so on."""
+    mildest_first = sorted(costs.layers, key=lambda name: costs.layers[name].loss)
+    trials: list[Trial] = []
     while True:
-        choices = {
-            n: x.unchanged if x.unchanged in x.costs else next(iter(x.costs)) for n, x in layers.items()
-        }
-        choices |= {name: layers[name].probed for name in mild if layers[name].probed in layers[name].costs}
+        choices = _at_eight_bits(costs, set(mildest_first))
         if not trials or choices != trials[-1].choices:
             trials.append(builder.run(choices))
-        if trials[-1].score.drop < _WRECKED or len(mild) == 1:
+        if trials[-1].score.drop < _WRECKED or len(mildest_first) == 1:
             return trials
         fall_back(
             __name__, "8 bits throughout wreck the model, so sensitivity is scaled from its milder layers."
         )
-        mild = mild[: len(mild) // 2]
+        mildest_first = mildest_first[: len(mildest_first) // 2]
+
+
+def _at_eight_bits(costs: Costs, names: Collection[str]) -> Choices:
+    """The plan in which these layers have the recipes that they were probed with, and no other changes."""
+    choices = {}
+    for name, layer in costs.layers.items():
+        if name in names and layer.probed in layer.costs:
+            choices[name] = layer.probed
+        elif layer.unchanged in layer.costs:
+            choices[name] = layer.unchanged
+        else:
+            choices[name] = next(iter(layer.costs))
+    return choices
+
+
+def _rate_of(trial: Trial, exponent: float) -> Rate:
+    if not is_scalable(trial.loss) or not is_scalable(trial.score.drop):
+        return Rate(1.0, exponent)
+    return Rate(float(trial.score.drop / 100 / trial.loss**exponent), exponent)
 
 
 def _with_activations_of(trial: Trial, costs: Costs) -> Costs:
@@ -105,22 +161,28 @@ def _with_activations_of(trial: Trial, costs: Costs) -> Costs:
 
     A small probe set seldom holds the samples that clip. That leaves the correction loop the weights.
     """
-
-    def stored(layer: LayerCosts, recipe: Recipe) -> float:
-        alike = layer.costs.get(IN_FLOAT[recipe.bits], layer.costs[recipe])
-        return min(alike.loss, layer.costs[recipe].loss)
-
-    used = [(costs.layers[name], recipe) for name, recipe in trial.choices.items()]
-    by_weights = sum(stored(layer, recipe) for layer, recipe in used)
-    by_activations = sum(layer.costs[recipe].loss for layer, recipe in used) - by_weights
+    chosen = [(costs.layers[name], recipe) for name, recipe in trial.choices.items()]
+    by_weights = sum(_loss_of_weights(layer, recipe) for layer, recipe in chosen)
+    by_activations = sum(layer.costs[recipe].loss for layer, recipe in chosen) - by_weights
     if by_activations <= 0 or not math.isfinite(trial.loss):
         return costs
-    factor = float(np.clip((trial.loss - by_weights) / by_activations, 0.5, 100))
+    factor = (trial.loss - by_weights) / by_activations
+    factor = float(np.clip(factor, _LEAST_ACTIVATION_FACTOR, _MOST_ACTIVATION_FACTOR))
+    layers = {name: _with_activations_scaled(layer, factor) for name, layer in costs.layers.items()}
+    return replace(costs, layers=layers)
 
-    def scaled(layer: LayerCosts) -> LayerCosts:
-        parts = ((recipe, cost, stored(layer, recipe)) for recipe, cost in layer.costs.items())
-        return replace(
-            layer, costs={r: replace(c, loss=own + factor * (c.loss - own)) for r, c, own in parts}
-        )
 
-    return replace(costs, layers={name: scaled(layer) for name, layer in costs.layers.items()})
+def _with_activations_scaled(layer: LayerCosts, factor: float) -> LayerCosts:
+    costs = {}
+    for recipe, cost in layer.costs.items():
+        of_weights = _loss_of_weights(layer, recipe)
+        of_activations = cost.loss - of_weights
+        costs[recipe] = replace(cost, loss=of_weights + factor * of_activations)
+    return replace(layer, costs=costs)
+
+
+def _loss_of_weights(layer: LayerCosts, recipe: Recipe) -> float:
+    """The part of a recipe's loss that it would have with float compute too."""
+    cost = layer.costs[recipe]
+    with_float_compute = layer.costs.get(IN_FLOAT[recipe.bits], cost)
+    return min(with_float_compute.loss, cost.loss)

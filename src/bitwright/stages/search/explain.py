@@ -1,99 +1,78 @@
-"""Says why each layer got its recipe, and which other plans there were, from the costs that were weighed."""
+"""Gathers what a search found for the report: its reasons, and the other plans that there were."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
-from bitwright.recipes.costs import Cost, Explanation, FrontPoint
+from bitwright.recipes.catalog import IN_FLOAT, Choices
+from bitwright.recipes.costs import Explanation, FrontPoint, LayerCosts
 from bitwright.records import Layer
-from bitwright.stages.search.estimates import Estimates
+from bitwright.stages.search.estimates import Estimates, Rate
+from bitwright.stages.search.program import Point
+from bitwright.stages.search.reasons import reason_for
 from bitwright.support.threads import in_parallel
 
-_FRONT = (0.03, 0.1, 0.3, 0.6, 1, 2, 5)  # in budgets
+# The drops at which the front has points, in budgets. Set by hand.
+_FRONT = (0.03, 0.1, 0.3, 0.6, 1, 2, 5)
+# How far from the best a point of the front may be, as a share of its price. Set by hand, to solve sooner.
+_FRONT_GAP = 0.01
 
 
 def explain(
     estimates: Estimates, layers: Sequence[Layer], chosen: Choices | None, prefer: str
 ) -> Explanation:
-    reasons = {x.name: _reason(estimates, x, chosen[x.name], prefer) for x in layers} if chosen else {}
-    by_width = {
-        name: {
-            r.bits: estimates.rate.drop(x.costs[r].loss)
-            for r in IN_FLOAT.values()
-            if r in x.costs and r.bits <= 8
-        }
-        for name, x in estimates.program.costs.layers.items()
-    }
+    """Explain a search from the costs that it weighed. Nothing is run.
+
+    Args:
+        estimates: What the search knew at its end.
+        layers: Those to give a reason for.
+        chosen: The plan that ships, if there is one.
+        prefer: The value of `--prefer`.
+    """
+    reasons = {}
+    if chosen:
+        reasons = {layer.name: reason_for(estimates, layer, chosen[layer.name], prefer) for layer in layers}
+    layer_costs = estimates.program.costs.layers
+    by_width = {name: _drops_by_width(costs, estimates.rate) for name, costs in layer_costs.items()}
     return Explanation(estimates.verdicts, reasons, _front(estimates, chosen), estimates.trials, by_width)
 
 
+def _drops_by_width(layer: LayerCosts, rate: Rate) -> dict[float, float]:
+    drops = {}
+    for bits, recipe in IN_FLOAT.items():
+        if bits <= 8 and recipe in layer.costs:
+            drops[bits] = rate.drop(layer.costs[recipe].loss)
+    return drops
+
+
 def _front(estimates: Estimates, chosen: Choices | None) -> tuple[FrontPoint, ...]:
-    """Plans that trade accuracy for size and for speed, from far under the budget to far over it."""
-    program, budget = estimates.program, estimates.config.max_accuracy_drop_percent or 1
-    limits = [estimates.rate.loss(share * budget / 100) for share in _FRONT if program.can_shrink]
-    rough = replace(estimates, program=replace(program, gap=0.01))
-    asked = itertools.product(limits, map(rough.preference, ("size", "speed")))
-    best = in_parallel(lambda question: question[1].best(question[0]), asked)
-    others = {tuple(point.choices.values()): point for point in best if point and point.choices != chosen}
-    front = (
-        FrontPoint(
-            x.choices,
-            estimates.drop(x),
-            program.costs.in_float.nbytes / x.nbytes,
-            program.costs.in_float.seconds / x.seconds,
-        )
-        for x in (*others.values(), *([program.point(chosen)] if chosen else []))
-    )
+    """The chosen plan among its alternatives, from the smallest drop to the largest."""
+    program = estimates.program
+    points = [point for point in _alternatives(estimates) if point.choices != chosen]
+    if chosen:
+        points.append(program.point(chosen))
+
+    in_float = program.costs.in_float
+    front = []
+    for point in points:
+        smaller = in_float.nbytes / point.nbytes
+        faster = in_float.seconds / point.seconds
+        front.append(FrontPoint(point.choices, estimates.drop(point), smaller, faster))
     return tuple(sorted(front, key=lambda point: point.drop))
 
 
-def _times(more: float, less: float) -> str:
-    return f"{more / less:.2g} times" if 0 < less < more < 100 * less else "far" if more > less else "no"
+def _alternatives(estimates: Estimates) -> list[Point]:
+    """The smallest and the fastest plans, from far under the budget to far over it, each once."""
+    if not estimates.program.can_shrink:
+        return []
+    budget = estimates.config.max_accuracy_drop_percent or 1
+    limits = [estimates.rate.loss(share * budget / 100) for share in _FRONT]
+    rough = replace(estimates, program=replace(estimates.program, gap=_FRONT_GAP))
 
+    def best(question: tuple[float, str]) -> Point | None:
+        limit, prefer = question
+        return rough.preference(prefer).best(limit)
 
-def _alone(estimates: Estimates, cost: Cost) -> str:
-    percent = np.format_float_positional(100 * estimates.rate.drop(cost.loss), 2, fractional=False, trim="-")
-    return f"lose an estimated {percent}%"
-
-
-def _storage(estimates: Estimates, layer: Layer, recipe: Recipe, prefer: str) -> str:
-    costs, verdict = estimates.program.costs.layers[layer.name].costs, estimates.verdicts[layer.name]
-    if narrower := [r for r in verdict.allowed if r.kernel == recipe.kernel and r.bits < recipe.bits]:
-        below = max(narrower, key=lambda recipe: recipe.bits)
-        saved, alone = costs[recipe].nbytes - costs[below].nbytes, _alone(estimates, costs[below])
-        return f"at {below.bits} it would save {saved / 1000:,.0f} kB but alone {alone}"
-    if verdict.level == "moderate":
-        return "too sensitive to go under 8 bits"
-    if layer.conditional:
-        return "the data may seldom reach its branch, or vary its optional input, so it goes no lower"
-    return "fewer would be no faster" if prefer == "speed" else "the fewest on offer"
-
-
-def _compute(estimates: Estimates, layer: Layer, recipe: Recipe) -> str:
-    costs = estimates.program.costs.layers[layer.name].costs
-    bits = recipe.bits if recipe.integer else 8
-    first = next((cost for each, cost in costs.items() if each.on_grid and each.bits == bits), None)
-    if recipe.integer:
-        gain = _times(first.loss, costs[recipe].loss) if first else "far"
-        return f"Integer compute: {recipe.kernel.reason.format(gain=gain)}."
-    if layer.kind == "table":
-        return "Rows are unpacked as they are looked up."
-    if first is None:
-        return f"Float compute: this {layer.op} cannot run on an integer kernel."
-    if estimates.verdicts[layer.name].level == "high":
-        return "Float compute: it is over the sensitivity threshold."
-    if first.seconds >= costs[recipe].seconds:
-        return "Float compute: the integer kernel is no faster for this shape."
-    return f"Float compute: 8-bit activations would {_alone(estimates, first)}, for too little time."
-
-
-def _reason(estimates: Estimates, layer: Layer, recipe: Recipe, prefer: str) -> str:
-    if estimates.verdicts[layer.name].level == "critical":
-        return f"Kept in float: its sensitivity is over the threshold of {estimates.config.fp32_threshold:g}."
-    if recipe.bits >= estimates.program.costs.layers[layer.name].unchanged.bits:
-        return "Kept in float: the budget buys more elsewhere."
-    storage, compute = _storage(estimates, layer, recipe, prefer), _compute(estimates, layer, recipe)
-    return f"{recipe.bits} bits: {storage}. {compute}"
+    answers = in_parallel(best, itertools.product(limits, ("size", "speed")))
+    by_recipes = {tuple(point.choices.values()): point for point in answers if point}
+    return list(by_recipes.values())

@@ -7,26 +7,34 @@ from bitwright.recipes.catalog import IN_FLOAT, Recipe
 from bitwright.recipes.costs import LayerCosts, Verdict
 from bitwright.records import AnalysisConfig
 
-_RUINOUS = 0.05  # the default float threshold
+# A layer's activations stay in float if its sensitivity is over the first, which is the default float
+# threshold, and its weights alone lose less than the second share of that. Set by hand.
+_RUINOUS = 0.05
+_WEIGHTS_SHARE = 0.25
 
 
 def classify_layer(layer: LayerCosts, drop: Callable[[float], float], config: AnalysisConfig) -> Verdict:
-    """`drop` turns a loss into a share of the metric.
+    """Decide which of a layer's recipes the search may choose from.
 
     Where no 8-bit range can hold a layer's activations, as with one huge bias, its 8-bit form is that with
     float compute, and its weights can still shrink.
+
+    Args:
+        layer: Its measured losses.
+        drop: Turns a loss into a share of the metric.
+        config: The thresholds.
     """
-    recipes, sensitivity, stored = tuple(layer.costs), drop(layer.loss), layer.costs.get(IN_FLOAT[8])
+    recipes = tuple(layer.costs)
     if layer.pinned:
         return Verdict(None, "pinned", f"Keep in float: {layer.pinned}.", recipes)
-    if sensitivity > _RUINOUS and stored and drop(stored.loss) < sensitivity / 4:
-        verdict = _by_thresholds(
-            tuple(r for r in recipes if not r.integer), drop(stored.loss), config, layer.unchanged
-        )
-        cost = f"lose {sensitivity:.0%}" if sensitivity < 1 else "ruin the output"
-        return replace(
-            verdict, advice=f"8-bit activations would {cost}, so they stay in float. {verdict.advice}"
-        )
+    sensitivity = drop(layer.loss)
+    if sensitivity > _RUINOUS and IN_FLOAT[8] in layer.costs:
+        of_weights_alone = drop(layer.costs[IN_FLOAT[8]].loss)
+        if of_weights_alone < _WEIGHTS_SHARE * sensitivity:
+            verdict = _by_thresholds(_with_float_compute(recipes), of_weights_alone, config, layer.unchanged)
+            harm = f"lose {sensitivity:.0%}" if sensitivity < 1 else "ruin the output"
+            advice = f"8-bit activations would {harm}, so they stay in float. {verdict.advice}"
+            return replace(verdict, advice=advice)
     return _by_thresholds(recipes, sensitivity, config, layer.unchanged)
 
 
@@ -35,13 +43,18 @@ def _by_thresholds(
 ) -> Verdict:
     if sensitivity > config.fp32_threshold:
         advice = f"Keep in float: over the float threshold of {config.fp32_threshold:g}."
-        return Verdict(sensitivity, "critical", advice, (unchanged,) if unchanged in recipes else recipes[:1])
-    narrow = sensitivity < config.aggressive_threshold
-    allowed = tuple(recipe for recipe in recipes if narrow or recipe.bits >= 8)
+        only_recipe = unchanged if unchanged in recipes else recipes[0]
+        return Verdict(sensitivity, "critical", advice, (only_recipe,))
+    may_narrow = sensitivity < config.aggressive_threshold
+    allowed = tuple(recipe for recipe in recipes if may_narrow or recipe.bits >= 8)
     if sensitivity > config.sensitivity_threshold:
         advice = f"Keep its activations in float: over the threshold of {config.sensitivity_threshold:g}."
-        return Verdict(sensitivity, "high", advice, tuple(recipe for recipe in allowed if not recipe.integer))
-    if not narrow:
+        return Verdict(sensitivity, "high", advice, _with_float_compute(allowed))
+    if not may_narrow:
         advice = f"Go no lower than 8 bits: not under the threshold of {config.aggressive_threshold:g}."
         return Verdict(sensitivity, "moderate", advice, allowed)
     return Verdict(sensitivity, "low", "May go under 8 bits.", allowed)
+
+
+def _with_float_compute(recipes: tuple[Recipe, ...]) -> tuple[Recipe, ...]:
+    return tuple(recipe for recipe in recipes if not recipe.integer)

@@ -6,100 +6,150 @@ from dataclasses import dataclass
 from bitwright.records import AnalysisConfig
 from bitwright.stages.search.program import UNLIMITED, Point, Program, Totals
 
+# All of these are set by hand.
+# A plan may be 15% slower than the fastest. The rest of that is kept back for what estimates miss.
 _NEAR_FASTEST = 1.1
-"""A plan may be 15% slower than the fastest. The rest of that is kept back for what estimates miss."""
+# Where the budget is spent, a percent of the time is worth so many of the size.
 _TIME_IN_BYTES = 2
-"""Set by hand: where the budget is spent, a percent of the time is worth so many of the size."""
+# If integer kernels hold over this share of the float file, the default keeps under the float model's peak.
+_MOSTLY_INTEGER = 0.5
+
+# Prices of the whole limit on the loss, the whole float file and the whole float latency. The small ones
+# break ties.
+_TIE_BREAKING_LOSS = 1e-4
+_FOR_SIZE = Totals(loss=_TIE_BREAKING_LOSS, nbytes=1, seconds=1e-3)
+_FOR_SPEED = Totals(loss=1e-3, nbytes=0.1, seconds=1)
+_TIME_ONLY = Totals(loss=0, nbytes=0, seconds=1)
+
+# For a config's efficiency.
+_LOSS_SHARES = (1, 0.4, 0.1, 0.01)  # of the limit, under which plans are sought
+_SMALLER_THAN_FASTEST = 1.5  # how much smaller they are expected to be, for the slope of the size's term
+_LOSS_DISCOUNT = 0.1  # on the loss's price while it has a limit of its own
+_LEAST_PRICE = 1e-6  # for a size or a time that earns nothing
+_INSIDE_CAP = 0.997  # of the size that earns full efficiency, so that the real file is under it too
+_NEGLIGIBLE_SIZE_WEIGHT = 0.05  # of the accuracy's weight. Under it, the safest plan is a contender
+_EFFICIENCY_DIGITS = 9  # plans that agree to so many tie, and the smaller wins
+
+_TINY = 1e-300  # keeps a limit of 0 from a division by zero
 
 
 @dataclass(frozen=True)
 class Preference:
+    """Turns what the user prefers into prices and limits for the program.
+
+    Attributes:
+        program: The plans to choose from.
+        config: With the weights and the caps of the efficiency.
+        prefer: `size`, `speed` or `balanced`.
+        drop: Turns a loss into the share of the metric that it costs.
+        spends: Without a config there is no efficiency to rank by: all of the budget buys size and speed.
+    """
+
     program: Program
     config: AnalysisConfig
     prefer: str
     drop: Callable[[float], float]
-    """From a loss to the share of the metric that it costs."""
     spends: bool = False
-    """Without a config there is no efficiency to rank by: all of the budget buys size and speed."""
-
-    def _prices(self, loss: float, nbytes: float, seconds: float, limit: float) -> Totals:
-        """From prices for the whole limit, the whole float file and the whole float latency."""
-        program = self.program
-        return Totals(
-            loss / max(limit, 1e-300),
-            nbytes / program.costs.in_float.nbytes,
-            seconds / program.costs.in_float.seconds,
-        )
-
-    def _gains(self, point: Point) -> tuple[float, float]:
-        return (
-            self.program.costs.in_float.nbytes / point.nbytes,
-            self.program.costs.in_float.seconds / point.seconds,
-        )
-
-    def efficiency(self, point: Point) -> float:
-        return self.config.efficiency(1 - self.drop(point.loss), *self._gains(point))
 
     def best(self, loss: float) -> Point | None:
-        """Where integer kernels hold most weights, the default keeps under the float model's peak too."""
-        found, costs = self._best(limits := UNLIMITED._replace(loss=loss)), self.program.costs
-        if found and self.prefer == "balanced" and found.memory > costs.in_float.memory:
-            held = sum(
-                x.costs[x.unchanged].nbytes for name, x in costs.layers.items() if found.choices[name].integer
-            )
-            if 2 * held > costs.in_float.nbytes:
-                return self._best(limits._replace(memory=costs.in_float.memory)) or found
-        return found
+        """Find the preferred plan whose loss is at most this, or None if there is none.
+
+        Where integer kernels hold most weights, `balanced` keeps under the float model's peak memory too.
+        """
+        limits = UNLIMITED._replace(loss=loss)
+        point = self._best(limits)
+        if point is None or self.prefer != "balanced":
+            return point
+        float_memory = self.program.costs.in_float.memory
+        if point.memory > float_memory and self._is_mostly_integer(point):
+            return self._best(limits._replace(memory=float_memory)) or point
+        return point
+
+    def within(self, nbytes: float) -> Point | None:
+        """Find the most accurate plan of at most this size; with `speed`, among the nearly fastest."""
+        limits = UNLIMITED._replace(nbytes=nbytes)
+        fastest = self.program.solve(_TIME_ONLY, limits) if self.prefer == "speed" else None
+        if fastest is not None:
+            limits = limits._replace(seconds=_NEAR_FASTEST * fastest.seconds)
+        return self.program.safest(limits)
 
     def _best(self, limits: Totals) -> Point | None:
         if self.prefer == "size":
-            return self.program.solve(self._prices(1e-4, 1, 1e-3, limits.loss), limits)
-        fastest = self.program.solve(self._prices(1e-3, 0.1, 1, limits.loss), limits)
+            return self.program.solve(self._unit_prices(_FOR_SIZE, limits.loss), limits)
+        fastest = self.program.solve(self._unit_prices(_FOR_SPEED, limits.loss), limits)
         if self.prefer == "speed" or fastest is None:
             return fastest
         limits = limits._replace(seconds=_NEAR_FASTEST * fastest.seconds)
         if not self.spends:
             return self._most_efficient(fastest, limits)
-        smaller, faster = self._gains(fastest)
-        return (
-            self.program.solve(self._prices(1e-4, smaller, _TIME_IN_BYTES * faster, limits.loss), limits)
-            or fastest
-        )
+        prices = Totals(_TIE_BREAKING_LOSS, self._smaller(fastest), _TIME_IN_BYTES * self._faster(fastest))
+        return self.program.solve(self._unit_prices(prices, limits.loss), limits) or fastest
 
     def _most_efficient(self, fastest: Point, limits: Totals) -> Point:
         """Efficiency is not linear, so take the best of the plans that its slopes and its caps point to."""
-        weights, caps = self.config.efficiency_weights, self.config.normalization_factors
-        smaller, faster = self._gains(fastest)
-        smaller = min(1.5 * smaller, caps.max_size_reduction)
-        by_size = weights.size * smaller**2 / caps.max_size_reduction
-        by_speed = (
-            weights.speed * faster**2 / caps.max_speed_improvement * (faster < caps.max_speed_improvement)
-        )
-        points = [fastest]
-        for share in (1, 0.4, 0.1, 0.01):
+        weights = self.config.efficiency_weights
+        size_cap = self.config.normalization_factors.max_size_reduction
+        size_slope, speed_slope = self._slopes(fastest)
+        contenders = [fastest]
+        for share in _LOSS_SHARES:
             loss = share * limits.loss
-            prices = self._prices(
-                weights.accuracy * self.drop(loss) * 0.1, by_size + 1e-6, by_speed + 1e-6, loss
+            loss_price = weights.accuracy * self.drop(loss)
+            prices = Totals(
+                loss_price * _LOSS_DISCOUNT, size_slope + _LEAST_PRICE, speed_slope + _LEAST_PRICE
             )
-            if (found := self.program.solve(prices, limits._replace(loss=loss))) is None:
+            point = self.program.solve(self._unit_prices(prices, loss), limits._replace(loss=loss))
+            if point is None:
                 break
-            if self._gains(found)[0] > caps.max_size_reduction:  # fewer bytes earn nothing more
-                prices = self._prices(weights.accuracy * self.drop(loss), 1e-6, by_speed, loss)
-                capped = limits._replace(
-                    nbytes=0.997 * self.program.costs.in_float.nbytes / caps.max_size_reduction
-                )
-                points += [found, self.program.solve(prices, capped) or found]
+            previous = contenders[-1]
+            contenders.append(point)
+            if self._smaller(point) > size_cap:  # fewer bytes earn nothing more
+                prices = Totals(loss_price, _LEAST_PRICE, speed_slope)
+                at_cap = limits._replace(nbytes=_INSIDE_CAP * self.program.costs.in_float.nbytes / size_cap)
+                contenders.append(self.program.solve(self._unit_prices(prices, loss), at_cap) or point)
                 break
-            points.append(found)
-            if share < 1 and self.efficiency(found) < self.efficiency(points[-2]):
+            if share < 1 and self._efficiency(point) < self._efficiency(previous):
                 break
-        if safest := self.program.safest(limits) if weights.size < 0.05 * weights.accuracy else None:
-            points.append(safest)
-        return max(points, key=lambda point: (round(self.efficiency(point), 9), -point.nbytes))
 
-    def within(self, nbytes: float) -> Point | None:
-        """The most accurate plan of at most this size; with `speed`, among the nearly fastest of them."""
-        limits = UNLIMITED._replace(nbytes=nbytes)
-        if self.prefer == "speed" and (fastest := self.program.solve(Totals(0, 0, 1), limits)):
-            limits = limits._replace(seconds=_NEAR_FASTEST * fastest.seconds)
-        return self.program.safest(limits)
+        if weights.size < _NEGLIGIBLE_SIZE_WEIGHT * weights.accuracy:
+            contenders.append(self.program.safest(limits) or fastest)
+        return max(contenders, key=self._rank)
+
+    def _slopes(self, fastest: Point) -> tuple[float, float]:
+        """The efficiency that the whole float file and the whole float latency are worth, near this plan."""
+        weights = self.config.efficiency_weights
+        caps = self.config.normalization_factors
+        smaller = min(_SMALLER_THAN_FASTEST * self._smaller(fastest), caps.max_size_reduction)
+        size_slope = weights.size * smaller**2 / caps.max_size_reduction
+        faster = self._faster(fastest)
+        speed_slope = 0.0
+        if faster < caps.max_speed_improvement:
+            speed_slope = weights.speed * faster**2 / caps.max_speed_improvement
+        return size_slope, speed_slope
+
+    def _unit_prices(self, prices: Totals, loss_limit: float) -> Totals:
+        """From the prices of the whole limit, the whole float file and the whole float latency."""
+        in_float = self.program.costs.in_float
+        return Totals(
+            loss=prices.loss / max(loss_limit, _TINY),
+            nbytes=prices.nbytes / in_float.nbytes,
+            seconds=prices.seconds / in_float.seconds,
+        )
+
+    def _is_mostly_integer(self, point: Point) -> bool:
+        costs = self.program.costs
+        on_integer_kernels = [layer for name, layer in costs.layers.items() if point.choices[name].integer]
+        float_bytes = sum(layer.costs[layer.unchanged].nbytes for layer in on_integer_kernels)
+        return float_bytes > _MOSTLY_INTEGER * costs.in_float.nbytes
+
+    def _smaller(self, point: Point) -> float:
+        return self.program.costs.in_float.nbytes / point.nbytes
+
+    def _faster(self, point: Point) -> float:
+        return self.program.costs.in_float.seconds / point.seconds
+
+    def _efficiency(self, point: Point) -> float:
+        kept = 1 - self.drop(point.loss)
+        return self.config.efficiency(kept, self._smaller(point), self._faster(point))
+
+    def _rank(self, point: Point) -> tuple[float, float]:
+        return round(self._efficiency(point), _EFFICIENCY_DIGITS), -point.nbytes

@@ -4,28 +4,29 @@ A plan is confirmed if its upper bound keeps every budget, and the most preferre
 there is none, the safest plan ships, if its drop keeps the budgets.
 
 A check takes a build and a run. So checks start at the plan that the search aimed for, and each result says
-which plan is worth the next: a bolder one after a pass, and a safer one after a failure.
+which plan is worth the next: a more aggressive one after a pass, and a safer one after a failure.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import Check, checks_of
 from bitwright.recipes.costs import Candidate, Trial
 
-_WORTH_A_CHECK = 1.05  # budgets, that a plan's bound is expected at. By hand
+# A plan is checked if its bound is expected at no more than so many budgets. Set by hand.
+_WORTH_A_CHECK = 1.05
 
 
 def choose_plan(
-    candidates: Sequence[Candidate], check: Callable[[int], Trial], metric: MetricSet, strict: bool
+    candidates: Sequence[Candidate], verify: Callable[[int], Trial], metrics: MetricSet, strict: bool
 ) -> tuple[dict[int, Trial], int | None]:
     """Apply the rule.
 
     Args:
         candidates: In the order of preference.
-        check: Scores the candidate at a place.
-        metric: With the budgets.
+        verify: Builds the candidate at a place in that order, and scores it on held-out data.
+        metrics: With their budgets.
         strict: Whether only a confirmed plan may ship.
 
     Returns:
@@ -34,44 +35,59 @@ def choose_plan(
     """
     trials: dict[int, Trial] = {}
     confirmed = None
-    safest = None
+    fallback = None  # the first of the safest plans whose drop keeps the budgets
     place: int | None = first_to_check(candidates)
     while place is not None:
-        trials[place] = check(place)
-        checks = checks_of(metric, trials[place].score, trials[place].stress)
-        if all(each.is_confirmed for each in checks):
+        candidate = candidates[place]
+        trial = verify(place)
+        trials[place] = trial
+        checks = checks_of(metrics, trial.score, trial.stress)
+        may_fall_back = candidate.is_safest and not strict and fallback is None
+        if all(check.is_confirmed for check in checks):
             confirmed = place
-        elif candidates[place].is_safest and not strict and all(each.is_kept for each in checks):
-            safest = place if safest is None else safest
-        failed = [at for at in trials if confirmed is None or at < confirmed]
-        unsettled = range(max(failed, default=-1) + 1, len(candidates) if confirmed is None else confirmed)
-        if safest is not None:
-            unsettled = range(unsettled.start, min(unsettled.stop, _before_last_resort(candidates)))
-        used = _budgets_used(checks, metric)
-        place = next((at for at in unsettled if _may_pass(candidates[at], candidates[place], used)), None)
-    return dict(sorted(trials.items())), safest if confirmed is None else confirmed
+        elif may_fall_back and all(check.is_kept for check in checks):
+            fallback = place
+
+        budgets_used = _budgets_used(checks, metrics)
+        unsettled = _unsettled(candidates, trials.keys(), confirmed, has_fallback=fallback is not None)
+        promising = [other for other in unsettled if _may_pass(candidates[other], candidate, budgets_used)]
+        place = min(promising, default=None)
+
+    shipped = fallback if confirmed is None else confirmed
+    return dict(sorted(trials.items())), shipped
 
 
 def first_to_check(candidates: Sequence[Candidate]) -> int:
-    """The place of the plan that the search aimed for, or of the safest if that is preferred to it."""
-    return next(at for at, each in enumerate(candidates) if each.is_safest or (each.relative_drop or 1) <= 1)
+    """Return the place of the plan that the search aimed for, or of the safest if that is preferred to it."""
+    for place, candidate in enumerate(candidates):
+        if candidate.is_safest or candidate.relative_drop is None or candidate.relative_drop <= 1:
+            return place
+    raise AssertionError("the candidates include a safest plan")
 
 
-def _before_last_resort(candidates: Sequence[Candidate]) -> int:
-    return len(candidates) - candidates[-1].is_last_resort
+def _unsettled(
+    candidates: Sequence[Candidate], checked: Collection[int], confirmed: int | None, has_fallback: bool
+) -> range:
+    """The places after the last plan that failed, and before the one that is confirmed."""
+    end = len(candidates) if confirmed is None else confirmed
+    failed = [place for place in checked if place < end]
+    if has_fallback and candidates[-1].is_last_resort:
+        end = min(end, len(candidates) - 1)
+    return range(max(failed, default=-1) + 1, end)
 
 
-def _budgets_used(checks: Sequence[Check], metric: MetricSet) -> float:
+def _budgets_used(checks: Sequence[Check], metrics: MetricSet) -> float:
     """By the bound that is nearest to its budget, or farthest over it."""
-    if any(each.score.failure for each in checks):
-        return 0.0  # which says nothing of the next plan's drop
-    return max(each.used(each.score.upper, metric.power) for each in checks)
+    if any(check.score.failure for check in checks):
+        return 0.0  # a failure says nothing of the next plan's drop
+    return max(check.used(check.score.upper, metrics.power) for check in checks)
 
 
-def _may_pass(candidate: Candidate, checked: Candidate, used: float) -> bool:
-    """Going by another plan, whose bound took so many budgets."""
+def _may_pass(candidate: Candidate, checked: Candidate, budgets_used: float) -> bool:
+    """Whether a plan is worth a check, going by another whose bound took so many budgets."""
     if candidate.is_safest or candidate.relative_drop is None:
         return True
-    if checked.relative_drop is None:
+    if checked.relative_drop is None or not math.isfinite(budgets_used):
         return False
-    return math.isfinite(used) and used * candidate.relative_drop / checked.relative_drop <= _WORTH_A_CHECK
+    expected = budgets_used * candidate.relative_drop / checked.relative_drop
+    return expected <= _WORTH_A_CHECK

@@ -139,6 +139,25 @@ def test_both_models_get_the_same_random_numbers(rows):
     assert (found["accuracy"]["drop"], found["divergence"]["first"]) == (0, None)
 
 
+@pytest.mark.parametrize("as_node", [False, True])
+def test_a_pruned_model_with_sparse_weights(rows, as_node):
+    weights = mlp_weights()
+    pruned = weights["w1"] * (np.abs(weights["w1"]) > np.median(np.abs(weights["w1"])))
+    dense = mlp(weights | {"w1": pruned})
+    indices = np.argwhere(pruned) if as_node else np.flatnonzero(pruned)
+    values = onnx.numpy_helper.from_array(pruned[pruned != 0], "w1")
+    tensor = onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(indices), pruned.shape)
+    sparse = mlp()
+    sparse.graph.initializer.remove(next(x for x in sparse.graph.initializer if x.name == "w1"))
+    if as_node:
+        sparse.graph.node.insert(0, node("Constant", [], "w1", sparse_value=tensor))
+    else:
+        sparse.graph.sparse_initializer.append(tensor)
+    found = compare(mlp(), sparse, rows)["divergence"]
+    assert found["first"] == "m1"
+    assert found == compare(mlp(), dense, rows)["divergence"]
+
+
 def test_each_streaming_model_runs_on_its_own_state(rows):
     def leaky(keep):
         nodes = [node("Mul", ["h", "keep"], "kept"), node("Add", ["kept", "x"], "h_next")]

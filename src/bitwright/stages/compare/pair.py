@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
 
 import onnx
 
@@ -14,121 +14,216 @@ from bitwright.backends.timing import latencies
 from bitwright.data.split import Split
 from bitwright.graph.load import Loaded
 from bitwright.metrics import Metric
-from bitwright.model.running import run_all, run_in_order
+from bitwright.model.running import run_all
 from bitwright.model.workload import Example
 from bitwright.records import Batch, Run, Score, Signature, Tensors
 from bitwright.stages.compare import divergence
-from bitwright.stages.compare.common import adapted, common_signature, retyped, with_one_noise
+from bitwright.stages.compare.draws import with_one_noise
+from bitwright.stages.compare.interface import adapted, common_signature, retyped
 from bitwright.stages.compare.probes import Prober
+from bitwright.stages.compare.sketching import ProbedBatches, Side
+from bitwright.stages.compare.sparse import with_dense_constants
 from bitwright.support.errors import InputError
 from bitwright.support.events import step, track
 from bitwright.support.scratch import Scratch
 
-# Set by hand: enough for a steady ratio of signal to noise, in little memory.
-_PROBED_BATCHES, _PROBED_STEPS, _PROBED_SAMPLES, _PROBED_OUTPUT_VALUES = 4, 32, 16, 20e6
+# What is probed. Set by hand: enough for a steady ratio of signal to noise, in little memory.
+_PROBED_BATCHES = 4
+_PROBED_SAMPLES = 16  # at least, where batches are small
+_PROBED_STEPS = 32  # of a stream
+_PROBED_OUTPUT_VALUES = 20e6  # at most, since the outputs are kept whole
+
+_LEAST_SCORED_BATCHES = 2  # however costly they are
 _WORK_PER_VALUE = 150  # multiply-adds behind each value of a graph's tensors: 100 to 200 in common models
-_FUSION_GAP_DB = 6.0  # one bit
+_FUSION_GAP_DB = 6.0  # one bit. An output that loses more by being fused gets a warning
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ComparedModel:
+    """One of the two models."""
+
     letter: str
+    """A for the reference, and B for the model that is measured."""
     loaded: Loaded
-    steady: onnx.ModelProto
+    repeatable: onnx.ModelProto
     """The model with fixed noise for its random draws."""
     common: Signature
+    """What both models take and give."""
     scratch: Scratch
 
     def open(self) -> Run:
-        """A run that takes and gives the types of A, and says which model it is when it fails."""
+        """Load it as a run that takes and gives the common types.
 
-        def named(call: Any, *arguments: Any) -> Any:
-            try:
-                return call(*arguments)
-            except RunError as error:
-                raise RunError(f"Model {self.letter}: {error}") from error
+        Raises:
+            RunError: If the runtime cannot load it. This error, and any that the run raises, names the model.
+        """
+        with self._named_in_errors():
+            session = REFERENCE.load(self.repeatable, self.scratch)
+        run = self.adapt(session)
 
-        session = named(REFERENCE.load, self.steady, self.scratch)
-        return partial(named, adapted(session, self.loaded.signature, self.common))
+        def named_run(inputs: Tensors) -> Tensors:
+            with self._named_in_errors():
+                return run(inputs)
+
+        return named_run
+
+    def adapt(self, run: Run) -> Run:
+        """Make a run of this model take and give the common types."""
+        return adapted(run, self.loaded.signature, self.common)
+
+    def in_own_types(self, inputs: Tensors) -> Tensors:
+        """Cast inputs to the types that this model takes."""
+        return retyped(inputs, self.loaded.signature.inputs)
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError as error:
+            raise RunError(f"Model {self.letter}: {error}") from error
 
 
-def pair(loaded: Sequence[Loaded], scratch: Scratch) -> list[Model]:
-    common = common_signature(loaded[0].signature, loaded[1].signature)
-    steady = with_one_noise([each.proto for each in loaded], scratch)
-    return [Model(*each, common, scratch) for each in zip("AB", loaded, steady, strict=True)]
+Model = ComparedModel
 
 
-def _batches(split: Split, count: int) -> Iterator[Batch]:
-    """A stream keeps its order. Otherwise the part that `quantize` holds out goes first."""
-    parts = (split.calibration, split.held_out) if split.state else (split.held_out, split.calibration)
-    return itertools.islice(itertools.chain(*parts), count)
+def pair(loaded: Sequence[Loaded], scratch: Scratch) -> list[ComparedModel]:
+    """Give two graphs, A and then B, one signature and the same random numbers.
+
+    Raises:
+        InputError: If their inputs or outputs differ.
+    """
+    a, b = loaded
+    common = common_signature(a.signature, b.signature)
+    dense = [with_dense_constants(graph.proto, scratch) for graph in loaded]
+    repeatable_a, repeatable_b = with_one_noise(dense, scratch)
+    return [
+        ComparedModel("A", a, repeatable_a, common, scratch),
+        ComparedModel("B", b, repeatable_b, common, scratch),
+    ]
 
 
-def score(runs: Sequence[Run], metric: Metric, split: Split, most: float) -> Score:
-    """On at most so many batches. Both models see each in turn, so memory does not grow with the data."""
-    count, tally = min(max(int(most), 2), len(split.calibration) + len(split.held_out)), metric.tally(runs[1])
-    results = zip(*(run_all(run, _batches(split, count), split.state) for run in runs), strict=True)
-    for (batch, expected), (_, found) in track(results, "run both models", count):
-        tally.add(batch, metric.reference(batch, expected), found)
+def score(runs: Sequence[Run], metric: Metric, split: Split, most_batches: float) -> Score:
+    """Score B against A. Both models see each batch in turn, so memory does not grow with the data.
+
+    Args:
+        runs: A's and B's, as `ComparedModel.open` gives them.
+        metric: Fitted to A's outputs.
+        split: The data, of which both parts may be used.
+        most_batches: What the effort pays for.
+    """
+    run_a, run_b = runs
+    available = len(split.calibration) + len(split.held_out)
+    count = min(max(int(most_batches), _LEAST_SCORED_BATCHES), available)
+    tally = metric.tally(run_b)
+    results_a = run_all(run_a, _first_batches(split, count), split.state)
+    results_b = run_all(run_b, _first_batches(split, count), split.state)
+    results = zip(results_a, results_b, strict=True)
+    for (batch, outputs_a), (_, outputs_b) in track(results, "run both models", count):
+        tally.add(batch, metric.reference(batch, outputs_a), outputs_b)
     return tally.result()
 
 
 @step("time both models")
-def time(models: Sequence[Model], inputs: Tensors, threads: int) -> list[float]:
-    """Converting the inputs is no part of a model's time, so each session holds its own."""
-    sessions = [
-        (REFERENCE.load(m.loaded.proto, m.scratch, threads=threads), m.loaded.signature.inputs)
-        for m in models
-    ]
-    return latencies([partial(session, retyped(inputs, specs)) for session, specs in sessions])
-
-
-def _to_probe(split: Split, output_values: int) -> list[Batch]:
-    """A few batches, or more where they are single samples or the steps of a stream."""
-    size = next(_batches(split, 1)).size
-    wanted = _PROBED_STEPS if split.state else max(_PROBED_BATCHES, _PROBED_SAMPLES // size)
-    return list(_batches(split, max(min(wanted, int(_PROBED_OUTPUT_VALUES / max(output_values, 1))), 1)))
-
-
-def _side(model: Model, batch: Batch) -> divergence.Side:
-    prober, own = Prober(model.steady, model.scratch), model.loaded.signature
-    shapes = prober.shapes(retyped(batch.inputs, own.inputs))
-    return divergence.Side(prober, shapes, partial(adapted, own=own, common=model.common))
+def time(models: Sequence[ComparedModel], inputs: Tensors, threads: int) -> list[float]:
+    """Measure each model's seconds for one call on these inputs, on so many threads."""
+    calls = []
+    for model in models:
+        session = REFERENCE.load(model.loaded.proto, model.scratch, threads=threads)
+        calls.append(partial(session, model.in_own_types(inputs)))  # casting is no part of a model's time
+    return latencies(calls)
 
 
 @step("find where they diverge")
 def diverge(
-    models: Sequence[Model], runners: Sequence[Run], split: Split, metric: Metric, example: Example
-) -> tuple[dict[str, Any], list[str], float]:
-    """Where the models part ways, warnings, and the billions of multiply-adds in a batch."""
-    batch = example.batch
-    if problem := metric.mismatch(metric.reference(batch, example.outputs), runners[1](batch.inputs)):
+    models: Sequence[ComparedModel], runs: Sequence[Run], split: Split, metric: Metric, example: Example
+) -> tuple[dict[str, object], list[str], float]:
+    """Probe both models on a few batches.
+
+    Args:
+        models: A and B.
+        runs: Theirs, as `ComparedModel.open` gives them.
+        split: The data.
+        metric: Fitted to A's outputs.
+        example: A batch, with A's outputs for it.
+
+    Returns:
+        Where the models part ways, by the keys of a comparison's `divergence`; warnings; and an estimate of
+        the billions of multiply-adds in a batch.
+
+    Raises:
+        InputError: If the metric cannot read B's outputs as it does A's.
+    """
+    _check_answers_alike(runs[1], metric, example)
+    data = _batches_to_probe(split, example)
+    a, b = (_side(model, data.batches[0]) for model in models)
+    trace = divergence.trace(a, b, data)
+    output_ratios, warnings = _compare_outputs(runs, data, trace.unfused_outputs)
+    first = divergence.first_difference(trace.tensors)
+    findings: dict[str, object] = {
+        "samples": sum(batch.size for batch in data.batches),
+        "sought": trace.sought,
+        "first": first.name if first else None,
+        "largest_jumps": [tensor.name for tensor in divergence.largest_jumps(trace.tensors)],
+        "outputs": [{"name": name, "snr_db": ratio} for name, ratio in output_ratios.items()],
+        "tensors": [asdict(tensor) for tensor in trace.tensors],
+    }
+    tensor_values = sum(math.prod(shape) for shape in a.shapes.values())
+    multiply_adds = max(_WORK_PER_VALUE * tensor_values, models[0].loaded.nbytes)
+    return findings, warnings, multiply_adds / 1e9
+
+
+def _first_batches(split: Split, count: int) -> Iterator[Batch]:
+    """A stream keeps its order. Otherwise the part that `quantize` holds out goes first."""
+    if split.state:
+        batches = itertools.chain(split.calibration, split.held_out)
+    else:
+        batches = itertools.chain(split.held_out, split.calibration)
+    return itertools.islice(batches, count)
+
+
+def _check_answers_alike(run_b: Run, metric: Metric, example: Example) -> None:
+    reference = metric.reference(example.batch, example.outputs)
+    problem = metric.mismatch(reference, run_b(example.batch.inputs))
+    if problem:
         raise InputError(f"Model B does not answer as A does. {problem} Compare two versions of one model.")
-    batches = _to_probe(split, sum(array.size for array in example.outputs.values()))
-    sides = [_side(model, batches[0]) for model in models]
-    work = max(_WORK_PER_VALUE * sum(map(math.prod, sides[0].shapes.values())), models[0].loaded.nbytes) / 1e9
-    tensors, sought, unfused = divergence.trace(sides[0], sides[1], batches, split.state)
-    a, b = ([outputs for _, outputs in run_in_order(runner, batches, split.state)] for runner in runners)
-    outputs, notes = [], list[str]()
-    for name in (name for name, array in a[0].items() if array.dtype.kind == "f" and name in b[0]):
-        real, spelled = (divergence.output_snr(name, batches, a, found) for found in (b, unfused))
-        outputs.append({"name": name, "snr_db": real})
-        if not notes and real is not None and real < min(spelled or 0, 40) - _FUSION_GAP_DB:
-            notes.append(
-                f"The output {name!r} of B has {spelled:.0f} dB as the file spells it out, but {real:.0f} dB "
-                "once the runtime fuses it, so a fused kernel loses what the tensors do not show. On x86 "
-                "without VNNI, int8 kernels saturate unless the weights' range is reduced."
+
+
+def _batches_to_probe(split: Split, example: Example) -> ProbedBatches:
+    """A few batches, or more where they are single samples or the steps of a stream."""
+    batch_size = next(_first_batches(split, 1)).size
+    wanted = _PROBED_STEPS if split.state else max(_PROBED_BATCHES, _PROBED_SAMPLES // batch_size)
+    output_values = sum(array.size for array in example.outputs.values())
+    affordable = int(_PROBED_OUTPUT_VALUES / max(output_values, 1))
+    count = max(min(wanted, affordable), 1)
+    return ProbedBatches(list(_first_batches(split, count)), split.state)
+
+
+def _side(model: ComparedModel, batch: Batch) -> Side:
+    prober = Prober(model.repeatable, model.scratch)
+    return Side(prober, prober.shapes(model.in_own_types(batch.inputs)), model.adapt)
+
+
+def _compare_outputs(
+    runs: Sequence[Run], data: ProbedBatches, unfused_b: Sequence[Tensors]
+) -> tuple[dict[str, float | None], list[str]]:
+    """Each float output's ratio as a user would get it, and a warning if fusing makes one much worse."""
+    run_a, run_b = runs
+    of_a = [outputs for _, outputs in data.run(run_a)]
+    of_b = [outputs for _, outputs in data.run(run_b)]
+    ratios = {}
+    warnings = []
+    for name, array in of_a[0].items():
+        if array.dtype.kind != "f" or name not in of_b[0]:
+            continue
+        fused = divergence.output_snr(name, data.batches, of_a, of_b)
+        unfused = divergence.output_snr(name, data.batches, of_a, unfused_b)
+        ratios[name] = fused
+        if fused is None or unfused is None:
+            continue
+        if fused < min(unfused, divergence.CLEAN_DB) - _FUSION_GAP_DB:
+            warnings.append(
+                f"The output {name!r} of B has {unfused:.0f} dB as the file spells it out, but "
+                f"{fused:.0f} dB once the runtime fuses it, so a fused kernel loses what the tensors do not "
+                "show. On x86 without VNNI, int8 kernels saturate unless the weights' range is reduced."
             )
-    first = divergence.first_difference(tensors)
-    return (
-        {
-            "samples": sum(batch.size for batch in batches),
-            "sought": sought,
-            "first": first.name if first else None,
-            "largest_jumps": [tensor.name for tensor in divergence.largest_jumps(tensors)],
-            "outputs": outputs,
-            "tensors": [asdict(tensor) for tensor in tensors],
-        },
-        notes,
-        work,
-    )
+    return ratios, warnings[:1]  # the first stands for all

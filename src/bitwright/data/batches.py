@@ -10,51 +10,92 @@ from bitwright.records import Array, Batch, Signature, Tensors
 
 
 def timing_inputs(signature: Signature, batch: Batch, batch_size: int) -> Tensors:
-    """The batch with `batch_size` samples, repeated if need be; as it is, if its size is fixed."""
+    """Make the inputs of one call on `batch_size` samples, repeating the batch's if it has too few.
+
+    Returns:
+        The new inputs; or the batch's own, if the model fixes the number of samples.
+    """
+    axes = _free_sample_axes(signature, batch)
+    if not axes or _is_fixed_to_one_sample(signature):
+        return batch.inputs
+    samples = np.arange(batch_size) % batch.size
+    inputs = dict(batch.inputs)
+    for name, axis in axes.items():
+        inputs[name] = inputs[name].take(samples, axis)
+    return inputs
+
+
+def _free_sample_axes(signature: Signature, batch: Batch) -> dict[str, int]:
+    """By input, the axis that its samples lie along, where that may have any length."""
     axes = {}
     for spec in signature.inputs:
-        array, axis = batch.inputs[spec.name], batch_axis(signature, spec) or 0
+        array = batch.inputs[spec.name]
+        axis = batch_axis(signature, spec) or 0
         if array.ndim and array.shape[axis] == batch.size and fixed(spec, axis) is None:
             axes[spec.name] = axis
-    if not axes or fixed(signature.inputs[0], 0) == 1 or all(fixed(out, 0) == 1 for out in signature.outputs):
-        return batch.inputs
-    rows = np.arange(batch_size) % batch.size
-    return {name: x.take(rows, axes[name]) if name in axes else x for name, x in batch.inputs.items()}
+    return axes
+
+
+def _is_fixed_to_one_sample(signature: Signature) -> bool:
+    return fixed(signature.inputs[0], 0) == 1 or all(fixed(output, 0) == 1 for output in signature.outputs)
 
 
 def first_tokens(signature: Signature, batch: Batch, count: int) -> Batch:
-    """The batch with its texts cut short; as it is, if their length is fixed or they start with padding."""
+    """Cut a batch's texts to their first `count` tokens.
+
+    Returns:
+        The shorter batch; or the same, if the model takes no tokens or fixes their number, or if a text
+        starts with padding.
+    """
     tokens = token_input(signature)
-    if tokens is None or fixed(tokens, 1) or (batch.mask is not None and not batch.mask[:, 0].all()):
+    if tokens is None or fixed(tokens, 1):
         return batch
+    if batch.mask is not None and not batch.mask[:, 0].all():
+        return batch
+
     shape = batch.inputs[tokens.name].shape
-    inputs = {name: x[:, :count].copy() if x.shape == shape else x for name, x in batch.inputs.items()}
-    label = batch.label[:, :count] if batch.label is not None and batch.label.shape == shape else batch.label
-    return replace(
-        batch, inputs=inputs, label=label, mask=None if batch.mask is None else batch.mask[:, :count]
-    )
+    inputs = dict(batch.inputs)
+    for name, array in batch.inputs.items():
+        if array.shape == shape:
+            inputs[name] = array[:, :count].copy()
+    label = batch.label
+    if label is not None and label.shape == shape:
+        label = label[:, :count]
+    mask = None if batch.mask is None else batch.mask[:, :count]
+    return replace(batch, inputs=inputs, label=label, mask=mask)
 
 
 def without_padding(signature: Signature, batch: Batch) -> Batch:
-    """The batch without the last positions, which are padding in all of its texts."""
+    """Cut off the last positions of a batch that are padding in all its texts, if `first_tokens` can."""
     if batch.mask is None or batch.mask[:, -1].any() or not batch.mask.any():
         return batch
-    return first_tokens(signature, batch, 1 + int(np.flatnonzero(batch.mask.any(axis=0))[-1]))
+    real_positions = np.flatnonzero(batch.mask.any(axis=0))
+    return first_tokens(signature, batch, int(real_positions[-1]) + 1)
 
 
 def some_samples(signature: Signature, batch: Batch, which: slice | Array) -> Batch:
-    """Part of the batch; all of it, unless every input has its samples along a free axis 0."""
-    for x in signature.inputs:
-        if batch.inputs[x.name].shape[:1] != (batch.size,) or batch_axis(signature, x) or fixed(x, 0):
+    """Take part of a batch.
+
+    Args:
+        signature: The model's.
+        batch: The batch.
+        which: An index of the samples: a slice, or their places.
+
+    Returns:
+        Those samples; or the whole batch, unless every input has its samples along a free axis 0.
+    """
+    for spec in signature.inputs:
+        has_a_row_each = batch.inputs[spec.name].shape[:1] == (batch.size,)
+        names_another_axis = batch_axis(signature, spec) not in (None, 0)
+        if not has_a_row_each or names_another_axis or fixed(spec, 0):
             return batch
-    inputs = {name: array[which] for name, array in batch.inputs.items()}
 
     def part(array: Array | None) -> Array | None:
         return None if array is None else array[which]
 
     return replace(
         batch,
-        inputs=inputs,
+        inputs={name: array[which] for name, array in batch.inputs.items()},
         ids=batch.ids[which],
         label=part(batch.label),
         mask=part(batch.mask),

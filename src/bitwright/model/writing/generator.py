@@ -1,4 +1,4 @@
-"""The driver of an encoder and a merged decoder: one encoding, and then a loop of cached steps."""
+"""Writes text with an encoder and a merged decoder: one encoding, and then a loop of cached steps."""
 
 from dataclasses import dataclass, replace
 
@@ -11,6 +11,7 @@ from bitwright.records import Array, Tensors
 from bitwright.records.generation import MASK, NOTHING, STATES, TOKENS, WRITTEN, Rules
 from bitwright.support.errors import InputError
 
+# What leads the names of the decoder's cache, among its inputs and among its outputs.
 _PAST = "past_key_values."
 _PRESENT = "present."
 _SOURCE = "encoder_input_ids"  # no input of the decoder, but some rules read it
@@ -18,23 +19,42 @@ _SOURCE = "encoder_input_ids"  # no input of the decoder, but some rules read it
 
 @dataclass(frozen=True, eq=False)
 class Generator:
+    """A loaded encoder and decoder, and the rules that they write by."""
+
     encoder: Session
     decoder: Session
     rules: Rules
 
-    def _states(self, inputs: Tensors) -> Array:
-        """Sounds and pictures are encoded singly: a batch of them is no faster, and takes far more memory."""
-        names = list(self.encoder.inputs)
-        states = next(iter(self.encoder.outputs))
-        parts = [inputs]
-        if "input_ids" not in names:
-            parts = [{name: inputs[name][[row]] for name in names} for row in range(len(inputs[names[0]]))]
-        return np.concatenate([self.encoder(part)[states] for part in parts])
+    def __call__(self, inputs: Tensors) -> Tensors:
+        """Run the model as it is verified.
+
+        Args:
+            inputs: The encoder's, and under `TOKENS` a text for each sample, [samples, length].
+
+        Returns:
+            The decoder's outputs for that text, but for its cache; and under `WRITTEN` the text that it
+            writes by itself, as `without_last` gives it.
+        """
+        tokens = inputs[TOKENS]
+        encoded = self.encode(inputs)
+        outputs = self.decoder(self.first(encoded, tokens))
+        outputs = {name: array for name, array in outputs.items() if not name.startswith(_PRESENT)}
+        is_timed = self.rules.is_timestamp(tokens[:, len(self.rules.prompt) - 1])
+        outputs[WRITTEN] = without_last(self.write_texts(encoded, is_timed))
+        return outputs
 
     def encode(self, inputs: Tensors) -> Tensors:
-        """What the decoder's first step takes, apart from its tokens. Samples lie along axis 0 of each."""
-        states = self._states(inputs)
-        feeds = {STATES: states, MASK: inputs.get("attention_mask", np.ones(states.shape[:2], np.int64))}
+        """Run the encoder on a batch's inputs.
+
+        Returns:
+            What the decoder's first step takes, apart from its tokens. Samples lie along axis 0 of each.
+
+        Raises:
+            InputError: If the decoder does not say what shape its cache has.
+        """
+        states = self._encoder_states(inputs)
+        mask = inputs.get("attention_mask", np.ones(states.shape[:2], np.int64))
+        feeds = {STATES: states, MASK: mask}
         if "input_ids" in inputs:
             feeds[_SOURCE] = inputs["input_ids"]
         for name, port in self.decoder.inputs.items():
@@ -42,8 +62,47 @@ class Generator:
                 feeds[name] = np.zeros(_empty_cache_shape(name, port, len(states)), states.dtype)
         return feeds
 
+    def write(self, encoded: Tensors, most: int, may_end: bool = True) -> Array:
+        """Write a text for each sample, by greedy search or with beams as the rules say.
+
+        Args:
+            encoded: What `encode` gave.
+            most: The most tokens to add to the prompt.
+            may_end: Whether a text may have fewer. If not, every model takes the same steps.
+
+        Returns:
+            [samples, tokens]: the prompt and what was written, with NOTHING after each text's end.
+        """
+        rules = self.rules
+        if not may_end:
+            rules = replace(rules, least=most, forced_ends=())
+        prompts = self._prompts(encoded)
+        if rules.beams == 1:
+            return greedy_search(_Steps(self, encoded), prompts, encoded.get(_SOURCE), rules, most)
+        by_beam = {name: np.repeat(array, rules.beams, axis=0) for name, array in encoded.items()}
+        return beam_search(_Steps(self, by_beam), prompts, by_beam.get(_SOURCE), rules, most)
+
+    def write_texts(self, encoded: Tensors, is_timed: Array) -> Array:
+        """Write whole texts, as long as the rules allow.
+
+        Args:
+            encoded: What `encode` gave.
+            is_timed: bool [samples]: those whose texts get timestamps.
+
+        Returns:
+            [samples, tokens], as `write` gives them.
+        """
+        texts: dict[int, Array] = {}
+        for with_timestamps in np.unique(is_timed):
+            samples = np.flatnonzero(is_timed == with_timestamps)
+            rules = self.rules.with_timestamps() if with_timestamps else self.rules
+            part = {name: array[samples] for name, array in encoded.items()}
+            written = replace(self, rules=rules).write(part, rules.most)
+            texts.update(zip(samples.tolist(), written, strict=True))
+        return padded([texts[sample] for sample in range(len(is_timed))])
+
     def first(self, encoded: Tensors, tokens: Array) -> Tensors:
-        """The feeds of the decoder's first step, which reads all of `tokens`, [samples, length]."""
+        """Make the feeds of the decoder's first step, which reads all of `tokens`, [samples, length]."""
         return {
             **encoded,
             "input_ids": tokens,
@@ -52,7 +111,7 @@ class Generator:
         }
 
     def after(self, feeds: Tensors, outputs: Tensors, chosen: Array, parents: Array | None = None) -> Tensors:
-        """The next step's feeds.
+        """Make the feeds of the decoder's next step.
 
         Args:
             feeds: Those of the last step.
@@ -60,62 +119,53 @@ class Generator:
             chosen: [rows]: the next tokens.
             parents: [rows]: the row of the last step that each continues, if beams have changed places.
         """
-        past = {}
-        for name in (name for name in outputs if name.startswith(_PRESENT)):
-            past_name = name.replace(_PRESENT, _PAST)
+        was_first_step = not feeds[FLAG]
+        cache = {}
+        for name, array in outputs.items():
+            if not name.startswith(_PRESENT):
+                continue
+            input_name = name.replace(_PRESENT, _PAST)
             if ".encoder." not in name:
-                past[past_name] = outputs[name] if parents is None else outputs[name][parents]
-            elif not feeds[FLAG]:  # only the first step gives these, and a sample's beams have the same
-                past[past_name] = outputs[name]
+                cache[input_name] = array if parents is None else array[parents]
+            elif was_first_step:  # only it gives cross-attention's keys and values, and beams share them
+                cache[input_name] = array
         return {
             **feeds,
-            **past,
+            **cache,
             "input_ids": chosen[:, None],
             "cache_position": feeds["cache_position"][-1:] + 1,
             FLAG: np.array([True]),
         }
+
+    def cached_step(self, inputs: Tensors) -> Tensors:
+        """Make the decoder's feeds for one more token after the text that `inputs` holds under `TOKENS`."""
+        tokens = inputs[TOKENS]
+        feeds = self.first(self.encode(inputs), tokens)
+        return self.after(feeds, self.decoder(feeds), tokens[:, -1].copy())
+
+    def _encoder_states(self, inputs: Tensors) -> Array:
+        """[samples, positions, width]."""
+        output = next(iter(self.encoder.outputs))
+        if "input_ids" in self.encoder.inputs:
+            return self.encoder(inputs)[output]
+        # Sounds and pictures are encoded singly: a batch of them is no faster, and takes far more memory.
+        names = list(self.encoder.inputs)
+        states = []
+        for sample in range(len(inputs[names[0]])):
+            alone = {name: inputs[name][[sample]] for name in names}
+            states.append(self.encoder(alone)[output])
+        return np.concatenate(states)
 
     def _prompts(self, encoded: Tensors) -> Array:
         """[samples, length], each with its detected language."""
         prompts = np.tile(self.rules.prompt, (len(encoded[STATES]), 1))
         if self.rules.detects_language:
             languages = np.array(self.rules.languages)
-            logits = self.decoder(self.first(encoded, prompts[:, :1].copy()))["logits"]
-            prompts[:, self.rules.prompt.index(NOTHING)] = languages[logits[:, 0, languages].argmax(-1)]
+            start_tokens = prompts[:, :1].copy()
+            logits = self.decoder(self.first(encoded, start_tokens))["logits"]
+            likeliest = logits[:, 0, languages].argmax(-1)
+            prompts[:, self.rules.prompt.index(NOTHING)] = languages[likeliest]
         return prompts
-
-    def write(self, encoded: Tensors, most: int, may_end: bool = True) -> Array:
-        """[samples, tokens]: the prompt and up to `most` more, with NOTHING after each text's end."""
-        rules = self.rules if may_end else replace(self.rules, least=most, forced_ends=())
-        prompts = self._prompts(encoded)
-        if rules.beams == 1:
-            return greedy_search(_Steps(self, encoded), prompts, encoded.get(_SOURCE), rules, most)
-        repeated = {name: np.repeat(array, rules.beams, axis=0) for name, array in encoded.items()}
-        return beam_search(_Steps(self, repeated), prompts, repeated.get(_SOURCE), rules, most)
-
-    def write_texts(self, encoded: Tensors, timed: Array) -> Array:
-        """Whole texts, as `write` gives them. Those that `timed`, [samples], marks get timestamps."""
-        texts: dict[int, Array] = {}
-        for with_timestamps in np.unique(timed):
-            rows = np.flatnonzero(timed == with_timestamps)
-            rules = self.rules.with_timestamps() if with_timestamps else self.rules
-            part = {name: array[rows] for name, array in encoded.items()}
-            written = replace(self, rules=rules).write(part, rules.most)
-            texts.update(zip(rows.tolist(), written, strict=True))
-        return padded([texts[row] for row in range(len(timed))])
-
-    def cached_step(self, inputs: Tensors) -> Tensors:
-        """The decoder's feeds for one more token after the given text."""
-        feeds = self.first(self.encode(inputs), inputs[TOKENS])
-        return self.after(feeds, self.decoder(feeds), inputs[TOKENS][:, -1].copy())
-
-    def __call__(self, inputs: Tensors) -> Tensors:
-        """The decoder's outputs for the given text, and the text that it writes by itself."""
-        encoded = self.encode(inputs)
-        outputs = self.decoder(self.first(encoded, inputs[TOKENS]))
-        outputs = {name: array for name, array in outputs.items() if not name.startswith(_PRESENT)}
-        timed = self.rules.is_timestamp(inputs[TOKENS][:, len(self.rules.prompt) - 1])
-        return {**outputs, WRITTEN: without_last(self.write_texts(encoded, timed))}
 
 
 def _empty_cache_shape(name: str, port: Port, samples: int) -> tuple[int, ...]:
@@ -145,5 +195,13 @@ class _Steps:
 
 
 def without_last(tokens: Array) -> Array:
-    """Each text as a decoder reads it."""
-    return np.where(tokens[:, 1:] == NOTHING, NOTHING, tokens[:, :-1])
+    """Drop the last token of each text, which a decoder writes but never reads.
+
+    Args:
+        tokens: [samples, length], with NOTHING after each text's end.
+
+    Returns:
+        [samples, length - 1], padded alike.
+    """
+    has_ended = tokens[:, 1:] == NOTHING
+    return np.where(has_ended, NOTHING, tokens[:, :-1])

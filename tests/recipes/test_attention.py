@@ -58,6 +58,7 @@ def test_a_product_has_no_weights_to_store():
 @pytest.mark.parametrize("low", [-np.inf, -3e38, -1e4])
 def test_largely_masked_scores_get_a_floor_that_changes_no_output(diagonal, floors, low, no_benchmark):
     net = attention(16, mask=np.triu(np.full((16, 16), low, np.float32), diagonal))
-    model, loud = quantize(net, 1, plan=bitwright.Plan({})).model, {"x": 10 * net.data(3)["x"]}
+    model = quantize(net, 1, plan=bitwright.Plan({})).model
+    large = {"x": 10 * net.data(3)["x"]}
     assert kernels(model)["ReduceMax"] == floors
-    assert relative(run(model, loud), run(net.model(), loud)) < 1e-4
+    assert relative(run(model, large), run(net.model(), large)) < 1e-4

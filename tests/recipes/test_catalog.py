@@ -1,4 +1,4 @@
-"""Every storage, kernel and target on the lists, against its NumPy twin and the real runtime.
+"""Every storage, kernel and target on the lists, against its reference implementation and the real runtime.
 
 A new one is tested by being listed. If no model here suits it, its test fails and asks for one.
 """
@@ -43,10 +43,11 @@ def product():
 
 
 def uneven_product():
-    """With a few loud channels, and no constant before it to fold their smoothing into."""
+    """With a few large channels, and no constant before it to fold their smoothing into."""
     net = product()
-    loud, data = np.where(np.arange(150) % 50, 1, 6).astype(np.float32), net.data
-    net.data = lambda count: {"x": data(count)["x"] * loud}
+    gains = np.where(np.arange(150) % 50, 1, 6).astype(np.float32)
+    data = net.data
+    net.data = lambda count: {"x": data(count)["x"] * gains}
     return net
 
 
@@ -81,7 +82,7 @@ def smoothed_models():
         yield found
 
 
-def twin(smoothed, encodings, inputs):
+def reference(smoothed, encodings, inputs):
     """The float model on the weights that the storage says it holds."""
     model = onnx.ModelProto()
     model.CopyFrom(smoothed.prepared.graphs[0].proto)
@@ -93,6 +94,15 @@ def twin(smoothed, encodings, inputs):
             bias = tensors[layer.sites[0].bias]
             bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + encoded.shift, bias.name))
     return run(model, inputs)
+
+
+def most_error(recipe):
+    """Against the reference, which leaves only what rounding the activations loses."""
+    if not recipe.integer:
+        return 1e-5
+    # A kernel that does not smooth takes only `uneven_product`, whose large channels then set the range for
+    # all. There it measures 0.039, and the same kernel with smoothing 0.010.
+    return 0.03 if recipe.kernel.smooths else 0.05
 
 
 @pytest.mark.parametrize(
@@ -116,14 +126,16 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         assert not {x.data_type for x in made.graph.initializer} & ABSENT_IN_BROWSERS
         encodings, found = [rounding.encode(layer, recipe) for layer in layers], run(made, inputs)
 
-        assert relative(found, twin(smoothed, encodings, inputs)) < (0.05 if recipe.integer else 1e-5)
+        assert relative(found, reference(smoothed, encodings, inputs)) < most_error(recipe)
         if isinstance(kernel, MatMulKernel) and kernel.batch_invariant:
             factors = 1 if encodings[0].factors is None else encodings[0].factors
             even = inputs["x"].reshape(-1, layers[0].rows) / factors
             seen = kernel.rounded(even, smoothed.input_of(layers[0], kernel.smooths)) * factors
-            assert relative(found, twin(smoothed, encodings, {"x": seen.reshape(inputs["x"].shape)})) < 5e-4
+            assert (
+                relative(found, reference(smoothed, encodings, {"x": seen.reshape(inputs["x"].shape)})) < 5e-4
+            )
         shared = made.ByteSize() - sum(map(recipe.nbytes, layers))  # codebooks, biases and the graph
-        assert -500 < shared < 5000 + 8000 * recipe.storage.unpacks
+        assert -500 < shared < 5000 + 6000 * recipe.storage.unpacks
         assert oldest_runtime(made) == kernel.since(recipe.storage)
         assert {node.domain for node in made.graph.node} == {"", kernel.domain} or not kernel.domain
         assert not (target.backend.is_portable and any(node.domain for node in made.graph.node))
@@ -143,8 +155,8 @@ def test_a_storage_estimates_its_error(smoothed_models, recipe):
     smoothed, inputs = smoothed_models[2 if recipe.kernel.rotates else 0]
     rounding = rounding_for(smoothed, TARGETS[0])
     (layer,) = smoothed.prepared.layers
-    exact = twin(smoothed, [], inputs)
-    lost = np.square(twin(smoothed, [rounding.encode(layer, recipe)], inputs) - exact).mean()
+    exact = reference(smoothed, [], inputs)
+    lost = np.square(reference(smoothed, [rounding.encode(layer, recipe)], inputs) - exact).mean()
     estimate = rounding.errors(layer, [recipe])[recipe] / 96  # it samples so many columns
     assert lost / 1.4 <= estimate <= (1.4 if recipe.bits > 3 else 2.2) * lost  # the lowest are marked up
 

@@ -1,65 +1,81 @@
-"""Fits the cost model in runtime/speeds.py to this processor, and prints the figures to put there.
-
-    python benchmarks/cost_model.py [wasm]
+"""Fits the cost model to this processor, and prints the figures to put in backends/cost_model.py.
 
 It times small synthetic models on one thread, each under several recipes, and finds the price of each kind of
 work that predicts those times best. With `wasm` they run in onnxruntime-web, under Node.
 """
 
+import argparse
 import json
 import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 from chromium import install
-from common import print_table
+from common import HOME, print_table
 from scipy.optimize import least_squares
 from synthetic import Model, chain, convolutions, encoder, lookup, recurrent
 
+from bitwright.backends import REFERENCE
 from bitwright.backends.cost_model import Processor, processor_class
-from bitwright.backends.onnx_runtime.profile import profile
-from bitwright.backends.onnx_runtime.session import Session
-from bitwright.backends.processor import processor
+from bitwright.backends.processor import host
 from bitwright.backends.timing import latencies
 from bitwright.graph.save import embed_weights
+from bitwright.jobs import steps
 from bitwright.jobs.inputs import open_inputs
 from bitwright.jobs.options import request_of
-from bitwright.recipes.catalog import FLOAT
-from bitwright.recipes.encoder import Encoder
+from bitwright.jobs.surveying import survey
+from bitwright.recipes.catalog import FLOAT, Choices
+from bitwright.recipes.rewrite import build_files
+from bitwright.recipes.rounding import Rounding
+from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.targets import Target
 from bitwright.records import Tensors
-from bitwright.stages import build, calibrate, prepare, smooth
-from bitwright.stages.measure.latency import Latency
+from bitwright.stages.measure.latency import Latency, estimate_latency
 from bitwright.support.cache import Cache
 
+# The pull of the fit towards today's figures. It settles the prices that the models cannot tell apart.
+PULL = 0.1
+NATIVE_SECONDS = 1.0  # of timing, for all plans of one model
+
+STATIC = ("8bit-static",)
 PRODUCTS = ("8bit-static", "8bit-token", "8bit-nbits")
+# Each model, with the recipes that it is timed under beside float.
 MODELS: list[tuple[Callable[[], Model], tuple[str, ...]]] = [
-    *((partial(encoder, 2, *shape), PRODUCTS) for shape in ((256, 32), (320, 256), (512, 96), (1024, 160))),
-    (partial(encoder, 6, 640, 1), PRODUCTS),  # which waits for memory
-    (partial(encoder, 4, 64, 2), PRODUCTS[:1]),  # and this one for calls
-    *(
-        (partial(chain, op), PRODUCTS[:1])
-        for op in ("Add", "Transpose", "LayerNormalization", "Gelu", "Softmax")
-    ),
-    *((partial(convolutions, *shape), PRODUCTS[:1]) for shape in ((64, 48, 3), (256, 12, 3), (96, 48, 1))),
-    *((partial(convolutions, *shape), PRODUCTS[:1]) for shape in ((640, 12, 1), (192, 32, 3, 192))),
+    (partial(encoder, blocks=2, width=256, tokens=32), PRODUCTS),
+    (partial(encoder, blocks=2, width=320, tokens=256), PRODUCTS),
+    (partial(encoder, blocks=2, width=512, tokens=96), PRODUCTS),
+    (partial(encoder, blocks=2, width=1024, tokens=160), PRODUCTS),
+    (partial(encoder, blocks=6, width=640, tokens=1), PRODUCTS),  # which waits for memory
+    (partial(encoder, blocks=4, width=64, tokens=2), STATIC),  # and this one for calls
+    (partial(chain, "Add"), STATIC),
+    (partial(chain, "Transpose"), STATIC),
+    (partial(chain, "LayerNormalization"), STATIC),
+    (partial(chain, "Gelu"), STATIC),
+    (partial(chain, "Softmax"), STATIC),
+    (partial(convolutions, channels=64, side=48, kernel=3), STATIC),
+    (partial(convolutions, channels=256, side=12, kernel=3), STATIC),
+    (partial(convolutions, channels=96, side=48, kernel=1), STATIC),
+    (partial(convolutions, channels=640, side=12, kernel=1), STATIC),
+    (partial(convolutions, channels=192, side=32, kernel=3, groups=192), STATIC),
     (recurrent, ("8bit-dynamic",)),
     (lookup, ("8bit-float", "3bit-float")),
 ]
-Predict = Callable[[Processor], float]
-_IN_WASM = """
+
+TIME_IN_WASM = """
 import { readFileSync } from 'node:fs';
 import * as ort from 'onnxruntime-web';
 ort.env.wasm.numThreads = 1;
-const [files, inputs] = JSON.parse(readFileSync(0)), feeds = {}, runs = [];
+const [files, inputs] = JSON.parse(readFileSync(0));
+const feeds = {};
 for (const [name, type, values, shape] of inputs) feeds[name] = new ort.Tensor(type, values, shape);
+const runs = [];
 for (const file of files) runs.push([await ort.InferenceSession.create(readFileSync(file)), []]);
-for (const begun = performance.now(); runs[0][1].length < 5 || performance.now() < begun + 1500; )
+const deadline = performance.now() + 1500;
+while (runs[0][1].length < 5 || performance.now() < deadline)
   for (const [session, times] of runs) {
     const start = performance.now();
     await session.run(feeds);
@@ -68,68 +84,117 @@ for (const begun = performance.now(); runs[0][1].length < 5 || performance.now()
 console.log(JSON.stringify(runs.map(([, times]) => times)));
 """
 
+Timer = Callable[[Sequence[Path], Tensors], list[float]]
+"""Gives each file's seconds for one call on the inputs."""
 
-def in_wasm(files: list[Path], inputs: Tensors) -> list[float]:
-    given = [(name, x.dtype.name, x.ravel().tolist(), x.shape) for name, x in inputs.items()]
-    times = subprocess.check_output(
-        ["node", "--no-liftoff", "--input-type=module", "-e", _IN_WASM],
-        cwd=install(Path("build", "node")),
-        input=json.dumps([list(map(str, files)), given]).encode(),
+
+@dataclass(frozen=True)
+class Timing:
+    """One plan's measured seconds, with what predicts them."""
+
+    latency: Latency
+    choices: Choices
+    seconds: float
+
+    def predict(self, processor: Processor) -> float:
+        """Estimate the seconds as the search would, at this processor's prices."""
+        latency = replace(self.latency, processor=processor)
+        layers = latency.smoothed.prepared.layers
+        in_layers = sum(latency.seconds(layer, self.choices[layer.name]) for layer in layers)
+        return latency.other_seconds() + in_layers
+
+
+def time_natively(files: Sequence[Path], inputs: Tensors) -> list[float]:
+    calls = [partial(REFERENCE.open(file, threads=1), inputs) for file in files]
+    return latencies(calls, NATIVE_SECONDS)
+
+
+def time_in_wasm(files: Sequence[Path], inputs: Tensors) -> list[float]:
+    tensors = [
+        (name, array.dtype.name, array.ravel().tolist(), array.shape) for name, array in inputs.items()
+    ]
+    printed = subprocess.check_output(
+        ["node", "--no-liftoff", "--input-type=module", "-e", TIME_IN_WASM],
+        cwd=install(HOME / "models" / "node"),
+        input=json.dumps([[str(file) for file in files], tensors]).encode(),
     )
-    return list(np.median(json.loads(times), axis=1))
+    return np.median(json.loads(printed), axis=1).tolist()
 
 
-def natively(files: list[Path], inputs: Tensors) -> list[float]:
-    return latencies([partial(Session(file, 1), inputs) for file in files], 1.0)
+def plan_with(recipe_name: str, smoothed: Smoothed, target: Target) -> Choices:
+    """Give the recipe to each layer that takes it, and leave the others in float."""
+    choices = {}
+    for layer in smoothed.prepared.layers:
+        choices[layer.name] = target.recipes_for(layer, smoothed).get(recipe_name, FLOAT)
+    return choices
 
 
-def observations(
-    make: Callable[[], Model], names: tuple[str, ...], wasm: bool
-) -> Iterator[tuple[Predict, float]]:
-    model, data = make()
-    request = request_of({"effort": "quick"}, "error")
-    with (
-        open_inputs(model, data, request, None) as (_, prepared, split),
-        tempfile.TemporaryDirectory() as home,
-    ):
-        task, none = prepare.survey(prepared, split, request.metric, 1), Cache(prepared.scratch)
-        statistics = calibrate.calibrate(prepared, split, task, request.settings, none).statistics
-        coder = Encoder(smoothed := smooth.smooth(prepared, statistics, task, none), request.target, none)
-        nodes = profile(build.build(coder, {}), task.timed, prepared.scratch)
-        latency = Latency(smoothed, task.shapes, nodes, processor_class(), 1)
-        menus = {layer.name: request.target.menu(layer, smoothed) for layer in prepared.layers}
-        plans = [
-            {layer: menu.get(name, FLOAT) for layer, menu in menus.items()} for name in ("float", *names)
-        ]
-        files = [Path(home, f"{number}.onnx") for number in range(len(plans))]
-        for choices, file in zip(plans, files, strict=True):
-            onnx.save(embed_weights(build.build(coder, choices), prepared.scratch), file)
+def time_plans(make_model: Callable[[], Model], recipe_names: Sequence[str], timer: Timer) -> list[Timing]:
+    """Build one model in float and under each recipe, and time the files."""
+    model, samples = make_model()
+    request = request_of({"effort": "quick", "stress": False})
+    target = request.target
+    with open_inputs(model, samples, request, None) as inputs:
+        surveyed = survey(inputs.prepared, inputs.split, request)
+        calibrated, _ = steps.calibrate(surveyed, request)
+        smoothed = steps.smooth(surveyed, calibrated)
+        scratch = smoothed.prepared.scratch
+        encode = Rounding(smoothed, target.saturates, Cache(scratch)).encode
+        latency = estimate_latency(encode, smoothed, target, surveyed.scenario, request.settings)
 
-        def predict(choices: dict, kind: Processor) -> float:
-            priced = replace(latency, processor=kind)
-            return priced.other_seconds() + sum(priced.seconds(x, choices[x.name]) for x in prepared.layers)
-
-        seconds = (in_wasm if wasm else natively)(files, task.timed)
-        yield from zip([partial(predict, choices) for choices in plans], seconds, strict=True)
+        plans = [plan_with(name, smoothed, target) for name in ("float", *recipe_names)]
+        files = []
+        for choices in plans:
+            (graph,) = build_files(choices, encode, smoothed, target).values()
+            file = scratch.new_path(".onnx")
+            onnx.save(embed_weights(graph, scratch), file)
+            files.append(file)
+        all_seconds = timer(files, surveyed.scenario.call.inputs)
+    return [Timing(latency, choices, seconds) for choices, seconds in zip(plans, all_seconds, strict=True)]
 
 
-def main(name: str | None = None) -> None:
-    seen, own = [pair for row in MODELS for pair in observations(*row, name == "wasm")], processor_class(name)
-    start = np.log(list(own.nanoseconds.values()))
+def log_misses(timings: Sequence[Timing], processor: Processor) -> np.ndarray:
+    """Give the logarithm of each prediction over its measured time: (timings,)."""
+    return np.log([timing.predict(processor) / timing.seconds for timing in timings])
 
-    def misses(logs: np.ndarray) -> np.ndarray:
-        kind = replace(own, nanoseconds=dict(zip(own.nanoseconds, np.exp(logs), strict=True)))
-        return np.log([predict(kind) / seconds for predict, seconds in seen])
 
-    # A slight pull towards today's figures settles the prices that these models cannot tell apart.
-    fitted = least_squares(lambda logs: np.append(misses(logs), 0.1 * (logs - start)), start).x
-    print(f"{processor()}, class {own.name}: {len(seen)} timings\n")
-    rows = zip(own.nanoseconds, np.exp(start), np.exp(fitted), strict=True)
-    print_table(("work", "ns today", "ns fitted"), [(x, f"{old:.3g}", f"{new:.3g}") for x, old, new in rows])
-    for name, logs in (("today", start), ("fitted", fitted)):
-        off = np.expm1(np.abs(misses(logs)))
-        print(f"{name}: off by {np.median(off):.0%} in the median, and {off.max():.0%} at most")
+def fit(timings: Sequence[Timing], today: Processor) -> Processor:
+    """Find the prices that predict the timings best. They are fitted as logarithms, and so stay positive."""
+    start = np.log(list(today.nanoseconds.values()))
+
+    def priced_at(log_prices: np.ndarray) -> Processor:
+        return replace(today, nanoseconds=dict(zip(today.nanoseconds, np.exp(log_prices), strict=True)))
+
+    def residuals(log_prices: np.ndarray) -> np.ndarray:
+        return np.append(log_misses(timings, priced_at(log_prices)), PULL * (log_prices - start))
+
+    return priced_at(least_squares(residuals, start).x)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "processor", nargs="?", help="the class whose figures to start from (default: this machine's)"
+    )
+    today = processor_class(parser.parse_args().processor)
+    timer = time_in_wasm if today.name == "wasm" else time_natively
+
+    timings = []
+    for make_model, recipe_names in MODELS:
+        timings += time_plans(make_model, recipe_names, timer)
+    fitted = fit(timings, today)
+
+    print(f"{host().name}, class {today.name}: {len(timings)} timings\n")
+    rows = [
+        (work, f"{price:.3g}", f"{fitted.nanoseconds[work]:.3g}") for work, price in today.nanoseconds.items()
+    ]
+    print_table(("work", "ns today", "ns fitted"), rows)
+    for name, processor in (("today", today), ("fitted", fitted)):
+        errors = np.expm1(np.abs(log_misses(timings, processor)))
+        print(f"{name}: off by {np.median(errors):.0%} in the median, and {errors.max():.0%} at most")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

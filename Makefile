@@ -71,7 +71,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src  # for the many commands that tests start, where Python keeps no bytecode
 	$(BIN)/pytest -q -n 2
 
-test-heavy: .venv-heavy/.ready .venv-loaders/.ready
+test-heavy: .venv-heavy/.ready .venv-loaders/.ready bench-data
 	$(HEAVY)/pytest -q -m 'heavy or torch' -k 'not sentence_transformers and not optimum'
 	$(LOADERS)/pytest -q -m heavy tests/models -k '(test_drop_in and sentence_transformers) or optimum'
 

@@ -10,7 +10,7 @@ from jobs.nets import damaged, mlp, mlp_tensors, mlp_weights, model, node, renam
 
 import bitwright
 from bitwright.backends.timing import latencies
-from bitwright.report.examined import summarize_comparison
+from bitwright.report.comparison_summary import summarize_comparison
 
 
 @pytest.fixture(autouse=True)

@@ -35,7 +35,7 @@ def assert_same(found, wanted):
 
 @pytest.fixture
 def light(monkeypatch):
-    monkeypatch.setattr("bitwright.data.images.own_processor.installed", lambda name: False)
+    monkeypatch.setattr("bitwright.data.images.library_processor.installed", lambda name: False)
 
 
 def test_a_processor_config_comes_first_and_its_type_fills_in_the_rest(light, tmp_path):

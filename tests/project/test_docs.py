@@ -18,7 +18,7 @@ from bitwright.recipes.catalog import KERNELS
 from bitwright.recipes.targets import TARGETS
 
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.parent.name != "guides"]
 
 

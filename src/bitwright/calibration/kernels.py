@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.tensor.kernels.jit import inline, kernel, kernel_with
-from bitwright.tensor.kernels.threads import Work, first_task, next_task, take_seat, vector_kernel
+from bitwright.tensor.kernels.threads import Work, claim_thread_index, first_task, next_task, vector_kernel
 
 Keys = NDArray[np.int32]
 Counts = NDArray[np.int64]
@@ -79,7 +79,7 @@ def tally(
             integers (see `from_ordered`), one less than the bits of its least magnitude above 0, and the sums
             of `value - values[0]` and of its square.
     """
-    table = tables[take_seat(work)]
+    table = tables[claim_thread_index(work)]
     bins = np.empty(_RUN_VALUES, np.uint32)
     task = first_task(work)
     while task >= 0:

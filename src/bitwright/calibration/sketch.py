@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from bitwright.calibration import kernels
 from bitwright.calibration.kernels import Counts, Keys
 from bitwright.records import Array
-from bitwright.tensor.kernels.threads import crew_size, run
+from bitwright.tensor.kernels.threads import run, threads_for
 
 _BINS_PER_OCTAVE = 128
 _EXPONENT_BIAS = 1074  # makes the key of float64's least subnormal positive
@@ -160,7 +160,7 @@ def _summarize_float32(values: Array) -> Sketch:
     values = np.ascontiguousarray(values, np.float32).view()
     values.flags.writeable = False  # one compiled version serves read-only input too
     tasks = -(-values.size // kernels.TASK_VALUES)
-    threads = crew_size(tasks)
+    threads = threads_for(tasks)
     tables = _take_empty_tables(threads)
     results = np.empty((tasks, kernels.TASK_RESULTS))
     run(kernels.tally, tasks, values, tables, results)

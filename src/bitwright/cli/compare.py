@@ -35,7 +35,7 @@ def compare(
 ) -> None:
     """Measure B against A: drop, size, speed, and where they diverge."""
     from bitwright.jobs.compare import compare
-    from bitwright.report.examined import summarize_comparison
+    from bitwright.report.comparison_summary import summarize_comparison
 
     with running() as progress:
         comparison = compare(

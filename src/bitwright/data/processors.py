@@ -22,7 +22,7 @@ def _with_image_config(data_options: DataOptions, config: Config) -> DataOptions
     user_sets_others = any(getattr(data_options, name) is not None for name in _OTHER_IMAGE_OPTIONS)
     is_overruled = user_resizes or user_sets_others
     is_replaced = user_resizes and data_options.mean
-    unsupported = processor_config.beyond_options(config)
+    unsupported = processor_config.unsupported_setting(config)
     if unsupported and is_overruled and not is_replaced:
         warn(
             f"The options for images replace {unsupported}, which they may not reproduce. "

@@ -33,7 +33,7 @@ class _Inputs:
     names: tuple[str, str]
     reference: Model
     """Model A, whose driver knows how such a model is called."""
-    sides: Sequence[pair.Model]
+    sides: Sequence[pair.ComparedModel]
     """Both models, made to take and give the same types."""
     split: Split
     scratch: Scratch

@@ -16,7 +16,8 @@ from bitwright.model.model import Model, load_model
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.plan import recipes_for
 from bitwright.records.generation import ENCODER, STATES
-from bitwright.sources.resolve import Source, resolve_model
+from bitwright.sources.resolve import resolve_model
+from bitwright.sources.source import Source
 from bitwright.stages.prepare import prepare
 from bitwright.support.cluster import world
 from bitwright.support.errors import InputError

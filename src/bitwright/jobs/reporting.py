@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from bitwright.jobs.inputs import Inputs
 from bitwright.jobs.options import Request
@@ -34,7 +33,7 @@ def result(inputs: Inputs, ready: Ready, outcome: result_layout.Outcome, request
     plan = _plan(chosen.choices, ready, request)
     plans = front_plans(outcome.explained, ready, request)
     runtime = request.target.backend.version
-    report: Any = result_layout.report(job, outcome, plan, plans, ready.survey.scenario, runtime)
+    report = result_layout.report(job, outcome, plan, plans, ready.survey.scenario, runtime)
     *earlier, last = outcome.graphs
     source = replace(inputs.source, data=None)
     return Result(last, plan, report, _source=source, _inputs=inputs.files, _earlier=tuple(earlier))

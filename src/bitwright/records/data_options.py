@@ -60,68 +60,41 @@ class LoadedImageProcessor(Protocol):
 class DataOptions:
     """Every option about the data. One that is left unset comes from the model's files, or has a default.
 
+    `jobs.keywords.DataKeywords` says what each one means.
+
     Raises:
         InputError: If an option has the wrong type, is out of its range or contradicts another.
     """
 
     tokenizer: str | os.PathLike[str] | LoadedTokenizer | None = None
-    """A `tokenizer.json`, a folder or hub id that has one, or a loaded tokenizer."""
     text_column: str | Sequence[str] = ()
-    """The name of a table's column of text, or two names for pairs of texts."""
     label_column: str | None = None
-    """The name of a table's column of labels, or of transcripts."""
     max_length: int | None = None
-    """Texts are cut to this many tokens. A language model reads windows of this length."""
     length_limit: int | None = None
-    """The most tokens that the model takes."""
     pooling: str | None = None
-    """How token vectors become one vector: `mean`, `cls`, `last`, `max` or `weighted`."""
     resize: int | tuple[int, int] | None = None
-    """The length in pixels that an image's shorter side is scaled to, or its (height, width)."""
     longest_side: int | None = None
-    """The most pixels that the longer side may reach when `resize` sets the shorter one."""
     crop: int | tuple[int, int] | None = None
-    """The side, or the (height, width), of the centre that is kept of each image after resizing."""
     letterbox: bool | None = None
-    """Whether to fit each whole image into `resize`, or the model's size, and pad the rest with grey."""
     resample: str | None = None
-    """The filter for resizing: `nearest`, `bilinear` (the default), `bicubic` or `lanczos`."""
     pixel_scale: float | None = None
-    """Multiplies pixel values, which run from 0 to 255. The default is 1/255."""
     mean: float | Sequence[float] | None = None
-    """Subtracted from the scaled pixels: one number, or one for each of three channels."""
     std: float | Sequence[float] | None = None
-    """Divides the pixels after `mean` is subtracted: one number, or one for each of three channels."""
     channel_order: str | None = None
-    """The order of colours that the model takes: `rgb` (the default) or `bgr`."""
     class_names: Sequence[str] = ()
-    """The name of each class, in the order of the model's outputs. Labels may then be these names."""
     state: Mapping[str, str] | Sequence[str] | StatePairs = ()
-    """The outputs that feed a streaming model's next step: `{output: input}`, or `["OUTPUT=INPUT"]`."""
     samples_per_run: int | None = None
-    """The most samples in a batch. The default is 8, or fewer for large samples."""
     blank: int | None = None
-    """The number of the blank class, for the `ctc` metric."""
     box_format: str | None = None
-    """How a detector writes its boxes: `xyxy` for corners, or `cxcywh` for the centre and the size."""
     model_config: Config | None = None
-    """The content of the model's `config.json`, which is evidence of its task."""
     encoding: str | None = None
-    """The encoding of text files and tables, as one of Python's codecs. By default it is detected."""
     prompt: str | None = None
-    """A text to put before each text, or the name of one of the model's own prompts."""
     image_processor: Config | LoadedImageProcessor | None = None
-    """The config of the model's image processor, or a loaded processor of transformers."""
     audio_processor: Config | None = None
-    """The config of the model's feature extractor for sound."""
     sample_rate: int | None = None
-    """The rate in Hz that the model hears at, where no config states it."""
     generation_config: Config | None = None
-    """The content of an encoder-decoder model's `generation_config.json`."""
     language: str | None = None
-    """The code of the language that is spoken or is translated into, or `auto` to leave it to the model."""
     white_level: float | None = None
-    """The value of white in images of more than 8 bits, such as 4095 for 12 bits."""
 
     def __post_init__(self) -> None:
         self._normalize()

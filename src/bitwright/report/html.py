@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import jinja2
 
@@ -21,7 +20,7 @@ class _NumberedLayer(QuantizedLayer):
     """Its row in the table of layers, which the charts link to."""
 
 
-def render_html(report: Report | Any) -> str:
+def render_html(report: Report) -> str:
     """Render a report, of this release or of an earlier one, as a page.
 
     Raises:

@@ -1,7 +1,6 @@
 """The short text that ends a `quantize` run."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from bitwright.records.wording.units import duration, size
 from bitwright.records.wording.verdict import checked_on, drops, limit_note, some, warnings_of
@@ -10,7 +9,7 @@ from bitwright.report.text import labelled, listed
 from bitwright.report.types import LeftInFloat, Loading, Report
 
 
-def summarize(report: Report | Any) -> str:
+def summarize(report: Report) -> str:
     """Sum up a report, of this release or of an earlier one, in labelled lines."""
     sizes = report["size"]
     speed = report["speed"]

@@ -26,7 +26,7 @@ from bitwright.sources.graph_files import find_model
 from bitwright.sources.pretrained import load_pretrained, refuse_own_code
 from bitwright.sources.sentence import head
 from bitwright.sources.sentence.modules import pooling_module
-from bitwright.sources.source import Source as Source
+from bitwright.sources.source import Source
 from bitwright.support.errors import InputError
 from bitwright.support.hub import download, hub_file, is_hub_id
 from bitwright.support.scratch import open_scratch

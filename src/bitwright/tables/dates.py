@@ -171,7 +171,7 @@ def needs_order(cell: str) -> bool:
     return _match_ambiguous(cell) is not None
 
 
-def doubtful_dates(cells: Iterable[str]) -> set[str]:
+def ambiguous_dates(cells: Iterable[str]) -> set[str]:
     """Return the different dates, without their times, whose meaning may depend on the order."""
     return {match[0] for match in map(_match_ambiguous, cells) if match}
 
@@ -189,7 +189,7 @@ def find_order(cells: Iterable[str]) -> str:
     Returns:
         One of `ORDERS`, or the empty string if the cells do not settle it.
     """
-    texts = doubtful_dates(cells)
+    texts = ambiguous_dates(cells)
     all_dotted = all("." in text for text in texts)
     orders = (DAY_FIRST, YEAR_FIRST) if all_dotted else ORDERS
     possibilities = [possible_dates(text) for text in texts]

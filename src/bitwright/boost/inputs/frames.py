@@ -9,7 +9,7 @@ from bitwright.boost.inputs.categories import check_spellings
 from bitwright.boost.schema import Label, Schema, as_label, is_code, literal_features
 from bitwright.support.cluster import Cluster
 from bitwright.support.errors import InputError
-from bitwright.tables.dates import are_dates, doubtful_dates, find_order
+from bitwright.tables.dates import ambiguous_dates, are_dates, find_order
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -121,7 +121,7 @@ def _date_order(column: "pd.Series", may_be_text: bool, cluster: Cluster) -> str
     sample = join_lists(local_sample, cluster)[:_DATE_SAMPLE]
     if not any_rank(has_time_dtype, cluster) and not are_dates(sample):
         return None
-    return find_order(join_sets(doubtful_dates(map(str, values)), cluster))
+    return find_order(join_sets(ambiguous_dates(map(str, values)), cluster))
 
 
 def _categories(column: "pd.Series", name: str, cluster: Cluster) -> tuple[Label, ...] | None:

@@ -16,7 +16,7 @@ from bitwright.boost.objectives.labels import MAX_CLASSES
 from bitwright.boost.schema import Label, Levels, Schema, literal_features
 from bitwright.support.cluster import SOLO, Cluster
 from bitwright.support.errors import InputError
-from bitwright.tables.dates import are_dates, doubtful_dates, find_order, needs_order
+from bitwright.tables.dates import ambiguous_dates, are_dates, find_order, needs_order
 from bitwright.tables.numbers import is_missing, parse_number
 from bitwright.tables.table import Table
 from bitwright.tables.units import shared_unit
@@ -129,7 +129,7 @@ def find_dates(
     for column in orders:
         if any(map(needs_order, samples[column])):
             all_cells = chain.from_iterable(chunk.text(column) for chunk in table.chunks(rows))
-            orders[column] = find_order(join_sets(doubtful_dates(all_cells), cluster))
+            orders[column] = find_order(join_sets(ambiguous_dates(all_cells), cluster))
     return orders
 
 

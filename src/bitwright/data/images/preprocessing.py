@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from bitwright.data.images import steps
-from bitwright.data.images.own_processor import MASK, PIXELS, OwnProcessor, own_processor
-from bitwright.data.images.processor_config import beyond_options, is_timm
+from bitwright.data.images.library_processor import MASK, PIXELS, LibraryProcessor, library_processor
+from bitwright.data.images.processor_config import is_timm, unsupported_setting
 from bitwright.data.images.steps import ImageStep, PixelStep, Size
 from bitwright.data.roles import fixed
 from bitwright.records import Array, DataOptions, Signature, Tensors, TensorSpec
@@ -169,13 +169,13 @@ def image_pipeline(name: str, signature: Signature, data_options: DataOptions) -
     return ImagePipeline(target, masks, _describe(target, data_options), fit, pixel_steps)
 
 
-def _library_processor(target: ImageInput, data_options: DataOptions) -> OwnProcessor | None:
+def _library_processor(target: ImageInput, data_options: DataOptions) -> LibraryProcessor | None:
     """The library's processor, or None where the built-in steps are to prepare the images."""
     config = data_options.image_processor
     if target.takes_floats:
-        return own_processor(config)
+        return library_processor(config)
     # A model that takes bytes scales them itself, which a library's processor would have done already.
-    unsupported = beyond_options(config) if isinstance(config, Mapping) else None
+    unsupported = unsupported_setting(config) if isinstance(config, Mapping) else None
     if unsupported:
         raise InputError(
             f"The model takes bytes, which cannot be prepared with {unsupported}. "
@@ -184,7 +184,7 @@ def _library_processor(target: ImageInput, data_options: DataOptions) -> OwnProc
     return None
 
 
-def _fit_by_library(processor: OwnProcessor, image: Image.Image) -> tuple[Array, Array | None]:
+def _fit_by_library(processor: LibraryProcessor, image: Image.Image) -> tuple[Array, Array | None]:
     outputs = processor(image)
     return outputs[PIXELS].transpose(1, 2, 0), outputs.get(MASK)
 

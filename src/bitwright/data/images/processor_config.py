@@ -177,7 +177,7 @@ def _unsupported_keys(config: Config, name: str) -> list[str]:
     return unsupported
 
 
-def beyond_options(config: Config) -> str | None:
+def unsupported_setting(config: Config) -> str | None:
     """Name what keeps `options` from giving the processor's own pixels, or return None if nothing does."""
     if is_timm(config):
         return _beyond_timm_options(_without_nulls(config["pretrained_cfg"]))

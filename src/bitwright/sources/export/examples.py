@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from bitwright.data.audio.features import extractor
-from bitwright.data.images.own_processor import own_processor
+from bitwright.data.images.library_processor import library_processor
 from bitwright.data.images.preprocessing import both_sides, fixed_size
 from bitwright.records import Array, DataOptions
 from bitwright.sources.export.torch_types import TorchObject
@@ -60,7 +60,7 @@ def image_shapes(data_options: DataOptions, config: TorchObject) -> list[Shape]:
 
 def _image_sizes(data_options: DataOptions, config: TorchObject) -> list[Shape]:
     try:
-        processor = own_processor(data_options.image_processor)
+        processor = library_processor(data_options.image_processor)
         if processor:
             return [processor(Image.new("RGB", size))["pixel_values"].shape[1:] for size in _PROBE_SIZES]
     except InputError as error:  # raised again if the data turns out to be images

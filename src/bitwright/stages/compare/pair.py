@@ -83,9 +83,6 @@ class ComparedModel:
             raise RunError(f"Model {self.letter}: {error}") from error
 
 
-Model = ComparedModel
-
-
 def pair(loaded: Sequence[Loaded], scratch: Scratch) -> list[ComparedModel]:
     """Give two graphs, A and then B, one signature and the same random numbers.
 

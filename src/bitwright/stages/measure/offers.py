@@ -7,7 +7,7 @@ from bitwright.data.stress.batches import takes_one_sample
 from bitwright.metrics import Metric
 from bitwright.recipes.catalog import Recipe, unchanged
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.recipes.storage.graded import LEAST_ROWS, Graded
+from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.recipes.targets import Target
 from bitwright.records import Layer, Settings
 from bitwright.support.events import fall_back
@@ -41,7 +41,7 @@ def offer_recipes(
     def suits_the_use(recipe: Recipe) -> bool:
         if must_be_invariant and not recipe.kernel.batch_invariant:
             return False
-        if settings.stress and isinstance(recipe.storage, Graded):  # it starves the unread rows
+        if settings.stress and recipe.storage.starves_unread_rows:
             return False
         return wants_decoding_kernels or not recipe.kernel.for_decoding
 

@@ -35,7 +35,8 @@ def _why_no_narrower(estimates: Estimates, layer: Layer, recipe: Recipe, prefer:
     costs = estimates.program.costs.layers[layer.name].costs
     verdict = estimates.verdicts[layer.name]
     same_kernel = [other for other in verdict.allowed if other.kernel == recipe.kernel]
-    narrower = [other for other in same_kernel if other.bits < recipe.bits]
+    smaller = [other for other in same_kernel if costs[other].nbytes < costs[recipe].nbytes]
+    narrower = [other for other in smaller if other.bits < recipe.bits]
     if narrower:
         next_below = max(narrower, key=lambda other: other.bits)
         saved_bytes = costs[recipe].nbytes - costs[next_below].nbytes

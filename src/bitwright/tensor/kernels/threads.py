@@ -34,7 +34,7 @@ _CLAIMED = 0  # tasks that a thread has asked for
 _FINISHED = 1  # tasks that are done
 _TOTAL = 2  # tasks in all
 _FLAG = 3  # calls of `raise_flag`
-_SEATS = 4  # calls of `take_seat`
+_THREADS = 4  # calls of `take_seat`
 _COUNTERS = 5
 
 # How often the caller polls for the other threads before it sleeps. Chosen by hand, to last about one task.
@@ -89,9 +89,9 @@ def next_task(work: Pointer) -> Value:
 
 
 @routine("int64")
-def take_seat(work: Pointer) -> Value:
+def claim_thread_index(work: Pointer) -> Value:
     """Return an index for this thread, below `crew_size(tasks)`. A kernel may call it only once."""
-    return (work + _SEATS).atomic_add(1)
+    return (work + _THREADS).atomic_add(1)
 
 
 @routine()
@@ -124,7 +124,7 @@ def thread_count() -> int:
     return int(numba.get_num_threads())
 
 
-def crew_size(tasks: int) -> int:
+def threads_for(tasks: int) -> int:
     """Return the most threads, the caller's included, that `run` uses for this number of tasks."""
     if tasks <= _MOST_SERIAL_TASKS:
         return 1
@@ -194,7 +194,7 @@ def run(kernel: Callable[..., None], tasks: int, *arguments: object, scratch: in
         else:
             kernel(work, *arguments)
 
-    _pool.offer(job, crew_size(tasks) - 1)
+    _pool.offer(job, threads_for(tasks) - 1)
     job()
     while not _wait_briefly(work):
         time.sleep(_SLEEP_SECONDS)

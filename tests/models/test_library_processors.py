@@ -4,14 +4,14 @@ import pytest
 
 from bitwright import InputError
 from bitwright.data.audio.features import extractor
-from bitwright.data.images.own_processor import own_processor
+from bitwright.data.images.library_processor import library_processor
 from bitwright.records import DataOptions
 
 
 def test_an_image_processor():
     mapped = {"AutoImageProcessor": "mine.ViTImageProcessor"}
     with pytest.raises(InputError, match=r"its own code.*mine\.ViTImageProcessor"):
-        own_processor({"image_processor_type": "ViTImageProcessor", "auto_map": mapped})
+        library_processor({"image_processor_type": "ViTImageProcessor", "auto_map": mapped})
 
 
 def test_a_feature_extractor():

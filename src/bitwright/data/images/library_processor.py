@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from bitwright.data.images.processor_config import beyond_options, is_timm
+from bitwright.data.images.processor_config import is_timm, unsupported_setting
 from bitwright.data.libraries import INSTALL, installed, quietly
 from bitwright.data.processor_files import needs_own_code
 from bitwright.records import Array
@@ -23,7 +23,7 @@ _WAY_OUT = "Say how to prepare the images with --resize, --crop, --mean and --st
 
 
 @dataclass(frozen=True)
-class OwnProcessor:
+class LibraryProcessor:
     """A processor of transformers, or a transform of timm."""
 
     name: str
@@ -49,14 +49,14 @@ class OwnProcessor:
         return outputs
 
 
-def _from_timm(config: Config) -> OwnProcessor:
+def _from_timm(config: Config) -> LibraryProcessor:
     from timm.data import create_transform, resolve_data_config
 
     transform = create_transform(**resolve_data_config(pretrained_cfg=config["pretrained_cfg"]))
-    return OwnProcessor("timm's transform", lambda image: {PIXELS: [transform(image)]})
+    return LibraryProcessor("timm's transform", lambda image: {PIXELS: [transform(image)]})
 
 
-def _from_transformers(config: Config) -> OwnProcessor:
+def _from_transformers(config: Config) -> LibraryProcessor:
     """Load it from a folder with only the config, so that no code of the model's is in reach."""
     from transformers import AutoImageProcessor
 
@@ -65,10 +65,10 @@ def _from_transformers(config: Config) -> OwnProcessor:
         (scratch.folder / "preprocessor_config.json").write_text(json.dumps(settings))
         (scratch.folder / "config.json").write_text(json.dumps({"model_type": config.get("model_type")}))
         loaded = AutoImageProcessor.from_pretrained(scratch.folder, trust_remote_code=False)
-    return OwnProcessor(f"transformers' {type(loaded).__name__}", loaded)
+    return LibraryProcessor(f"transformers' {type(loaded).__name__}", loaded)
 
 
-def _load(config: Config, unsupported: str | None) -> OwnProcessor:
+def _load(config: Config, unsupported: str | None) -> LibraryProcessor:
     library = "timm" if is_timm(config) else "transformers"
     if not installed(library):
         raise InputError(f"Only {library} can reproduce {unsupported}. {_WAY_OUT}, or install it: {INSTALL}.")
@@ -78,7 +78,7 @@ def _load(config: Config, unsupported: str | None) -> OwnProcessor:
         return _from_transformers(config)
 
 
-def own_processor(given: Config | LoadedImageProcessor | None) -> OwnProcessor | None:
+def library_processor(given: Config | LoadedImageProcessor | None) -> LibraryProcessor | None:
     """Load the processor that `DataOptions.image_processor` describes.
 
     Returns:
@@ -91,13 +91,13 @@ def own_processor(given: Config | LoadedImageProcessor | None) -> OwnProcessor |
     if given is None:
         return None
     if not isinstance(given, Mapping):
-        return OwnProcessor(type(given).__name__, given)
+        return LibraryProcessor(type(given).__name__, given)
     if needs_own_code(given, "AutoImageProcessor"):
         raise InputError(
             f"The model's image processor needs its own code (`auto_map` is {given['auto_map']!r:.120}), "
             f"which is never run. {_WAY_OUT}."
         )
-    unsupported = beyond_options(given)
+    unsupported = unsupported_setting(given)
     try:
         return _load(given, unsupported)
     except InputError as error:

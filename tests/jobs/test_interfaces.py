@@ -10,7 +10,8 @@ from onnx import TensorProto, helper
 
 import bitwright
 from bitwright import InputError
-from bitwright.graph.load import signature_of
+from bitwright.graph import serialized
+from bitwright.graph.analysis.signature import signature_of
 from bitwright.graph.passes.defaults import optional_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The result is slower")
@@ -68,7 +69,7 @@ def test_weights_that_an_exporter_listed_are_not_inputs():
     samples = net.data()
     for tensor in net.weights[:-2]:  # as if an optimizer had made the last layer anew
         net.input(tensor.name, *tensor.dims)
-    assert optional_inputs(net.model()) == []
+    assert optional_inputs(serialized.view(net.model())) == []
     net.weight(np.zeros(0, np.float32), net.input("extra", "count"))
     assert [value.name for value in quantized(net, samples).model.graph.input] == ["x", "extra"]
 

@@ -12,16 +12,24 @@ Work = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Processor:
+    """A class of processor, with what each kind of work costs on it."""
+
     name: str
     source: str
     """Where the figures come from."""
     nanoseconds: Mapping[str, float]
+    """For one unit of each kind of work, on one thread."""
 
     def seconds(self, work: Work, threads: int = 1) -> float:
-        """Weights arrive from memory while the arithmetic goes on, so the slower of the two counts."""
+        """Estimate the time of some work that so many threads share.
+
+        Weights arrive from memory while the arithmetic goes on, so the slower of the two counts.
+        """
         times = {kind: count * self.nanoseconds[kind] * 1e-9 for kind, count in work.items()}
-        waiting, calls = times.pop("byte", 0.0), times.pop("call", 0.0)
-        return max(sum(times.values()), waiting) / threads + calls
+        waiting = times.pop("byte", 0.0)
+        calls = times.pop("call", 0.0)
+        arithmetic = sum(times.values())
+        return max(arithmetic, waiting) / threads + calls
 
 
 # One thread's nanoseconds for a multiply-add, for an element, a byte from memory or a call of a node.
@@ -121,10 +129,12 @@ _WASM = {
     "byte": 0.386,
     "call": 1030.0,
 }
-# Intel and Arm publish four times float's peak for their dot-product instructions, of which a kernel is taken
-# to reach four fifths.
-_DOT_PRODUCT = _AVX512["float product"] / 3.25 / _AVX512["int8 product"]
-_SCALED = _AVX512 | {x: _AVX512[x] * _DOT_PRODUCT for x in ("int8 product", "int8 conv", "nbits product")}
+# The multiple of float's speed that int8 products have with dot-product instructions. Intel and Arm publish
+# four times float's peak, of which a kernel is taken to reach four fifths.
+_DOT_PRODUCT_SPEEDUP = 3.25
+_DOT_PRODUCT_FACTOR = _AVX512["float product"] / _DOT_PRODUCT_SPEEDUP / _AVX512["int8 product"]
+_INTEGER_PRODUCTS = ("int8 product", "int8 conv", "nbits product")
+_SCALED = _AVX512 | {kind: _AVX512[kind] * _DOT_PRODUCT_FACTOR for kind in _INTEGER_PRODUCTS}
 PROCESSORS = (
     Processor("avx2", "measured", _AVX2),
     Processor("avx512", "measured", _AVX512),
@@ -145,12 +155,14 @@ def processor_class(name: str | None = None) -> Processor:
     for processor in PROCESSORS:
         if processor.name == wanted:
             return processor
-    raise InputError(f"tune_for is {name!r}. Use one of: {', '.join(each.name for each in PROCESSORS)}.")
+    names = ", ".join(processor.name for processor in PROCESSORS)
+    raise InputError(f"tune_for is {name!r}. Use one of: {names}.")
 
 
 def total(parts: Iterable[Work]) -> Work:
-    found: dict[str, float] = {}
+    """Add up several pieces of work, kind by kind."""
+    counts: dict[str, float] = {}
     for part in parts:
         for kind, count in part.items():
-            found[kind] = found.get(kind, 0) + count
-    return found
+            counts[kind] = counts.get(kind, 0) + count
+    return counts

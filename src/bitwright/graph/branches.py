@@ -5,147 +5,243 @@ graph is edited in that form, and each operator goes back into its branch at the
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
-from bitwright.graph import protos
-from bitwright.graph.tensors import tensor_bytes
+from bitwright.graph import parts, serialized, walk
+from bitwright.graph.editor import Value, name_of
+from bitwright.graph.tensors import read_bytes
 from bitwright.records import Tensors
 from bitwright.support.errors import InputError
 from bitwright.support.scratch import Scratch
 
 FLAG = "use_cache_branch"
-FIRST, CACHED = "f/", "c/"
-"""What each branch's names begin with, once they lie side by side."""
-_ABSENT = "no "
+"""The input that picks the branch."""
+FIRST = "f/"
+"""Begins the names of the first step's tensors, once the branches lie side by side."""
+CACHED = "c/"
+"""Begins the names of a cached step's tensors."""
 _PREFIXES = {"else_branch": FIRST, "then_branch": CACHED}
+# Two decoders are of one model if the first also holds this share of the cached one's weights. Set by hand.
+_LEAST_SHARED = 0.5
 
 
 def is_merged(model: onnx.ModelProto) -> bool:
-    last, outputs = model.graph.node[-1], [value.name for value in model.graph.output]
-    branches = {x.name: len(x.g.output) for x in last.attribute}
-    whole = list(last.output) == outputs and branches == dict.fromkeys(_PREFIXES, len(outputs))
-    return last.op_type == "If" and list(last.input) == [FLAG] and whole
+    """Tell whether all outputs of a model come from one last If on the input `FLAG`."""
+    if FLAG not in serialized.input_names(model):
+        return False
+    graph = serialized.view(model).graph
+    last = graph[-1]
+    if last.op_type != "If" or walk.names(last.inputs) != [FLAG] or set(last.attributes) != set(_PREFIXES):
+        return False
+    counts = [len(branch.outputs) for branch in walk.subgraphs(last)]
+    return list(last.outputs) == list(graph.outputs) and counts == [len(graph.outputs)] * len(_PREFIXES)
 
 
 def is_cached_step(inputs: Tensors) -> bool:
-    """Whether these inputs take a merged decoder's branch for cached steps."""
+    """Tell whether these inputs take a merged decoder's branch for cached steps."""
     return bool(np.any(inputs.get(FLAG, False)))
 
 
-def _add_branch(flat: onnx.GraphProto, branch: onnx.GraphProto, prefix: str, results: Iterable[str]) -> None:
-    made = {name for node in branch.node for name in node.output}
-    taken, ends = (
-        {x.name for x in (*flat.initializer, *flat.input)},
-        dict(zip(results, branch.output, strict=True)),
-    )
-    names = {
-        name: f"{prefix}.{name}" for name in made | ({x.name for x in branch.initializer} & taken) if name
-    }
-    names |= {value.name: prefix + result for result, value in ends.items() if value.name in made}
-    own = protos.renamed(branch, lambda name: names.get(name, name))
-    flat.node.extend(own.node)
-    flat.initializer.extend(own.initializer)
-    for result, value in zip(ends, own.output, strict=True):
-        if value.name != prefix + result:
-            flat.node.add(op_type="Identity", input=[value.name], output=[prefix + result])
-        flat.output.add(name=prefix + result).type.CopyFrom(value.type)
-
-
-def _pooled(graph: onnx.GraphProto, scratch: Scratch) -> onnx.GraphProto:
-    """With each distinct initializer once."""
-    pool, names = dict[object, onnx.TensorProto](), dict[str, str]()
-    for tensor in graph.initializer:
-        if place := protos.placement(tensor):
-            raw = scratch.read(int(place["offset"]), int(place["length"]))
-        else:
-            raw = numpy_helper.to_array(tensor).tobytes()
-        names[tensor.name] = pool.setdefault(
-            (tensor.data_type, *tensor.dims, hashlib.sha256(raw).digest()), tensor
-        ).name
-    light = helper.make_graph(graph.node, graph.name, graph.input, graph.output, list(pool.values()))
-    return protos.renamed(light, lambda name: names.get(name, name))
-
-
 def side_by_side(merged: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
-    (*common, switch), weights = merged.graph.node, merged.graph.initializer
-    inputs = [value for value in merged.graph.input if all(value.name != x.name for x in weights)]
-    flat = helper.make_graph(common, merged.graph.name, inputs, [], weights)
-    for branch in switch.attribute:
-        _add_branch(flat, branch.g, _PREFIXES[branch.name], switch.output)
-    return protos.with_graph(merged, _pooled(flat, scratch))
+    """Lay a merged decoder's branches into its main graph, with each distinct weight once.
+
+    Returns:
+        A model without the If. It has each output twice: after `FIRST`, and after `CACHED`.
+    """
+    model = serialized.editable(merged)
+    outer = model.graph
+    switch = outer[-1]
+    inputs = [value for value in outer.inputs if not value.is_initializer()]
+    outer.remove(switch)
+    nodes, weights = _dismantle(outer)
+
+    flat = ir.Graph(
+        inputs, [], nodes=nodes, initializers=weights, name=outer.name, opset_imports=model.opset_imports
+    )
+    for key, attribute in switch.attributes.items():
+        branch = attribute.as_graph()
+        results = dict(zip(walk.names(switch.outputs), branch.outputs, strict=True))
+        _add_branch(flat, branch, _PREFIXES[key], results)
+    _pool_weights(flat, scratch)
+    parts.forget_types(flat)
+    model.graph = flat
+    return serialized.serialize(model)
 
 
-def in_branches(flat: onnx.ModelProto, outputs: Iterable[onnx.ValueInfoProto]) -> onnx.ModelProto:
-    """Undoes `side_by_side`. Constants stay outside the If, so that they are stored and unpacked once."""
-    graph, model, branches = flat.graph, protos.copy_of(flat), {}
-    varying = {value.name for value in graph.input}
-    for node in graph.node:
-        varying.update(() if varying.isdisjoint(protos.reads(node)) else node.output)
-    varying.update(value.name for value in graph.output)
-    ends = {prefix: [x for x in graph.output if x.name.startswith(prefix)] for prefix in (FIRST, CACHED)}
-    needed = {prefix: protos.needed(graph, [x.name for x in values]) for prefix, values in ends.items()}
+def _dismantle(graph: ir.Graph) -> tuple[list[ir.Node], list[Value]]:
+    """Empty a graph and return its nodes and initializers, still connected, for another graph to take."""
+    nodes = list(graph)
+    weights = list(graph.initializers.values())
+    graph.inputs.clear()
+    graph.outputs.clear()
+    graph.initializers.clear()
+    graph.remove(nodes)
+    return nodes, weights
 
-    def home(node: onnx.NodeProto) -> list[str]:
-        return [x for x in needed if node.output[0] in varying and not needed[x].isdisjoint(node.output)]
 
+def _add_branch(flat: ir.Graph, branch: ir.Graph, prefix: str, results: Mapping[str, Value]) -> None:
+    """Move a branch into `flat`. `results` are the branch's values for the decoder's outputs, by name."""
+    nodes, weights = _dismantle(branch)
+    taken = {*flat.initializers, *walk.names(flat.inputs)}
+    for weight in weights:
+        if weight.name in taken:
+            weight.name = f"{prefix}.{weight.name}"
+        flat.register_initializer(weight)
+
+    made: set[Value] = set()
+    for node in nodes:
+        made.update(walk.present(node.outputs))
+    for value in made:
+        value.name = f"{prefix}.{value.name}"
+    for name, value in results.items():
+        if value in made:
+            value.name = prefix + name
+    flat.extend(nodes)
+
+    for name, value in results.items():
+        if value.name == prefix + name:
+            flat.outputs.append(value)
+        else:
+            copy = parts.identity(value, prefix + name)
+            flat.append(copy)
+            flat.outputs.append(copy.outputs[0])
+
+
+def _pool_weights(graph: ir.Graph, scratch: Scratch) -> None:
+    """Keep only the first of each set of equal initializers."""
+    pool: dict[tuple[ir.DataType, tuple[int, ...], bytes], Value] = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        assert tensor is not None
+        digest = hashlib.sha256(read_bytes(tensor, scratch)).digest()
+        first = pool.setdefault((tensor.dtype, tuple(tensor.shape.numpy()), digest), value)
+        if first is not value:
+            value.replace_all_uses_with(first)
+            del graph.initializers[name]
+
+
+def into_branches(flat: ir.Graph, outputs: Sequence[Value]) -> None:
+    """Undo `side_by_side`, in place. Constants stay outside the If, to be stored and unpacked only once.
+
+    Args:
+        flat: The graph, with its nodes in order.
+        outputs: The decoder's outputs, as values that belong to no graph.
+    """
+    varying = set(flat.inputs)
+    for node in flat:
+        if not varying.isdisjoint(walk.reads(node)):
+            varying.update(node.outputs)
+    varying.update(flat.outputs)
+
+    results = {}
+    needing = {}
     for key, prefix in _PREFIXES.items():
-        branch = helper.make_graph([x for x in graph.node if home(x) == [prefix]], key, [], ends[prefix])
-        made = {name for node in branch.node for name in node.output}
-        for value in branch.output:
-            if value.name not in made:
-                branch.node.add(op_type="Identity", input=[value.name], output=[f"{value.name}/"])
-                value.name += "/"
-        branches[key] = branch
-    del model.graph.node[:], model.graph.output[:], model.graph.value_info[:]
-    model.graph.output.extend(outputs)
-    model.graph.node.extend(node for node in graph.node if len(home(node)) != 1)
-    switch = model.graph.node.add(op_type="If", input=[FLAG], output=[x.name for x in model.graph.output])
-    switch.attribute.extend(helper.make_attribute(key, branch) for key, branch in branches.items())
-    return model
+        results[key] = [value for value in flat.outputs if name_of(value).startswith(prefix)]
+        needing[key] = walk.needed(results[key])
+    own_nodes: dict[str, list[ir.Node]] = {key: [] for key in _PREFIXES}
+    for node in flat:
+        keys = [key for key in _PREFIXES if not needing[key].isdisjoint(node.outputs)]
+        if node.outputs[0] in varying and len(keys) == 1:
+            own_nodes[keys[0]].append(node)
+
+    parts.forget_types(flat)
+    flat.outputs.clear()
+    branches = {key: _split_off(flat, key, own_nodes[key], results[key]) for key in _PREFIXES}
+    flag = next(value for value in flat.inputs if value.name == FLAG)
+    flat.append(ir.node("If", [flag], branches, outputs=outputs, name=""))
+    flat.outputs.extend(outputs)
 
 
-def _absent(value: onnx.ValueInfoProto, inputs: Mapping[str, onnx.ValueInfoProto]) -> onnx.TensorProto:
-    """What a cached step gives in place of the encoder's keys and values, which its caller keeps."""
-    if (past := inputs.get(value.name.replace("present", "past_key_values"))) is None:
-        raise InputError(
-            f"The cached decoder neither gives nor takes {value.name!r}. Export both decoders again."
-        )
-    kind = past.type.tensor_type
-    shape = [0, *(axis.dim_value or 1 for axis in kind.shape.dim[1:])]
-    return numpy_helper.from_array(
-        np.zeros(shape, helper.tensor_dtype_to_np_dtype(kind.elem_type)), _ABSENT + value.name
-    )
+def _split_off(flat: ir.Graph, name: str, nodes: Sequence[ir.Node], results: Sequence[Value]) -> ir.Graph:
+    """Move nodes out of `flat` into a branch. A branch must make each of its outputs itself."""
+    flat.remove(nodes)
+    branch = ir.Graph([], [], nodes=nodes, name=name)
+    for value in results:
+        if value.producer() in nodes:
+            branch.outputs.append(value)
+        else:
+            copy = parts.identity(value, f"{value.name}/")
+            branch.append(copy)
+            branch.outputs.append(copy.outputs[0])
+    return branch
 
 
-def merge(first: onnx.ModelProto, cached: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
-    """A merged decoder from the two that it would otherwise be."""
-    weights = {tensor.name for model in (first, cached) for tensor in model.graph.initializer}
-    inputs = {x.name: x for model in (first, cached) for x in model.graph.input if x.name not in weights}
-    inputs |= {value.name: value for value in first.graph.input if value.name in inputs}
-    flag = helper.make_tensor_value_info(FLAG, onnx.TensorProto.BOOL, [1])
-    flat, results = (
-        helper.make_graph([], "decoder", [*inputs.values(), flag], []),
-        [x.name for x in first.graph.output],
-    )
-    for graph, prefix in ((first.graph, FIRST), (cached.graph, CACHED)):
-        given = {value.name: value for value in graph.output}
-        absent = [_absent(value, inputs) for value in first.graph.output if value.name not in given]
-        given |= {
-            x.name.removeprefix(_ABSENT): helper.make_tensor_value_info(x.name, x.data_type, x.dims)
-            for x in absent
-        }
-        ends = [given[name] for name in results]
-        _add_branch(
-            flat, helper.make_graph(graph.node, "", [], ends, [*graph.initializer, *absent]), prefix, results
-        )
-    flat = _pooled(flat, scratch)
-    both, before, later = (sum(map(tensor_bytes, x.initializer)) for x in (flat, first.graph, cached.graph))
-    if both > before + later / 2 or protos.opset(first) != protos.opset(cached):
+def merge(first_step: onnx.ModelProto, cached_step: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
+    """Make a merged decoder from the decoders for the first step and for a cached step.
+
+    Raises:
+        InputError: If the two are not of one model.
+    """
+    model = serialized.editable(first_step)
+    first = model.graph
+    cached = serialized.editable(cached_step).graph
+    most_bytes = _weight_bytes(first) + (1 - _LEAST_SHARED) * _weight_bytes(cached)
+    names = walk.names(first.outputs)
+    inputs = _share_inputs(first, cached)
+    first_results = _results(first, names, inputs)
+    cached_results = _results(cached, names, inputs)
+    for step in (first, cached):  # a value can be the input or the output of only one graph
+        step.inputs.clear()
+        step.outputs.clear()
+
+    flag = ir.Value(name=FLAG, type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([1]))
+    flat = ir.Graph([*inputs.values(), flag], [], nodes=[], name="decoder", opset_imports=model.opset_imports)
+    _add_branch(flat, first, FIRST, first_results)
+    _add_branch(flat, cached, CACHED, cached_results)
+    _pool_weights(flat, scratch)
+    if _weight_bytes(flat) > most_bytes or serialized.opset(first_step) != serialized.opset(cached_step):
         raise InputError(
             "The two decoders' weights differ, so they are of different models. Export both again."
         )
-    return in_branches(protos.with_graph(first, flat), first.graph.output)
+
+    into_branches(flat, serialized.declared_outputs(first_step))
+    model.graph = flat
+    return serialized.serialize(model)
+
+
+def _weight_bytes(graph: ir.Graph) -> int:
+    tensors = [value.const_value for value in graph.initializers.values()]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _share_inputs(first: ir.Graph, cached: ir.Graph) -> dict[str, Value]:
+    """Make the cached step read the first step's input where both have one, and return all by name."""
+    weights = {*first.initializers, *cached.initializers}
+    inputs: dict[str, Value] = {}
+    for value in (*first.inputs, *cached.inputs):
+        if value.name not in weights:
+            shared = inputs.setdefault(name_of(value), value)
+            for use in list(value.uses()):
+                use.node.replace_input_with(use.idx, shared)
+    return inputs
+
+
+def _results(step: ir.Graph, names: Sequence[str], inputs: Mapping[str, Value]) -> dict[str, Value]:
+    """A step's value for each of the merged decoder's outputs. What it lacks is added as an empty weight."""
+    given = {name_of(value): value for value in step.outputs}
+    for name in names:
+        if name not in given:
+            given[name] = _empty_cache(name, inputs)
+            step.register_initializer(given[name])
+    return {name: given[name] for name in names}
+
+
+def _empty_cache(output: str, inputs: Mapping[str, Value]) -> Value:
+    """What a cached step gives in place of the encoder's keys and values, which its caller keeps."""
+    past = inputs.get(output.replace("present", "past_key_values"))
+    if past is None or past.dtype is None:
+        raise InputError(
+            f"The cached decoder neither gives nor takes {output!r}. Export both decoders again."
+        )
+    shape = [0]
+    for axis in list(past.shape or ())[1:]:
+        if isinstance(axis, int) and axis > 0:
+            shape.append(axis)
+        else:
+            shape.append(1)
+    tensor = ir.Tensor(np.zeros(shape, past.dtype.numpy()))
+    return ir.Value(name=f"no {output}", type=past.type, shape=tensor.shape, const_value=tensor)

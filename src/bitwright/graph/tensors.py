@@ -3,32 +3,42 @@
 import math
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+from bitwright.graph.serialized import INLINE_BYTES
+from bitwright.graph.serialized.tensor_data import tensor_bytes as tensor_bytes
 from bitwright.records import Array
 from bitwright.support.scratch import TENSOR_FILE, Scratch
 
-INLINE_BYTES = 16 << 10  # four pages: under it, padding to a page would waste much of the file
-
 
 def store_tensor(array: Array, scratch: Scratch) -> ir.TensorProtocol:
+    """Make a tensor of an array of any shape. A large one is written to the store, and only refers to it."""
     tensor = ir.Tensor(np.asarray(array, order="C"))
     if array.nbytes < INLINE_BYTES:
         return tensor
-    place = TENSOR_FILE, scratch.append(tensor.tobytes()), tensor.nbytes
-    return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name="", base_dir=scratch.folder)
+    offset = scratch.append(tensor.tobytes())
+    return ir.ExternalTensor(
+        TENSOR_FILE, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name="", base_dir=scratch.folder
+    )
 
 
 def read_tensor(tensor: ir.TensorProtocol, scratch: Scratch) -> Array:
-    """A copy, not a mapping, so that the memory is free again once the caller is done."""
+    """Return a tensor's values, in its shape.
+
+    A tensor in the store is copied, not mapped, so that the memory is free again once the caller is done.
+    """
     if not isinstance(tensor, ir.ExternalTensor):
         return np.asarray(tensor.numpy())
-    path, shape = scratch.folder / TENSOR_FILE, tensor.shape.numpy()
-    return np.fromfile(path, tensor.dtype.numpy(), math.prod(shape), offset=tensor.offset or 0).reshape(shape)
+    shape = tensor.shape.numpy()
+    path = scratch.folder / TENSOR_FILE
+    flat = np.fromfile(path, tensor.dtype.numpy(), math.prod(shape), offset=tensor.offset or 0)
+    return flat.reshape(shape)
 
 
-def tensor_bytes(tensor: onnx.TensorProto) -> int:
-    if tensor.data_type == onnx.TensorProto.STRING:
-        return sum(map(len, tensor.string_data))
-    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
+def read_bytes(tensor: ir.TensorProtocol, scratch: Scratch) -> bytes:
+    """Return bytes that are equal for equal tensors of one type and shape, even for packed ones or text."""
+    if isinstance(tensor, ir.ExternalTensor):
+        return scratch.read(tensor.offset or 0, tensor.nbytes)
+    if isinstance(tensor, ir.StringTensor):
+        return repr(list(tensor.string_data())).encode()
+    return tensor.tobytes()

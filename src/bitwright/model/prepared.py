@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from bitwright.backends import REFERENCE, Backend, Mode, Session
-from bitwright.graph import branches, protos
+from bitwright.graph import branches, parts, serialized, walk
 from bitwright.graph.passes.noise import freeze
 from bitwright.graph.tensors import read_tensor
 from bitwright.model.drivers.base import Driver, Role
@@ -31,28 +31,31 @@ class PreparedGraph:
     """What `proto` is compared with: the user's own nodes, with fixed noise for any random draws."""
     original: onnx.ModelProto
     """As the user's file has it."""
+    is_merged: bool = False
+    """Whether that is a merged decoder."""
+
+    @cached_property
+    def view(self) -> ir.Model:
+        """`proto`, opened for reading. All callers share it, so none may change it."""
+        return serialized.view(self.proto)
 
     def to_rewrite(self) -> onnx.ModelProto:
         """The whole graph, with the weights as the stages have left them."""
         if self.whole is None:
             return self.proto
-        model = protos.copy_of(self.whole)
-        current = {tensor.name: tensor for tensor in self.proto.graph.initializer}
-        for tensor in model.graph.initializer:
-            tensor.CopyFrom(current.get(tensor.name, tensor))
-        return model
+        return serialized.with_initializers_of(self.whole, self.proto)
 
     def as_file(self, rewritten: onnx.ModelProto) -> onnx.ModelProto:
         """Give a rewritten `to_rewrite` the inputs, outputs and branches of the user's file."""
         if self.whole is None:
             return rewritten
-        ends = (*rewritten.graph.input, *rewritten.graph.output)
-        own_names = {value.name: value.name.removeprefix(self.role.prefix) for value in ends}
-        graph = protos.renamed(rewritten.graph, lambda name: own_names.get(name, name))
-        model = protos.with_graph(rewritten, graph)
-        if branches.is_merged(self.original):
-            return branches.in_branches(model, self.original.graph.output)
-        return model
+        model = serialized.editable(rewritten)
+        ends = walk.names([*model.graph.inputs, *model.graph.outputs])
+        own_names = {name: name.removeprefix(self.role.prefix) for name in ends}
+        parts.rename(model.graph, lambda name: own_names.get(name, name))
+        if self.is_merged:
+            branches.into_branches(model.graph, serialized.declared_outputs(self.original))
+        return serialized.serialize(model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,15 +99,15 @@ class Prepared:
         return replace(self, graphs=tuple(graphs))
 
     @cached_property
-    def _constants(self) -> dict[str, onnx.TensorProto]:
-        constants: dict[str, onnx.TensorProto] = {}
+    def _constants(self) -> dict[str, ir.TensorProtocol]:
+        constants: dict[str, ir.TensorProtocol] = {}
         for graph in self.graphs:
             for model in filter(None, (graph.whole, graph.proto)):
-                constants |= {tensor.name: tensor for tensor in model.graph.initializer}
+                constants |= serialized.initializers(model)
         return constants
 
     def constant(self, name: str) -> Array:
-        return read_tensor(ir.serde.deserialize_tensor(self._constants[name]), self.scratch)
+        return read_tensor(self._constants[name], self.scratch)
 
     def matrix(self, layer: Layer) -> Array:
         """A layer's weights as [rows, columns]."""
@@ -132,7 +135,7 @@ class Prepared:
         sessions = [backend.load(freeze(model, self.scratch), self.scratch, mode) for model in versions]
         handed_on: set[str] = set()
         for graph in self.graphs[:-1]:
-            handed_on.update(value.name for value in graph.proto.graph.output)
+            handed_on.update(serialized.output_names(graph.proto))
 
         def run(inputs: Tensors) -> Tensors:
             outputs = self._run_graphs(sessions, inputs)

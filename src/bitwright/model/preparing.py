@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx
+import onnx_ir as ir
 
-from bitwright.graph import branches, protos
+from bitwright.graph import branches, parts, serialized, walk
+from bitwright.graph.editor import name_of
 from bitwright.graph.load import Loaded
 from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.graph.prepare import Simplified, simplify
@@ -38,7 +40,10 @@ def prepare_model(model: Model, scratch: Scratch, cached_steps: bool = False) ->
         flat = branches.side_by_side(loaded.proto, scratch) if is_merged else loaded.proto
         simplified = simplify(flat, scratch)
         results = model.driver.results(role)
-        graph = _graph(role, loaded, flat, simplified, results, cached_steps, scratch)
+        branch = ""
+        if is_merged:
+            branch = branches.CACHED if cached_steps else branches.FIRST
+        graph = _graph(role, loaded, flat, simplified, results, branch, scratch)
 
         graphs.append(graph)
         layers += _layers(graph, simplified)
@@ -70,56 +75,65 @@ def _graph(
     flat: onnx.ModelProto,
     simplified: Simplified,
     results: Mapping[str, str] | None,
-    cached_steps: bool,
+    branch: str,
     scratch: Scratch,
 ) -> PreparedGraph:
-    """`flat` is the user's graph with any branches side by side. `results` are the driver's."""
-    original = loaded.proto
-    branch = ""
-    if branches.is_merged(original):
-        branch = branches.CACHED if cached_steps else branches.FIRST
+    """`flat` is the user's graph with any branches side by side, and `branch` the prefix of the measured one.
 
-    if results is None and not branch:
-        whole = None
-        measured = simplified.proto
-        reference = original
-    else:
-        names = results or {value.name: value.name for value in original.graph.output}
+    `results` are the driver's.
+    """
+    original = loaded.proto
+    whole = None
+    measured = simplified.proto
+    reference = original
+    if results is not None or branch:
+        names = results or {name: name for name in serialized.output_names(original)}
         ends = {role.prefix + branch + output: name for output, name in names.items()}
-        whole = protos.prefixed(simplified.proto, role.prefix)
-        measured = protos.leading_to(whole, ends)
-        reference = original
+        model = _prefixed(simplified.proto, role)
+        whole = serialized.serialize(model)
+        measured = _leading_to(model, ends, keeps_inputs=results is None)
         if results is not None:
-            measured = protos.without_unread_inputs(measured)
-            reference = protos.without_unread_inputs(
-                protos.leading_to(protos.prefixed(flat, role.prefix), ends)
-            )
+            reference = _leading_to(_prefixed(flat, role), ends, keeps_inputs=False)
 
     if draws_random_numbers(original):  # only the prepared graph's draws line up with a plan's
         reference = freeze(measured, scratch)
-    return PreparedGraph(role, measured, whole, reference, original)
+    return PreparedGraph(role, measured, whole, reference, original, is_merged=bool(branch))
+
+
+def _prefixed(proto: onnx.ModelProto, role: Role) -> ir.Model:
+    model = serialized.editable(proto)
+    parts.rename(model.graph, lambda name: role.prefix + name)
+    return model
+
+
+def _leading_to(model: ir.Model, ends: Mapping[str, str], keeps_inputs: bool) -> onnx.ModelProto:
+    """Cut the model down to the outputs in `ends`, under the names that they map to."""
+    parts.keep_outputs(model.graph, ends)
+    if not keeps_inputs:
+        parts.drop_unread_inputs(model.graph)
+    return serialized.serialize(model)
 
 
 def _layers(graph: PreparedGraph, simplified: Simplified) -> list[Layer]:
     """A graph's layers under their names in the whole model."""
     role = graph.role
-    made = {name for node in graph.proto.graph.node for name in node.output}
     in_loop: set[str] = set()
     if role.repeats:
-        in_loop = _read_at_each_step(simplified.proto)
-
+        in_loop = _read_at_each_step(serialized.view(simplified.proto).graph)
     layers = []
-    for own in simplified.layers:
-        layer = replace(own.within(role.name, role.prefix), repeats=own.weight in in_loop)
-        layers.append(layer if graph.whole is None else _as_measured(layer, made))
-    return layers
+    for layer in simplified.layers:
+        layers.append(replace(layer.within(role.name, role.prefix), repeats=layer.weight in in_loop))
+    if graph.whole is None:
+        return layers
+
+    made = walk.made_by(graph.view.graph)
+    return [_as_measured(layer, made) for layer in layers]
 
 
-def _read_at_each_step(flat: onnx.ModelProto) -> set[str]:
+def _read_at_each_step(flat: ir.Graph) -> set[str]:
     """The tensors that each step of a loop needs. A merged decoder's first step does not count."""
-    outputs = [value.name for value in flat.graph.output]
-    cached = [name for name in outputs if name.startswith(branches.CACHED)]
-    return protos.needed(flat.graph, cached or outputs)
+    cached = [value for value in flat.outputs if name_of(value).startswith(branches.CACHED)]
+    return set(walk.names(walk.needed(cached or flat.outputs)))
 
 
 def _as_measured(layer: Layer, made: set[str]) -> Layer:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
+import onnx_ir as ir
 
 from bitwright.backends import REFERENCE, Mode
-from bitwright.graph import protos
+from bitwright.graph import serialized, walk
+from bitwright.graph.editor import Value, name_of
 from bitwright.graph.passes.noise import freeze
-from bitwright.model.prepared import Prepared
+from bitwright.model.prepared import Prepared, PreparedGraph
 from bitwright.records import Layer, Tensors
 from bitwright.support.scratch import Scratch
 
@@ -25,6 +27,10 @@ class Slice:
     """Consecutive nodes of one graph."""
 
     proto: onnx.ModelProto
+    made: frozenset[str]
+    """The results of its nodes."""
+    weights: frozenset[str]
+    """Its initializers."""
     carried: frozenset[str]
     """The tensors that later slices read, and the model's outputs so far."""
     finished: frozenset[str]
@@ -40,14 +46,14 @@ class Slice:
 
     def holds(self, layer: Layer) -> bool:
         if layer.product:
-            return layer.product.result in self.makes()
-        return any(tensor.name == layer.weight for tensor in self.proto.graph.initializer)
+            return layer.product.result in self.made
+        return layer.weight in self.weights
 
     def makes(self) -> set[str]:
-        return {name for node in self.proto.graph.node for name in node.output}
+        return set(self.made)
 
     def takes(self) -> set[str]:
-        return {value.name for value in self.proto.graph.input}
+        return set(serialized.input_names(self.proto))
 
 
 def cut(prepared: Prepared, at_every_layer: bool = False) -> list[Slice]:
@@ -60,13 +66,20 @@ def cut(prepared: Prepared, at_every_layer: bool = False) -> list[Slice]:
     slices = []
     for_later_graphs = {spec.name for spec in prepared.model.signature.inputs}
     for graph in prepared.graphs:
-        model = freeze(graph.proto, prepared.scratch)
+        model = _with_fixed_noise(graph, prepared.scratch)
         own = _cut_graph(model, prepared.layers_of(graph), at_every_layer, prepared.scratch)
         if graph is not prepared.graphs[-1]:
             own = [_handing_on(part, for_later_graphs) for part in own]
-            for_later_graphs = for_later_graphs | {value.name for value in model.graph.output}
+            for_later_graphs = for_later_graphs.union(walk.names(model.graph.outputs))
         slices += [replace(own[0], feeds=partial(prepared.feeds, graph)), *own[1:]]
     return slices
+
+
+def _with_fixed_noise(graph: PreparedGraph, scratch: Scratch) -> ir.Model:
+    frozen = freeze(graph.proto, scratch)
+    if frozen is graph.proto:
+        return graph.view
+    return serialized.view(frozen)
 
 
 def _handing_on(part: Slice, names: Iterable[str]) -> Slice:
@@ -78,10 +91,11 @@ def _handing_on(part: Slice, names: Iterable[str]) -> Slice:
 class _Flow:
     """A graph's nodes that depend on its inputs, with the places at which tensors are made and last read."""
 
-    nodes: list[onnx.NodeProto]
-    constant_nodes: list[onnx.NodeProto]
+    nodes: list[ir.Node]
+    constant_nodes: list[ir.Node]
     """Each slice computes its own constants."""
     constant_outputs: list[str]
+    reads: Mapping[ir.Node, list[str]]
     made_at: Mapping[str, int]
     last_read_at: Mapping[str, int]
     needed_until: Mapping[str, int]
@@ -92,38 +106,39 @@ class _Flow:
         return [name for name, until in self.needed_until.items() if self.made_at[name] < place <= until]
 
 
-def _flow_of(graph: onnx.GraphProto) -> _Flow:
-    inputs = [value.name for value in graph.input]
-    outputs = [value.name for value in graph.output]
-    constants = {tensor.name for tensor in graph.initializer}.difference(inputs)
+def _flow_of(graph: ir.Graph) -> _Flow:
+    inputs = walk.names(graph.inputs)
+    outputs = walk.names(graph.outputs)
+    reads = {node: walk.names(walk.reads(node)) for node in graph}
+    constants = set(graph.initializers).difference(inputs)
     nodes = []
     constant_nodes = []
-    for node in graph.node:
-        if constants.issuperset(protos.reads(node)) and node.op_type != "Multinomial":
+    for node in graph:
+        if constants.issuperset(reads[node]) and node.op_type != "Multinomial":
             constant_nodes.append(node)
-            constants.update(node.output)
+            constants.update(walk.names(node.outputs))
         else:
             nodes.append(node)
 
     made_at = dict.fromkeys(inputs, _BEFORE_ALL)
     for place, node in enumerate(nodes):
-        made_at |= {name: place for name in node.output if name}
+        made_at |= dict.fromkeys(walk.names(node.outputs), place)
     last_read_at: dict[str, int] = {}
     for place, node in enumerate(nodes):
-        last_read_at |= {name: place for name in protos.reads(node) if name in made_at}
+        last_read_at |= {name: place for name in reads[node] if name in made_at}
     needed_until = last_read_at | {name: len(nodes) for name in outputs if name in made_at}
     constant_outputs = [name for name in outputs if name in constants]
-    return _Flow(nodes, constant_nodes, constant_outputs, made_at, last_read_at, needed_until)
+    return _Flow(nodes, constant_nodes, constant_outputs, reads, made_at, last_read_at, needed_until)
 
 
 def _cut_graph(
-    model: onnx.ModelProto, layers: Sequence[Layer], at_every_layer: bool, scratch: Scratch
+    model: ir.Model, layers: Sequence[Layer], at_every_layer: bool, scratch: Scratch
 ) -> list[Slice]:
     flow = _flow_of(model.graph)
     layer_starts = _layer_starts(flow, layers)
     cuts = list(layer_starts) if at_every_layer else _narrow_cuts(flow, layer_starts)
     end = len(flow.nodes)
-    types = {value.name: value for value in model.graph.input}
+    available = list(model.graph.inputs)
     slices = []
     start = 0
     for stop in (*cuts, end):
@@ -133,14 +148,16 @@ def _cut_graph(
             outputs += flow.constant_outputs
         if not outputs:
             continue
-        proto = _slice_proto(model, flow.nodes[start:stop], flow.constant_nodes, types, outputs)
-        output_types = _output_types(proto, scratch) if stop < end else {}
-        if output_types is None:
+        part = _part(model.graph, flow, flow.nodes[start:stop], available, outputs)
+        proto = serialized.serialize_part(part, model)
+        handed_on = _typed_outputs(proto, scratch) if stop < end else []
+        if handed_on is None:
             continue
-        types |= output_types
+        available += handed_on
         kept = frozenset([*carried, *outputs])
         finished = frozenset(name for name in kept if flow.last_read_at.get(name, _BEFORE_ALL) < stop)
-        slices.append(Slice(proto, kept, finished))
+        made = frozenset(walk.made_by(part))
+        slices.append(Slice(proto, made, frozenset(part.initializers), kept, finished))
         start = stop
     return slices
 
@@ -158,7 +175,8 @@ def _layer_starts(flow: _Flow, layers: Sequence[Layer]) -> dict[int, int]:
 
     starts = {}
     for place, node in enumerate(flow.nodes):
-        names = [name for name in (*node.input[:2], *node.output) if flow.made_at.get(name, place) == place]
+        touched = walk.names([*node.inputs[:2], *node.outputs])
+        names = [name for name in touched if flow.made_at.get(name, place) == place]
         size = max((sizes.get(name, 0) for name in names), default=0)
         if size and place and place not in inside_kernels:
             starts[place] = size
@@ -184,40 +202,35 @@ def _narrow_cuts(flow: _Flow, layer_starts: Mapping[int, int]) -> list[int]:
     return cuts
 
 
-def _slice_proto(
-    model: onnx.ModelProto,
-    nodes: list[onnx.NodeProto],
-    constant_nodes: Sequence[onnx.NodeProto],
-    types: Mapping[str, onnx.ValueInfoProto],
-    outputs: Sequence[str],
-) -> onnx.ModelProto:
+def _part(
+    graph: ir.Graph, flow: _Flow, nodes: list[ir.Node], available: Sequence[Value], outputs: Sequence[str]
+) -> ir.GraphView:
+    """These nodes, with the constants that they need, and as inputs what they read of the `available`."""
     needed = set(outputs)
     for node in nodes:
-        needed.update(protos.reads(node))
-    for node in reversed(constant_nodes):
-        if needed.intersection(node.output):
+        needed.update(flow.reads[node])
+    for node in reversed(flow.constant_nodes):
+        if not needed.isdisjoint(walk.names(node.outputs)):
             nodes = [node, *nodes]
-            needed.update(protos.reads(node))
-    made = {name for node in nodes for name in node.output}
-    inner = made.difference(outputs)
-    graph = onnx.helper.make_graph(
-        nodes,
-        "slice",
-        inputs=[info for name, info in types.items() if name in needed and name not in made],
-        outputs=[onnx.ValueInfoProto(name=name) for name in outputs],
-        initializer=[tensor for tensor in model.graph.initializer if tensor.name in needed],
-        value_info=[info for info in model.graph.value_info if info.name in inner],
+            needed.update(flow.reads[node])
+    return ir.GraphView(
+        inputs=[value for value in available if name_of(value) in needed],
+        outputs=[Value(name=name) for name in outputs],  # the runtime infers their types
+        nodes=nodes,
+        initializers=[value for name, value in graph.initializers.items() if name in needed],
+        name="slice",
     )
-    return onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
-def _output_types(proto: onnx.ModelProto, scratch: Scratch) -> dict[str, onnx.ValueInfoProto] | None:
+def _typed_outputs(proto: onnx.ModelProto, scratch: Scratch) -> list[Value] | None:
     """The runtime's own view of what a slice hands on; None if any of it is not a tensor."""
     session = REFERENCE.load(proto, scratch, Mode.AS_WRITTEN, threads=1)
-    types = {}
+    values = []
     for name, port in session.outputs.items():
         if port.element_type is None:
             return None
-        shape = [None] * len(port.shape) or None  # the runtime shows a scalar and an unknown rank alike
-        types[name] = onnx.helper.make_tensor_value_info(name, port.element_type, shape)
-    return types
+        value = Value(name=name, type=ir.TensorType(ir.DataType(port.element_type)))
+        if port.shape:  # the runtime shows a scalar and an unknown rank alike
+            value.shape = ir.Shape([None] * len(port.shape))
+        values.append(value)
+    return values

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx
 
-from bitwright.backends.onnx_runtime.versions import lower_ir_version
+from bitwright.graph import serialized
 from bitwright.graph.editor import Editor
 from bitwright.graph.passes.fusions import avoid_skip_norms, floor_scores
 from bitwright.graph.passes.gates import spread
@@ -86,8 +86,8 @@ def build_files(choices: Choices, encode: Encode, smoothed: Smoothed, target: Ta
     for graph in smoothed.prepared.graphs:
         own = _choices_in(graph, choices, smoothed)
         model = graph.as_file(rewrite(graph.to_rewrite(), own, encode, smoothed, target))
-        model.metadata_props.add(key=MARK, value="quantized")
-        lower_ir_version(model)
+        serialized.add_metadata(model, MARK, "quantized")
+        serialized.lower_ir_version(model)
         graphs[graph.role.stem] = model
     return graphs
 

@@ -6,8 +6,7 @@ import onnx
 
 from bitwright.backends import catalog
 from bitwright.backends.base import Backend, Version
-from bitwright.backends.onnx_runtime.versions import lower_ir_version
-from bitwright.graph import protos
+from bitwright.graph import serialized, walk
 from bitwright.graph.editor import MICROSOFT
 from bitwright.graph.passes.gates import GATED_SINCE
 from bitwright.recipes.catalog import RECIPES, Recipe
@@ -53,16 +52,25 @@ class Target:
         Raises:
             InputError: If it needs a newer runtime, or operators that the back end lacks.
         """
-        model = protos.copy_of(graph)
-        lower_ir_version(model)
-        major, minor = self.backend.oldest_version(model)
-        if self.runtime and (major, minor) > self.runtime:
+        if self.runtime:
+            self._check_runtime(graph, self.runtime)
+        if self.backend.is_portable:
+            self._check_operators(graph)
+
+    def _check_runtime(self, graph: onnx.ModelProto, runtime: Version) -> None:
+        as_saved = serialized.copy_of(graph)
+        serialized.lower_ir_version(as_saved)
+        major, minor = self.backend.oldest_version(as_saved)
+        if (major, minor) > runtime:
             raise InputError(
-                f"The float model (opset {protos.opset(model)}) already needs ONNX Runtime "
+                f"The float model (opset {serialized.opset(graph)}) already needs ONNX Runtime "
                 f"{major}.{minor}. Export it with an older opset, or name a newer runtime."
             )
-        foreign = sorted({node.op_type for node in protos.all_nodes(model) if node.domain == MICROSOFT})
-        if self.backend.is_portable and foreign:
+
+    def _check_operators(self, graph: onnx.ModelProto) -> None:
+        nodes = walk.all_nodes(serialized.view(graph))
+        foreign = sorted({node.op_type for node in nodes if node.domain == MICROSOFT})
+        if foreign:
             raise InputError(
                 f"The model holds operators that only ONNX Runtime knows ({', '.join(foreign)}), so the "
                 f"target {self.name!r} cannot be met. Start from an export that was not optimized for it."

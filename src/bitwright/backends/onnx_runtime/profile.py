@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from bitwright.backends.base import Mode, Node, Shape
 from bitwright.backends.onnx_runtime.session import OrtSession, session_options
-from bitwright.graph import protos
+from bitwright.graph import parts, serialized
 from bitwright.records import Tensors
 from bitwright.support.scratch import Scratch
 
@@ -31,7 +31,7 @@ def profile(
     if portable:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
 
-    tagged, tags = protos.tagged(model)  # the profiler writes names into its JSON unescaped
+    tagged, tags = _tagged(model)
     session = OrtSession.of(tagged, scratch, options)
     feeds = {tags[name]: array for name, array in inputs.items() if name in tags}
     for _ in range(runs):
@@ -49,6 +49,13 @@ def profile(
 
     per_run = len(nodes) // runs
     return [min(nodes[place::per_run], key=lambda node: node.seconds) for place in range(per_run)]
+
+
+def _tagged(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """The profiler writes names into its JSON unescaped, so it gets a copy with plain ones."""
+    model = serialized.editable(proto)
+    tags = parts.tag_names(model.graph)
+    return serialized.serialize(model), tags
 
 
 def _shapes(logged: list[dict[str, list[int]]]) -> tuple[Shape, ...]:

@@ -1,10 +1,12 @@
 """Which ONNX Runtime release a model needs. The tables come from trying each release from 1.15 to 1.32."""
 
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
 from bitwright.backends.base import Version
-from bitwright.graph import protos
+from bitwright.graph import serialized, walk
+from bitwright.graph.editor import MICROSOFT, attribute
 from bitwright.graph.passes.gates import GATED_SINCE, is_gate
 from bitwright.records import OLDEST_RUNTIME, parse_runtime
 
@@ -21,6 +23,7 @@ _LATE = {
     "LpNormalization": (22, 25),
     "TensorScatter": (0, 25),
 }
+# The runtime's own operators, by the release that brought them.
 _OWN_OPERATORS = {
     16: "MatMulFpQ4 MultiHeadAttention",
     17: "MatMulBnb4 MatMulNBits RotaryEmbedding SkipSimplifiedLayerNormalization WhisperBeamSearch",
@@ -35,35 +38,44 @@ _OWN_OPERATORS = {
     31: "BranchwiseRMSNorm HyperConnectionPostMix HyperConnectionPreMix ScaledSiLU VarlenNGramHashMapping",
     32: "GatedDeltaNet GatherPacked MoEGroupRouter VarlenCausalConvWithState",
 }
-_BY_OWN_OPERATOR = {name: minor for minor, names in _OWN_OPERATORS.items() for name in names.split()}
 NBITS_SINCE = {4: (1, 17), 8: (1, 23)}
-NBITS_INT8_COMPUTE = 4  # the operator's accuracy_level
+"""The first release whose MatMulNBits takes each width."""
+NBITS_INT8_COMPUTE = 4
+"""The `accuracy_level` at which MatMulNBits rounds its activations to int8."""
+_DEFAULT_NBITS = 4
 
 
-def lower_ir_version(model: onnx.ModelProto) -> None:
-    """Exporters stamp their own IR version, which older runtimes refuse though nothing needs it."""
-    kinds = [tensor.data_type for tensor in protos.all_tensors(model)]
-    if max(kinds, default=0) <= onnx.TensorProto.BFLOAT16 and not model.functions:
-        model.ir_version = onnx.helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
+def oldest_runtime(proto: onnx.ModelProto) -> Version:
+    """Return the oldest release that loads a model.
 
+    Past the end of a table, the answer is the installed release, which has just loaded the model.
+    """
+    installed = parse_runtime(".".join(ort.__version__.split(".")[:2]))
+    model = serialized.view(proto)
+    opset = serialized.opset(proto)
+    ml_opset = model.opset_imports.get("ai.onnx.ml", 0)
 
-def oldest_runtime(model: onnx.ModelProto) -> Version:
-    """Past the end of a table, the answer is the release that has just loaded the model."""
-    installed, minors = parse_runtime(".".join(ort.__version__.split(".")[:2])), []
-    opset = protos.opset(model)
-    ml = max((entry.version for entry in model.opset_import if entry.domain == "ai.onnx.ml"), default=0)
-    for table, version in ((_BY_OPSET, opset), (_BY_ML_OPSET, ml), (_BY_IR, model.ir_version)):
+    needed = [OLDEST_RUNTIME]
+    for table, version in ((_BY_OPSET, opset), (_BY_ML_OPSET, ml_opset), (_BY_IR, model.ir_version)):
         if version > max(table):
             return installed
-        minors.append(table.get(version, 0))
-    for node in protos.all_nodes(model):
-        if node.domain == "com.microsoft":
-            minors.append(_BY_OWN_OPERATOR.get(node.op_type, 0))
-        elif node.op_type in _LATE and opset >= _LATE[node.op_type][0]:
-            minors.append(_LATE[node.op_type][1])
-        if is_gate(node):
-            minors.append(GATED_SINCE[1])
-        if node.op_type == "MatMulNBits":
-            bits = next((attr.i for attr in node.attribute if attr.name == "bits"), 4)
-            minors.append(NBITS_SINCE.get(bits, installed)[1])
-    return min(max((1, max(minors)), OLDEST_RUNTIME), installed)
+        needed.append((1, table.get(version, 0)))
+    needed += [_first_release(node, opset, installed) for node in walk.all_nodes(model)]
+    return min(max(needed), installed)
+
+
+def _first_release(node: ir.Node, opset: int, installed: Version) -> Version:
+    """The first that has a kernel for the node, where its opset does not tell."""
+    if node.op_type == "MatMulNBits":
+        return NBITS_SINCE.get(attribute(node, "bits", _DEFAULT_NBITS), installed)
+    if node.op_type == "If" and is_gate(ir.serde.serialize_node(node)):
+        return GATED_SINCE
+    if node.domain == MICROSOFT:
+        for minor, operators in _OWN_OPERATORS.items():
+            if node.op_type in operators.split():
+                return (1, minor)
+    elif node.op_type in _LATE:
+        first_opset, minor = _LATE[node.op_type]
+        if opset >= first_opset:
+            return (1, minor)
+    return OLDEST_RUNTIME

@@ -1,15 +1,26 @@
 """Finds tensors whose channels can be rescaled for free, by changing constants before and after them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value, attribute, constant_shape, is_op, name_of, users
+from bitwright.graph import walk
+from bitwright.graph.editor import (
+    Editor,
+    Value,
+    attribute,
+    constant_shape,
+    is_op,
+    name_of,
+    optional_operand,
+    users,
+)
 from bitwright.records import Layer
 
 # f(s * x) = s * f(x) for each channel and any positive s
 _HOMOGENEOUS = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Add")
+# The places of each norm's gain and offset among its inputs.
 _NORMS = {
     "LayerNormalization": (1, 2),
     "SimplifiedLayerNormalization": (1,),
@@ -17,7 +28,15 @@ _NORMS = {
     "SkipLayerNormalization": (2, 3),
     "SkipSimplifiedLayerNormalization": (2,),
 }
-Constants = list[tuple[str, int]]
+# How many nodes before a MatMul's input are searched for constants that can take its factors. Set by hand.
+_MOST_HOPS = 4
+_IMAGE_RANK = 4
+_IMAGE_AXES = {2, 3}
+
+_Constants = list[tuple[str, int]]
+"""Names of constants, each with its channel axis."""
+_ByOutput = Mapping[str, Layer]
+"""The layers whose weights may be rescaled, by the names of their results."""
 
 
 @dataclass(frozen=True)
@@ -32,116 +51,182 @@ class Group:
 
 
 def find_groups(editor: Editor, layers: Sequence[Layer]) -> list[Group]:
-    own = {layer.sites[0].output: layer for layer in layers if len(layer.sites) == 1 and not layer.lookups}
-    own = {name: layer for name, layer in own.items() if not (layer.pinned or layer.cached_sites)}
-    groups, grouped = [], set[str]()
-    for layer in own.values():
-        if layer.inputs[0] not in grouped:
-            value = editor.values[layer.inputs[0]]
-            group = _conv_group(editor, value, own) if layer.kind == "conv" else _matmul_group(value, own)
-            if group and not grouped.intersection(group.tensors):
-                groups.append(group)
-                grouped.update(group.tensors)
+    """Find the groups around the inputs of a graph's layers. No tensor is in two of them.
+
+    Args:
+        editor: The graph. It is not changed.
+        layers: Its layers.
+    """
+    rescalable = {layer.sites[0].output: layer for layer in layers if _can_be_rescaled(layer)}
+    groups = []
+    grouped: set[str] = set()
+    for layer in rescalable.values():
+        if layer.inputs[0] in grouped:
+            continue
+        value = editor.values[layer.inputs[0]]
+        if layer.kind == "conv":
+            group = _ConvGroup(editor, rescalable).around(value)
+        else:
+            group = _matmul_group(value, rescalable)
+        if group is not None and grouped.isdisjoint(group.tensors):
+            groups.append(group)
+            grouped.update(group.tensors)
     return groups
 
 
-def _layer(node: ir.Node | None, own: dict[str, Layer], kind: str) -> Layer | None:
-    layer = own.get(node.outputs[0].name or "") if node else None
-    return layer if layer and layer.kind == kind else None
+def _can_be_rescaled(layer: Layer) -> bool:
+    has_one_use = len(layer.sites) == 1 and not layer.lookups and not layer.cached_sites
+    return has_one_use and not layer.pinned
 
 
-def _private(values: Sequence[Value | None], channels: int) -> Constants | None:
-    """Vectors that nothing else reads."""
-    given = [value for value in values if value is not None]
-    if all(constant_shape(value) == (channels,) and len(value.uses()) == 1 for value in given):
-        return [(name_of(value), 0) for value in given]
+def _layer_of(node: ir.Node, rescalable: _ByOutput, kind: str) -> Layer | None:
+    layer = rescalable.get(node.outputs[0].name or "")
+    if layer is not None and layer.kind == kind:
+        return layer
     return None
 
 
-def _matmul_group(value: Value, own: dict[str, Layer]) -> Group | None:
-    readers = [_layer(node, own, "matmul") for node in users(value) if not is_op(node, "Shape")]
-    layers = tuple(layer for layer in readers if layer)
-    if value.is_graph_output() or len(layers) != len(readers):
+def _private_vectors(values: Sequence[Value | None], channels: int) -> _Constants | None:
+    """Those of the values that are present, if all are constants of [channels] that nothing else reads."""
+    vectors = walk.present(values)
+    if all(constant_shape(vector) == (channels,) and len(vector.uses()) == 1 for vector in vectors):
+        return [(name_of(vector), 0) for vector in vectors]
+    return None
+
+
+def _matmul_group(value: Value, rescalable: _ByOutput) -> Group | None:
+    """The value alone, if only layers read its values and constants before it can take its factors."""
+    if value.is_graph_output():
         return None
-    makers = _absorbers(value, layers[0].rows, own, depth=4)
-    return Group((name_of(value),), tuple(makers), layers) if makers else None
+    readers = []
+    for node in users(value):
+        if is_op(node, "Shape"):
+            continue
+        layer = _layer_of(node, rescalable, "matmul")
+        if layer is None:
+            return None
+        readers.append(layer)
+
+    makers = _absorbers(value, readers[0].rows, rescalable, _MOST_HOPS)
+    if not makers:
+        return None
+    return Group((name_of(value),), tuple(makers), tuple(readers))
 
 
-def _absorbers(value: Value, channels: int, own: dict[str, Layer], depth: int) -> Constants | None:
-    """Constants that scale the last axis of `value`, and nothing else."""
+def _absorbers(value: Value, channels: int, rescalable: _ByOutput, hops: int) -> _Constants | None:
+    """Constants that together scale the last axis of a node's result, and nothing else."""
     node = value.producer()
-    if node is None or depth == 0 or value is not node.outputs[0]:
+    if node is None or hops == 0 or value is not node.outputs[0]:
         return None
     if node.op_type in _NORMS and attribute(node, "axis", -1) == -1:
-        return _private([node.inputs[i] for i in _NORMS[node.op_type] if i < len(node.inputs)], channels)
-    if layer := _layer(node, own, "matmul"):
+        return _private_vectors([optional_operand(node, place) for place in _NORMS[node.op_type]], channels)
+    layer = _layer_of(node, rescalable, "matmul")
+    if layer is not None:
         return [(layer.weight, layer.order[1])] if layer.columns == channels else None
     if not is_op(node, "Mul", "Add", "Relu"):
         return None
-    found = [
-        _private([source], channels)
-        if source.const_value is not None
-        else _absorbers(source, channels, own, depth - 1)
-        if len(source.uses()) == 1 and not source.is_graph_output()
-        else None
-        for source in node.inputs
-        if source is not None
-    ]
+
+    by_input = [_input_absorbers(source, channels, rescalable, hops) for source in walk.present(node.inputs)]
     if is_op(node, "Mul"):  # one factor is enough
-        return min(filter(None, found), key=len, default=None)
-    return [entry for part in found for entry in part or ()] if all(found) else None
+        return min(filter(None, by_input), key=len, default=None)
+    of_all_inputs: _Constants = []
+    for constants in by_input:
+        if not constants:
+            return None
+        of_all_inputs += constants
+    return of_all_inputs
 
 
-def _pooled_head(editor: Editor, node: ir.Node, own: dict[str, Layer]) -> tuple[str, Layer] | None:
-    """The MatMul that reads a global average of the channels, and the tensor that it reads."""
-    axes = attribute(node, "axes", list[int]())
-    if is_op(node, "ReduceMean") and len(node.inputs) > 1 and (given := node.inputs[1]) and given.const_value:
-        axes = editor.array(given).tolist()
-    if not is_op(node, "GlobalAveragePool") and not (
-        is_op(node, "ReduceMean") and {a % 4 for a in axes} == {2, 3}
-    ):
-        return None
-    while len(after := users(node.outputs[0])) == 1 and not node.outputs[0].is_graph_output():
-        if layer := _layer(after[0], own, "matmul"):
-            return layer.inputs[0], layer
-        if not is_op(node := after[0], "Reshape", "Flatten", "Squeeze"):
-            break
+def _input_absorbers(source: Value, channels: int, rescalable: _ByOutput, hops: int) -> _Constants | None:
+    if source.const_value is not None:
+        return _private_vectors([source], channels)
+    if len(source.uses()) == 1 and not source.is_graph_output():
+        return _absorbers(source, channels, rescalable, hops - 1)
     return None
 
 
-def _conv_group(editor: Editor, start: Value, own: dict[str, Layer]) -> Group | None:
-    """Everything tied to `start` by residual sums, pools and Relus, if convolutions make and read it all."""
-    members, pending, heads = dict[Value, None](), [start], list[str]()
-    makers: Constants = []
-    readers: list[Layer] = []
-    widths = set()
-    while pending:
-        if (value := pending.pop()) in members:
-            continue
-        members[value] = None
-        node = value.producer()
-        if node is None or value.is_graph_output():
-            return None
-        if layer := _layer(node, own, "conv"):
-            if (bias := _private(node.inputs[2:], layer.columns)) is None:
+class _ConvGroup:
+    """Gathers one group of tensors that residual sums, pools and Relus tie together."""
+
+    def __init__(self, editor: Editor, rescalable: _ByOutput) -> None:
+        self._editor = editor
+        self._rescalable = rescalable
+        self._pending: list[Value] = []
+        self._pooled: list[str] = []
+        self._makers: _Constants = []
+        self._readers: list[Layer] = []
+        self._widths: set[int] = set()
+
+    def around(self, start: Value) -> Group | None:
+        """Return all that is tied to `start`, if convolutions make all of it and layers read all of it."""
+        members: dict[Value, None] = {}
+        self._pending.append(start)
+        while self._pending:
+            value = self._pending.pop()
+            if value in members:
+                continue
+            members[value] = None
+            producer = value.producer()
+            if producer is None or value.is_graph_output() or not self._admit_producer(producer):
                 return None
-            makers += [(layer.weight, 0), *bias]
-            widths.add(layer.columns)
-        elif is_op(node, *_HOMOGENEOUS):
-            pending += [source for source in node.inputs if source is not None]
-        else:
-            return None
-        for user in users(value):
-            if layer := _layer(user, own, "conv"):
-                readers.append(layer)
-            elif head := _pooled_head(editor, user, own):
-                heads.append(head[0])
-                readers.append(head[1])
-                widths.add(head[1].rows)
-            elif is_op(user, *_HOMOGENEOUS) and user.graph is editor.graph:
-                pending.append(user.outputs[0])
-            elif not is_op(user, "Shape"):
+            if not all(self._admit_user(user) for user in users(value)):
                 return None
-    return (
-        Group((*map(name_of, members), *heads), tuple(makers), tuple(readers)) if len(widths) == 1 else None
-    )
+
+        if len(self._widths) != 1:
+            return None
+        tensors = (*map(name_of, members), *self._pooled)
+        return Group(tensors, tuple(self._makers), tuple(self._readers))
+
+    def _admit_producer(self, node: ir.Node) -> bool:
+        layer = _layer_of(node, self._rescalable, "conv")
+        if layer is not None:
+            bias = _private_vectors(node.inputs[2:], layer.columns)
+            if bias is None:
+                return False
+            self._makers += [(layer.weight, 0), *bias]
+            self._widths.add(layer.columns)
+            return True
+        if is_op(node, *_HOMOGENEOUS):
+            self._pending += walk.present(node.inputs)
+            return True
+        return False
+
+    def _admit_user(self, node: ir.Node) -> bool:
+        layer = _layer_of(node, self._rescalable, "conv")
+        if layer is not None:
+            self._readers.append(layer)
+            return True
+        head = _pooled_head(self._editor, node, self._rescalable)
+        if head is not None:
+            self._pooled.append(head.inputs[0])
+            self._readers.append(head)
+            self._widths.add(head.rows)
+            return True
+        if is_op(node, *_HOMOGENEOUS) and node.graph is self._editor.graph:
+            self._pending.append(node.outputs[0])
+            return True
+        return is_op(node, "Shape")
+
+
+def _pooled_head(editor: Editor, pool: ir.Node, rescalable: _ByOutput) -> Layer | None:
+    """The MatMul that alone reads this node's result, if that is a global average of each channel."""
+    if not _averages_over_image(editor, pool):
+        return None
+    value = pool.outputs[0]
+    while len(users(value)) == 1 and not value.is_graph_output():
+        (node,) = users(value)
+        layer = _layer_of(node, rescalable, "matmul")
+        if layer is not None or not is_op(node, "Reshape", "Flatten", "Squeeze"):
+            return layer
+        value = node.outputs[0]
+    return None
+
+
+def _averages_over_image(editor: Editor, node: ir.Node) -> bool:
+    if not is_op(node, "ReduceMean"):
+        return is_op(node, "GlobalAveragePool")
+    axes = attribute(node, "axes", list[int]())
+    axes_input = optional_operand(node, 1)
+    if axes_input is not None and axes_input.const_value is not None:
+        axes = editor.array(axes_input).tolist()
+    return {axis % _IMAGE_RANK for axis in axes} == _IMAGE_AXES

@@ -1,13 +1,14 @@
 """Finds the inputs in which a graph expects NaN or infinity, as a mark of a missing value."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 
-import onnx
+import onnx_ir as ir
 
-from bitwright.graph import protos
+from bitwright.graph import walk
+from bitwright.graph.editor import Value, attribute
 
-Test = Callable[[onnx.NodeProto], bool]
+_Test = Callable[[ir.Node], bool]
 # These keep a missing value apart from its neighbours. A test behind a product or a Softmax guards the
 # model against its own arithmetic, and says nothing of the input.
 _ELEMENTWISE = (
@@ -19,50 +20,50 @@ _ELEMENTWISE = (
 _TREES = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 
 
-def _handles_nan(node: onnx.NodeProto) -> bool:
+def tested_for_nan(model: ir.Model) -> set[Value]:
+    """Find the tensors whose NaN reaches a node that handles it."""
+    return _tested(model, model.graph, _handles_nan)
+
+
+def tested_for_infinity(model: ir.Model) -> set[Value]:
+    """Find the tensors whose infinity reaches a node that handles it."""
+    return _tested(model, model.graph, _handles_infinity)
+
+
+def _handles_nan(node: ir.Node) -> bool:
     if node.op_type == "Imputer":
-        return any(each.name == "replaced_value_float" and math.isnan(each.f) for each in node.attribute)
+        replaced = attribute(node, "replaced_value_float", 0.0)
+        return isinstance(replaced, float) and math.isnan(replaced)
     if node.op_type == "Equal":  # only NaN differs from itself
-        return len(set(node.input)) == 1
+        return len(set(node.inputs)) == 1
     if node.op_type in _TREES:
-        return any(each.name == "nodes_missing_value_tracks_true" for each in node.attribute)
+        return "nodes_missing_value_tracks_true" in node.attributes
     return node.op_type == "IsNaN"
 
 
-def _handles_infinity(node: onnx.NodeProto) -> bool:
+def _handles_infinity(node: ir.Node) -> bool:
     return node.op_type == "IsInf"
 
 
-def tested_for_nan(model: onnx.ModelProto) -> set[str]:
-    """The names of the tensors whose NaN reaches a node that handles it."""
-    return _tested(model.graph.node, _handles_nan, _functions(model))
-
-
-def tested_for_infinity(model: onnx.ModelProto) -> set[str]:
-    return _tested(model.graph.node, _handles_infinity, _functions(model))
-
-
-def _functions(model: onnx.ModelProto) -> dict[tuple[str, str], onnx.FunctionProto]:
-    return {(function.domain, function.name): function for function in model.functions}
-
-
-def _tested(
-    nodes: Sequence[onnx.NodeProto], test: Test, functions: Mapping[tuple[str, str], onnx.FunctionProto]
-) -> set[str]:
-    pending: list[str] = []
-    makers: dict[str, onnx.NodeProto] = {}
-    for node in protos.nodes_below(nodes):
-        makers |= dict.fromkeys(node.output, node)
-        function = functions.get((node.domain, node.op_type))
+def _tested(model: ir.Model, nodes: Iterable[ir.Node], handles: _Test) -> set[Value]:
+    """`nodes` are those of the model's graph, or of one of its functions."""
+    pending: list[Value | None] = []
+    for node in walk.nodes_below(nodes):
+        function = model.functions.get(node.op_identifier())
         if function is not None:
-            inside = _tested(function.node, test, functions)
-            pending += [name for name, own in zip(node.input, function.input, strict=False) if own in inside]
-        elif test(node):
-            pending += node.input[:1]
-    tested: set[str] = set()
+            tested_inside = _tested(model, function, handles)
+            arguments = zip(node.inputs, function.inputs, strict=False)
+            pending += [argument for argument, parameter in arguments if parameter in tested_inside]
+        elif handles(node):
+            pending += node.inputs[:1]
+
+    tested: set[Value] = set()
     while pending:
-        name = pending.pop()
-        if name not in tested and name in makers and makers[name].op_type in _ELEMENTWISE:
-            pending += makers[name].input
-        tested.add(name)
+        value = pending.pop()
+        if value is None or value in tested:
+            continue
+        tested.add(value)
+        producer = value.producer()
+        if producer is not None and producer.op_type in _ELEMENTWISE:
+            pending += producer.inputs
     return tested

@@ -3,59 +3,78 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import onnx
+import onnx_ir as ir
 
-from bitwright.graph import protos
+from bitwright.graph import walk
 from bitwright.records import Layer
 
 SCOPES = "pkg.torch.onnx.name_scopes"
 """Where torch's exporter lists the modules around a node, from the outermost, and then the operator."""
-_MADE_UP = re.compile(r"node_.*|/.*|onnx::.*|_?(val|to_copy|expand|[A-Z][A-Za-z]*)_+\d+|q\d+")
+# A longer list is not parsed, which bounds the work on a damaged file. Set by hand.
+_MOST_SCOPE_CHARACTERS = 1 << 14
+# The names that exporters and the editor generate.
+_GENERATED = re.compile(r"node_.*|/.*|onnx::.*|_?(val|to_copy|expand|[A-Z][A-Za-z]*)_+\d+|q\d+")
 _WRAPPER = "model."  # what code that exports a model most often calls it
 
 
-def modules_of(model: onnx.ModelProto) -> dict[str, str]:
-    """By node name, the path of the module that the node came from."""
-    found = {}
-    for node in protos.all_nodes(model):
-        if node.name.startswith("/"):  # TorchScript's exporter
-            found[node.name] = ".".join(node.name.split("/")[1:-1])
-        for entry in node.metadata_props:
-            if entry.key == SCOPES and len(entry.value) < 1 << 14:
-                with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
-                    found[node.name] = str(ast.literal_eval(entry.value)[-2])
-    return found
+class ModulePaths:
+    """The paths of the modules that a model's nodes came from, as far as its exporter tells."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._scopes: dict[str, str] = {}
+        for node in walk.all_nodes(model):
+            name = node.name or ""
+            self._scopes[name] = node.metadata_props.get(SCOPES) or self._scopes.get(name, "")
+
+    def of(self, node_name: str) -> str:
+        """Return the path of a node's module, such as `encoder.layer.3`, or "" if it is not known."""
+        scopes = self._scopes.get(node_name)
+        if scopes is None:
+            return ""
+        if len(scopes) < _MOST_SCOPE_CHARACTERS:
+            with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+                return str(ast.literal_eval(scopes)[-2])
+        if node_name.startswith("/"):  # TorchScript's exporter
+            return ".".join(node_name.split("/")[1:-1])
+        return ""
 
 
-def _candidates(layer: Layer, modules: Mapping[str, str]) -> Iterator[str]:
-    """Parameters keep their whole paths, where a module's may be that of a block with several."""
-    for name in (layer.weight, *(site.bias or "" for site in layer.sites[:1])):
-        if name.endswith((".weight", ".bias")):
-            yield name.rpartition(".")[0]
-    if "." in layer.weight and not _MADE_UP.fullmatch(layer.weight):
-        yield layer.weight
-    yield modules.get(layer.name, "")
+def as_authored(layers: Sequence[Layer], modules: ModulePaths) -> tuple[Layer, ...]:
+    """Replace generated names by the authors' own, where those are known.
+
+    A name that a person gave stays, and no name comes to mean two layers. Each layer's aliases begin with
+    the name that it came with.
+    """
+    candidates = {layer.name: _candidates(layer, modules) for layer in layers}
+    all_candidates: list[str] = []
+    for names in candidates.values():
+        all_candidates += names
+    prefix = _WRAPPER if all(name.startswith(_WRAPPER) for name in all_candidates) else ""
+    claims = Counter(candidates.keys())
+    claims.update(name.removeprefix(prefix) for name in all_candidates)
+
+    named = []
+    for layer in layers:
+        shortened = [name.removeprefix(prefix) for name in candidates[layer.name]]
+        name = next((name for name in shortened if name and claims[name] == 1), layer.name)
+        named.append(replace(layer, name=name, aliases=(layer.name, *candidates[layer.name])))
+    return tuple(named)
 
 
-def as_authored(layers: Sequence[Layer], modules: Mapping[str, str]) -> tuple[Layer, ...]:
-    """A name that a person gave stays, and no name comes to mean two layers."""
-    options = {
-        x.name: list(dict.fromkeys(filter(None, _candidates(x, modules))))
-        if _MADE_UP.fullmatch(x.name)
-        else []
-        for x in layers
-    }
-    every = [name for names in options.values() for name in names]
-    prefix = _WRAPPER if all(name.startswith(_WRAPPER) for name in every) else ""
-    taken = Counter([*options, *(name.removeprefix(prefix) for name in every)])
+def _candidates(layer: Layer, modules: ModulePaths) -> list[str]:
+    """The best first. Parameters keep their whole paths, while a module may be a block of several layers."""
+    if not _GENERATED.fullmatch(layer.name):
+        return []
+    parameters = [layer.weight]
+    if layer.sites:
+        parameters.append(layer.sites[0].bias or "")
 
-    def named(layer: Layer) -> Layer:
-        own = options[layer.name]
-        name = next((short for x in own if taken[short := x.removeprefix(prefix)] == 1 and short), None)
-        return replace(layer, name=name or layer.name, aliases=(layer.name, *own))
-
-    return tuple(map(named, layers))
+    names = [name.rpartition(".")[0] for name in parameters if name.endswith((".weight", ".bias"))]
+    if "." in layer.weight and not _GENERATED.fullmatch(layer.weight):
+        names.append(layer.weight)
+    names.append(modules.of(layer.name))
+    return [name for name in dict.fromkeys(names) if name]

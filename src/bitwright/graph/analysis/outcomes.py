@@ -1,15 +1,16 @@
-"""What the edges of a graph say of its outputs: rounded measures, lists, and skip connections to them."""
+"""What the edges of a graph say of its outputs: rounded measures, lists, and skip connections to them.
 
-import onnx
+Each function takes the nodes of one graph, in the order of `walk.in_flow_order`.
+"""
 
-from bitwright.graph import protos
+from collections.abc import Sequence
 
-_FLOATS = (
-    onnx.TensorProto.FLOAT,
-    onnx.TensorProto.DOUBLE,
-    onnx.TensorProto.FLOAT16,
-    onnx.TensorProto.BFLOAT16,
-)
+import onnx_ir as ir
+
+from bitwright.graph import walk
+from bitwright.graph.editor import Value, attribute, name_of
+
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN")
 _ROUNDING = ("Round", "Floor", "Ceil", "QuantizeLinear")
 _DECIDING = (
@@ -23,65 +24,74 @@ _MOVING = (
 _KEEPING_LEVELS = (*_MOVING, "Cast", "Clip", "Min", "Max", "Concat", "Where")
 _SELECTING = ("NonZero", "Compress", "Unique")
 _SCATTERING = ("ScatterND", "ScatterElements", "Scatter")
+_CARRYING = (*_KEEPING_LEVELS, *_ROUNDING, "Add", "Sum", "Sub", "Mul", "Div", "Relu")
 
 
-def _rounds(node: onnx.NodeProto) -> bool:
+def _rounds(node: ir.Node) -> bool:
     if node.op_type == "Cast":
-        target = next((attribute.i for attribute in node.attribute if attribute.name == "to"), None)
-        return target not in (*_FLOATS, onnx.TensorProto.BOOL)
+        return attribute(node, "to", ir.DataType.UNDEFINED) not in (*_FLOATS, ir.DataType.BOOL)
     return node.op_type in _ROUNDING
 
 
-def rounded_measures(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that hold a computed float, rounded and then only clipped or moved about.
+def _data_inputs(node: ir.Node) -> list[Value]:
+    """What a node reads, without the shapes and indices of one that only moves values about."""
+    if node.op_type in _MOVING:
+        return walk.present(node.inputs[:1])
+    return walk.reads(node)
+
+
+def rounded_measures(nodes: Sequence[ir.Node]) -> set[Value]:
+    """Find the tensors that hold a computed float, rounded and then only clipped or moved about.
 
     Pixels cast to bytes are such. A class's number is not, and nor is a code made up of rounded digits.
     """
-    continuous: set[str] = set()
-    rounded: set[str] = set()
-    for node in protos.in_flow_order(graph):
-        sources = node.input[:1] if node.op_type in _MOVING else protos.reads(node)
+    continuous: set[Value] = set()
+    rounded: set[Value] = set()
+    for node in nodes:
+        sources = _data_inputs(node)
         from_continuous = not continuous.isdisjoint(sources)
         from_rounded = not rounded.isdisjoint(sources)
         if _rounds(node):
             if from_continuous or from_rounded:
-                rounded.update(node.output)
+                rounded.update(node.outputs)
         elif node.op_type in _KEEPING_LEVELS and from_rounded:
-            rounded.update(node.output)
+            rounded.update(node.outputs)
+        elif node.op_type == "TopK" and from_continuous:
+            continuous.update(node.outputs[:1])  # the second holds indices
         elif node.op_type in _PRODUCTS or (from_continuous and node.op_type not in _DECIDING):
-            continuous.update(node.output[:1] if node.op_type == "TopK" else node.output)
+            continuous.update(node.outputs)
     return rounded
 
 
-def selections(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that come from picking entries by their computed values, as NonZero and Compress do.
+def selections(nodes: Sequence[ir.Node]) -> set[Value]:
+    """Find the tensors that come from picking entries by their computed values, as NonZero and Compress do.
 
     Picking by an input alone, such as a padding mask, does not count: every model picks the same. Nor does a
     selection that is scattered back into a tensor of its own shape.
     """
-    computed: set[str] = set()
-    selected: set[str] = set()
-    for node in protos.in_flow_order(graph):
-        sources = protos.reads(node)
-        condition = node.input[-1:]
-        shaped_by = node.input[:1] if node.op_type in _SCATTERING else sources
+    computed: set[Value] = set()
+    selected: set[Value] = set()
+    for node in nodes:
+        sources = walk.reads(node)
+        condition = node.inputs[-1:]
+        shaped_by = node.inputs[:1] if node.op_type in _SCATTERING else sources
         selects = node.op_type in _SELECTING and not computed.isdisjoint(condition)
         if selects or not selected.isdisjoint(shaped_by):
-            selected.update(node.output)
+            selected.update(node.outputs)
         if node.op_type in ("Shape", "Size"):
             continue
         if node.op_type in _PRODUCTS or not computed.isdisjoint(sources):
-            computed.update(node.output)
+            computed.update(node.outputs)
     return selected
 
 
-def skip_connections(graph: onnx.GraphProto) -> dict[str, frozenset[str]]:
-    """For each tensor, the inputs that are added into it without passing through a product."""
-    weights = {tensor.name for tensor in graph.initializer}
-    carried = {value.name: frozenset([value.name]) for value in graph.input if value.name not in weights}
-    for node in protos.in_flow_order(graph):
-        if node.op_type in (*_KEEPING_LEVELS, *_ROUNDING, "Add", "Sum", "Sub", "Mul", "Div", "Relu"):
-            sources = node.input[:1] if node.op_type in _MOVING else node.input
-            inputs = frozenset[str]().union(*(carried.get(name, ()) for name in sources))
-            carried |= dict.fromkeys(node.output, inputs)
+def skip_connections(inputs: Sequence[Value], nodes: Sequence[ir.Node]) -> dict[Value, frozenset[str]]:
+    """Find, for each tensor, the names of the `inputs` that reach it without passing through a product."""
+    carried = {value: frozenset([name_of(value)]) for value in inputs}
+    for node in nodes:
+        if node.op_type in _CARRYING:
+            names: frozenset[str] = frozenset()
+            for source in _data_inputs(node):
+                names = names.union(carried.get(source, ()))
+            carried |= dict.fromkeys(node.outputs, names)
     return carried

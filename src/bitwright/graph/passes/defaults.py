@@ -2,10 +2,9 @@
 
 import math
 
-import onnx
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value, is_op
+from bitwright.graph.editor import Editor, Value, constant_shape, is_op
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "LSTM", "GRU", "RNN")
@@ -16,36 +15,39 @@ _BOUNDED = (
 )
 
 
-def optional_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """The inputs whose default a caller is meant to override, and not those that only stand for weights."""
+def optional_inputs(model: ir.Model) -> list[Value]:
+    """List the inputs whose default a caller is meant to override, but not those that stand for weights."""
     if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
         return []
-    graph = model.graph
-    defaults = {tensor.name: tensor for tensor in graph.initializer}
-    outputs = {value.name for value in graph.output}
-    listed = [value for value in graph.input if value.name in defaults and value.name not in outputs]
-    if _lists_its_weights(graph):
+    listed = [value for value in model.graph.inputs if value.is_initializer() and not value.is_graph_output()]
+    if _lists_its_weights(model.graph):
         return [value for value in listed if _has_free_axis(value)]
     return listed
 
 
-def _lists_its_weights(graph: onnx.GraphProto) -> bool:
+def _lists_its_weights(graph: ir.Graph) -> bool:
     """Most will do, by count and by size, since an optimizer does not list the weights that it makes."""
-    inputs = {value.name for value in graph.input}
-    matrices = [tensor for tensor in graph.initializer if sum(length > 1 for length in tensor.dims) > 1]
-    sizes = [math.prod(tensor.dims) for tensor in matrices]
-    listed_sizes = [math.prod(tensor.dims) for tensor in matrices if tensor.name in inputs]
+    sizes = []
+    listed_sizes = []
+    for value in graph.initializers.values():
+        shape = constant_shape(value) or ()
+        long_axes = [length for length in shape if length > 1]
+        if len(long_axes) > 1:
+            sizes.append(math.prod(shape))
+            if value.is_graph_input():
+                listed_sizes.append(math.prod(shape))
     return 2 * len(listed_sizes) > len(sizes) and 2 * sum(listed_sizes) > sum(sizes)
 
 
-def _has_free_axis(value: onnx.ValueInfoProto) -> bool:
-    return any(not axis.HasField("dim_value") for axis in value.type.tensor_type.shape.dim)
+def _has_free_axis(value: Value) -> bool:
+    return value.shape is not None and not value.shape.is_static()
 
 
-def unlist_weights(model: ir.Model, optional: set[str]) -> None:
-    """Take every initializer but the `optional` ones off the list of inputs."""
+def unlist_weights(model: ir.Model) -> None:
+    """Take every initializer off the list of inputs, but for the `optional_inputs`."""
     graph = model.graph
-    kept = [value for value in graph.inputs if not value.is_initializer() or value.name in optional]
+    optional = optional_inputs(model)
+    kept = [value for value in graph.inputs if not value.is_initializer() or value in optional]
     graph.inputs.clear()
     graph.inputs.extend(kept)
 
@@ -67,7 +69,7 @@ def read_defaults_once(editor: Editor) -> None:
 
 
 def first_readers(editor: Editor) -> set[ir.Node]:
-    """The first nodes with weights that each optional input reaches, unless a norm comes before them.
+    """Find the first nodes with weights that each optional input reaches, unless a norm comes before them.
 
     Samples that leave the input at its default say nothing of the values that these nodes will get.
     """
@@ -89,12 +91,12 @@ def first_readers(editor: Editor) -> set[ir.Node]:
 
 def _from_defaults_alone(editor: Editor) -> set[Value]:
     """The optional inputs, and what is computed from nothing but them and constants."""
-    found = set(editor.defaults)
+    derived = set(editor.defaults)
     for node in editor.graph:
         variables = {value for value in node.inputs if value is not None and value.const_value is None}
-        if variables and variables <= found and not is_op(node, "Shape", "Size"):
-            found.update(node.outputs)
-    return found
+        if variables and variables <= derived and not is_op(node, "Shape", "Size"):
+            derived.update(node.outputs)
+    return derived
 
 
 def _has_weights(node: ir.Node) -> bool:

@@ -1,39 +1,95 @@
-"""Keeps ONNX Runtime from its slow paths: fusions that lose to their parts, and subnormal numbers."""
+"""Steers ONNX Runtime towards its good fusions, and away from slow ones and from subnormal numbers."""
 
 from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value, attribute, is_op, name_of, operand, users
+from bitwright.graph import walk
+from bitwright.graph.editor import (
+    Editor,
+    Value,
+    attribute,
+    is_op,
+    name_of,
+    operand,
+    other_operand,
+    sole_user,
+    users,
+)
 
-FLOAT = ir.DataType.FLOAT
-_DEPTH = np.float32(50)  # exp(-50) is far below float32's precision, and far above its subnormal numbers
+# How far a score may lie under the largest of its row. exp(-50) is far below float32's precision, and far
+# above its subnormal numbers.
+_SCORE_DEPTH = np.float32(50)
+
+
+def regroup_gelus(editor: Editor) -> None:
+    """Spell `x * (0.5 * (1 + erf))` as `x * (1 + erf) * 0.5`, which the runtime fuses into one Gelu."""
+    for node in editor.nodes():
+        if not is_op(node, "Erf"):
+            continue
+        followers = _sole_followers(node, "Add", "Mul", "Mul")
+        if followers is None:
+            continue
+        add, halving, gating = followers
+        one_plus_erf = add.outputs[0]
+        half = other_operand(halving, one_plus_erf)
+        activation = other_operand(gating, halving.outputs[0])
+        if half.const_value is not None and activation.const_value is None:
+            gated = editor.op("Mul", activation, one_plus_erf)
+            editor.replace(gating.outputs[0], editor.op("Mul", gated, half))
+
+
+def _sole_followers(node: ir.Node, *kinds: str) -> list[ir.Node] | None:
+    """The chain of nodes after this one, if each alone reads the one before and they are of these types."""
+    chain = [node]
+    for kind in kinds:
+        user = sole_user(chain[-1].outputs[0])
+        if user is None or not is_op(user, kind):
+            return None
+        chain.append(user)
+    return chain[1:]
 
 
 def avoid_skip_norms(editor: Editor) -> None:
-    """SkipLayerNormalization takes five to eight times as long as Add and the norm. Sum is not fused."""
-    for node in editor.graph.all_nodes():
-        normed = is_op(node, "Add") and any(
-            is_op(x, "LayerNormalization", "ReduceMean") for x in users(node.outputs[0])
-        )
-        if (
-            normed
-            and (node.outputs[0].dtype or FLOAT) == FLOAT
-            and all(x is not None and x.const_value is None for x in node.inputs)
-        ):
+    """Spell an Add before a norm as Sum, which the runtime does not fuse.
+
+    SkipLayerNormalization takes five to eight times as long as the Add and the norm.
+    """
+    for node in walk.nodes_below(editor.graph):
+        if not is_op(node, "Add"):
+            continue
+        total = node.outputs[0]
+        is_normed = any(is_op(user, "LayerNormalization", "ReduceMean") for user in users(total))
+        is_float = (total.dtype or ir.DataType.FLOAT) == ir.DataType.FLOAT
+        adds_activations = all(value is not None and value.const_value is None for value in node.inputs)
+        if is_normed and is_float and adds_activations:
             node.op_type = "Sum"
 
 
 def unmasked_shares(editor: Editor) -> dict[str, Value]:
-    """For each Softmax over the last axis, by its output's name: the share of values with a square over 0."""
-    softmaxes = [x.outputs[0] for x in editor.graph if is_op(x, "Softmax") and attribute(x, "axis", -1) == -1]
-    signs = {name_of(x): editor.op("Sign", editor.op("Mul", x, x)) for x in softmaxes}
-    return {name: editor.op("ReduceMean", x, keepdims=0) for name, x in signs.items()}
+    """Add nodes that measure how much of each Softmax over the last axis is not masked.
+
+    Returns:
+        By the name of the Softmax's output, a scalar: the share of its values whose square is over 0.
+    """
+    is_unmasked = {}
+    for node in list(editor.graph):
+        if is_op(node, "Softmax") and attribute(node, "axis", -1) == -1:
+            probabilities = node.outputs[0]
+            squares = editor.op("Mul", probabilities, probabilities)
+            is_unmasked[name_of(probabilities)] = editor.op("Sign", squares)
+    return {name: editor.op("ReduceMean", signs, keepdims=0) for name, signs in is_unmasked.items()}
 
 
 def floor_scores(editor: Editor, softmaxes: Collection[str]) -> None:
-    """The runtime makes a masked score's probability subnormal, not zero, which is slow on Intel's cores."""
-    for node in [x for x in editor.graph if is_op(x, "Softmax") and x.outputs[0].name in softmaxes]:
-        floor = editor.op("Sub", editor.reduce("ReduceMax", scores := operand(node, 0), -1), _DEPTH)
-        node.replace_input_with(0, editor.op("Max", scores, floor))
+    """Put a floor under the scores of each Softmax whose output has one of these names.
+
+    The runtime makes a masked score's probability subnormal, not zero, which is slow on Intel's cores.
+    """
+    for node in list(editor.graph):
+        if is_op(node, "Softmax") and node.outputs[0].name in softmaxes:
+            scores = operand(node, 0)
+            largest = editor.reduce("ReduceMax", scores, -1)
+            floor = editor.op("Sub", largest, _SCORE_DEPTH)
+            node.replace_input_with(0, editor.op("Max", scores, floor))

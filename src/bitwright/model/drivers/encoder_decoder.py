@@ -12,8 +12,9 @@ from bitwright.backends import Session
 from bitwright.data.roles import fixed, is_cache, quoted
 from bitwright.data.samples import content_key
 from bitwright.data.text.translation import rules_of
-from bitwright.graph import branches, protos
-from bitwright.graph.load import Loaded, load, signature_of
+from bitwright.graph import branches, serialized
+from bitwright.graph.analysis.signature import signature_of
+from bitwright.graph.load import Loaded, load
 from bitwright.model.drivers.base import Driver, Loop, Role
 from bitwright.model.writing.generator import Generator, without_last
 from bitwright.records import Array, Batch, Run, Signature, Tensors, TensorSpec
@@ -191,7 +192,7 @@ def _check_that_they_fit(encoder: Loaded, decoder: Loaded) -> None:
             f"The encoder gives vectors of {given_width} and the decoder takes {taken_width}, so they are "
             f"graphs of different models. {_AGAIN}"
         )
-    if protos.opset(encoder.proto) != protos.opset(decoder.proto):
+    if serialized.opset(encoder.proto) != serialized.opset(decoder.proto):
         raise InputError(f"The encoder and the decoder have different opsets. {_AGAIN}")
 
     known = {"input_ids", "cache_position", STATES, MASK, branches.FLAG}

@@ -9,8 +9,9 @@ import numpy as np
 from bitwright.backends import REFERENCE, Session
 from bitwright.calibration.activations import Moments, Sample, Statistics
 from bitwright.calibration.rows import IDS
-from bitwright.graph import protos
+from bitwright.graph import serialized
 from bitwright.graph.editor import Editor, name_of
+from bitwright.graph.parts import exposing
 from bitwright.model.prepared import Prepared
 from bitwright.model.running import row_outputs
 from bitwright.model.slices import Slice, cut
@@ -37,7 +38,7 @@ def collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> tuple[St
     statistics = Statistics(scratch.cache(), scratch.cache())
     waiting = scratch.cache()  # each batch's activations between two slices
     rows_taken = scratch.cache()
-    outputs = {value.name for value in prepared.graphs[-1].proto.graph.output}
+    outputs = set(serialized.output_names(prepared.graphs[-1].proto))
     answers: dict[int, dict[str, Array]] = {index: {} for index in mine}
     total_weight = sum(batch.weight for batch in batches)
 
@@ -55,7 +56,7 @@ def collect(prepared: Prepared, batches: Sequence[Batch], seed: int) -> tuple[St
         axes = {name: unobserved.pop(name) for name in list(unobserved) if name in at_hand}
         readers = {layer.source: layer for layer in prepared.layers if axes.keys() & set(layer.inputs)}
         sampler = Sampler(axes, list(readers.values()), total_weight, seed, rows_taken)
-        session = REFERENCE.load(protos.exposing(part.proto, part.makes() & axes.keys()), scratch)
+        session = REFERENCE.load(exposing(part.proto, part.makes() & axes.keys()), scratch)
 
         own_samples = list(in_parallel(partial(advance, part, session, sampler), mine))
         _add_samples(statistics, axes, _of_all_ranks(own_samples))
@@ -76,6 +77,8 @@ def _channel_axes(prepared: Prepared) -> dict[str, int]:
     axes = {}
     for graph in prepared.graphs:
         convs = [layer for layer in prepared.layers_of(graph) if layer.kind == "conv"]
+        if not convs:
+            continue
         for layer in convs:
             axes[layer.inputs[0]] = 1
             axes[layer.sites[0].end] = 1

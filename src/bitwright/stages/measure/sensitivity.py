@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import onnx
 
-from bitwright.graph import protos
+from bitwright.graph import serialized
 from bitwright.metrics import Metric
 from bitwright.model.slices import Slice, cut
 from bitwright.recipes.catalog import Recipe
@@ -160,11 +160,7 @@ class _Prober:
             held = {layer.weight: layer for layer in recipes if part.holds(layer)}
             if not held:
                 return None
-            model = protos.copy_of(part.proto)
-            for tensor in model.graph.initializer:
-                if tensor.name in held:
-                    protos.embed(tensor, weights(held[tensor.name]).tobytes())
-            return model
+            return serialized.with_weights(part.proto, held, lambda name: weights(held[name]).tobytes())
 
         return change
 

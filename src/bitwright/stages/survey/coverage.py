@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from bitwright.backends import Mode, outputs_if_accepted
 from bitwright.data.split import Split
@@ -16,6 +16,7 @@ from bitwright.data.stress.lengths import SHORT_TOKENS, TIMES_LONGER, LongInputs
 from bitwright.data.stress.sequences import Frame, Layout, Steps
 from bitwright.data.stress.vocabulary import UnreadRows
 from bitwright.data.text.tokenizer_files import position_limit
+from bitwright.graph.editor import Value, name_of, operand
 from bitwright.metrics import Metric
 from bitwright.model.prepared import Prepared
 from bitwright.model.scenario import Scenario
@@ -89,22 +90,31 @@ def _first_samples(layout: Layout, split: Split) -> list[Steps]:
 def _tables_read(prepared: Prepared) -> dict[str, int]:
     """For each input of the user's whose values pick rows of a table, the rows that the table has."""
     graph = prepared.graphs[0]
-    makers: dict[str, onnx.NodeProto] = {}
-    for node in graph.proto.graph.node:
-        makers |= dict.fromkeys(node.output, node)
+    tables = [layer for layer in prepared.layers_of(graph) if layer.lookups]
+    if not tables:
+        return {}
+    values = ir.convenience.create_value_mapping(graph.view.graph)
     integers = {spec.name for spec in prepared.driver.data_signature.inputs if spec.dtype.kind in "iu"}
     inputs = {graph.role.prefix + name: name for name in integers - {"position_ids"}}
 
     rows: dict[str, int] = {}
-    for layer in prepared.layers_of(graph):
+    for layer in tables:
         for site in layer.lookups:
-            ids = site.input
-            while ids in makers and makers[ids].op_type in _PASSING:
-                ids = makers[ids].input[0]
+            if site.input not in values:  # a lookup in the branch that is not measured
+                continue
+            ids = name_of(_before_reshaping(values[site.input]))
             if ids in inputs:
                 name = inputs[ids]
                 rows[name] = min(_table_rows(layer), rows.get(name, _table_rows(layer)))
     return rows
+
+
+def _before_reshaping(value: Value) -> Value:
+    node = value.producer()
+    while node is not None and node.op_type in _PASSING:
+        value = operand(node, 0)
+        node = value.producer()
+    return value
 
 
 def _table_rows(layer: Layer) -> int:

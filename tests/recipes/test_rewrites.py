@@ -84,3 +84,9 @@ def test_estimates_count_the_rows_that_the_float_model_computes_for_nothing():
     net.output(net.op("Gather", x, np.array(0), axis=1), "N", 64)
     front = bitwright.analyze(net.model(), net.data(), metric="error", tune_for="avx512")["front"]
     assert min(point["estimated_faster"] for point in front) > 4  # int8 alone gives under 2
+
+
+def test_inspect_sees_the_layers_behind_the_stages_of_unpacking(monkeypatch):
+    monkeypatch.setattr(folding, "_LEAST_WEIGHTS", 1)
+    layers = bitwright.inspect(replay(deep(), "3bit-static").model)["layers"]
+    assert [layer["op"] for layer in layers] == ["MatMulIntegerToFloat"] * 10

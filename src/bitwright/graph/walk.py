@@ -60,6 +60,14 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return present(dict.fromkeys([*inputs, *results]))
 
 
+def reads_from_outside(node: ir.Node) -> list[ir.Value]:
+    """List what a node `reads`, without the values that belong to its own subgraphs."""
+    own_graphs: set[ir.Graph] = set()
+    for inner in nodes_below([node]):
+        own_graphs.update(subgraphs(inner))
+    return [value for value in reads(node) if value.graph not in own_graphs]
+
+
 def in_flow_order(graph: ir.Graph) -> list[ir.Node]:
     """List a graph's own nodes in their order, mended where a tool left a node ahead of what it reads."""
     ordered = []

@@ -73,7 +73,7 @@ def find_weight_readers(graph: ir.Graph) -> list[WeightReader]:
             tensors |= sources[constant]
         reads_rounded = not rounded.isdisjoint(constants)
 
-        if all(value in sources for value in walk.reads(node)):
+        if all(value in sources for value in walk.reads_from_outside(node)):
             sources |= dict.fromkeys(node.outputs, tensors)
             if node.op_type == "QuantizeLinear" or reads_rounded:
                 rounded.update(node.outputs)

@@ -414,4 +414,4 @@ def test_smoothing_that_is_given_up_is_reported(monkeypatch):
     )
     result = replay(net, "8bit-static")
     assert "so it is not folded" in result.report["fallbacks"][0]
-    assert error(net.model(), result.model, net.data(8)) < 0.1
+    assert error(net.model(), result.model, net.data(8)) < 0.05

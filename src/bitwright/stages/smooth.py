@@ -38,15 +38,15 @@ def smooth(prepared: Prepared, statistics: Statistics, example: Example, cache: 
     """
     folded, factors_folded, foldable = _fold_all(prepared, statistics, cache)
     rescaled = replace(statistics, factors=factors_folded)
-    factors = cache.kept("factors", lambda: _explicit_factors(folded, rescaled, foldable))
-
     outputs = folded.open([graph.proto for graph in folded.graphs], Mode.BRIEF)(example.batch.inputs)
     change = disagreement(example.outputs, outputs, prepared.half)
     if change:  # it only looked foldable
         fall_back(__name__, f"{change} when smoothing was folded into the weights, so it is not folded.")
         folded = prepared
         rescaled = statistics
+        foldable = set()
 
+    factors = cache.kept("factors", lambda: _explicit_factors(folded, rescaled, foldable))
     ranges = cache.kept("ranges", lambda: _activations(folded, rescaled, factors))
     return Smoothed(folded, rescaled, factors, ranges)
 

@@ -1,6 +1,5 @@
 """Asks about a graph's nodes and values, and adds and replaces nodes."""
 
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from bitwright.graph import serialized, walk
+from bitwright.graph.naming import Namer
 from bitwright.graph.serialized import INLINE_BYTES
 from bitwright.graph.tensors import read_tensor, store_tensor
 from bitwright.records import Array
@@ -105,6 +105,7 @@ class Editor:
         scope: The graph that takes new nodes.
         chains: For each call of `deferred`, its size and the constants that it has stored.
         defaults: The inputs that have a default value. Until `finish`, they are inputs like any other.
+        namer: Makes up the new names.
     """
 
     def __init__(self, model: onnx.ModelProto | ir.Model, scratch: Scratch, frugal: bool = False) -> None:
@@ -122,9 +123,8 @@ class Editor:
         self.scope = self.graph
         self.chains: list[tuple[int, list[Value]]] = []
         self.defaults = self._take_defaults()
+        self.namer = Namer([*self.values, *(node.name for node in self.nodes())])
         self._frugal = frugal
-        self._taken = {*self.values, *(node.name for node in self.nodes())}
-        self._numbers = itertools.count()
         self._made: dict[Hashable, Any] = {}  # each key has a type of its own
 
     def _take_defaults(self) -> dict[Value, ir.TensorProtocol]:
@@ -150,10 +150,7 @@ class Editor:
 
     def fresh_name(self) -> str:
         """Make up a name that no node or tensor has."""
-        while True:
-            name = f"q{next(self._numbers)}"
-            if name not in self._taken:
-                return name
+        return self.namer.fresh()
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Call `make` the first time that this key is given, and return that same result ever after."""
@@ -298,6 +295,7 @@ class Editor:
         """Give a value a made-up name, and return its former name for another value to take."""
         name = name_of(value)
         value.name = self.fresh_name()
+        self.namer.hand_on(name, name_of(value))
         return name
 
     def rename_like(self, value: Value, node: ir.Node | None) -> None:

@@ -8,7 +8,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass, TopologicalSortPass
 
 from bitwright.graph import serialized, walk
 from bitwright.graph.analysis.layers import find_layers
-from bitwright.graph.analysis.names import ModulePaths, as_authored
+from bitwright.graph.analysis.names import ModulePaths, as_authored, without_made_up_names
 from bitwright.graph.analysis.products import find_products
 from bitwright.graph.editor import Editor
 from bitwright.graph.passes.affines import absorb_affines
@@ -28,6 +28,7 @@ from bitwright.support.scratch import Scratch
 
 MARK = "bitwright"
 """The metadata key that tells a model written by bitwright."""
+_UNNAMED = "unnamed"  # marks a node across inlining
 _LEAST_IR_VERSION = 7  # the one that came with opset 13
 _QUANTIZED_OPERATORS = (
     *("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul", "QGemm"),
@@ -65,10 +66,11 @@ def simplify(original: onnx.ModelProto, scratch: Scratch) -> Simplified:
     _refuse_quantized(original)
     model = serialized.editable(original)
     modules = ModulePaths(model)
-    _flatten(model)
+    named_by_inlining = _flatten(model)
     _drop_notes(model)
 
     editor = Editor(raise_opset(model), scratch)
+    editor.namer.disown(named_by_inlining)
     read_defaults_once(editor)
     lift_constants(editor)
     half = is_half(editor)
@@ -88,7 +90,8 @@ def simplify(original: onnx.ModelProto, scratch: Scratch) -> Simplified:
     finished = Editor(proto, scratch)  # as later stages will see it: all constants typed, all uses in order
     layers = as_authored(find_layers(finished), modules)
     products = find_products(finished.graph, layers, modules)
-    return Simplified(proto, layers, products, half, spared)
+    named = without_made_up_names(layers + products, editor.namer)
+    return Simplified(proto, named[: len(layers)], named[len(layers) :], half, spared)
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
@@ -115,12 +118,19 @@ def _refuse_quantized(model: onnx.ModelProto) -> None:
         )
 
 
-def _flatten(model: ir.Model) -> None:
-    """Inline functions, put the nodes in order and make names unique."""
+def _flatten(model: ir.Model) -> list[str]:
+    """Inline functions, put the nodes in order and make names unique.
+
+    Returns:
+        The names that inlining gave to nodes that had none.
+    """
     unlist_weights(model)
     model.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    for function in model.functions.values():
+        for node in walk.nodes_below(function):
+            node.meta[_UNNAMED] = not node.name
     InlinePass()(model)
     TopologicalSortPass()(model)
 
@@ -128,6 +138,7 @@ def _flatten(model: ir.Model) -> None:
     NameFixPass()(model)
     for node in unnamed:  # so that its layer goes by the weight's name
         node.name = ""
+    return [node.name for node in walk.nodes_below(model.graph) if node.name and node.meta.get(_UNNAMED)]
 
 
 def _drop_notes(model: ir.Model) -> None:

@@ -11,7 +11,7 @@ from bitwright.records import Layer, Settings
 from bitwright.support.errors import InputError
 from bitwright.support.files import PathLike, atomic_write
 
-VERSION = 3
+VERSION = 4
 # Limits what a wrong or damaged file can make us read. Set by hand.
 MAX_FILE_BYTES = 64 << 20
 _FORMAT = "bitwright-plan"
@@ -128,6 +128,15 @@ def _settings_from_version_2(settings: Mapping[str, object]) -> dict[str, object
     return upgraded
 
 
+def _names_from_version_3(layers: Sequence[Layer]) -> dict[str, str]:
+    """From the names such as `q12` that plans up to version 3 may hold, to the layers' own names.
+
+    Those count the names that the passes have made up before. So a pass that is added ahead of the present
+    ones must not draw on that count, or this must map the old count to the new.
+    """
+    return {layer.made_up_name: layer.name for layer in layers if layer.made_up_name}
+
+
 def plan_of(choices: Choices, settings: Settings, criteria: Mapping[str, object]) -> Plan:
     """Write down a job's result as a plan.
 
@@ -148,7 +157,7 @@ def recipes_for(plan: Plan, layers: Sequence[Layer]) -> dict[str, str]:
     Raises:
         InputError: If it names a layer that is not among these, or gives one layer two recipes.
     """
-    own_names: dict[str, str] = {}
+    own_names = _names_from_version_3(layers)
     for layer in layers:
         own_names |= dict.fromkeys((layer.name, *layer.aliases[:1]), layer.name)
 

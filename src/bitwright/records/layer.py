@@ -73,11 +73,12 @@ class Layer:
         pinned: Why the layer must stay in float, if it must.
         conditional: Whether it is used in a branch or a loop, which the data may seldom reach, or is fed by
             an optional input.
-        aliases: Other names that it answers to. The first is its name in the graph.
+        aliases: Other names that it answers to. The first is that of its node or tensor in the user's file.
         product: What it computes, if it is one of attention's own products.
         graph: The role of the graph that holds it, where the model has several.
         cached_sites: Its sites in a merged decoder's other branch, which are written but not observed.
         repeats: Whether it runs at each step of its driver's loop.
+        made_up_name: What plans up to version 3 may call it, if a pass made up its name in the graph.
     """
 
     name: str
@@ -98,6 +99,7 @@ class Layer:
     graph: str = ""
     cached_sites: tuple[Site, ...] = ()
     repeats: bool = False
+    made_up_name: str = ""
 
     def within(self, graph: str, prefix: str) -> "Layer":
         """Return the layer as part of a model of several graphs.
@@ -117,6 +119,7 @@ class Layer:
             lookups=tuple(site.prefixed(prefix) for site in self.lookups),
             product=self.product.prefixed(prefix) if self.product else None,
             graph=graph,
+            made_up_name=f"{graph}/{self.made_up_name}" if self.made_up_name else "",
         )
 
     @property

@@ -1,6 +1,7 @@
-"""Names layers as their authors did, where an exporter has given them names of its own."""
+"""Names layers from the user's own file: as their authors did, or else by their nodes or weights."""
 
 import ast
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from bitwright.graph import walk
+from bitwright.graph.naming import Namer
 from bitwright.records import Layer
 
 SCOPES = "pkg.torch.onnx.name_scopes"
@@ -78,3 +80,36 @@ def _candidates(layer: Layer, modules: ModulePaths) -> list[str]:
         names.append(layer.weight)
     names.append(modules.of(layer.name))
     return [name for name in dict.fromkeys(names) if name]
+
+
+def without_made_up_names(layers: Sequence[Layer], namer: Namer) -> tuple[Layer, ...]:
+    """Where a pass made up a layer's name in the graph, put the name of the user's tensor in its place.
+
+    Args:
+        layers: Of one graph, with its products, as `as_authored` and `find_products` name them.
+        namer: What the passes took their names from.
+    """
+    taken: set[str] = set()
+    for layer in layers:
+        taken.update([layer.name, layer.aliases[0]])
+
+    named = []
+    for layer in layers:
+        name_in_graph, *other_aliases = layer.aliases
+        if not namer.is_made_up(name_in_graph):
+            named.append(layer)
+            continue
+        tensor = layer.product.result if layer.product else layer.weight
+        origin = namer.origin(tensor) or layer.op
+        if origin != layer.name:
+            origin = _unused(origin, taken)
+        taken.add(origin)
+        name = origin if layer.name == name_in_graph else layer.name
+        named.append(replace(layer, name=name, aliases=(origin, *other_aliases), made_up_name=name_in_graph))
+    return tuple(named)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """Several layers can come from one name, as the weights of two branches can."""
+    numbered = (f"{name}#{number}" for number in itertools.count(2))
+    return next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)

@@ -14,6 +14,7 @@ from bitwright.graph.editor import (
     constant_shape,
     is_float_constant,
     is_op,
+    name_of,
     operand,
     optional_operand,
     other_operand,
@@ -75,6 +76,8 @@ def _absorb_into_bias(editor: Editor, conv: ir.Node, affine: _Affine) -> None:
     if bias is not None:
         total = editor.array(bias) * affine.factor + affine.offset
     new_bias = editor.stored(total.astype(np.float32))
+    source = operand(conv, 1) if bias is None else bias
+    editor.namer.hand_on(name_of(source), name_of(new_bias))
     conv.resize_inputs(3)
     conv.replace_input_with(2, new_bias)
 

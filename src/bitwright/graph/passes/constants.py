@@ -21,13 +21,14 @@ _SMALL_BYTES = 8 * _SMALL_VALUES
 def lift_constants(editor: Editor) -> None:
     """Make Constant nodes and the initializers of subgraphs into initializers of the main graph.
 
-    onnx-ir's passes would name them otherwise, and saved plans and calibrations hold the names.
+    onnx-ir's passes would name them otherwise, and saved calibrations and older plans hold the names.
     """
     for graph in list(editor.graph.subgraphs()):
         for value in list(graph.initializers.values()):
             if value.const_value is not None and not value.is_graph_output() and not value.is_graph_input():
                 graph.initializers.pop(name_of(value))
                 lifted = editor.initializer(value.const_value)
+                editor.namer.hand_on(name_of(value), name_of(lifted))
                 value.replace_all_uses_with(lifted)
 
     for node in editor.nodes():
@@ -74,4 +75,5 @@ def _fold(editor: Editor, node: ir.Node, inputs: Sequence[Value]) -> None:
     if bytes_after > max(bytes_before, _SMALL_BYTES):
         return
     for output, result in zip(walk.present(node.outputs), results, strict=True):
+        editor.namer.hand_on(name_of(max(inputs, key=_size)), name_of(output))
         editor.replace(output, editor.stored(result))

@@ -172,4 +172,5 @@ def _pick_on_entry(editor: Editor, region: _Region, row: int) -> None:
             node.replace_input_with(place, picked)
         feeds_a_layer = any(is_op(node, "MatMul") for node, _ in uses)
         if feeds_a_layer and value.producer() is not None and not value.is_graph_output():
+            editor.namer.hand_on(name_of(value), name_of(picked))
             picked.name, value.name = value.name, picked.name  # the layer's input keeps its name

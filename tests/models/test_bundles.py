@@ -32,7 +32,7 @@ class ThreeGraphs(Driver):
 
 @pytest.fixture
 def folders(tmp_path, monkeypatch):
-    """A model of one graph, and a model of three."""
+    """A model of one graph, a model of three, and three under the names of a transducer's."""
     for module in ("sources.graph_files", "jobs.pickled"):
         monkeypatch.setattr(f"bitwright.{module}.DRIVERS", (ThreeGraphs, *DRIVERS))
     put(tmp_path / "one/config.json", {})
@@ -41,7 +41,10 @@ def folders(tmp_path, monkeypatch):
         put(tmp_path / "three" / name, name)
     for seed, role in enumerate(ThreeGraphs.roles):
         onnx.save(mlp(seed).model(), tmp_path / f"three/{role.stem}-v1.onnx")
-    return tmp_path / "one", tmp_path / "three"
+    put(tmp_path / "transducer/tokens.txt", "<blk> 0")
+    for seed, stem in enumerate(("encoder", "decoder", "joiner")):
+        onnx.save(mlp(seed).model(), tmp_path / f"transducer/{stem}.onnx")
+    return tmp_path / "one", tmp_path / "three", tmp_path / "transducer"
 
 
 def resolved(folder):

@@ -6,11 +6,13 @@ from pathlib import Path
 from bitwright.bundles.base import Bundle
 from bitwright.bundles.hub_folder import HubFolder
 from bitwright.bundles.lone_file import LoneFile
+from bitwright.bundles.sherpa_folder import SherpaFolder
 from bitwright.sources.source import Source
 from bitwright.support.errors import InputError
 from bitwright.support.files import PathLike
 
 BUNDLES: tuple[type[Bundle], ...] = (
+    SherpaFolder,
     HubFolder,
     LoneFile,
 )

@@ -116,7 +116,8 @@ def open_inputs(
         input_names = [spec.name for spec in signature.inputs]
         saved = [observed(path, opened.model.fingerprint, input_names) for path in request.calibrations]
         _check_use(source, opened.model)
-        with open_data(source.data, signature, source.data_options, settings.seed, saved) as split:
+        with open_data(source.data, signature, prepared.driver.options, settings.seed, saved) as given:
+            split = given.with_each(prepared.driver.as_fed)
             if source.export_check:
                 with step("Checking the export"):
                     source.export_check.on_samples(split.calibration)

@@ -18,6 +18,7 @@ from bitwright.metrics.language.ctc import CtcMetric
 from bitwright.metrics.language.generation import recognize_generation
 from bitwright.metrics.language.perplexity import PerplexityMetric
 from bitwright.metrics.language.speech import generation_metrics
+from bitwright.metrics.language.transducer import TransducerMetric, recognize_transducer
 from bitwright.metrics.retrieval.rank import RankMetric
 from bitwright.metrics.retrieval.search import SearchMetric
 from bitwright.metrics.retrieval.similarity import SimilarityMetric
@@ -73,6 +74,7 @@ CATALOG = (
     Entry("error", once(ErrorMetric)),
     Entry("detection", once(DetectionMetric)),
     Entry("ctc", for_each_head(CtcMetric, task="ctc")),
+    Entry("transducer", once(TransducerMetric), recognize_transducer),
     Entry("audio", for_each_head(AudioMetric, task="audio")),
     Entry("rank", for_each_head(RankMetric, task="rank")),
     Entry("residual", residual_metrics),

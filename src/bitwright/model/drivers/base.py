@@ -78,17 +78,24 @@ class Driver:
     def __init__(self, graphs: Sequence[Loaded], options: DataOptions) -> None:
         self.graphs = tuple(graphs)
         self.options = options
+        """What the data is read with. A driver may narrow the user's options."""
 
     # Finding and loading the graphs
 
     @classmethod
     def find(cls, files: Sequence[str]) -> list[str]:
-        """Pick the files of such a model out of a folder's, if it has several graphs and they are there."""
+        """Pick the files of such a model out of a folder's, if it has several graphs and they are there.
+
+        Those that are not ONNX, such as a list of tokens, are fetched with the graphs and copied to a result.
+
+        Raises:
+            InputError: If the folder plainly holds such a model, but a part is missing or there are several.
+        """
         return []
 
     @classmethod
     def load_graphs(cls, paths: Sequence[Path], scratch: Scratch) -> list[Loaded]:
-        """Load the files that `find` picked, as one graph for each role.
+        """Load the ONNX files that `find` picked, as one graph for each role.
 
         Raises:
             InputError: If they do not make one model.
@@ -109,6 +116,14 @@ class Driver:
     def signature(self) -> Signature:
         """The inputs and outputs of the teacher-forced pass."""
         return self.data_signature
+
+    def as_fed(self, batch: Batch) -> Batch:
+        """Turn a batch of the user's into what the model is fed, before any stage sees it.
+
+        Raises:
+            InputError: If its inputs contradict each other.
+        """
+        return batch
 
     # The teacher-forced pass
 

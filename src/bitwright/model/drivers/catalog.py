@@ -4,9 +4,11 @@ from bitwright.model.drivers.base import Driver
 from bitwright.model.drivers.decoding_loop import DecodingLoop
 from bitwright.model.drivers.encoder_decoder import EncoderDecoder
 from bitwright.model.drivers.stream import Stream
+from bitwright.model.drivers.transducer import Transducer
 
 DRIVERS: tuple[type[Driver], ...] = (
     EncoderDecoder,
+    Transducer,
     Stream,
     DecodingLoop,
     Driver,

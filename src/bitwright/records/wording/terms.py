@@ -27,6 +27,7 @@ _LOST = {
     "alarms": "of normal samples added as false alarms",
     "detection": "of mAP@0.5",
     "ctc": "character error rate against the float model",
+    "transducer": "token error rate against the float model",
     "audio": "log-mel distance",
     "error": "error, relative to the output's spread",
 }

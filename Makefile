@@ -94,6 +94,7 @@ bench: bench-data .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/generation.py $(BENCH_OPTIONS) --optimum-python $(LOADERS)/python
 	$(HEAVY)/python benchmarks/browser.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/ablations.py $(BENCH_OPTIONS)
+	$(HEAVY)/python benchmarks/rules.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/cost_model.py
 	$(HEAVY)/python benchmarks/cost_model.py wasm
 	$(HEAVY)/python benchmarks/depth.py $(BENCH_OPTIONS)

@@ -10,8 +10,8 @@ import pytest
 from graphs import Net, deep, kernels, mlp, relative, replay, run
 from releases import installed
 
+from bitwright import tuning
 from bitwright.backends.onnx_runtime.versions import oldest_runtime
-from bitwright.graph.passes import gates
 
 RUN = """
 import sys, numpy as np, onnxruntime as ort
@@ -75,7 +75,7 @@ def test_the_named_release_runs_a_result_and_the_one_before_does_not(opset, rele
 @pytest.mark.heavy
 @pytest.mark.parametrize("minor", [17, 18, 20, 22, 24])
 def test_older_releases_leave_nothing_to_unpack_on_a_call(minor, release, tmp_path, monkeypatch):
-    monkeypatch.setattr(gates, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(tuning, "LEAST_WEIGHTS_PER_STAGE", 1)
     onnx.save(model := replay(deep(), "3bit-static").model, path := tmp_path / "model.onnx")
     subprocess.run([release(minor), "-c", OPTIMIZE, path, out := tmp_path / "optimized.onnx"], check=True)
     assert Counter(node.op_type for node in onnx.load(out).graph.node) == kernels(model)

@@ -21,7 +21,7 @@ from PIL import Image
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # These measure parts of the implementation, and so import them.
-OF_INTERNALS = {"ablations.py", "boosting.py", "cost_model.py", "tensors.py"}
+OF_INTERNALS = {"ablations.py", "boosting.py", "cost_model.py", "rules.py", "tensors.py"}
 CRANFIELD = {
     "documents": b"<doc><docno>1</docno><title>a\nwing</title><text> its\n  lift .</text></doc>\n"
     b"<doc><docno>2</docno><title></title><text></text></doc>",

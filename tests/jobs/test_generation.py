@@ -12,9 +12,9 @@ from graphs import optimized, relative, run
 from models import pairs
 
 import bitwright
+from bitwright import tuning
 from bitwright.backends import REFERENCE
 from bitwright.graph import protos
-from bitwright.graph.passes import gates as folding
 from bitwright.metrics.language.faults import stops_early
 from bitwright.model.writing.generator import Generator
 from bitwright.records.generation import NOTHING, Rules
@@ -87,7 +87,7 @@ def test_its_plan_replays_to_the_same_files(result, home):
 @pytest.mark.parametrize("one_decoder", [True, False], ids=["merged", "apart"])
 @pytest.mark.parametrize("recipe", ["4bit-static", "6bit-token", "8bit-nbits", "5bit-float"])
 def test_both_branches_get_a_recipe_from_one_copy(tmp_path, monkeypatch, no_benchmark, one_decoder, recipe):
-    monkeypatch.setattr(folding, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(tuning, "LEAST_WEIGHTS_PER_STAGE", 1)
     home = pairs.folder(tmp_path / "float", one_decoder)
     found = bitwright.quantize(home, TEXTS, 1000, plan=bitwright.Plan(dict.fromkeys(LAYERS, recipe)))
     large = Counter(x.raw_data for x in protos.all_tensors(found.model) if len(x.raw_data) > 1500)

@@ -21,8 +21,8 @@ from graphs import deep, kernels, replay
 from models.tiny import outputs
 
 import bitwright
+from bitwright import tuning
 from bitwright.data.text.tokenizer import Tokenizer
-from bitwright.graph.passes import gates as folding
 from bitwright.sources.folder import companions
 from bitwright.support.hub import download
 
@@ -151,7 +151,7 @@ def test_onnxruntime_web(folder, rows, ours, node):
 
 
 def test_onnxruntime_web_leaves_nothing_to_unpack_on_a_call(node, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(folding, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(tuning, "LEAST_WEIGHTS_PER_STAGE", 1)
     onnx.save(model := replay(deep(), "3bit-static").model, path := tmp_path / "model.onnx")
     node(LOG_A_LOAD, path)
     (count,) = re.findall(r"All nodes placed on .*Number of nodes: (\d+)", capfd.readouterr().err)

@@ -6,7 +6,7 @@ import pytest
 from graphs import Net, deep, kernels, optimized, relative, replay, run
 
 import bitwright
-from bitwright import Plan
+from bitwright import Plan, tuning
 from bitwright.graph.passes import gates
 
 pytestmark = pytest.mark.usefixtures("no_benchmark")
@@ -64,7 +64,7 @@ def test_a_projection_by_einsum_gets_an_integer_kernel(equation, x, weight, y):
 
 @pytest.mark.parametrize("recipe", ["3bit-static", "4bit-token", "5bit-float"])
 def test_weights_unpack_in_stages_and_none_is_left_for_a_call(recipe, monkeypatch):
-    monkeypatch.setattr(gates, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(tuning, "LEAST_WEIGHTS_PER_STAGE", 1)
     net = deep()
     result, at_once = (replay(net, recipe, data, runtime=x) for data in [net.data()] for x in (None, "1.16"))
     assert sum(map(gates.is_gate, result.model.graph.node)) >= 6
@@ -87,6 +87,6 @@ def test_estimates_count_the_rows_that_the_float_model_computes_for_nothing():
 
 
 def test_inspect_sees_the_layers_behind_the_stages_of_unpacking(monkeypatch):
-    monkeypatch.setattr(gates, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(tuning, "LEAST_WEIGHTS_PER_STAGE", 1)
     layers = bitwright.inspect(replay(deep(), "3bit-static").model)["layers"]
     assert [layer["op"] for layer in layers] == ["MatMulIntegerToFloat"] * 10

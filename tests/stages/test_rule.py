@@ -5,11 +5,11 @@ import pytest
 from scipy.stats import norm
 from scoring import Case
 
+from bitwright import tuning
 from bitwright.metrics.carry import carried_over
 from bitwright.metrics.checks import checks_of, forecast, widened, widening
 from bitwright.recipes.costs import Candidate, Trial
 from bitwright.records import Score
-from bitwright.stages.search.candidates import _SHARES
 from bitwright.stages.verify.rule import choose_plan
 
 METRIC = Case("class", {"logits": np.random.default_rng(0).normal(size=(16, 3))}).metric
@@ -54,7 +54,7 @@ def test_stress_samples_may_lose_half_as_much_again(bound, shipped):
 def test_trying_several_plans_does_not_wear_the_bound_out(aimed):
     """The worst cases: a plan is just over the budget, and the plans' estimates err independently."""
     rng = np.random.default_rng(0)
-    drops = aimed * np.array(_SHARES)
+    drops = aimed * np.array(tuning.CANDIDATE_SHARES)
 
     def shares_wrong(factor):
         def check(place):
@@ -63,7 +63,9 @@ def test_trying_several_plans_does_not_wear_the_bound_out(aimed):
             return Trial({}, widened(Score(found, found + error * norm.ppf(0.9), 64, error), factor), 0, 0)
 
         runs = [
-            choose_plan([Candidate({}, relative_drop=x) for x in _SHARES], check, METRIC, True)
+            choose_plan(
+                [Candidate({}, relative_drop=x) for x in tuning.CANDIDATE_SHARES], check, METRIC, True
+            )
             for _ in range(3000)
         ]
         shipped = np.array(

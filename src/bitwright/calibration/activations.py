@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.records import Array, Batch, Tensors
 from bitwright.support.scratch import DiskCache
 
@@ -14,9 +15,6 @@ MAX_HESSIAN_WIDTH = 8192
 _SAMPLE_VALUES = 1 << 18
 _LEAST_SAMPLE_ROWS = 256
 _MOST_SAMPLE_ROWS = 8192
-# A row whose norm is over this many times the median is scaled down. Set by hand, between ordinary tokens and
-# those with massive activations.
-_MASSIVE_NORM = 8
 
 _SMALLEST_PEAK = 1e-30  # keeps rows of zeros from a division by zero
 # The peaks whose squares float32 holds with room to spare. A Hessian beyond them keeps only its proportions.
@@ -40,7 +38,7 @@ def row_weights(rows: Array) -> Array:
     norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
     if not norms.any():
         return np.ones(len(rows), np.float32)
-    limit = _MASSIVE_NORM * np.median(norms[norms > 0])
+    limit = tuning.MASSIVE_NORM * np.median(norms[norms > 0])
     return np.asarray(limit / np.maximum(norms, limit), np.float32)
 
 

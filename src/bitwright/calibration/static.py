@@ -5,17 +5,12 @@ from typing import Self
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.calibration.activations import Sample
 from bitwright.calibration.observer import CalibStats, Observer
 from bitwright.records import Array
 from bitwright.tensor.params import QuantizationParams, QuantizationType
 
-# The share of the way that a range moves towards the extremes of all the data. Set by hand.
-_TOWARDS_EXTREMES = 0.8
-# The most that each end moves, in widths of the range. Set by hand.
-_MOST_WIDENING = 3
-# Few positions understate a range, so it grows by this over the root of their number. Set by hand.
-_FEW_POSITIONS_MARGIN = 2
 # The bins of the histogram that the report shows.
 _HISTOGRAM_BINS = 48
 _SMALLEST_HIGH = 1e-20  # gives a tensor of zeros a range of some width
@@ -57,7 +52,7 @@ class Activation:
         best = extremes
         if observer.min < observer.max:
             best = _ends_around_zero(*observer.range("mse"))
-        reach = _MOST_WIDENING * (best[1] - best[0])
-        ends = best + np.clip(_TOWARDS_EXTREMES * (extremes - best), -reach, reach)
-        ends *= 1 + _FEW_POSITIONS_MARGIN / int(sample.count) ** 0.5
+        reach = tuning.MOST_RANGE_WIDENING * (best[1] - best[0])
+        ends = best + np.clip(tuning.RANGE_TOWARDS_EXTREMES * (extremes - best), -reach, reach)
+        ends *= 1 + tuning.FEW_POSITIONS_MARGIN / int(sample.count) ** 0.5
         return cls(stats, covering(*ends), observer.histogram(_HISTOGRAM_BINS))

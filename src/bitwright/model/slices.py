@@ -7,6 +7,7 @@ from functools import partial
 import onnx
 import onnx_ir as ir
 
+from bitwright import tuning
 from bitwright.backends import REFERENCE, Mode
 from bitwright.graph import serialized, walk
 from bitwright.graph.editor import Value, name_of
@@ -15,9 +16,6 @@ from bitwright.model.prepared import Prepared, PreparedGraph
 from bitwright.records import Layer, Tensors
 from bitwright.support.scratch import Scratch
 
-# Chosen by hand: a slice is about one transformer block, and 48 MB of weights at most.
-_LAYERS = 7
-_WEIGHTS = 12_000_000
 _LOOK_AHEAD = 2  # layers past a block's, among which the narrowest cut is sought too
 _BEFORE_ALL = -1  # the place of the node that makes an input
 
@@ -191,8 +189,8 @@ def _narrow_cuts(flow: _Flow, layer_starts: Mapping[int, int]) -> list[int]:
     for place, size in layer_starts.items():
         places.append(place)
         weights += size
-        is_long = len(places) > _LAYERS + _LOOK_AHEAD
-        is_heavy = weights > _WEIGHTS and len(places) > 1
+        is_long = len(places) > tuning.LAYERS_PER_SLICE + _LOOK_AHEAD
+        is_heavy = weights > tuning.WEIGHTS_PER_SLICE and len(places) > 1
         if is_long or is_heavy:
             later_half = places[len(places) // 2 :]
             narrowest = min(reversed(later_half), key=lambda at: len(flow.crossing(at)))

@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bitwright import tuning
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.data.stress.coverage import Coverage
 from bitwright.model.drivers.base import Driver
 from bitwright.model.drivers.stream import Stream
 from bitwright.records import Batch
-
-# Set by hand: scoring one kind of stress samples takes at most so many times the work of the user's own
-# samples, or of a few batches.
-_STRESS_TIMES = 1.5
-_FEW_BATCHES = 16
-_CHEAP_WORK = 160  # a calibration of less gets its stress samples as if it took so much. By hand
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +57,8 @@ class StressSource:
 
     def _wanted(self, stressor: Stressor, batches: int, use: Use) -> float:
         if use is Use.CALIBRATION:
-            return min(stressor.share * max(batches, _CHEAP_WORK / self.work), batches)
-        return _STRESS_TIMES * max(batches, _FEW_BATCHES)
+            return min(stressor.share * max(batches, tuning.STRESS_CHEAP_WORK / self.work), batches)
+        return tuning.STRESS_WORK_TIMES * max(batches, tuning.STRESS_FEW_BATCHES)
 
     def _affordable(self, stressor: Stressor, use: Use, allowance: float) -> float:
         needs_many = use is Use.CHECK and self.needs_many

@@ -4,11 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bitwright import tuning
 from bitwright.records import Batch, Tensors
-
-_CHEAP_SHARE = 1 / 8  # of an allowance, which is spent even on more tokens than are needed. Set by hand
-_FEWEST_SAMPLES = 32  # set by hand: fewer miss the ranges, and pass an aggressive plan by luck
-_MOST_OVERDRAWN = 650  # billions of multiply-adds that so many samples may take. Set by hand
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +35,8 @@ class Workload:
             least: The batches to take whatever they cost.
         """
         if least > 1 and self.tokens is None:
-            wanted = math.ceil(_FEWEST_SAMPLES / self.batch_size)
-            least = max(least, min(wanted, int(_MOST_OVERDRAWN / self.work)))
+            wanted = math.ceil(tuning.FEWEST_SAMPLES / self.batch_size)
+            least = max(least, min(wanted, int(tuning.MOST_OVERDRAWN / self.work)))
         return batches[: max(int(allowance / self.work), least)]
 
     def sufficient(
@@ -49,5 +46,5 @@ class Workload:
         affordable = self.affordable(batches, allowance, least)
         if self.tokens is None:
             return affordable
-        cheap = self.affordable(affordable, _CHEAP_SHARE * allowance, least)
+        cheap = self.affordable(affordable, tuning.CHEAP_TOKENS_SHARE * allowance, least)
         return affordable[: max(math.ceil(tokens / self.tokens), len(cheap))]

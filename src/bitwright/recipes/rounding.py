@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.recipes.catalog import Recipe, unchanged
 from bitwright.recipes.factorizations import Factorizations
 from bitwright.recipes.kernels.base import Encoded
@@ -21,10 +22,6 @@ from bitwright.weights.int8 import Grid
 from bitwright.weights.rotation import rotate_rows
 
 _CACHED_WEIGHTS = 600_000_000  # kept in memory between plans, at about a byte each
-# Set by hand: enough of a layer to estimate its error from.
-_SAMPLED_COLUMNS = 96
-_SAMPLED_WEIGHTS = 12_500
-_MORE_OF_A_TABLE = 8  # times as many, since its rows differ far more
 
 
 class _Variant(NamedTuple):
@@ -153,8 +150,8 @@ class Rounding:
         is_table = layer.kind == "table"
         weights = self._smoothed.prepared.matrix(layer)
         if layer.sites and not is_table:
-            stride = max(layer.columns // _SAMPLED_COLUMNS, 1)
-            weights = weights[:, ::stride][:, :_SAMPLED_COLUMNS]
+            stride = max(layer.columns // tuning.SAMPLED_COLUMNS, 1)
+            weights = weights[:, ::stride][:, : tuning.SAMPLED_COLUMNS]
         matrix = self._matrix(layer, weights, rotated)
         weights = matrix.values
 
@@ -164,9 +161,9 @@ class Rounding:
         importance = matrix.gptq.pivots * power
 
         # One row stands for each run of rows that matter about alike.
-        run_length = weights.size // _SAMPLED_WEIGHTS
+        run_length = weights.size // tuning.SAMPLED_WEIGHTS
         if is_table:
-            run_length //= _MORE_OF_A_TABLE
+            run_length //= tuning.MORE_OF_A_TABLE
         order = np.argsort(-importance, kind="stable")
         starts = np.arange(0, layer.rows, max(run_length, 1))
         rows = order[starts]

@@ -8,7 +8,7 @@ from onnx_ir.serde import SerdeError
 
 from bitwright.backends import RunError
 from bitwright.backends.onnx_runtime.kernels import Kernels
-from bitwright.graph import protos
+from bitwright.graph import serialized
 from bitwright.graph.analysis.weighted import Weighted, find_weighted, join_tables, type_name
 from bitwright.graph.prepare import MARK, is_quantized
 from bitwright.graph.tensors import tensor_bytes
@@ -57,7 +57,7 @@ def list_contents(model: Model, scratch: Scratch) -> ModelContents:
 
     return ModelContents(
         is_quantized=quantized,
-        is_by_bitwright=any(entry.key == MARK for entry in proto.metadata_props),
+        is_by_bitwright=serialized.has_metadata(proto, MARK),
         bytes_by_type=_bytes_by_type(proto),
         layers=tuple(layers),
         quantized_in_float=tuple(layer.name for layer in layers if _is_quantized_in_float(layer)),
@@ -69,7 +69,7 @@ def list_contents(model: Model, scratch: Scratch) -> ModelContents:
 
 def _bytes_by_type(proto: onnx.ModelProto) -> dict[str, int]:
     totals: Counter[str] = Counter()
-    for tensor in protos.all_tensors(proto):
+    for tensor in serialized.all_tensors(proto):
         totals[type_name(tensor)] += tensor_bytes(tensor)
     return dict(totals.most_common())
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.backends import Mode
 from bitwright.calibration.activations import Statistics, row_weights
 from bitwright.calibration.static import Activation
@@ -19,11 +20,6 @@ from bitwright.support.cache import Cache
 from bitwright.support.events import fall_back, step
 from bitwright.support.threads import in_parallel
 from bitwright.weights.smoothing import Consumer, choose_factors
-
-# Set by hand: by how much factors must cut the estimated error, if they are free and if they cost a Mul.
-_WORTH_FOLDING = 1.1
-_WORTH_A_MUL = 2.0
-_WIDE = 8192  # outputs, beside whose products a Mul is as good as free
 
 
 @step("smooth")
@@ -114,7 +110,7 @@ def _fold_all(
     """
 
     def choose(group: Group) -> Array | None:
-        return _factors(prepared, statistics, group.readers, group.tensors, _WORTH_FOLDING)
+        return _factors(prepared, statistics, group.readers, group.tensors, tuning.WORTH_FOLDING)
 
     def choose_all(groups: Sequence[Group], stem: str) -> list[Array | None]:
         return cache.kept(("folded factors", stem), lambda: list(in_parallel(choose, groups)))
@@ -145,8 +141,8 @@ def _explicit_factors(
             readers.setdefault(layer.source, []).append(layer)
 
     def choose(layers: Sequence[Layer]) -> Array | None:
-        is_wide = sum(layer.columns for layer in layers) > _WIDE
-        worth = _WORTH_FOLDING if is_wide else _WORTH_A_MUL
+        is_wide = sum(layer.columns for layer in layers) > tuning.COLUMNS_THAT_HIDE_A_MUL
+        worth = tuning.WORTH_FOLDING if is_wide else tuning.WORTH_A_MUL
         return _factors(prepared, statistics, layers, layers[0].inputs, worth)
 
     chosen = zip(readers, in_parallel(choose, readers.values()), strict=True)

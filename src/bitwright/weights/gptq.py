@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
+from bitwright import tuning
 from bitwright.records import Array
 from bitwright.support.events import fall_back
 from bitwright.tensor.kernels.jit import inline
@@ -29,13 +30,6 @@ _BATCH_ROWS = 256
 _CHUNK_ROWS = 16
 # Added to the Hessian's diagonal, as a share of its median, so that unseen inputs still count. Set by hand.
 _DIAGONAL_FLOOR = 0.003
-# The damping with plenty of samples: the paper's 1%.
-_LEAST_DAMPING = 0.01
-# How the damping grows with the rows for each sample. With few samples, correlations are partly chance, and
-# following them would overfit. Set by hand.
-_DAMPING_GROWTH = 0.1
-# Where that growth stops. Set by hand.
-_MOST_DAMPING = 0.5
 
 
 @inline
@@ -104,7 +98,9 @@ class Gptq:
         deviations = np.sqrt(diagonal[rising])
         correlation = hessian.take(rising, 0).take(rising, 1) / deviations[:, None]
         correlation /= deviations
-        damping = min(_LEAST_DAMPING + _DAMPING_GROWTH * len(hessian) / samples, _MOST_DAMPING)
+        damping = min(
+            tuning.LEAST_DAMPING + tuning.DAMPING_GROWTH * len(hessian) / samples, tuning.MOST_DAMPING
+        )
         np.fill_diagonal(correlation, 1 + damping)
         upper, failed = lapack.spotrf(correlation.T, overwrite_a=True, clean=True)
         if failed:

@@ -3,12 +3,9 @@
 import numpy as np
 from scipy.linalg import lapack
 
+from bitwright import tuning
 from bitwright.records import Array
 
-# The share of the correction that is made: the paper's.
-_STRENGTH = 0.5
-# The ridge with plenty of samples, on inputs of about unit norm. Set by hand.
-_RIDGE = 0.05
 # Added to each input's norm, as a share of the median, so that rare inputs change little. Set by hand.
 _NORM_FLOOR = 0.05
 
@@ -32,10 +29,10 @@ def compensated(weights: Array, wanted: Array, given: Array) -> Array:
     norms += np.float32(_NORM_FLOOR) * np.median(norms[norms > 0])
     normalized = given / norms
     hessian = normalized.T @ normalized
-    hessian[np.diag_indices_from(hessian)] += _RIDGE + len(weights) / len(given)
+    hessian[np.diag_indices_from(hessian)] += tuning.REFIT_RIDGE + len(weights) / len(given)
     right_side = normalized.T @ ((wanted - given) @ weights)
     _, change, failed = lapack.sposv(hessian.T, right_side, overwrite_a=True)
     del right_side  # it is as large as the weights
     if failed:
         return weights
-    return np.asarray(weights + np.float32(_STRENGTH) * change / norms[:, None])
+    return np.asarray(weights + np.float32(tuning.REFIT_STRENGTH) * change / norms[:, None])

@@ -5,20 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.records import Array
 from bitwright.weights.int8 import LARGEST_CODE, Grid
 
-# The values of the paper's alpha that are tried, around its usual 0.5.
-_STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 # Enough of a layer's columns to rank the strengths by. Set by hand.
 _COLUMNS = 192
 # Enough of its input's positions for the same. Set by hand.
 _POSITIONS = 512
-# The crest factor, peak over deviation, above which channels count as sparse. A normal channel has 4 or 5,
-# and one after ViT's Gelu over 10.
-_SPARSE_CREST = 8
-# About the share of the weights' rounding error that GPTQ leaves in the output. Set by hand.
-_GPTQ_LEAVES = 0.4
 # A channel's peak counts as at least a share of the median: this over the root of the positions seen, and at
 # most 1. Set by hand.
 _PEAK_FLOOR_FACTOR = 20
@@ -62,7 +56,7 @@ class Consumer:
         peaks = np.maximum(self.high, -self.low)
         deviations = np.sqrt(np.square(self.sample).mean(axis=0))
         crest_factors = peaks / (deviations + _TINY)
-        return bool(np.median(crest_factors) > _SPARSE_CREST)
+        return bool(np.median(crest_factors) > tuning.SPARSE_CREST)
 
     @property
     def columns_share_channels(self) -> bool:
@@ -87,7 +81,7 @@ class Consumer:
         input_power = channel_power[self.channel]
         weight_steps = Grid.around(weights, paired=True).scale.astype(np.float64)
         activation_noise = self._activation_step(factors) ** 2 * np.square(weights).sum()
-        weight_noise = _GPTQ_LEAVES * (input_power * weight_steps**2).sum()
+        weight_noise = tuning.GPTQ_LEAVES * (input_power * weight_steps**2).sum()
         noise = (activation_noise + weight_noise) / 12  # rounding leaves a twelfth of a squared step
         output_power = (np.square(weights) * input_power).sum()
         return float(noise / max(output_power, _TINY_POWER))
@@ -152,7 +146,7 @@ def choose_factors(consumers: Sequence[Consumer], peak: Array, count: int, worth
     weight_peaks = _floored(_weight_peaks(consumers, channels), _WEIGHT_FLOOR)
     best_factors = None
     error_to_beat = _total_error(consumers, np.ones(channels)) / worth
-    for strength in _STRENGTHS:
+    for strength in tuning.SMOOTHING_STRENGTHS:
         factors = activation_peaks**strength / weight_peaks ** (1 - strength)
         factors /= np.median(factors)
         error = _total_error(consumers, factors)

@@ -7,18 +7,12 @@ from enum import IntEnum
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.records import LEAST_FOR_BOUND, Array, Batch, StatePairs
 
 FIRST_ID = 1 << 40  # past the place of any sample in a user's data
 _IDS_PER_BLOCK = 1 << 24  # each kind has one block of ids for each use
 _NAME_HASHES = 4096  # the kinds are told apart by a hash of their names
-# The stress samples that a calibration sees, for each of the user's. By hand, as are the next two: together
-# they keep stress samples from adding half to a job's time.
-_CALIBRATION_SHARE = 0.125
-# The share of a stage's allowance of work that one kind may take.
-_ALLOWANCE = 0.05
-# The same for a check whose metric counts decisions, and so needs many samples.
-_ALLOWANCE_TO_COUNT = 0.4
 
 
 class Use(IntEnum):
@@ -39,11 +33,11 @@ class Stressor(ABC):
 
     name: str
     """What the summary calls these inputs, such as "long inputs"."""
-    share: float = _CALIBRATION_SHARE
+    share: float = tuning.STRESS_CALIBRATION_SHARE
     """How many of them a calibration sees, for each of the user's samples."""
-    allowance: float = _ALLOWANCE
+    allowance: float = tuning.STRESS_ALLOWANCE
     """The share of a stage's allowance of work that they may take."""
-    allowance_to_count: float = _ALLOWANCE_TO_COUNT
+    allowance_to_count: float = tuning.STRESS_ALLOWANCE_TO_COUNT
     """Their share of the check's allowance, where the metric counts decisions."""
     state: StatePairs = ()
     """The outputs that each batch hands to the next, where the user's samples do not."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.data.stress.sequences import Frame, Layout, Steps, concatenate
 from bitwright.records import Batch, StatePairs
@@ -22,11 +23,6 @@ _LENGTH_SHARES = (1, 1 / 4, 1 / 2, 1 / 4, 1 / 4)
 _MOST_SAMPLES = {Use.CALIBRATION: 32, Use.SEARCH: 32, Use.CHECK: 96}
 # The queries that long inputs are spread over. By hand: a few more than a bound over queries needs.
 _QUERIES = 6
-# The long inputs that a calibration sees, for each of the user's samples. By hand, as is the next: together
-# with the other kinds, they add under half to a job's time.
-_LONG_CALIBRATION_SHARE = 0.25
-# The share of a stage's allowance of work that long inputs may take, whatever the metric.
-_LONG_ALLOWANCE = 0.17
 
 
 def _starting_samples(samples: Sequence[Steps], count: int) -> list[Steps]:
@@ -63,9 +59,9 @@ class LongInputs(Stressor):
     batch_steps: int
     """The steps in a batch of the user's, which is the unit of work."""
     name = "long inputs"
-    share = _LONG_CALIBRATION_SHARE
-    allowance = _LONG_ALLOWANCE
-    allowance_to_count = _LONG_ALLOWANCE
+    share = tuning.LONG_CALIBRATION_SHARE
+    allowance = tuning.LONG_ALLOWANCE
+    allowance_to_count = tuning.LONG_ALLOWANCE
 
     def _lengthened(self, sample: Steps, others: Iterator[Steps], length: int) -> Steps:
         """The sample with the texts of others put in before its closing tokens."""

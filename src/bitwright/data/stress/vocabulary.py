@@ -7,13 +7,10 @@ from typing import Self
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.records import Array, Batch
 
-# The share of tokens that are swapped. Random tokens unsettle a model far more than real words do: with this
-# share of them in English sentences, a multilingual model loses about twice what it does on German or
-# Chinese ones.
-_SWAPPED_SHARE = 1 / 6
 # A table gets no stress samples unless this share of its rows is never read. By hand.
 _LEAST_UNREAD_SHARE = 0.05
 # A token in this share of the samples marks their structure, as [CLS] and [SEP] do, and is kept. By hand.
@@ -91,7 +88,7 @@ class UnreadRows(Stressor):
     def _swapped(self, batch: Batch, name: str, rng: np.random.Generator) -> Array:
         ids, real = real_ids(batch, name)
         is_word = real & ~np.isin(ids, self.kept[name])
-        is_drawn = rng.random(ids.shape) < _SWAPPED_SHARE
+        is_drawn = rng.random(ids.shape) < tuning.SWAPPED_SHARE
         replacements = rng.choice(self.unread[name], ids.shape)
         return np.where(is_word & is_drawn, replacements, ids).astype(ids.dtype)
 

@@ -10,13 +10,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from bitwright import tuning
 from bitwright.graph.editor import Editor, Value
 
 GATED_SINCE = (1, 17)  # earlier releases do not inline an If, and would unpack on every call
 # The runtime makes ten passes at most, and what is left by then is run on every call, without a word.
 _STAGES = 8
 _GATE = "unpacking gate"
-_LEAST_WEIGHTS = 1_500_000  # in a stage: a pass over the graph takes about as long as unpacking them
 
 
 def spread(editor: Editor) -> None:
@@ -26,7 +26,7 @@ def spread(editor: Editor) -> None:
     """
     chains = sorted(editor.chains, key=lambda chain: -chain[0])
     total = sum(size for size, _ in chains)
-    stages = min(_STAGES, total // _LEAST_WEIGHTS, len(chains))
+    stages = min(_STAGES, total // tuning.LEAST_WEIGHTS_PER_STAGE, len(chains))
     if stages < 2:
         return
     gate = editor.constant(np.ones(1, np.float32))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from bitwright import tuning
 from bitwright.graph.editor import Editor, Value
 from bitwright.recipes.storage.base import Encoding, Form, IntegerEncoding, Matrix, Storage, shaped_like
 from bitwright.recipes.storage.int8 import ByColumn
@@ -15,9 +16,6 @@ from bitwright.records import Array, Layer
 from bitwright.weights.codebook import BLOCK, Coded, column_scales, round_coded
 from bitwright.weights.int8 import Grid, by_column
 
-# At the lowest widths GPTQ moves weights by much of their size, and layers' errors more than add up.
-# Set by hand, from whole models' losses.
-_OVERLOAD = {2: 1.5, 3: 1.1}
 # By width: the memory that unpacking a weight takes, over that of a 4-bit one. Counted from `unpack`'s steps.
 _WORKING_ROOM = {2: 0.7, 3: 1.0, 4: 1.0, 5: 1.5, 6: 1.6}
 # The bytes of a layer's nodes in a file, without and with a second plane of bits.
@@ -169,5 +167,5 @@ class Packed(Storage):
         )
 
     def error(self, matrix: Matrix) -> float:
-        overload = _OVERLOAD.get(int(self.bits), 1) if matrix.layer.sites else 1
+        overload = tuning.NARROW_OVERLOAD.get(int(self.bits), 1) if matrix.layer.sites else 1
         return super().error(matrix) * overload

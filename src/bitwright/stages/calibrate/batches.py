@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bitwright import tuning
 from bitwright.calibration import archive
 from bitwright.calibration.activations import Calibrated, Origin
 from bitwright.data.split import Split, joined
@@ -17,9 +18,6 @@ from bitwright.support.cluster import world
 from bitwright.support.errors import InputError
 from bitwright.support.events import fall_back
 from bitwright.support.files import PathLike
-
-_OBSERVED_SHARE = 2 / 3  # the rest of the calibration set is for probes and trial plans
-_CHEAP_SHARE = 1 / 3  # of the allowance, which is spent even on more than ample data
 
 
 def calibrate(
@@ -50,11 +48,11 @@ def calibrate(
 
 
 def _to_observe(batches: Sequence[Batch], workload: Workload, allowance: float) -> Sequence[Batch]:
-    share = batches[: max(int(len(batches) * _OBSERVED_SHARE), 1)]
+    share = batches[: max(int(len(batches) * tuning.OBSERVED_SHARE), 1)]
     affordable = workload.affordable(share, allowance)
     if workload.ample_batches is None:
         return affordable
-    cheap_batches = int(_CHEAP_SHARE * allowance / workload.work)
+    cheap_batches = int(tuning.CHEAP_CALIBRATION_SHARE * allowance / workload.work)
     return affordable[: max(workload.ample_batches, cheap_batches)]
 
 

@@ -22,7 +22,6 @@ from bitwright.stages.compare.draws import with_one_noise
 from bitwright.stages.compare.interface import adapted, common_signature, retyped
 from bitwright.stages.compare.probes import Prober
 from bitwright.stages.compare.sketching import ProbedBatches, Side
-from bitwright.stages.compare.sparse import with_dense_constants
 from bitwright.support.errors import InputError
 from bitwright.support.events import step, track
 from bitwright.support.scratch import Scratch
@@ -91,8 +90,7 @@ def pair(loaded: Sequence[Loaded], scratch: Scratch) -> list[ComparedModel]:
     """
     a, b = loaded
     common = common_signature(a.signature, b.signature)
-    dense = [with_dense_constants(graph.proto, scratch) for graph in loaded]
-    repeatable_a, repeatable_b = with_one_noise(dense, scratch)
+    repeatable_a, repeatable_b = with_one_noise([a.proto, b.proto], scratch)
     return [
         ComparedModel("A", a, repeatable_a, common, scratch),
         ComparedModel("B", b, repeatable_b, common, scratch),

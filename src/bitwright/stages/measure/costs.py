@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from bitwright import tuning
 from bitwright.backends import Node
 from bitwright.metrics.checks import STRESS_FACTOR
 from bitwright.model.prepared import Prepared
@@ -11,15 +12,11 @@ from bitwright.recipes.catalog import FLOAT, Recipe, unchanged
 from bitwright.recipes.costs import Cost, Costs, LayerCosts
 from bitwright.records import Layer, Settings
 from bitwright.stages.measure.latency import Latency
-from bitwright.stages.measure.offers import SMALL_TABLE, Offers
+from bitwright.stages.measure.offers import Offers
 from bitwright.stages.measure.scaling import Losses
 from bitwright.support.events import fall_back
 
-_SLOW_LOOKUP = 0.1  # of the layers' time. Set by hand: a large table is worth its memory in float past this
 _WIDTHS_IN_A_PLAN = 3  # about so many, whose layers share what each width stores once
-# Fitted to the peaks in benchmarks/models.py: a session's own upkeep, and its largest tensors held at once.
-_SESSION_BYTES = 12_000_000
-_LIVE_TENSORS = 4
 
 
 def tabulate_costs(
@@ -56,8 +53,8 @@ def tabulate_costs(
         elif layer.product:
             probed = _for_long_inputs(probed, lengthening)
         costs = _price(layer, recipes, probed, latency, len(prepared.layers))
-        is_small = layer.size < SMALL_TABLE * weights
-        is_slow = max(cost.seconds for cost in costs.values()) >= _SLOW_LOOKUP * float_seconds
+        is_small = layer.size < tuning.SMALL_TABLE_SHARE * weights
+        is_slow = max(cost.seconds for cost in costs.values()) >= tuning.SLOW_LOOKUP_SHARE * float_seconds
         if not is_small and not is_slow:
             costs = {recipe: cost for recipe, cost in costs.items() if not recipe.kernel.unfolds_tables}
         pinned = prepared.pinned.get(layer.name, "")
@@ -100,4 +97,4 @@ def _price(
 def _activation_bytes(nodes: Sequence[Node]) -> int:
     """About what a session needs beside its weights."""
     largest = max((node.values for node in nodes), default=0)
-    return _SESSION_BYTES + _LIVE_TENSORS * 4 * largest
+    return tuning.SESSION_BYTES + tuning.LIVE_TENSORS * 4 * largest

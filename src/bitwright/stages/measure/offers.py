@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from bitwright import tuning
 from bitwright.calibration.activations import MAX_HESSIAN_WIDTH
 from bitwright.data.stress.batches import takes_one_sample
 from bitwright.metrics import Metric
@@ -11,8 +12,6 @@ from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.recipes.targets import Target
 from bitwright.records import Layer, Settings
 from bitwright.support.events import fall_back
-
-SMALL_TABLE = 0.02  # of all weights. Set by hand: such a table is not worth much effort or risk
 
 Offers = Mapping[str, Sequence[Recipe]]
 """By layer name."""
@@ -51,7 +50,9 @@ def offer_recipes(
         _note_what_is_unknown(layer, smoothed)
         # The probes read only the first rows of a table of positions, and narrowing it would save little.
         is_small_table = (
-            layer.kind == "table" and layer.rows < LEAST_ROWS and layer.size < SMALL_TABLE * weights
+            layer.kind == "table"
+            and layer.rows < LEAST_ROWS
+            and layer.size < tuning.SMALL_TABLE_SHARE * weights
         )
         may_narrow = not layer.conditional and not (is_small_table and lengthens)
 

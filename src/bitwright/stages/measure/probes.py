@@ -5,19 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bitwright import tuning
 from bitwright.backends import Mode, outputs_if_accepted
 from bitwright.data.batches import first_tokens, some_samples
 from bitwright.metrics import Metric
 from bitwright.model.prepared import Prepared
 from bitwright.model.workload import Example, Workload
 from bitwright.records import Batch, Settings
-
-_RUNS_PER_PROBE = 16  # whole runs of the model that probing every layer on a batch adds up to. Set by hand
-_SHORT_TOKENS = 32  # of a text that is probed at quick effort
-_STEADY_ROWS = 96  # set by hand: enough tokens or pixels to tell the size of an error in the hidden state
-_WIDE_OUTPUT = 256  # classes or features; by hand: the loss of a sample is then a steady mean of many terms
-_COSTLY = 1  # billions of multiply-adds a sample, from which fewer probes are worth having
-_WHOLE_RUNS = 0.02  # the share of the allowance for probes under which each may run on to the model's end
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +32,7 @@ def choose_probes(
 ) -> Probes:
     """Take as many of the batches as the effort pays for, down to part of one."""
     effort = settings.work
-    allowance = effort.probes / _RUNS_PER_PROBE
+    allowance = effort.probes / tuning.RUNS_PER_PROBE
     chosen = workload.sufficient(batches, allowance, effort.probe_tokens, least=1)
     if allowance < workload.work / 3 and not prepared.driver.state:
         chosen = [_one_sample(prepared, chosen[0], metric, settings)]
@@ -49,13 +43,13 @@ def choose_probes(
         )
         chosen = [*_with_small_head(prepared, chosen[0], workload), *chosen[1:]]
     work_of_whole_runs = len(chosen) * workload.work * len(prepared.layers)
-    return Probes(chosen, work_of_whole_runs < _WHOLE_RUNS * effort.probes)
+    return Probes(chosen, work_of_whole_runs < tuning.WHOLE_RUNS_SHARE * effort.probes)
 
 
 def _samples_wanted(metric: Metric, example: Example, workload: Workload, usual: int) -> int:
     values_per_sample = sum(example.outputs[name].size for name in metric.outputs) / workload.batch_size
-    is_steady = metric.averages_wide_outputs and values_per_sample >= _WIDE_OUTPUT
-    is_costly = workload.work / workload.batch_size > _COSTLY
+    is_steady = metric.averages_wide_outputs and values_per_sample >= tuning.WIDE_OUTPUT
+    is_costly = workload.work / workload.batch_size > tuning.COSTLY_SAMPLE
     return usual // 2 if is_steady and is_costly else usual
 
 
@@ -71,7 +65,7 @@ def _with_small_head(prepared: Prepared, batch: Batch, workload: Workload) -> li
         rows_per_sample = workload.work * 1e9 / max(weights, 1) / batch.size
     else:
         rows_per_sample = mask.sum(1).mean()
-    count = math.ceil(_STEADY_ROWS / max(rows_per_sample, 1))
+    count = math.ceil(tuning.STEADY_ROWS / max(rows_per_sample, 1))
     if count >= batch.size:
         return [batch]
     signature = prepared.model.signature
@@ -87,7 +81,7 @@ def _one_sample(prepared: Prepared, batch: Batch, metric: Metric, settings: Sett
     sample = some_samples(signature, batch, slice(1))
     if settings.effort != "quick" or not metric.per_token or prepared.driver.adds_inputs:
         return sample
-    short = first_tokens(signature, sample, _SHORT_TOKENS)
+    short = first_tokens(signature, sample, tuning.QUICK_PROBE_TOKENS)
     if _accepts(prepared, short):
         return short
     logging.getLogger(__name__).info("Probing on a whole text, since the model refuses a short one.")

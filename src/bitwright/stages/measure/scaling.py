@@ -8,15 +8,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from bitwright import tuning
 from bitwright.recipes.catalog import FLOAT, IN_FLOAT, Recipe
 from bitwright.recipes.kernels.base import Kernel
 from bitwright.recipes.rounding import Rounding
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Layer
-
-_FASTEST_WITHIN = 8
-"""Set by hand: a layer is probed on its fastest kernel, unless that rounds so much worse than its finest."""
-_LEAST_FOR_ACTIVATIONS = 1 / 4  # of a probe's loss. It covers a probe that came out low by chance
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,9 @@ def local_errors(
     possible = kernel_probes(recipes) or [IN_FLOAT[8]]
     fastest = possible[0]
     finest = possible[-1]
-    is_too_coarse = of_activations[fastest.kernel] > _FASTEST_WITHIN * of_activations[finest.kernel]
+    is_too_coarse = (
+        of_activations[fastest.kernel] > tuning.FASTEST_KERNEL_WITHIN * of_activations[finest.kernel]
+    )
     kernel_probe = finest if is_too_coarse else fastest
     at_four_bits = [recipe for recipe in recipes if recipe.bits == 4 and recipe.kernel == kernel_probe.kernel]
     weight_probe = at_four_bits[0] if at_four_bits else kernel_probe
@@ -81,7 +80,7 @@ def scale_losses(
     """
     probed = errors.kernel_probe
     best = min(kernel_losses, key=kernel_losses.__getitem__)
-    if kernel_losses[probed] > _FASTEST_WITHIN * kernel_losses[best]:
+    if kernel_losses[probed] > tuning.FASTEST_KERNEL_WITHIN * kernel_losses[best]:
         probed = best
     loss = kernel_losses[probed]
 
@@ -93,7 +92,7 @@ def scale_losses(
 
     activations_alone: dict[Kernel, float] = {}
     for recipe, total in kernel_losses.items():
-        rest = max(total - gain * of_weights[recipe], _LEAST_FOR_ACTIVATIONS * total)
+        rest = max(total - gain * of_weights[recipe], tuning.LEAST_FOR_ACTIVATIONS * total)
         activations_alone[recipe.kernel] = rest if math.isfinite(gain) else math.inf
 
     def activations_loss(kernel: Kernel) -> float:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import onnx
 
+from bitwright import tuning
 from bitwright.graph import serialized
 from bitwright.metrics import Metric
 from bitwright.model.slices import Slice, cut
@@ -24,11 +25,6 @@ from bitwright.stages.measure.scaling import LocalErrors, Losses, kernel_probes,
 from bitwright.support.cluster import world
 from bitwright.support.events import track
 from bitwright.support.threads import in_parallel
-
-_CLIPS = 2  # set by hand: 8-bit activations seldom lose so many times what 4-bit weights do, unless they clip
-_LARGE = 0.1  # a layer with this share of the weights is worth following to the end
-_MIXED = 2  # slices until a layer's error is measured
-_FOLLOWED = 4  # and from there until a slice's is
 
 
 @dataclass(frozen=True)
@@ -96,12 +92,14 @@ class _Prober:
 
     @property
     def _slices_to_mix(self) -> int:
-        return self.runner.end if self.run_to_end else _MIXED
+        return self.runner.end if self.run_to_end else tuning.SLICES_TO_MIX
 
     def probe(self, layer: Layer, recipes: Sequence[Recipe], start: int) -> _Probed:
         """Run a layer with narrow weights, and with 8-bit activations. `start` is its first slice."""
         errors = local_errors(layer, recipes, self.rounding, self.smoothed)
-        is_large = layer.size > _LARGE * sum(each.size for each in self.smoothed.prepared.layers)
+        is_large = layer.size > tuning.LARGE_LAYER_SHARE * sum(
+            each.size for each in self.smoothed.prepared.layers
+        )
         stop = self.runner.end if is_large else start + self._slices_to_mix
 
         of_weights = Reach(self.runner.end, 0.0)
@@ -119,7 +117,7 @@ class _Prober:
         of_kernels = {errors.kernel_probe: first}
         # Clipping is missed by the estimates from calibration's samples, and says nothing of other kernels.
         are_comparable = errors.weight_probe.bits < 8 and first.cut == of_weights.cut
-        if are_comparable and first.size > _CLIPS * of_weights.size:
+        if are_comparable and first.size > tuning.CLIPPING_RATIO * of_weights.size:
             others = [recipe for recipe in kernel_probes(recipes) if recipe not in of_kernels]
             of_kernels |= {recipe: run_kernel(recipe) for recipe in others}
         return _Probed(errors, of_weights, of_kernels)
@@ -131,7 +129,9 @@ class _Prober:
             return []
         change = self._rounded_weights({layer: probed[layer].errors.weight_probe for layer in unfinished})
         near = start + self._slices_to_mix
-        return self.runner.follow(change, start, [near, near + _FOLLOWED], min(self.batches, 2), self.batches)
+        return self.runner.follow(
+            change, start, [near, near + tuning.SLICES_TO_FOLLOW], min(self.batches, 2), self.batches
+        )
 
     def _run_kernel(self, layer: Layer, start: int, stop: int, recipe: Recipe) -> Reach:
         """Errors at 8 bits are spread evenly, so half of the batches will do for them."""

@@ -9,32 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.recipes.costs import Builder, Trial
 from bitwright.records import Settings
 from bitwright.stages.search.estimates import Estimates, Rate, is_scalable
 from bitwright.stages.search.program import Point
 
-# All of these are set by hand.
-_AIM = 0.9  # of the budget, so that the loop ends under it
-_RETREATS = 5  # turns beyond the effort's corrections, while no plan has passed
-_LONGEST_STEP = 1.3  # without a trial: past the last one, a drop may rise far faster than estimated
-_UNSPENT = 0.5  # of the limit: a plan that loses less is held back by something other than the budget
-
-# Bounds, as multiples of their drops.
-_NARROW_BOUND = 1.3
-_USUAL_BOUND = 2
-_WIDEST_BOUND = 4  # a bound on next to no drop says nothing of a larger one's
-_WIDE_TRUST = 2  # a trial with a wide bound is too unsure to correct one that came within this factor
-_POOLED_LOSSES = 3  # trials whose losses are within this factor pool their forecasts
-
-# How far one turn moves the limit.
-_FARTHEST_LINE = 2  # in losses of the last trial, along a line through two trials
-_LEAST_OF_BRACKET = 0.2  # of the way from a trial that passed to one that failed, in logarithms
-_MOST_OF_BRACKET = 0.8
-_LEAST_DROP_RATIO = 0.05  # of the next trial's drop to the last one's
-_MOST_DROP_RATIO = 8
-_LEAST_KEPT = 0.25  # of the limit, as the loss to scale from after a pass
-_MOST_AFTER_FAILURE = 0.9  # of the failed plan's loss
 _TINY_BOUND = 1e-12  # keeps a bound of 0 from a division by zero
 
 # A plan whose estimated size is over this share of the size that earns full efficiency was aimed at it.
@@ -70,7 +50,7 @@ def aim_at_budget(
     limit = rate.loss(_first_aim(first_trial, budget) / 100)
     passed = None
     tried = []
-    for turn in range(1, effort.corrections + _RETREATS):
+    for turn in range(1, effort.corrections + tuning.RETREATS):
         estimates, best = _best_under(limit, estimates, builder, settings.prefer)
         point = best or least_loss
         if passed and point.choices == passed.choices:
@@ -82,10 +62,10 @@ def aim_at_budget(
             passed = point
 
         if best and _is_near(bound, budget, trial, effort.trust):  # the last step is taken without a trial
-            step = rate.loss_ratio(min(_AIM * budget / bound, _LONGEST_STEP))
+            step = rate.loss_ratio(min(tuning.AIM * budget / bound, tuning.LONGEST_STEP))
             estimates, last = _best_under(point.loss * step, estimates, builder, settings.prefer)
             return estimates, last or passed or least_loss
-        is_held_back = point is passed and point.loss < _UNSPENT * limit and turn > 1
+        is_held_back = point is passed and point.loss < tuning.UNSPENT_SHARE * limit and turn > 1
         is_effort_spent = passed is not None and turn >= effort.corrections
         is_hopeless = passed is None and point is least_loss
         if is_held_back or is_effort_spent or is_hopeless:
@@ -93,32 +73,32 @@ def aim_at_budget(
 
         limit = _next_limit(tried, budget, rate, limit)
         if all(attempt.bound <= budget for attempt in tried):
-            limit = max(limit, _extrapolated(at_eight_bits, tried[-1], _AIM * budget))
+            limit = max(limit, _extrapolated(at_eight_bits, tried[-1], tuning.AIM * budget))
     return estimates, passed or least_loss
 
 
 def has_wide_bound(trial: Trial) -> bool:
     """Whether a trial's bound lies so far over its drop that neither is to be relied on."""
-    return trial.score.upper >= _NARROW_BOUND * trial.score.drop
+    return trial.score.upper >= tuning.NARROW_BOUND * trial.score.drop
 
 
 def _is_near(bound: float, budget: float, trial: Trial, trust: float) -> bool:
     """Whether a bound is within the factor `trust` of the budget, or within more if its trial is unsure."""
-    least_trust = _WIDE_TRUST if has_wide_bound(trial) else 1
+    least_trust = tuning.WIDE_TRUST if has_wide_bound(trial) else 1
     trust = max(trust, least_trust)
     return budget / trust < bound < budget * trust
 
 
 def _first_aim(trial: Trial, budget: float) -> float:
     """The drop to try for, from the 8-bit trial. Much of its bound may not grow as the weights narrow."""
-    aim = _AIM * budget
+    aim = tuning.AIM * budget
     drop = trial.score.drop
     if not is_scalable(drop):
         return aim
-    bound_in_drops = min(max(trial.forecast / drop, 1), _WIDEST_BOUND)
+    bound_in_drops = min(max(trial.forecast / drop, 1), tuning.WIDEST_BOUND)
     if_all_of_it_grows = aim / bound_in_drops
     room = aim - trial.forecast
-    if_it_grows_as_usual = drop + room / min(bound_in_drops, _USUAL_BOUND)
+    if_it_grows_as_usual = drop + room / min(bound_in_drops, tuning.USUAL_BOUND)
     return max(if_all_of_it_grows, if_it_grows_as_usual)
 
 
@@ -150,7 +130,10 @@ def _pooled_forecast(trial: Trial, estimates: Estimates) -> float:
         return trial.forecast
     forecasts = []
     for other in estimates.trials:
-        if _can_pool(other) and trial.loss / _POOLED_LOSSES < other.loss < _POOLED_LOSSES * trial.loss:
+        if (
+            _can_pool(other)
+            and trial.loss / tuning.POOLED_LOSSES < other.loss < tuning.POOLED_LOSSES * trial.loss
+        ):
             forecasts.append(other.forecast * (trial.loss / other.loss) ** estimates.rate.exponent)
     return float(np.mean(forecasts))
 
@@ -161,20 +144,20 @@ def _can_pool(trial: Trial) -> bool:
 
 def _next_limit(tried: Sequence[_Tried], budget: float, rate: Rate, limit: float) -> float:
     """Interpolate between a pass and a failure, if there are both. Otherwise scale from the last trial."""
-    aim = _AIM * budget
+    aim = tuning.AIM * budget
     under = max((attempt for attempt in tried if attempt.bound <= budget), default=None)
     over = min((attempt for attempt in tried if attempt.bound > budget), default=None)
     if under and over and under.bound > 0 and 0 < under.loss < over.loss:
         share = math.log(aim / under.bound) / math.log(over.bound / under.bound)
-        share = np.clip(share, _LEAST_OF_BRACKET, _MOST_OF_BRACKET)
+        share = np.clip(share, tuning.LEAST_OF_BRACKET, tuning.MOST_OF_BRACKET)
         return float(under.loss * (over.loss / under.loss) ** share)
 
     last = tried[-1]
-    drop_ratio = np.clip(aim / max(last.bound, _TINY_BOUND), _LEAST_DROP_RATIO, _MOST_DROP_RATIO)
+    drop_ratio = np.clip(aim / max(last.bound, _TINY_BOUND), tuning.LEAST_DROP_RATIO, tuning.MOST_DROP_RATIO)
     step = rate.loss_ratio(drop_ratio)
     if last.bound <= budget:
-        return max(last.loss, _LEAST_KEPT * limit) * step
-    return last.loss * min(step, _MOST_AFTER_FAILURE)
+        return max(last.loss, tuning.LEAST_KEPT * limit) * step
+    return last.loss * min(step, tuning.MOST_AFTER_FAILURE)
 
 
 def _extrapolated(first: _Tried, last: _Tried, aim: float) -> float:
@@ -182,4 +165,4 @@ def _extrapolated(first: _Tried, last: _Tried, aim: float) -> float:
     if not (first.loss < last.loss and first.bound < last.bound < aim):
         return 0.0
     more_loss = (aim - last.bound) * (last.loss - first.loss) / (last.bound - first.bound)
-    return min(last.loss + more_loss, _FARTHEST_LINE * last.loss)
+    return min(last.loss + more_loss, tuning.FARTHEST_LINE * last.loss)

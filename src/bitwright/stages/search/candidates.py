@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bitwright import tuning
 from bitwright.recipes.costs import Builder, Candidate, Costs
 from bitwright.records import AnalysisConfig, Settings
 from bitwright.stages.search.aiming import aim_at_budget, has_wide_bound
@@ -11,15 +12,6 @@ from bitwright.stages.search.estimates import Estimates, estimate
 from bitwright.stages.search.program import Point, Totals
 from bitwright.stages.search.sizing import aim_at_size
 from bitwright.support.errors import BudgetError
-
-# The candidates' drops, as shares of that of the plan whose bound should just meet the budget. Set by hand.
-_SHARES = tuple(0.75**step for step in range(-4, 7))
-# The most of the budget that a plan which ships without a bound is expected to lose. Set by hand.
-_SAFEST_SHARE = 0.5
-# A plan under this share of the safest plan's size is preferred to it, even at 8 bits. Set by hand.
-_CLEARLY_SMALLER = 0.9
-# The plans with more in float than the safest has, that are worth a check. Set by hand.
-_MOST_WIDER = 3
 
 _MEMORY_ONLY = Totals(loss=0, nbytes=0, seconds=0, memory=1)
 
@@ -88,7 +80,7 @@ def _in_order_of_preference(
             wider.append(Candidate(point.choices, point.seconds))
 
     fallback = Candidate(safest.choices, safest.seconds, is_safest=True, relative_drop=relative_drop(safest))
-    candidates = [*preferred, fallback, *wider[:_MOST_WIDER]]
+    candidates = [*preferred, fallback, *wider[: tuning.MOST_WIDER]]
     if least_loss.choices != safest.choices:
         last_resort = Candidate(least_loss.choices, least_loss.seconds, is_safest=True, is_last_resort=True)
         candidates.append(last_resort)
@@ -97,9 +89,9 @@ def _in_order_of_preference(
 
 def _around(aimed: Point, estimates: Estimates, prefer: str) -> list[Point]:
     """The aimed plan and safer ones, each once. More aggressive ones lead, if the aim is unsure."""
-    shares = _SHARES
+    shares = tuning.CANDIDATE_SHARES
     if not has_wide_bound(estimates.trials[-1]):
-        shares = tuple(share for share in _SHARES if share <= 1)
+        shares = tuple(share for share in tuning.CANDIDATE_SHARES if share <= 1)
     preference = estimates.preference(prefer)
     points: list[Point] = []
     for share in shares:
@@ -112,7 +104,7 @@ def _around(aimed: Point, estimates: Estimates, prefer: str) -> list[Point]:
 def _is_preferred_to_safest(point: Point, safest: Point, prefer: str) -> bool:
     """A plan that only has more layers in float is not."""
     is_narrow = any(recipe.bits < 8 for recipe in point.choices.values())
-    is_smaller = prefer != "speed" and point.nbytes < _CLEARLY_SMALLER * safest.nbytes
+    is_smaller = prefer != "speed" and point.nbytes < tuning.CLEARLY_SMALLER * safest.nbytes
     return is_narrow or is_smaller or point.loss > safest.loss
 
 
@@ -125,7 +117,7 @@ def _at_eight_bits(estimates: Estimates, budget: float, prefer: str) -> Point | 
     wide = replace(estimates, program=replace(estimates.program, allowed=allowed))
     if prefer == "size":  # all of its layers have one size, so it is their speed that is left to prefer
         prefer = "balanced"
-    return wide.preference(prefer).best(estimates.rate.loss(_SAFEST_SHARE * budget / 100))
+    return wide.preference(prefer).best(estimates.rate.loss(tuning.SAFEST_SHARE * budget / 100))
 
 
 def _least_loss(estimates: Estimates) -> Point:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bitwright import tuning
 from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
 from bitwright.recipes.costs import Builder, Costs, LayerCosts, Trial, Verdict
 from bitwright.records import AnalysisConfig, Settings
@@ -13,13 +14,6 @@ from bitwright.stages.search.guard_rails import classify_layer
 from bitwright.stages.search.prefer import Preference
 from bitwright.stages.search.program import Point, Program
 from bitwright.support.events import fall_back
-
-# The drop, in percent, at which a model counts as wrecked. Set by hand: past it, a drop no longer follows the
-# loss.
-_WRECKED = 30
-# The range of the factor by which a trial may correct the probes' losses of activations. Set by hand.
-_LEAST_ACTIVATION_FACTOR = 0.5
-_MOST_ACTIVATION_FACTOR = 100
 
 
 @dataclass(frozen=True)
@@ -129,7 +123,7 @@ def _eight_bit_trials(costs: Costs, builder: Builder) -> list[Trial]:
         choices = _at_eight_bits(costs, set(mildest_first))
         if not trials or choices != trials[-1].choices:
             trials.append(builder.run(choices))
-        if trials[-1].score.drop < _WRECKED or len(mildest_first) == 1:
+        if trials[-1].score.drop < tuning.WRECKED_DROP or len(mildest_first) == 1:
             return trials
         fall_back(
             __name__, "8 bits throughout wreck the model, so sensitivity is scaled from its milder layers."
@@ -167,7 +161,7 @@ def _with_activations_of(trial: Trial, costs: Costs) -> Costs:
     if by_activations <= 0 or not math.isfinite(trial.loss):
         return costs
     factor = (trial.loss - by_weights) / by_activations
-    factor = float(np.clip(factor, _LEAST_ACTIVATION_FACTOR, _MOST_ACTIVATION_FACTOR))
+    factor = float(np.clip(factor, tuning.LEAST_ACTIVATION_FACTOR, tuning.MOST_ACTIVATION_FACTOR))
     layers = {name: _with_activations_scaled(layer, factor) for name, layer in costs.layers.items()}
     return replace(costs, layers=layers)
 

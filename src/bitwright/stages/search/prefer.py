@@ -3,14 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bitwright import tuning
 from bitwright.records import AnalysisConfig
 from bitwright.stages.search.program import UNLIMITED, Point, Program, Totals
 
-# All of these are set by hand.
-# A plan may be 15% slower than the fastest. The rest of that is kept back for what estimates miss.
-_NEAR_FASTEST = 1.1
-# Where the budget is spent, a percent of the time is worth so many of the size.
-_TIME_IN_BYTES = 2
 # If integer kernels hold over this share of the float file, the default keeps under the float model's peak.
 _MOSTLY_INTEGER = 0.5
 
@@ -70,7 +66,7 @@ class Preference:
         limits = UNLIMITED._replace(nbytes=nbytes)
         fastest = self.program.solve(_TIME_ONLY, limits) if self.prefer == "speed" else None
         if fastest is not None:
-            limits = limits._replace(seconds=_NEAR_FASTEST * fastest.seconds)
+            limits = limits._replace(seconds=tuning.NEAR_FASTEST * fastest.seconds)
         return self.program.safest(limits)
 
     def _best(self, limits: Totals) -> Point | None:
@@ -79,10 +75,12 @@ class Preference:
         fastest = self.program.solve(self._unit_prices(_FOR_SPEED, limits.loss), limits)
         if self.prefer == "speed" or fastest is None:
             return fastest
-        limits = limits._replace(seconds=_NEAR_FASTEST * fastest.seconds)
+        limits = limits._replace(seconds=tuning.NEAR_FASTEST * fastest.seconds)
         if not self.spends:
             return self._most_efficient(fastest, limits)
-        prices = Totals(_TIE_BREAKING_LOSS, self._smaller(fastest), _TIME_IN_BYTES * self._faster(fastest))
+        prices = Totals(
+            _TIE_BREAKING_LOSS, self._smaller(fastest), tuning.TIME_IN_BYTES * self._faster(fastest)
+        )
         return self.program.solve(self._unit_prices(prices, limits.loss), limits) or fastest
 
     def _most_efficient(self, fastest: Point, limits: Totals) -> Point:

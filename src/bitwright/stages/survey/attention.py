@@ -3,13 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from bitwright import tuning
 from bitwright.backends.cost_model import Processor
 from bitwright.model.prepared import Prepared
 from bitwright.model.scenario import Shapes
 from bitwright.recipes.kernels.attention import product_work
 from bitwright.records import Layer
-
-_WORTH_INTEGERS = 1.15  # times as fast; set by hand, to be past the cost model's errors
 
 
 def with_products(
@@ -21,7 +20,7 @@ def with_products(
         assert layer.product is not None
         in_float = processor.seconds(product_work(layer.product, shapes, False), threads)
         in_integers = processor.seconds(product_work(layer.product, shapes, True), threads)
-        return _WORTH_INTEGERS * in_integers < in_float
+        return tuning.WORTH_INTEGER_ATTENTION * in_integers < in_float
 
     offered = [layer for layer in prepared.products if layer.name in planned or pays(layer)]
     return replace(prepared, layers=(*prepared.layers, *offered))

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from bitwright import tuning
 from bitwright.backends import Mode, outputs_if_accepted
 from bitwright.data.split import Split
 from bitwright.data.state import recorded_state
@@ -24,7 +25,6 @@ from bitwright.records import Batch, DataOptions, Layer
 from bitwright.support.cache import Cache
 
 MOST_TOKENS = 2048
-_NEAR_LIMIT = 0.75  # if a tenth of the samples have this share of the longest length, they cover it
 _MOST_SCORE_BYTES = 2 << 30  # of one block's attention, which grows as the square of the length
 _LOOKED_AT = 32  # batches, to learn the samples' lengths and frame from
 _RESERVED_POSITIONS = (0, 2)  # RoBERTa's and BART's positions begin at 2
@@ -164,7 +164,7 @@ def _long_inputs(
     steps_per_batch = layout.real(example).size
     stressors = []
     for limit in limits:
-        if np.quantile(lengths, 0.9) < _NEAR_LIMIT * limit:
+        if np.quantile(lengths, 0.9) < tuning.NEAR_LENGTH_LIMIT * limit:
             shortest = layout.fixed_length or min(2 * max(lengths), limit)
             stressors.append(LongInputs(layout, frame, limit, shortest, steps_per_batch))
     return stressors

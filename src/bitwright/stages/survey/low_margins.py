@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bitwright import tuning
 from bitwright.calibration.activations import Calibrated
 from bitwright.data.split import Split, picked
 from bitwright.metrics import MetricSet
@@ -19,9 +20,6 @@ from bitwright.records import Batch, Settings, Tensors
 from bitwright.support.cache import Cache
 from bitwright.support.cluster import world
 from bitwright.support.events import track
-
-_LEARNING_SHARE = 1 / 3  # of the search's work. By hand: it tightens the bound most where samples are few
-_LEAST_FOR_SEARCH = 32  # samples. By hand: fewer would not tell where to aim
 
 
 def move_last(
@@ -79,7 +77,7 @@ def learn_margins(
     """
     if not world().is_root or not metrics.learns_from_float or metrics.margins():
         return
-    affordable = workload.affordable(batches, _LEARNING_SHARE * settings.work.search)
+    affordable = workload.affordable(batches, tuning.MARGIN_LEARNING_SHARE * settings.work.search)
     all_outputs = [*known, *_float_outputs(prepared, affordable[len(known) :], cache)]
     for batch, outputs in zip(batches, all_outputs, strict=False):
         metrics.learn_from_float(batch, outputs)
@@ -114,7 +112,7 @@ def set_aside(
     if not metrics.counts_decisions or not are_independent or len(unseen) == len(split.calibration):
         return calibrated, split
 
-    least = math.ceil(max(_LEAST_FOR_SEARCH, settings.work.probe_samples) / workload.batch_size)
+    least = math.ceil(max(tuning.LEAST_SEARCH_SAMPLES, settings.work.probe_samples) / workload.batch_size)
     first_half = unseen[: len(unseen) // 2]
     for_search = max(least, len(workload.affordable(first_half, settings.work.search)))
     room_in_check = int(settings.work.verification / workload.work) - len(split.held_out)

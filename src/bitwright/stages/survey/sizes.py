@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from bitwright import tuning
 from bitwright.backends import Mode
 from bitwright.calibration.rows import most_rows
 from bitwright.graph.editor import Editor
@@ -20,12 +21,6 @@ from bitwright.model.workload import Example, Workload
 from bitwright.records import Batch, Layer, Tensors
 from bitwright.support.errors import InputError
 
-_AMPLE_ROWS = 3  # for each column of a Hessian. Set by hand
-_AMPLE_SAMPLES = 32  # for the ranges. Set by hand
-_AMPLE_WEIGHTS = 0.9  # the share of the weights whose Hessians must have ample rows. Set by hand
-_WORTH_A_FLOOR = 0.7  # the share of scores unmasked. On Intel's cores, a floor breaks even near 0.8
-_LEAST_WORK_PER_WEIGHT = 4  # reading a weight takes about as long as this many products
-_WORK_PER_ACTIVATION = 60  # and moving an activation this many, which rules in slim convolutional models
 _USUAL_POSITIONS = 256  # guessed for a model none of whose layers' inputs can be seen
 _LEAST_WORK = 1e6
 # What the names of the outputs that are added begin with.
@@ -103,7 +98,7 @@ def _shapes_in(outputs: Tensors) -> Shapes:
 def _masked_in(outputs: Tensors) -> frozenset[str]:
     masked = set()
     for name, share in outputs.items():
-        if name.startswith(_SHARE) and share.dtype == np.float32 and share < _WORTH_A_FLOOR:
+        if name.startswith(_SHARE) and share.dtype == np.float32 and share < tuning.WORTH_A_FLOOR:
             masked.add(name.removeprefix(_SHARE))
     return frozenset(masked)
 
@@ -130,11 +125,11 @@ def _ample_batches(prepared: Prepared, batch: Batch, positions: Mapping[str, flo
     unpadded_share = 1 if batch.mask is None else max(batch.mask.mean(), 0.01)
     needed = []
     for layer in layers:
-        rows = min(_AMPLE_ROWS * layer.rows, most_rows(layer))
+        rows = min(tuning.AMPLE_ROWS * layer.rows, most_rows(layer))
         needed.append(rows / (unpadded_share * positions[layer.name]))
     sizes = [layer.size for layer in layers]
-    for_hessians = np.quantile(needed, _AMPLE_WEIGHTS, weights=sizes, method="inverted_cdf")
-    return math.ceil(max(for_hessians, _AMPLE_SAMPLES / batch.size))
+    for_hessians = np.quantile(needed, tuning.AMPLE_WEIGHTS, weights=sizes, method="inverted_cdf")
+    return math.ceil(max(for_hessians, tuning.AMPLE_SAMPLES / batch.size))
 
 
 def _work(prepared: Prepared, shapes: Shapes, positions: Mapping[str, float]) -> float:
@@ -143,6 +138,6 @@ def _work(prepared: Prepared, shapes: Shapes, positions: Mapping[str, float]) ->
     products = 0.0
     for layer in prepared.layers:
         if layer.kind != "table":
-            products += layer.size * max(positions.get(layer.name, usual), _LEAST_WORK_PER_WEIGHT)
+            products += layer.size * max(positions.get(layer.name, usual), tuning.WORK_PER_WEIGHT)
     activations = sum(map(math.prod, shapes.values()))
-    return max(products + _WORK_PER_ACTIVATION * activations, _LEAST_WORK) / 1e9
+    return max(products + tuning.WORK_PER_ACTIVATION * activations, _LEAST_WORK) / 1e9

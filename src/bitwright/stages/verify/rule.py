@@ -10,12 +10,10 @@ which plan is worth the next: a more aggressive one after a pass, and a safer on
 import math
 from collections.abc import Callable, Collection, Sequence
 
+from bitwright import tuning
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import Check, checks_of
 from bitwright.recipes.costs import Candidate, Trial
-
-# A plan is checked if its bound is expected at no more than so many budgets. Set by hand.
-_WORTH_A_CHECK = 1.05
 
 
 def choose_plan(
@@ -90,4 +88,4 @@ def _may_pass(candidate: Candidate, checked: Candidate, budgets_used: float) -> 
     if checked.relative_drop is None or not math.isfinite(budgets_used):
         return False
     expected = budgets_used * candidate.relative_drop / checked.relative_drop
-    return expected <= _WORTH_A_CHECK
+    return expected <= tuning.WORTH_A_CHECK

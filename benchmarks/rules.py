@@ -41,7 +41,6 @@ RULES = {
     "scaling activations by the 8-bit trial": Rule(
         {"LEAST_ACTIVATION_FACTOR": 1, "MOST_ACTIVATION_FACTOR": 1}
     ),
-    "stopping with budget unspent": Rule({"UNSPENT_SHARE": 0}),
     "keeping a share of the limit": Rule({"LEAST_KEPT": 0}),
     "the least retreat": Rule({"MOST_AFTER_FAILURE": 1}),
     "the bracket's margins": Rule({"LEAST_OF_BRACKET": 0, "MOST_OF_BRACKET": 1}),

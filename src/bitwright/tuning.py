@@ -123,8 +123,6 @@ AIM = 0.9
 RETREATS = 5
 # How much more may be lost without a trial. Past the last one, a drop may rise far faster than estimated.
 LONGEST_STEP = 1.3
-# A plan that loses less of its limit is held back by something other than the budget.
-UNSPENT_SHARE = 0.5
 # A bound under so many times its drop can be relied on.
 NARROW_BOUND = 1.3
 # In drops: how a bound is expected to grow as the weights narrow.

@@ -65,10 +65,9 @@ def aim_at_budget(
             step = rate.loss_ratio(min(tuning.AIM * budget / bound, tuning.LONGEST_STEP))
             estimates, last = _best_under(point.loss * step, estimates, builder, settings.prefer)
             return estimates, last or passed or least_loss
-        is_held_back = point is passed and point.loss < tuning.UNSPENT_SHARE * limit and turn > 1
         is_effort_spent = passed is not None and turn >= effort.corrections
         is_hopeless = passed is None and point is least_loss
-        if is_held_back or is_effort_spent or is_hopeless:
+        if is_effort_spent or is_hopeless:
             break
 
         limit = _next_limit(tried, budget, rate, limit)

@@ -41,9 +41,6 @@ RULES = {
     "scaling activations by the 8-bit trial": Rule(
         {"LEAST_ACTIVATION_FACTOR": 1, "MOST_ACTIVATION_FACTOR": 1}
     ),
-    "keeping a share of the limit": Rule({"LEAST_KEPT": 0}),
-    "the least retreat": Rule({"MOST_AFTER_FAILURE": 1}),
-    "the bracket's margins": Rule({"LEAST_OF_BRACKET": 0, "MOST_OF_BRACKET": 1}),
     "the mark-up on 2 and 3 bits": Rule({"NARROW_OVERLOAD": {}}, is_of_probes=True),
     "probing every kernel where one clips": Rule({"CLIPPING_RATIO": math.inf}, is_of_probes=True),
     "following large layers to the end": Rule({"LARGE_LAYER_SHARE": math.inf}, is_of_probes=True),

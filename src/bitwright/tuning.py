@@ -135,18 +135,10 @@ WIDE_TRUST = 2
 POOLED_LOSSES = 3
 # How far a line through two trials is followed, in losses of the last.
 FARTHEST_LINE = 2
-# The least of the way from a trial that passed to one that failed that the next goes, in logarithms.
-LEAST_OF_BRACKET = 0.2
-# And the most.
-MOST_OF_BRACKET = 0.8
 # The least that the next trial's drop may be, over the last one's.
 LEAST_DROP_RATIO = 0.05
 # And the most.
 MOST_DROP_RATIO = 8
-# After a pass, at least this share of the limit is the loss to scale from.
-LEAST_KEPT = 0.25
-# After a failure, the next limit is at most this share of the failed plan's loss.
-MOST_AFTER_FAILURE = 0.9
 # Past so many percent, a drop no longer follows the loss.
 WRECKED_DROP = 30
 # The least that the 8-bit trial may scale the estimated cost of quantized activations by.

@@ -70,7 +70,7 @@ def aim_at_budget(
         if is_effort_spent or is_hopeless:
             break
 
-        limit = _next_limit(tried, budget, rate, limit)
+        limit = _next_limit(tried, budget, rate)
         if all(attempt.bound <= budget for attempt in tried):
             limit = max(limit, _extrapolated(at_eight_bits, tried[-1], tuning.AIM * budget))
     return estimates, passed or least_loss
@@ -141,22 +141,18 @@ def _can_pool(trial: Trial) -> bool:
     return is_scalable(trial.loss) and is_scalable(trial.forecast)
 
 
-def _next_limit(tried: Sequence[_Tried], budget: float, rate: Rate, limit: float) -> float:
+def _next_limit(tried: Sequence[_Tried], budget: float, rate: Rate) -> float:
     """Interpolate between a pass and a failure, if there are both. Otherwise scale from the last trial."""
     aim = tuning.AIM * budget
     under = max((attempt for attempt in tried if attempt.bound <= budget), default=None)
     over = min((attempt for attempt in tried if attempt.bound > budget), default=None)
     if under and over and under.bound > 0 and 0 < under.loss < over.loss:
         share = math.log(aim / under.bound) / math.log(over.bound / under.bound)
-        share = np.clip(share, tuning.LEAST_OF_BRACKET, tuning.MOST_OF_BRACKET)
-        return float(under.loss * (over.loss / under.loss) ** share)
+        return float(under.loss * (over.loss / under.loss) ** max(share, 0))
 
     last = tried[-1]
     drop_ratio = np.clip(aim / max(last.bound, _TINY_BOUND), tuning.LEAST_DROP_RATIO, tuning.MOST_DROP_RATIO)
-    step = rate.loss_ratio(drop_ratio)
-    if last.bound <= budget:
-        return max(last.loss, tuning.LEAST_KEPT * limit) * step
-    return last.loss * min(step, tuning.MOST_AFTER_FAILURE)
+    return last.loss * rate.loss_ratio(drop_ratio)
 
 
 def _extrapolated(first: _Tried, last: _Tried, aim: float) -> float:

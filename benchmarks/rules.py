@@ -44,7 +44,6 @@ RULES = {
     "the mark-up on 2 and 3 bits": Rule({"NARROW_OVERLOAD": {}}, is_of_probes=True),
     "probing every kernel where one clips": Rule({"CLIPPING_RATIO": math.inf}, is_of_probes=True),
     "following large layers to the end": Rule({"LARGE_LAYER_SHARE": math.inf}, is_of_probes=True),
-    "fewer probes for wide outputs": Rule({"WIDE_OUTPUT": math.inf}, is_of_probes=True),
 }
 
 

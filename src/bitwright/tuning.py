@@ -90,10 +90,6 @@ RUNS_PER_PROBE = 16
 STEADY_ROWS = 96
 # What is probed of a costly model's text at quick effort.
 QUICK_PROBE_TOKENS = 32
-# With so many classes or features a sample's loss is steady, and half of the probe samples will do.
-WIDE_OUTPUT = 256
-# The billions of multiply-adds a sample, from which that saving is worth having.
-COSTLY_SAMPLE = 1
 # If that takes under this share of the allowance, every probe runs on to the model's end.
 WHOLE_RUNS_SHARE = 0.02
 # The slices after which a layer's error is measured.

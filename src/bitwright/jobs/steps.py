@@ -125,7 +125,7 @@ def measure(ready: Ready, request: Request) -> Costs | None:
 
     def probe() -> dict[str, Losses]:
         batches = ready.calibrated.unseen
-        probes = choose_probes(prepared, batches, metrics, survey.example, survey.workload, settings)
+        probes = choose_probes(prepared, batches, metrics, survey.workload, settings)
         return measure_losses(ready.rounding, smoothed, target, metrics, probes, offers)
 
     offered = {name: list(map(str, recipes)) for name, recipes in offers.items()}

@@ -67,8 +67,6 @@ class Metric(ABC, Generic[Digest, Observation]):
     """
     per_token: bool = False
     """Whether each token counts as a sample, so that a few long texts are enough."""
-    averages_wide_outputs: bool = False
-    """Whether its loss is a mean over a sample's outputs, so that few samples will do if those are many."""
     needs_batch_invariance: bool = False
     """Whether users store the outputs and compare them across batches, so the batch must not sway them."""
     any_shape: Collection[str] = ()

@@ -64,7 +64,6 @@ class MetricSet(Metric[References, list[object]]):
         self.power = lead.power
         self.counts_decisions = lead.counts_decisions
         self.per_token = lead.per_token
-        self.averages_wide_outputs = lead.averages_wide_outputs
         self.needs_batch_invariance = any(metric.needs_batch_invariance for metric in metrics)
         self.learns_from_float = any(metric.learns_from_float for metric in metrics)
 

@@ -121,7 +121,6 @@ class AnswerMetric(Metric[Floats, list[_Answer]]):
         "the float model's probability of the chosen answer, lost: the exact match to expect to lose"
     )
     gain = TEMPERATURE
-    averages_wide_outputs = True
     counts_decisions = True
 
     def __init__(self, evidence: Evidence) -> None:

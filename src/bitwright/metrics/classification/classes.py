@@ -59,7 +59,6 @@ class ClassMetric(Metric[list[Floats], list[Decisions]]):
     name = "class"
     description = "the float model's probability of the chosen class, lost: the accuracy drop to expect"
     gain = TEMPERATURE / 2  # for two classes whose margins are spread evenly
-    averages_wide_outputs = True
     counts_decisions = True
 
     def __init__(self, evidence: Evidence) -> None:

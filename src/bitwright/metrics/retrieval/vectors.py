@@ -62,7 +62,6 @@ def _pooled(states: Array, mask: Flags, pooling: str) -> Array:
 class VectorMetric(Metric[Array, Vectors]):
     """Compares one pooled vector of length one for each sample."""
 
-    averages_wide_outputs = True
     needs_batch_invariance = True
 
     def __init__(self, evidence: Evidence) -> None:

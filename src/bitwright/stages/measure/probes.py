@@ -10,7 +10,7 @@ from bitwright.backends import Mode, outputs_if_accepted
 from bitwright.data.batches import first_tokens, some_samples
 from bitwright.metrics import Metric
 from bitwright.model.prepared import Prepared
-from bitwright.model.workload import Example, Workload
+from bitwright.model.workload import Workload
 from bitwright.records import Batch, Settings
 
 
@@ -26,7 +26,6 @@ def choose_probes(
     prepared: Prepared,
     batches: Sequence[Batch],
     metric: Metric,
-    example: Example,
     workload: Workload,
     settings: Settings,
 ) -> Probes:
@@ -37,20 +36,13 @@ def choose_probes(
     if allowance < workload.work / 3 and not prepared.driver.state:
         chosen = [_one_sample(prepared, chosen[0], metric, settings)]
     else:
-        count = _samples_wanted(metric, example, workload, effort.probe_samples) // workload.batch_size
+        count = effort.probe_samples // workload.batch_size
         chosen = prepared.driver.self_contained(
             lambda: prepared.open_reference(Mode.BRIEF), chosen[: max(count, 1)]
         )
         chosen = [*_with_small_head(prepared, chosen[0], workload), *chosen[1:]]
     work_of_whole_runs = len(chosen) * workload.work * len(prepared.layers)
     return Probes(chosen, work_of_whole_runs < tuning.WHOLE_RUNS_SHARE * effort.probes)
-
-
-def _samples_wanted(metric: Metric, example: Example, workload: Workload, usual: int) -> int:
-    values_per_sample = sum(example.outputs[name].size for name in metric.outputs) / workload.batch_size
-    is_steady = metric.averages_wide_outputs and values_per_sample >= tuning.WIDE_OUTPUT
-    is_costly = workload.work / workload.batch_size > tuning.COSTLY_SAMPLE
-    return usual // 2 if is_steady and is_costly else usual
 
 
 def _accepts(prepared: Prepared, batch: Batch) -> bool:

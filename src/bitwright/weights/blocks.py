@@ -1,4 +1,4 @@
-"""Rounds weights to an even grid with a searched scale for each run of 32 rows, as MatMulNBits reads them."""
+"""Rounds weights to an even grid with a searched scale for each run of 64 rows, as MatMulNBits reads them."""
 
 from functools import partial
 
@@ -12,8 +12,8 @@ from bitwright.tensor.rounding import to_codes
 from bitwright.tensor.scheme import QuantScheme
 from bitwright.weights.gptq import Gptq, feed
 
-BLOCK = 32
-"""The rows that share a scale, as in GGUF's Q4_0."""
+BLOCK = 64
+"""The rows that share a scale. Beside the usual 32, it saves a quarter of a bit, and is faster to multiply."""
 # The multiples of the scale that just holds a block, which are tried under 8 bits. Set by hand.
 _SHRINKS = (1.06, 1.0, 0.95, 0.9, 0.84)
 # Weights are scaled to peak just under 2 to this power, so that their scales lie well inside float16's range.

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import Net, deep, kernels, optimized, relative, replay, run
+from graphs import Net, deep, error, kernels, optimized, relative, replay, run
 
 import bitwright
 from bitwright import Plan, tuning
@@ -90,3 +90,17 @@ def test_inspect_sees_the_layers_behind_the_stages_of_unpacking(monkeypatch):
     monkeypatch.setattr(tuning, "LEAST_WEIGHTS_PER_STAGE", 1)
     layers = bitwright.inspect(replay(deep(), "3bit-static").model)["layers"]
     assert [layer["op"] for layer in layers] == ["MatMulIntegerToFloat"] * 10
+
+
+def test_a_tied_embedding_that_is_stored_as_its_head_reads_it_is_one_matmul_layer():
+    net = Net()
+    head = net.weight(net.random(64, 500, scale=0.125))
+    table = net.op("Transpose", head, perm=[1, 0])
+    hidden = net.op("Tanh", net.op("Gather", table, net.input("ids", "N", "T", dtype=np.int64)))
+    net.output(net.op("MatMul", hidden, head, name="head"), "N", "T", 500)
+    data = {"ids": net.rng.integers(500, size=(64, 8))}
+
+    result = replay(net, "8bit-nbits", data)
+    assert [(layer["name"], layer["op"]) for layer in result.report["layers"]] == [("head", "MatMul")]
+    assert result.report["size"]["smaller"] > 3.3
+    assert error(net.model(), result.model, data) < 0.02

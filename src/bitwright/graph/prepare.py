@@ -20,7 +20,7 @@ from bitwright.graph.passes.fusions import regroup_gelus
 from bitwright.graph.passes.gemm import split_gemms
 from bitwright.graph.passes.opset import raise_opset
 from bitwright.graph.passes.rows import prune_rows
-from bitwright.graph.passes.sharing import share_weights
+from bitwright.graph.passes.sharing import share_weights, turn_tables_upright
 from bitwright.graph.passes.widen import is_half, widen
 from bitwright.records import Layer
 from bitwright.support.errors import InputError
@@ -81,6 +81,7 @@ def simplify(original: onnx.ModelProto, scratch: Scratch) -> Simplified:
     fold_constants(editor)
     absorb_affines(editor)
     share_weights(editor)
+    turn_tables_upright(editor)
     regroup_gelus(editor)
     shrink_exactly(editor)
     einsums_to_matmuls(editor)

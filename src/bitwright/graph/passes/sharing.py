@@ -5,7 +5,16 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value, constant_shape, is_op, users
+from bitwright.graph.editor import (
+    Editor,
+    Value,
+    attribute,
+    constant_shape,
+    is_float_constant,
+    is_op,
+    operand,
+    users,
+)
 from bitwright.records import Array
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.UINT8, ir.DataType.INT64)
@@ -47,3 +56,23 @@ def _merge_with_copy(editor: Editor, value: Value, array: Array, similar: list[V
                 value.replace_all_uses_with(editor.op("Transpose", earlier, perm=[1, 0]))
             return True
     return False
+
+
+def turn_tables_upright(editor: Editor) -> None:
+    """Store a tied embedding as its Gather reads it, where the graph stores it as its MatMul does."""
+    for transpose in list(editor.graph):
+        if not is_op(transpose, "Transpose") or tuple(attribute(transpose, "perm", (1, 0))) != (1, 0):
+            continue
+        weight = operand(transpose, 0)
+        table = transpose.outputs[0]
+        is_matrix = is_float_constant(weight) and len(constant_shape(weight) or ()) == 2
+        is_looked_up = bool(table.uses()) and all(is_op(user, "Gather") for user in users(table))
+        if not is_matrix or not is_looked_up or table.is_graph_output() or weight.is_graph_output():
+            continue
+        other_uses = [use for use in weight.uses() if use.node is not transpose]
+        editor.assign(weight, np.ascontiguousarray(editor.array(weight).T))
+        table.replace_all_uses_with(weight)
+        editor.prune(table)
+        as_it_was = editor.op("Transpose", weight, perm=[1, 0])
+        for use in other_uses:
+            use.node.replace_input_with(use.idx, as_it_was)

@@ -115,8 +115,10 @@ NARROW_OVERLOAD = {2: 1.5, 3: 1.1}
 
 # The share of the budget that the search aims at, so that it ends under it.
 AIM = 0.9
-# The turns beyond the effort's corrections, while no plan has passed.
+# The turns beyond the effort's corrections, while no plan has passed or the budget is not well spent.
 RETREATS = 5
+# The share of the budget that a plan's bound must take for that.
+WELL_SPENT = 0.65
 # How much more may be lost without a trial. Past the last one, a drop may rise far faster than estimated.
 LONGEST_STEP = 1.3
 # A bound under so many times its drop can be relied on.
@@ -205,3 +207,5 @@ SESSION_BYTES = 12_000_000
 LIVE_TENSORS = 4
 # Of unpacking at load. A pass over the graph takes about as long as unpacking so many.
 LEAST_WEIGHTS_PER_STAGE = 1_500_000
+# The share of a chat model's weights that may unpack at load by default, which bounds the time that it takes.
+CHAT_UNPACKED_SHARE = 1 / 3

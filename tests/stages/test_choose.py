@@ -234,3 +234,9 @@ def test_no_plan_is_much_more_aggressive_than_any_that_was_tried():
         model = Model(table(seed=seed))
         plan = model.plans(effort="quick")[0]
         assert model.drop(plan) < 1.35 * max(map(model.drop, model.runs))
+
+
+def test_a_search_that_overshot_both_ways_goes_on_until_the_budget_is_well_spent():
+    model = Model(table(), lambda x: 100 * x * (1 + (x / 0.002) ** 2))
+    assert 0.65 < model.drop(model.plans()[0]) <= 1
+    assert len(model.runs) > 1 + Settings().work.corrections

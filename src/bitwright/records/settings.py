@@ -31,7 +31,7 @@ class Effort:
     probe_samples: int
     """The samples that are usually enough to measure a layer's sensitivity."""
     corrections: int
-    """The trial plans that may correct the search's estimates, unless none of them passes."""
+    """The trial plans that may correct the search's estimates, unless none passes near the budget."""
     trust: float
     """From a trial within this factor of the budget, the last step is taken without another."""
     refit: float = 0

@@ -65,7 +65,7 @@ def aim_at_budget(
             step = rate.loss_ratio(min(tuning.AIM * budget / bound, tuning.LONGEST_STEP))
             estimates, last = _best_under(point.loss * step, estimates, builder, settings.prefer)
             return estimates, last or passed or least_loss
-        is_effort_spent = passed is not None and turn >= effort.corrections
+        is_effort_spent = passed is not None and turn >= effort.corrections and not _has_room(tried, budget)
         is_hopeless = passed is None and point is least_loss
         if is_effort_spent or is_hopeless:
             break
@@ -86,6 +86,13 @@ def _is_near(bound: float, budget: float, trial: Trial, trust: float) -> bool:
     least_trust = tuning.WIDE_TRUST if has_wide_bound(trial) else 1
     trust = max(trust, least_trust)
     return budget / trust < bound < budget * trust
+
+
+def _has_room(tried: Sequence[_Tried], budget: float) -> bool:
+    """Whether a better plan must lie between one that failed and those that left much of the budget."""
+    bounds = [attempt.bound for attempt in tried]
+    best_pass = max((bound for bound in bounds if bound <= budget), default=0)
+    return max(bounds) > budget and best_pass < tuning.WELL_SPENT * budget
 
 
 def _first_aim(trial: Trial, budget: float) -> float:

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from guides import stand_ins
 from guides.pages import ROOT, examples, run
+from models import chats
 
 GUIDES = ROOT / "docs/guides"
 LOADERS_PYTHON = Path(os.environ.get("BITWRIGHT_LOADERS", ROOT / ".venv-loaders"), "bin/python").absolute()
@@ -135,6 +136,18 @@ def follow(guide, home, flags="--effort quick"):
 def test_search_with_minilm(home):
     shutil.copy(SENTENCES, home / "documents.txt")
     assert follow("search.md", home) == ["The train leaves at seven."] * 3
+
+
+@pytest.mark.heavy
+def test_chat_with_smollm(home):
+    pytest.importorskip("onnxruntime_genai")
+    sentences = SENTENCES.read_text("utf-8").splitlines()[:64]
+    chats.save_chats(
+        home / "chats.jsonl", [[{"role": "user", "content": f"Explain: {x}"}] for x in sentences]
+    )
+    for replies in follow("chat.md", home):
+        assert "Paris" in replies
+        assert "Seine" in replies
 
 
 @pytest.mark.heavy

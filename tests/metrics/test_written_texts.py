@@ -11,6 +11,7 @@ from bitwright.metrics.language.faults import (
     faults,
     is_beyond_chance,
     loops,
+    reply_faults,
     stops_early,
     text_of,
 )
@@ -87,3 +88,23 @@ def test_the_text_scores_on_worked_examples():
     assert chrf(["abc"], ["abd"]) == pytest.approx(100 * (2 / 3 + 1 / 2 + 0) / 3)
     assert in_capitals(["IT'S A CAT", "McKAY"])
     assert not any(map(in_capitals, (["It's a BBC programme"], ["这是一个 AI 模型"])))
+
+
+FINISHED = Text(np.arange(30))
+LONG = Text(np.arange(96), is_cut=True)
+SPOILT_REPLIES = {
+    "loops": Text(np.tile([1, 2, 3], 32), is_cut=True),
+    "runs past the end of its turn": LONG,
+    "stops early": Text(np.arange(6)),
+}
+
+
+@pytest.mark.parametrize("fault", SPOILT_REPLIES)
+def test_a_chat_model_fails_only_by_a_fault_that_it_has_more_often(fault):
+    sound = LONG if fault == "loops" else FINISHED
+    spoilt = [Pair(sound, SPOILT_REPLIES[fault])]
+    cured = [Pair(SPOILT_REPLIES[fault], sound)]
+    same = [Pair(sound, sound)] * 35
+    assert reply_faults(same + 5 * spoilt) == [f"{fault} on 5 of 40 samples"]
+    assert reply_faults(same + 5 * spoilt + 3 * cured) == []
+    assert reply_faults(same + 5 * cured) == []

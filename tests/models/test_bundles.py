@@ -1,6 +1,7 @@
 """What holds for every bundle, and for a model of any number of graphs."""
 
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,8 @@ def contents_for(source):
 @pytest.mark.parametrize("kind", BUNDLES)
 def test_a_bundle_checks_its_place_and_writes_what_it_names(kind, folders, tmp_path):
     cases = [(resolved(folder), name) for folder in folders for name in ("out", "out.onnx")]
+    genai_config = {"model": {"decoder": {}}}
+    cases.append((replace(cases[0][0], genai_config=genai_config), "out"))
     suited = [(source, name) for source, name in cases if kind.suits(source, Path(name))]
     assert suited
     data = mlp().data(4)

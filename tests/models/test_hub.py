@@ -19,6 +19,7 @@ from bitwright.model.drivers.base import Driver
 from bitwright.records import DataOptions
 from bitwright.sources import hub_files
 from bitwright.sources.resolve import resolve_model
+from bitwright.sources.source import Source
 from bitwright.support.hub import download, hub_file
 
 COMMIT = "c" * 40
@@ -84,7 +85,7 @@ def repository(snapshot, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: listed(remote))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", copy_file)
     monkeypatch.setattr(hub_files, "require_torch", lambda name: None)
-    rounds = hub_files.rounds_for_model("owner/name", None, DataOptions())
+    rounds = hub_files.rounds_for_model("owner/name", Source((), DataOptions(), None, "name", None))
     return remote, lambda: listed(download("owner/name", *rounds))
 
 

@@ -13,7 +13,6 @@ import bitwright
 from bitwright import BudgetError, InputError, Plan
 from bitwright.backends.onnx_runtime.session import OrtSession
 from bitwright.metrics.language.transducer import TransducerMetric, estimated_path
-from bitwright.model.drivers.base import Driver
 from bitwright.model.drivers.catalog import DRIVERS
 from bitwright.model.drivers.transducer import Transducer
 
@@ -91,8 +90,10 @@ def test_no_padding_reaches_a_graph(model, features, monkeypatch, no_benchmark):
         return call(session, tensors)
 
     monkeypatch.setattr(OrtSession, "__call__", watched)
-    bitwright.quantize(model, padded(features[:40], -1e4), 1000, effort="quick", samples_per_run=8)
+    bitwright.quantize(model, padded(features[:40], -1e4), 1000, effort="quick")
     assert min(least) > -1e3
+    with pytest.raises(InputError, match="one utterance at a time"):
+        bitwright.quantize(model, padded(features[:40], -1e4), samples_per_run=8)
 
 
 def test_a_pickle_saves_the_same_folder(result, saved, tmp_path):
@@ -226,10 +227,10 @@ def test_a_length_that_the_features_do_not_have_is_refused(length, model):
 def test_every_driver_keeps_its_graphs_apart_and_leaves_other_folders_alone(driver):
     assert len({role.stem for role in driver.roles}) == len(driver.roles)
     assert len({role.prefix for role in driver.roles}) == len(driver.roles)
-    assert not driver.roles[0].repeats
+    assert len(driver.roles) == 1 or not driver.roles[0].repeats
     assert driver.find(["config.json", "net.onnx", "tokens.txt"]) == []
-    for method in ("decide", "with_decisions"):
-        assert (getattr(driver, method) is not getattr(Driver, method)) == driver.adds_inputs
+    assert ("decide" in vars(driver) or "decide_together" in vars(driver)) == driver.adds_inputs
+    assert ("with_decisions" in vars(driver)) == driver.adds_inputs
 
 
 def sounds(count, seed):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bitwright.bundles.base import Bundle
+from bitwright.bundles.chat_folder import ChatFolder
 from bitwright.bundles.hub_folder import HubFolder
 from bitwright.bundles.lone_file import LoneFile
 from bitwright.bundles.sherpa_folder import SherpaFolder
@@ -13,6 +14,7 @@ from bitwright.support.files import PathLike
 
 BUNDLES: tuple[type[Bundle], ...] = (
     SherpaFolder,
+    ChatFolder,
     HubFolder,
     LoneFile,
 )

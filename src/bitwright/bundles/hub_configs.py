@@ -59,10 +59,11 @@ def write_loading_hints(draft: Path, graphs: Sequence[Path]) -> None:
     config.pop(_HINTS, None)
     if hints:
         config[_HINTS] = hints
-    _write_json(draft / "config.json", config)
+    write_json(draft / "config.json", config)
 
 
-def _write_json(path: Path, value: object) -> None:
+def write_json(path: Path, value: object) -> None:
+    """Write a config into a folder that is being drafted."""
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
 
@@ -93,13 +94,13 @@ def _write_pooling(pooling: str, draft: Path) -> None:
     flags = {flag: mode == chosen for mode, flag in MODE_FLAGS.items()}
     if module and module.path and pooling != sentence_modules.pooling(draft):
         changes = {"pooling_mode": chosen} if "pooling_mode" in module.config else flags
-        _write_json(draft / module.path / "config.json", {**module.config, **changes})
+        write_json(draft / module.path / "config.json", {**module.config, **changes})
     elif width and not (draft / "modules.json").exists():
-        _write_json(draft / "modules.json", _MEASURED_MODULES)
-        _write_json(draft / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **flags})
+        write_json(draft / "modules.json", _MEASURED_MODULES)
+        write_json(draft / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **flags})
 
 
 def _complete_config(path: Path, config: Config | None) -> None:
     """Write a config, unless the file that was copied there has all its keys."""
     if config and not config.keys() <= read_config(path).keys():
-        _write_json(path, config)
+        write_json(path, config)

@@ -51,7 +51,7 @@ class HubFolder(Bundle):
         with replacing(self.out, self.source.folder, self._names_within(editable)) as draft:
             graphs = [draft / name for name in names]
             (draft / _GRAPHS).mkdir()
-            write_companions(self.source, draft)
+            self._write_companions(draft)
             contents.save(graphs)
             write_loading_hints(draft, graphs)
             self._write_card(draft / "README.md", contents.report, names[-1])
@@ -66,11 +66,14 @@ class HubFolder(Bundle):
         with replacing(self.out, self.source.folder) as draft:
             copies = [draft / _GRAPHS / name for name in names]
             (draft / _GRAPHS).mkdir()
-            write_companions(self.source, draft)
+            self._write_companions(draft)
             for graph, copy in zip(self.source.graphs, copies, strict=True):
                 copy_graph(graph, copy)
             write_loading_hints(draft, copies)
         return [self.out / _GRAPHS / name for name in names]
+
+    def _write_companions(self, draft: Path) -> None:
+        write_companions(self.source, draft)
 
     def _names_within(self, paths: Collection[Path]) -> list[str]:
         return [path.relative_to(self.out).as_posix() for path in paths]

@@ -16,6 +16,7 @@ from bitwright.model.model import Model, load_model
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.plan import recipes_for
 from bitwright.records.generation import ENCODER, STATES
+from bitwright.sources.chat_use import FUSED_SINCE, ChatUse
 from bitwright.sources.resolve import resolve_model
 from bitwright.sources.source import Source
 from bitwright.stages.prepare import prepare
@@ -100,7 +101,7 @@ def open_inputs(
     with (
         world().guard(),
         workspace(progress if world().is_root else None) as scratch,
-        resolve_model(named, data, request.data_options) as source,
+        resolve_model(named, data, request.data_options, _chat_use(request)) as source,
     ):
         with step("prepare"):
             opened = open_model(named, source, data, request, scratch)
@@ -118,6 +119,7 @@ def open_inputs(
         _check_use(source, opened.model)
         with open_data(source.data, signature, prepared.driver.options, settings.seed, saved) as given:
             split = given.with_each(prepared.driver.as_fed)
+            split = split.led_by(prepared.driver.most_typical(split.calibration))
             if source.export_check:
                 with step("Checking the export"):
                     source.export_check.on_samples(split.calibration)
@@ -125,6 +127,15 @@ def open_inputs(
                 prepared, split = _in_one_branch(prepared, split, request)
             model = prepared.model.for_data(split.calibration[0], split.data_options)
             yield Inputs(source, replace(prepared, model=model), split, opened.files)
+
+
+def _chat_use(request: Request) -> ChatUse:
+    """Plain text may be meant for `perplexity`, or go with a plan or a calibration of the plain graph."""
+    goal = request.metric
+    is_open = goal.metric == "auto" and not (goal.evaluate or request.plan or request.calibrations)
+    target = request.target
+    has_operators = not target.backend.is_portable and (target.runtime or FUSED_SINCE) >= FUSED_SINCE
+    return ChatUse(takes_plain_text=is_open or goal.metric == "chat", takes_fused_graph=has_operators)
 
 
 def _check_use(source: Source, model: Model) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from bitwright.model.drivers.base import ONLY_GRAPH, Driver
 from bitwright.model.drivers.catalog import DRIVERS
@@ -31,6 +31,7 @@ class StoredSource(TypedDict):
     folder: Path | None
     name: str
     options: _StoredOptions
+    genai_config: NotRequired[Config | None]
 
 
 def stored_source(source: Source) -> StoredSource:
@@ -47,6 +48,7 @@ def stored_source(source: Source) -> StoredSource:
             "model_config": options.model_config,
             "generation_config": options.generation_config,
         },
+        "genai_config": source.genai_config,
     }
 
 
@@ -80,6 +82,7 @@ def _restored_source(stored: StoredSource) -> Source:
         data=None,
         driver=drivers[-1],
         driver_files=stored["driver_files"],
+        genai_config=stored.get("genai_config"),
     )
 
 

@@ -121,7 +121,7 @@ def measure(ready: Ready, request: Request) -> Costs | None:
     target = request.target
     settings = request.settings
     lengthening = survey.stress.coverage.lengthening
-    offers = offer_recipes(smoothed, target, metrics, settings, survey.scenario.decodes, lengthening > 1)
+    offers = offer_recipes(smoothed, target, metrics, settings, survey.scenario, lengthening > 1)
 
     def probe() -> dict[str, Losses]:
         batches = ready.calibrated.unseen

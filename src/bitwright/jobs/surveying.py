@@ -1,6 +1,5 @@
 """What every job that calibrates does first: see what the float model does with the data."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bitwright.backends import Mode
@@ -15,7 +14,7 @@ from bitwright.model.stress import StressSource
 from bitwright.model.teacher import Teacher
 from bitwright.model.workload import Example, Workload
 from bitwright.recipes.plan import Plan, recipes_for
-from bitwright.records import Batch, Settings
+from bitwright.records import Settings
 from bitwright.stages.survey import attention, coverage, first_runs, low_margins, padding, sizes
 
 
@@ -59,7 +58,10 @@ def survey(prepared: Prepared, split: Split, request: Request) -> Survey:
     cache = caches(prepared, split, metrics, request).scores
     split, answers = low_margins.move_last(prepared, split, metrics, example, workload, settings, cache)
     kept = caches(prepared, split, metrics, request)  # keyed anew, since the samples may have a new order
-    loops = teacher.decide_ahead(_batches_needed(split, workload, settings), call.inputs, kept.statistics)
+    needed = _batches_needed(split, workload, settings, driver.most_checked)
+    if driver.most_checked:  # so that no stage has it decide on more
+        split = needed
+    loops = teacher.decide_ahead(needed.calibration, needed.held_out, call.inputs, kept.statistics)
     scenario = Scenario(call, measured.shapes, loops)
 
     if settings.stress:
@@ -77,16 +79,14 @@ def survey(prepared: Prepared, split: Split, request: Request) -> Survey:
     prepared = attention.with_products(prepared, measured.shapes, processor, settings.threads, planned)
     prepared = replace(prepared, masked=measured.masked)
     baseline = Baseline(metrics, prepared.open_reference, answers, kept.scores)
-    return Survey(
-        prepared, split.with_each(teacher.complete), baseline, example, workload, scenario, stress, kept
-    )
+    completed = split.calibrating_on(teacher.complete).checking_on(teacher.complete_for_check)
+    return Survey(prepared, completed, baseline, example, workload, scenario, stress, kept)
 
 
-def _batches_needed(split: Split, workload: Workload, settings: Settings) -> list[Sequence[Batch]]:
+def _batches_needed(split: Split, workload: Workload, settings: Settings, most_checked: int | None) -> Split:
+    """The split with only the batches that the effort pays for."""
     effort = settings.work
     to_calibrate = len(workload.affordable(split.calibration, effort.calibration))
     to_search = len(workload.affordable(split.calibration, effort.search))
-    return [
-        split.calibration[: to_calibrate + to_search],
-        workload.affordable(split.held_out, effort.verification),
-    ]
+    held_out = workload.affordable(split.held_out, effort.verification)[:most_checked]
+    return replace(split, calibration=split.calibration[: to_calibrate + to_search], held_out=held_out)

@@ -14,6 +14,7 @@ from bitwright.metrics.detection.average_precision import DetectionMetric
 from bitwright.metrics.evidence import Evidence
 from bitwright.metrics.fitting import Fit, for_each_head, once
 from bitwright.metrics.guess import Recognize
+from bitwright.metrics.language.chat import ChatMetric, recognize_chat
 from bitwright.metrics.language.ctc import CtcMetric
 from bitwright.metrics.language.generation import recognize_generation
 from bitwright.metrics.language.perplexity import PerplexityMetric
@@ -71,6 +72,7 @@ CATALOG = (
     Entry("similarity", _similarity),
     Entry("perplexity", once(PerplexityMetric)),
     Entry("generation", generation_metrics, recognize_generation),
+    Entry("chat", once(ChatMetric), recognize_chat),
     Entry("error", once(ErrorMetric)),
     Entry("detection", once(DetectionMetric)),
     Entry("ctc", for_each_head(CtcMetric, task="ctc")),

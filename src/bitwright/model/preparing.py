@@ -11,7 +11,7 @@ from bitwright.graph.editor import name_of
 from bitwright.graph.load import Loaded
 from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.graph.prepare import Simplified, simplify
-from bitwright.model.drivers.base import Role
+from bitwright.model.drivers.base import Driver, Role
 from bitwright.model.model import Model
 from bitwright.model.prepared import Prepared, PreparedGraph
 from bitwright.records import Layer
@@ -39,11 +39,10 @@ def prepare_model(model: Model, scratch: Scratch, cached_steps: bool = False) ->
         is_merged = branches.is_merged(loaded.proto)
         flat = branches.side_by_side(loaded.proto, scratch) if is_merged else loaded.proto
         simplified = simplify(flat, scratch)
-        results = model.driver.results(role)
         branch = ""
         if is_merged:
             branch = branches.CACHED if cached_steps else branches.FIRST
-        graph = _graph(role, loaded, flat, simplified, results, branch, scratch)
+        graph = _graph(model.driver, role, loaded, flat, simplified, branch, scratch)
 
         graphs.append(graph)
         layers += _layers(graph, simplified)
@@ -70,18 +69,16 @@ def prepare_model(model: Model, scratch: Scratch, cached_steps: bool = False) ->
 
 
 def _graph(
+    driver: Driver,
     role: Role,
     loaded: Loaded,
     flat: onnx.ModelProto,
     simplified: Simplified,
-    results: Mapping[str, str] | None,
     branch: str,
     scratch: Scratch,
 ) -> PreparedGraph:
-    """`flat` is the user's graph with any branches side by side, and `branch` the prefix of the measured one.
-
-    `results` are the driver's.
-    """
+    """`flat` is the user's graph with any branches side by side, and `branch` the measured one's prefix."""
+    results = driver.results(role)
     original = loaded.proto
     whole = None
     measured = simplified.proto
@@ -91,9 +88,9 @@ def _graph(
         ends = {role.prefix + branch + output: name for output, name in names.items()}
         model = _prefixed(simplified.proto, role)
         whole = serialized.serialize(model)
-        measured = _leading_to(model, ends, keeps_inputs=results is None)
+        measured = _forced_pass(model, ends, driver, role)
         if results is not None:
-            reference = _leading_to(_prefixed(flat, role), ends, keeps_inputs=False)
+            reference = _forced_pass(_prefixed(flat, role), ends, driver, role)
 
     if draws_random_numbers(original):  # only the prepared graph's draws line up with a plan's
         reference = freeze(measured, scratch)
@@ -106,10 +103,11 @@ def _prefixed(proto: onnx.ModelProto, role: Role) -> ir.Model:
     return model
 
 
-def _leading_to(model: ir.Model, ends: Mapping[str, str], keeps_inputs: bool) -> onnx.ModelProto:
+def _forced_pass(model: ir.Model, ends: Mapping[str, str], driver: Driver, role: Role) -> onnx.ModelProto:
     """Cut the model down to the outputs in `ends`, under the names that they map to."""
     parts.keep_outputs(model.graph, ends)
-    if not keeps_inputs:
+    if driver.results(role) is not None:
+        driver.adapt_forced_pass(role, model.graph)
         parts.drop_unread_inputs(model.graph)
     return serialized.serialize(model)
 

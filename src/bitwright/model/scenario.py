@@ -21,6 +21,11 @@ class Scenario:
         """Whether weights are read again for each token, so that memory sets the speed and not arithmetic."""
         return self.call.is_cached_step or bool(self.loops)
 
+    @property
+    def prompt_loop(self) -> Loop | None:
+        """The loop that writes a reply, if the call reads a prompt."""
+        return next((loop for loop in self.loops if loop.follows_prompt), None)
+
     def feeds_of(self, role: Role) -> Tensors:
         """Typical inputs of one graph in use."""
         for loop in self.loops:

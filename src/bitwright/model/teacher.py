@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from bitwright.backends import REFERENCE, Session
+from bitwright.data.split import joined, picked
 from bitwright.data.stress.base import Stressor, Use
 from bitwright.model.drivers.base import Loop
 from bitwright.model.model import Model
@@ -38,18 +39,27 @@ class Teacher:
                 self._sessions = [REFERENCE.load(graph.proto, self._scratch) for graph in self._model.graphs]
             return self._sessions
 
-    def _decide(self, batch: Batch) -> list[tuple[int, Array]]:
-        ids = batch.ids.tolist()
-        if not all(sample in self._decisions for sample in ids):
-            for sample, decisions in zip(ids, self._driver.decide(self._open(), batch), strict=True):
+    def _decide(self, batches: Sequence[Batch]) -> dict[int, Array]:
+        """Each sample's decisions, by its id."""
+        undecided = [batch for batch in batches if not self._decisions.keys() >= set(batch.ids.tolist())]
+        if undecided:
+            all_decisions = self._driver.decide_together(self._open(), undecided)
+            for sample, decisions in zip(_ids(undecided), all_decisions, strict=True):
                 self._decisions.setdefault(sample, decisions)
-        return [(sample, self._decisions[sample]) for sample in ids]
+        return {sample: self._decisions[sample] for sample in _ids(batches)}
 
     def complete(self, batch: Batch) -> Batch:
         """The batch with all that the teacher-forced pass takes."""
+        if not self._driver.needs_decisions(batch):
+            return batch
+        return self.complete_for_check(batch)
+
+    def complete_for_check(self, batch: Batch) -> Batch:
+        """The batch with the float model's decisions, which a plan's own are compared with."""
         if not self._driver.adds_inputs:
             return batch
-        return self._driver.with_decisions(batch, [decisions for _, decisions in self._decide(batch)])
+        decided = self._decide([batch])
+        return self._driver.with_decisions(batch, [decided[sample] for sample in _ids([batch])])
 
     def completing(self, stressor: Stressor) -> Stressor:
         """A stressor that takes and gives completed batches."""
@@ -59,12 +69,13 @@ class Teacher:
         return _Completed(stressor, inputs, self)
 
     def decide_ahead(
-        self, parts: Sequence[Sequence[Batch]], timed: Tensors, cache: Cache
+        self, calibration: Sequence[Batch], held_out: Sequence[Batch], timed: Tensors, cache: Cache
     ) -> tuple[Loop, ...]:
         """Run all that a job will need side by side, and then let the float model's sessions go.
 
         Args:
-            parts: The batches, not yet completed.
+            calibration: The batches to calibrate and search on, not yet completed.
+            held_out: Those to verify on.
             timed: The inputs of the call that is timed.
             cache: Keeps the decisions between jobs.
 
@@ -73,32 +84,37 @@ class Teacher:
         """
         if not self._driver.adds_inputs:
             return ()
-        facts = ("decisions", [len(part) for part in parts])
-        decided = cache.kept(facts, lambda: self._decide_all(parts), world())
+        lacking = [place for place, batch in enumerate(calibration) if self._driver.needs_decisions(batch)]
+        batches = joined(picked(calibration, lacking), held_out)
+        facts = ("decisions", len(lacking), len(held_out))
+        decided = cache.kept(facts, lambda: self._decide_all(batches), world())
         self._decisions |= decided
         median = int(np.median([len(decisions) for decisions in decided.values()]))
         loops = self._driver.loops(self._open(), timed, median)
         self._sessions = None
         return loops
 
-    def _decide_all(self, parts: Sequence[Sequence[Batch]]) -> dict[int, Array]:
-        """Ranks share out the batches, each of which is loaded by the thread that runs it."""
-        places: list[tuple[Sequence[Batch], int]] = []
-        for part in parts:
-            places += [(part, index) for index in range(len(part))]
-        mine = [places[index] for index in world().share(len(places))]
-
-        def decide(place: tuple[Sequence[Batch], int]) -> list[tuple[int, Array]]:
-            part, index = place
-            return self._decide(part[index])
+    def _decide_all(self, batches: Sequence[Batch]) -> dict[int, Array]:
+        """Ranks share out groups of batches, each of which is loaded by the thread that runs it."""
+        size = self._driver.decides_together
+        groups = [batches[start : start + size] for start in range(0, len(batches), size)]
+        mine = [groups[index] for index in world().share(len(groups))]
 
         own: dict[int, Array] = {}
-        for pairs in track(in_parallel(decide, mine), "write with the float model", len(mine)):
-            own.update(pairs)
+        results = in_parallel(lambda group: self._decide(list(group)), mine)
+        for of_group in track(results, "write with the float model", len(mine)):
+            own |= of_group
         decided: dict[int, Array] = {}
         for of_rank in world().allgather(own):
             decided |= of_rank
         return decided
+
+
+def _ids(batches: Sequence[Batch]) -> list[int]:
+    ids: list[int] = []
+    for batch in batches:
+        ids += batch.ids.tolist()
+    return ids
 
 
 class _Completed(Stressor):

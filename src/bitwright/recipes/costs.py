@@ -12,6 +12,7 @@ from bitwright.backends import Footprint
 from bitwright.data.stress.coverage import Extent
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
+from bitwright.records.chat import Replies
 from bitwright.support.errors import BudgetError
 
 # From measuring to the search
@@ -188,6 +189,14 @@ class Verified:
 
 
 @dataclass(frozen=True)
+class TokenRates:
+    """Tokens a second."""
+
+    reading: float
+    writing: float
+
+
+@dataclass(frozen=True)
 class Benchmark:
     """The measured latency and loading of the result, beside the float model's."""
 
@@ -200,3 +209,7 @@ class Benchmark:
     threads: int
     empty_inputs: tuple[str, ...] = ()
     """The kinds of empty input that both models were seen to take."""
+    token_rates: tuple[TokenRates, ...] = ()
+    """Of a chat model: the float model's, and then the result's."""
+    replies: tuple[Replies, ...] = ()
+    """Of a chat model, for the report."""

@@ -71,8 +71,8 @@ class Layer:
         lookups: The Gather nodes that read the weight as an embedding table.
         window: Of a convolution.
         pinned: Why the layer must stay in float, if it must.
-        conditional: Whether it is used in a branch or a loop, which the data may seldom reach, or is fed by
-            an optional input.
+        conditional: Whether the data may seldom reach it, as in a branch, a loop or a table of rotary angles,
+            or it is fed by an optional input.
         aliases: Other names that it answers to. The first is that of its node or tensor in the user's file.
         product: What it computes, if it is one of attention's own products.
         graph: The role of the graph that holds it, where the model has several.

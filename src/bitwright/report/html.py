@@ -44,6 +44,8 @@ def render_html(report: Report) -> str:
         scores=scores(report["accuracy"]["details"]),
         memory_note=notes.memory_note(report),
         rewrite_note=notes.rewrite_note(report),
+        token_rates_note=notes.token_rates_note(report),
+        replies=report.get("replies", ()),
         what_was_timed=notes.what_was_timed(report["speed"]),
         notes=_notes(report),
     )

@@ -41,6 +41,8 @@ def score_lines(accuracy: Accuracy) -> list[Line]:
 def what_was_timed(timing: Timing) -> str | None:
     """Name the run that was timed, unless it is one plain call."""
     steps = timing.get("steps")
+    if steps and timing.get("tokens_per_second"):
+        return f"one prompt, and one step counted {steps} times"
     if steps:
         return f"one encoding and {steps} decoding steps"
     if timing["decoding"]:
@@ -53,6 +55,16 @@ def speed_up(timing: Timing) -> str:
     threads = "1 thread" if timing["threads"] == 1 else f"{timing['threads']} threads"
     conditions = filter(None, ["measured", what_was_timed(timing), threads])
     return f"{timing['faster']:.2f}x as fast ({', '.join(conditions)})"
+
+
+def token_rates_note(report: Report) -> str | None:
+    """Say how fast a chat model reads and writes."""
+    rates = report["speed"].get("tokens_per_second")
+    if not rates:
+        return None
+    reading = f"{rates['float_reading']:,.0f} -> {rates['reading']:,.0f}"
+    writing = f"{rates['float_writing']:,.1f} -> {rates['writing']:,.1f}"
+    return f"Tokens a second: reading {reading}; writing {writing}."
 
 
 def processor_note(report: Report) -> str | None:

@@ -22,6 +22,7 @@ def summarize(report: Report) -> str:
         *(("Warning", warning) for warning in warnings_of(report)),
         ("Size", f"{size(sizes['float_bytes'])} -> {size(sizes['bytes'])}, {sizes['smaller']:.2f}x smaller"),
         ("Speed", f"{times}, {notes.speed_up(speed)}"),
+        ("", notes.token_rates_note(report)),
         ("", notes.rewrite_note(report)),
         ("", notes.processor_note(report)),
         ("Memory", _memory(report["loading"])),

@@ -110,7 +110,7 @@ class Timing(TypedDict):
     decoding: bool
     """Whether a run was one decoding step, after a cache of earlier tokens."""
     steps: int | None
-    """The decoding steps that follow the encoding in a run, or None if the model has no such loop."""
+    """The decoding steps that follow the encoding or the prompt in a run, or None without such a loop."""
     input_shapes: dict[str, list[int]]
     """The shapes of the inputs that were timed, by name."""
     processor: ProcessorInfo
@@ -420,6 +420,30 @@ class Candidate(TypedDict):
     """Whether it is the result."""
 
 
+class TokenRates(TypedDict):
+    """The tokens a second of a chat model."""
+
+    float_reading: float
+    """At which the float model reads a prompt."""
+    reading: float
+    """At which the result does."""
+    float_writing: float
+    """At which the float model writes, after that prompt."""
+    writing: float
+    """At which the result does."""
+
+
+class Replies(TypedDict):
+    """What both chat models write for a prompt of bitwright's own, by greedy search."""
+
+    prompt: str
+    """The user's message."""
+    in_float: str
+    """The float model's reply."""
+    quantized: str
+    """The result's."""
+
+
 class Speed(Timing):
     """The speed of the result beside the float model's, from runs taken in turn."""
 
@@ -429,6 +453,8 @@ class Speed(Timing):
     """The result's median time."""
     rewritten_seconds: float | None
     """The float model's after the exact rewrites alone. It is None over 1 GB, and at quick effort."""
+    tokens_per_second: TokenRates | None
+    """Of a chat model. Its times are those of one prompt, plus `steps` times those of one step."""
 
 
 class Footprint(TypedDict):
@@ -525,6 +551,8 @@ class Report(Setup):
     """The content of `OUT.plan.json`, so that `plan` takes a report too."""
     coverage: Coverage
     """The inputs that it was checked on."""
+    replies: list[Replies]
+    """A few of a chat model's, beside the float model's."""
 
 
 class Refusal(Setup):

@@ -6,6 +6,7 @@ from pathlib import Path
 from bitwright.data.text.documents import open_corpus
 from bitwright.data.text.tokenizer import Tokenizer
 from bitwright.records import DataOptions
+from bitwright.sources.chat_use import ChatUse, check_chats, is_given_chats
 from bitwright.support.errors import InputError
 from bitwright.tables.formats import SUFFIXES
 
@@ -26,16 +27,20 @@ def check_data_exists(data: object) -> None:
         raise InputError(f"Cannot read {data}: {error.strerror or error}.") from error
 
 
-def check_texts(data: object, data_options: DataOptions) -> None:
+def check_texts(data: object, data_options: DataOptions, chat: ChatUse | None) -> None:
     """Check that a file of texts has its columns, and that its tokenizer opens.
 
     Args:
         data: As the user gave it. Anything but a table or a .txt file is left to its own reader.
         data_options: The user's, filled in from the model's own files.
+        chat: What the job allows a chat model.
 
     Raises:
         InputError: If the file, a column or the tokenizer cannot be read.
     """
+    if chat and is_given_chats(data, data_options):
+        check_chats(data, data_options)
+        return
     takes_media = data_options.image_processor is not None or data_options.audio_processor is not None
     if data_options.tokenizer is None or takes_media or not isinstance(data, str | os.PathLike):
         return

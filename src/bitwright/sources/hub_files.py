@@ -12,27 +12,34 @@ from pathlib import Path, PurePosixPath
 from bitwright.data.roles import quoted
 from bitwright.graph.external import locations
 from bitwright.graph.load import parse
-from bitwright.records import DataOptions
+from bitwright.sources.chat_use import gets_fused_graph
 from bitwright.sources.configs import fill_options
 from bitwright.sources.early_checks import check_texts
 from bitwright.sources.export.exporter import require_torch
 from bitwright.sources.folder import SHARD_INDEX, companions, weight_files
-from bitwright.sources.graph_files import find_model, is_onnx
+from bitwright.sources.graph_files import ModelFiles, find_model, is_onnx
 from bitwright.sources.pretrained import refuse_own_code
 from bitwright.sources.sentence.head import refuse_unknown_module
 from bitwright.sources.sentence.modules import module_files
+from bitwright.sources.source import Source
 from bitwright.support.errors import InputError
 from bitwright.support.hub import Choose
 
 
-def rounds_for_model(name: str, data: object, data_options: DataOptions) -> list[Choose]:
+def rounds_for_model(name: str, source: Source) -> list[Choose]:
     """Plan the download of a repository's model: its float graphs, or else its checkpoint.
 
     Args:
         name: The hub id.
-        data: The user's, which is checked before any weights are fetched.
-        data_options: The user's.
+        source: Has the user's data, which is checked before any weights are fetched, and options.
     """
+
+    def model_among(files: Sequence[str], folder: Path | None) -> ModelFiles | None:
+        if folder and gets_fused_graph(
+            source.data, fill_options(source.data_options, folder), files, source.chat
+        ):
+            return None
+        return find_model(name, files)
 
     def configs(files: Sequence[str], folder: Path | None) -> list[str]:
         if find_model(name, files) is None:
@@ -45,19 +52,19 @@ def rounds_for_model(name: str, data: object, data_options: DataOptions) -> list
         return [file for file in module_files(folder) if file in files]
 
     def graphs_or_index(files: Sequence[str], folder: Path | None) -> list[str]:
-        model = find_model(name, files)
+        model = model_among(files, folder)
         if folder:
             refuse_unknown_module(name, folder)
             if model is None:
                 refuse_own_code(folder, name)
-            check_texts(data, fill_options(data_options, folder))
+            check_texts(source.data, fill_options(source.data_options, folder), source.chat)
         if model:
             return [*model.graphs, *model.others]
         return [SHARD_INDEX] if SHARD_INDEX in files else []
 
     def weights(files: Sequence[str], folder: Path | None) -> list[str]:
         assert folder is not None
-        model = find_model(name, files)
+        model = model_among(files, folder)
         if model:
             return _external_data(model.graphs, files, folder)
         return weight_files(folder, files)

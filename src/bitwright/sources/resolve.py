@@ -16,6 +16,8 @@ from bitwright.graph.external import data_files
 from bitwright.graph.load import parse
 from bitwright.records import DataOptions
 from bitwright.sources import configs, hub_files, loaded_module
+from bitwright.sources.chat.resolve import as_chat_model, with_fused_graph
+from bitwright.sources.chat_use import ChatUse, gets_fused_graph
 from bitwright.sources.early_checks import check_data_exists, check_texts
 from bitwright.sources.export import encoder_decoder, encoder_decoder_files
 from bitwright.sources.export.exporter import LARGE_BYTES, open_exporter, require_torch
@@ -33,13 +35,16 @@ from bitwright.support.scratch import open_scratch
 
 
 @contextmanager
-def resolve_model(model: object, data: object, data_options: DataOptions) -> Iterator[Source]:
+def resolve_model(
+    model: object, data: object, data_options: DataOptions, chat: ChatUse | None = None
+) -> Iterator[Source]:
     """Find a float model, and download or export it if need be.
 
     Args:
         model: An ONNX file (here or on the hub), a ModelProto, a folder, a hub id or a torch module.
         data: The user's, or None. It is checked early, and may show the inputs of a torch module.
         data_options: The user's.
+        chat: What the job allows a chat model. With None, that is run as any language model is.
 
     Yields:
         The model. Any files that were made for it are deleted when the block ends.
@@ -48,19 +53,20 @@ def resolve_model(model: object, data: object, data_options: DataOptions) -> Ite
         InputError: If the model cannot be found or exported, or the data is plainly wrong.
     """
     check_data_exists(data)
-    source = Source(graphs=(), data_options=data_options, folder=None, name="model", data=data)
+    source = Source(graphs=(), data_options=data_options, folder=None, name="model", data=data, chat=chat)
     with open_scratch() as scratch:
         if isinstance(model, onnx.ModelProto):
-            yield _from_proto(source, model, scratch.folder)
+            source = _from_proto(source, model, scratch.folder)
         elif isinstance(model, str | os.PathLike):
-            yield _from_name(source, os.fspath(model), scratch.folder)
+            source = _from_name(source, os.fspath(model), scratch.folder)
         elif loaded_module.is_torch_module(model):
-            yield _from_module(source, model, scratch.folder)
+            source = _from_module(source, model, scratch.folder)
         else:
             raise InputError(
                 f"The model is a {type(model).__name__}. Give an ONNX file or ModelProto, a model folder, "
                 "a hub id or a torch.nn.Module."
             )
+        yield as_chat_model(source)
 
 
 def _from_proto(source: Source, model: onnx.ModelProto, scratch_folder: Path) -> Source:
@@ -82,7 +88,7 @@ def _from_name(source: Source, name: str, scratch_folder: Path) -> Source:
     if os.path.isdir(path):  # noqa: PTH112
         return _from_folder(replace(source, name=path.resolve().name), path, name, scratch_folder)
     if is_hub_id(name):
-        folder = download(name, *hub_files.rounds_for_model(name, source.data, source.data_options))
+        folder = download(name, *hub_files.rounds_for_model(name, source))
         repository = name.partition("@")[0]
         return _from_folder(replace(source, name=repository.split("/")[1]), folder, name, scratch_folder)
     on_hub = hub_file(name)
@@ -116,6 +122,10 @@ def _from_folder(source: Source, folder: Path, given_name: str, scratch_folder: 
     head.refuse_unknown_module(given_name, folder)
     files = folder_files(folder)
     source = replace(source, folder=folder, data_options=configs.fill_options(source.data_options, folder))
+    if gets_fused_graph(source.data, source.data_options, files, source.chat):
+        source = with_fused_graph(source, folder, given_name, scratch_folder)
+        if source.graphs:
+            return source
     model = find_model(given_name, files)
     if model is None:
         return _from_checkpoint(source, folder, given_name, scratch_folder)
@@ -129,7 +139,7 @@ def _from_folder(source: Source, folder: Path, given_name: str, scratch_folder: 
 def _from_checkpoint(source: Source, folder: Path, given_name: str, scratch_folder: Path) -> Source:
     data_options = source.data_options
     refuse_own_code(folder, given_name)
-    check_texts(source.data, data_options)
+    check_texts(source.data, data_options, source.chat)
     require_torch(given_name)
     weight_files(folder, folder_files(folder))  # refuses an index that names anything but its own shards
     is_pooled = bool(data_options.pooling or pooling_module(folder))
@@ -147,7 +157,7 @@ def _from_module(source: Source, model: TorchObject, scratch_folder: Path) -> So
         return replace(source, folder=None)  # it is gone by the time that a result is saved
     config = loaded_module.config_of(model)
     data_options = configs.fill_options(source.data_options, loaded_module.folder_of(model), config)
-    check_texts(source.data, data_options)
+    check_texts(source.data, data_options, source.chat)
     source = replace(source, data_options=encoder_decoder.with_loaded_generation_config(data_options, model))
     return _from_export(source, model, scratch_folder)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from bitwright.model.drivers.base import Driver
 from bitwright.records import DataOptions
+from bitwright.records.data_options import Config
+from bitwright.sources.chat_use import ChatUse
 from bitwright.sources.export.check import ExportCheck
 from bitwright.support.errors import InputError
 
@@ -31,6 +33,10 @@ class Source:
     """Set if the model was exported. It is to be run on the data, once that is open."""
     file: Path | None = None
     """Set if the model was named by the path of a file on this machine."""
+    chat: ChatUse | None = None
+    """What the job allows, if this is a chat model."""
+    genai_config: Config | None = None
+    """Set if the graph is the one that onnxruntime-genai runs."""
 
     @property
     def has_several_graphs(self) -> bool:

@@ -1,17 +1,20 @@
 """Times and loads the saved result beside the user's own files."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from bitwright.backends import Backend, Footprint
+from bitwright.backends import Backend, Footprint, Session
 from bitwright.backends.timing import latencies
 from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.empty import empty_inputs
+from bitwright.model.drivers.base import Driver
 from bitwright.model.prepared import Prepared
 from bitwright.model.scenario import Scenario
-from bitwright.recipes.costs import Benchmark, NonePassedError, Verified
+from bitwright.recipes.costs import Benchmark, NonePassedError, TokenRates, Verified
 from bitwright.recipes.rewrite import Graphs
 from bitwright.records import Batch, Settings, Tensors
+from bitwright.records.chat import Replies
 from bitwright.support.events import step
 from bitwright.support.memory import release_memory
 
@@ -51,9 +54,10 @@ def benchmark(
     """
     scratch = prepared.scratch
     release_memory(scratch)
-    float_seconds, seconds, *exact_seconds = _time(
-        verified, build_exact, prepared, scenario, backend, settings
-    )
+    models = _load(verified, build_exact, prepared, backend, settings)
+    (float_seconds, seconds, *exact_seconds), rates = _time(models, prepared.driver, scenario)
+    replies = _replies(prepared.driver, *models[:2])
+    del models
     release_memory(scratch)
 
     float_files: list[tuple[Path, Tensors]] = []
@@ -68,18 +72,19 @@ def benchmark(
     taken = _empty_inputs_taken(list(empty), float_shapes, shapes, verified)
     _check_memory(loading, settings.max_memory, verified)
     rewritten = exact_seconds[0] if exact_seconds else None
-    return Benchmark(float_seconds, seconds, rewritten, float_loading, loading, settings.threads, taken)
+    return Benchmark(
+        float_seconds, seconds, rewritten, float_loading, loading, settings.threads, taken, rates, replies
+    )
 
 
-def _time(
+def _load(
     verified: Verified,
     build_exact: Callable[[], Graphs],
     prepared: Prepared,
-    scenario: Scenario,
     backend: Backend,
     settings: Settings,
-) -> list[float]:
-    """The float model's seconds, the result's, and those of the exact rewrite if there is room for it."""
+) -> list[list[Session]]:
+    """The float model's sessions, the result's, and those of the exact rewrite if there is room for it."""
     scratch = prepared.scratch
     threads = settings.threads
     models = [
@@ -88,8 +93,37 @@ def _time(
     ]
     if prepared.model.nbytes < _THIRD_SESSION_BYTES and settings.effort != "quick":
         models.append([backend.load(graph, scratch, threads=threads) for graph in build_exact().values()])
-    calls = [prepared.driver.timed(sessions, scenario.call.inputs, scenario.loops) for sessions in models]
-    return latencies(calls)
+    return models
+
+
+def _time(
+    models: Sequence[Sequence[Session]], driver: Driver, scenario: Scenario
+) -> tuple[list[float], tuple[TokenRates, ...]]:
+    """Each model's seconds for a call; and its rates, if that call reads a prompt and then writes."""
+    call_seconds = latencies(
+        [driver.timed(sessions, scenario.call.inputs, scenario.loops) for sessions in models]
+    )
+    loop = scenario.prompt_loop
+    if loop is None:
+        return call_seconds, ()
+
+    graph = driver.roles.index(loop.role)
+    step_seconds = latencies([partial(sessions[graph], loop.feeds) for sessions in models])
+    prompt_tokens = scenario.call.inputs["input_ids"].size
+    totals = []
+    rates = []
+    for reading, writing in zip(call_seconds, step_seconds, strict=True):
+        totals.append(reading + loop.steps * writing)
+        rates.append(TokenRates(prompt_tokens / reading, loop.rows / writing))
+    return totals, tuple(rates)
+
+
+def _replies(
+    driver: Driver, in_float: Sequence[Session], quantized: Sequence[Session]
+) -> tuple[Replies, ...]:
+    float_replies = driver.show(in_float)
+    replies = driver.show(quantized)
+    return tuple(Replies(prompt, float_replies[prompt], reply) for prompt, reply in replies.items())
 
 
 def _empty_inputs_taken(

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
+from bitwright.data.chat.samples import is_for_chats
 from bitwright.data.samples import SampleSet
+from bitwright.data.sources.chats import samples_for_chat_model
 from bitwright.data.sources.listing import having, list_files, sample_files
 from bitwright.data.sources.paths import path_samples
 from bitwright.data.sources.values import UNNAMED_DATA, value_samples
@@ -36,6 +38,8 @@ def open_samples(
     Raises:
         InputError: If the data cannot be read, or does not fit the model.
     """
+    if is_for_chats(signature):
+        return samples_for_chat_model(data_name(source), source, signature, data_options)
     if isinstance(source, str | os.PathLike):
         return path_samples(Path(source), signature, data_options)
     return value_samples(source, signature, data_options, most, disk)

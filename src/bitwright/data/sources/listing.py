@@ -59,6 +59,12 @@ def having(files: Sequence[Path], *suffixes: str) -> list[Path]:
     return [file for file in files if file.suffix.lower() in suffixes]
 
 
+def text_files(files: Sequence[Path]) -> list[Path]:
+    """Keep the files that a model of text reads: the tables, or else the plain text, or else the .json."""
+    candidates = having(files, *TABLE_SUFFIXES) or having(files, *TEXT_SUFFIXES) or having(files, ".json")
+    return [file for file in candidates if file.stem.upper() not in ("README", "LICENSE")]
+
+
 def sample_files(folder: Path) -> list[Path]:
     """List the files below a folder that some model would read as data.
 

@@ -1,6 +1,5 @@
 """Chooses the reader for a file or a folder."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from bitwright.data.arrays.named import from_files
@@ -14,7 +13,7 @@ from bitwright.data.images.samples import image_folder_samples
 from bitwright.data.media import passed_over
 from bitwright.data.roles import token_input
 from bitwright.data.samples import SampleSet
-from bitwright.data.sources.listing import ARRAY_SUFFIXES, TEXT_SUFFIXES, having, list_files
+from bitwright.data.sources.listing import ARRAY_SUFFIXES, TEXT_SUFFIXES, having, list_files, text_files
 from bitwright.data.text.documents import open_corpus
 from bitwright.data.text.samples import text_samples
 from bitwright.records import DataOptions, Signature
@@ -34,11 +33,6 @@ def _takes_text(signature: Signature, data_options: DataOptions) -> bool:
     return user_expects_text or tokens.name == "input_ids"
 
 
-def _text_files(files: Sequence[Path]) -> list[Path]:
-    candidates = having(files, *TABLE_SUFFIXES) or having(files, *TEXT_SUFFIXES) or having(files, ".json")
-    return [file for file in candidates if file.stem.upper() not in ("README", "LICENSE")]
-
-
 def _folder_samples(folder: Path, signature: Signature, data_options: DataOptions) -> SampleSet:
     name = str(folder)
     files = list_files(folder)
@@ -55,7 +49,7 @@ def _folder_samples(folder: Path, signature: Signature, data_options: DataOption
     arrays = archives or having(files, ".npy")
     if arrays:
         return ArrayReader(signature, data_options).samples(name, lambda: from_files(arrays))
-    texts = _text_files(files)
+    texts = text_files(files)
     if texts and takes_text:
         return text_samples(name, open_corpus(texts, data_options), signature, data_options)
     tables = having(files, *TABLE_SUFFIXES)

@@ -80,7 +80,12 @@ def _as_images(items: Sequence[object]) -> list[ImageSource]:
     return images
 
 
-def _as_corpus(items: Sequence[object]) -> Corpus:
+def as_corpus(items: Sequence[object]) -> Corpus:
+    """Take a list of texts, or of pairs, as a corpus.
+
+    Raises:
+        InputError: If an item is something else.
+    """
     documents: list[Document] = []
     for item in items:
         text = _as_text(item)
@@ -103,7 +108,7 @@ def _text_or_media_samples(
     takes_images = image_input(signature) is not None and not takes_tokens  # a cache can look like images
     if takes_images or isinstance(items[0], Image.Image):
         return image_list_samples(UNNAMED_DATA, _as_images(items), signature, data_options)
-    return text_samples(UNNAMED_DATA, _as_corpus(items), signature, data_options)
+    return text_samples(UNNAMED_DATA, as_corpus(items), signature, data_options)
 
 
 def _items_to_read(first: object, signature: Signature, data_options: DataOptions, most: int) -> int | None:

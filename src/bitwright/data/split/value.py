@@ -57,6 +57,17 @@ class Split:
         kept = picked(self.calibration, places)
         return replace(self, calibration=kept, ending_with=lambda _: kept)
 
+    def led_by(self, place: int) -> "Split":
+        """Return the split with the calibration batch at this place moved to the front."""
+        if place == 0:
+            return self
+        others = [other for other in range(len(self.calibration)) if other != place]
+        return replace(self, calibration=picked(self.calibration, [place, *others]))
+
+    def checking_on(self, change: Callable[[Batch], Batch]) -> "Split":
+        """Return the split with `change` applied to each held-out batch as it is loaded."""
+        return replace(self, held_out=changed(self.held_out, change))
+
     def with_each(self, change: Callable[[Batch], Batch]) -> "Split":
         """Return the split with `change` applied to each batch of both parts as it is loaded."""
-        return replace(self.calibrating_on(change), held_out=changed(self.held_out, change))
+        return self.calibrating_on(change).checking_on(change)

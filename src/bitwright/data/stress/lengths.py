@@ -63,6 +63,11 @@ class LongInputs(Stressor):
     allowance = tuning.LONG_ALLOWANCE
     allowance_to_count = tuning.LONG_ALLOWANCE
 
+    @staticmethod
+    def least_for(lengths: Sequence[int]) -> int:
+        """Return the shortest length that is worth trying, for samples of these lengths."""
+        return 2 * max(lengths)
+
     def _lengthened(self, sample: Steps, others: Iterator[Steps], length: int) -> Steps:
         """The sample with the texts of others put in before its closing tokens."""
         text_end = len(sample) - self.frame.closing

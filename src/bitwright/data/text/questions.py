@@ -6,10 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from bitwright.support.errors import InputError
-from bitwright.tables.text import TextFile
+from bitwright.tables.json_values import read_json_values
 
-# A larger .json file is refused, since it is read whole.
-MAX_FILE_BYTES = 256 << 20
 Question = tuple[tuple[str, str], str | None]
 """A question with its passage, and its answers, a line each. No line means that it has none."""
 _WAY_OUT = 'Give SQuAD\'s layout, or rows with a "question" and a "context"; save other rows as .jsonl.'
@@ -66,23 +64,11 @@ def read_questions(path: Path, encoding: str | None) -> tuple[list[Question], li
     Raises:
         InputError: If the file is too large, is not JSON, or holds no questions.
     """
-    file = TextFile(path, encoding)
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(
-            f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a .json. Give a part of it."
-        )
-    text = "".join(line for _, line in file).strip()
-    decoder = json.JSONDecoder()
-    questions: list[Question] = []
-    place = 0
+    values, notes = read_json_values(path, encoding)
     try:
-        while place < len(text):  # `datasets` writes one object a line, whatever the file is called
-            entry, place = decoder.raw_decode(text, place)
-            questions += _questions(entry)
-            while text[place : place + 1].isspace():
-                place += 1
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or fetch it again.") from None
+        questions = list(_questions(values))
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. {_WAY_OUT}") from None
     if not questions:
         raise InputError(f"{path} holds no questions on passages. {_WAY_OUT}")
-    return questions, file.notes
+    return questions, notes

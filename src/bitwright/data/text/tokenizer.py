@@ -21,13 +21,18 @@ _PROBE = "a"  # a text that shows what a tokenizer puts around every text
 _MOST_CHARACTERS_SHOWN = 60
 
 
-def _local_path(source: str | os.PathLike[str]) -> Path:
+def local_path(source: str | os.PathLike[str]) -> Path:
+    """Find a tokenizer's file or folder, and download it if it is named by a hub id.
+
+    Raises:
+        InputError: If there is no such tokenizer.
+    """
     path = Path(source)
     if path.exists():
         return path
     if not is_hub_id(str(source)):
         raise InputError(f"There is no tokenizer {path}. Name a tokenizer.json, its folder, or a hub id.")
-    wanted = tokenizer_files.FILES + tokenizer_files.COMPANIONS
+    wanted = (*tokenizer_files.FILES, *tokenizer_files.COMPANIONS, "chat_template.jinja")
     return download(str(source), lambda names, _: [name for name in names if name in wanted])
 
 
@@ -137,7 +142,7 @@ class Tokenizer:
         self.limit: int | None = None
         self._lowers_case = False
         if isinstance(source, str | os.PathLike):
-            self._engine = self._load_files(_local_path(source))
+            self._engine = self._load_files(local_path(source))
         else:
             self._engine = self._load_live(source)
         self.size = self._engine.size

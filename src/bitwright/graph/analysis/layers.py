@@ -37,6 +37,8 @@ _LEAST_VECTOR = 16384
 _LEAST_VALUES_PER_SCALE = 32
 # An axis this short or shorter counts batches or directions, and not channels. Set by hand.
 _SHORT_AXIS = 2
+# Their constants are tables of rotary angles, whose later rows the data seldom reaches.
+_READERS_OF_POSITIONS = ("GroupQueryAttention", "RotaryEmbedding")
 
 
 class _Reader(NamedTuple):
@@ -269,7 +271,8 @@ def _table_or_constant(editor: Editor, weight: Value, readers: Sequence[_Reader]
         order = (*range(leading, len(shape)), *range(leading))
         columns = math.prod(shape[:leading])
     itemsize = 8 if weight.dtype == ir.DataType.DOUBLE else 4
-    conditional = any(reader.node.graph is not editor.graph for reader in readers)
+    in_branch = any(reader.node.graph is not editor.graph for reader in readers)
+    conditional = in_branch or node.op_type in _READERS_OF_POSITIONS
     return Layer(
         name, node.op_type, "constant", name, shape, order, columns, itemsize, conditional=conditional
     )

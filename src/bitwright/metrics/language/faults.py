@@ -22,6 +22,8 @@ _TOKENS_PER_EDIT = 3  # a text with no more edits than one in so many tokens is 
 _NEARLY_NOTHING = 2  # tokens that count as no text. By hand: for silence, Whisper writes " you"
 # How often a harmless plan may fail by one kind of fault. By hand: it is high, since a safer plan then ships.
 LEVEL = 1 / 3
+# The same for a chat model. Its replies part ways after a few tokens, so each fault comes and goes by chance.
+_REPLY_LEVEL = 0.05
 
 
 class Text(NamedTuple):
@@ -80,6 +82,11 @@ def stops_early(other: Text, text: Text) -> bool:
     return lacks_words and _TOKENS_PER_EDIT * edit_distance(beginning, text.tokens) <= len(text.tokens)
 
 
+def runs_on(other: Text, text: Text) -> bool:
+    """Tell whether a text has not ended at the limit, where the other ends in half as many tokens."""
+    return text.is_cut and not other.is_cut and _LOOP_TIMES * len(other.tokens) <= len(text.tokens)
+
+
 def invents(other: Text, text: Text) -> bool:
     """Tell whether a text is a sentence where the other is next to nothing."""
     added = len(text.tokens) - len(other.tokens)
@@ -132,3 +139,19 @@ def faults(pairs: Sequence[Pair], hears: bool = False) -> list[str]:
         new, cured = _new_and_cured(invents, pairs)
         test("invents text", new, cured, float_has_it=cured > 0)
     return phrases
+
+
+def reply_faults(pairs: Sequence[Pair]) -> list[str]:
+    """Like `faults`, for a chat model. Each kind fails only if the candidate has it more often."""
+    kinds = {"loops": _loops_alone, "runs past the end of its turn": runs_on, "stops early": stops_early}
+    phrases = []
+    for name, fault in kinds.items():
+        new, cured = _new_and_cured(fault, pairs)
+        if is_beyond_chance(new, cured, _REPLY_LEVEL):
+            phrases.append(f"{name} on {new} of {len(pairs):,} samples")
+    return phrases
+
+
+def _loops_alone(other: Text, text: Text) -> bool:
+    """A long reply is cut too, so reaching the limit is no sign of a loop in the other."""
+    return is_stuck(text) and not is_stuck(other)

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import onnx_ir as ir
+
 from bitwright.backends import Session
 from bitwright.data.batches import timing_inputs
 from bitwright.graph.load import Loaded, load
@@ -63,6 +65,8 @@ class Loop:
     steps: int
     rows: int
     """The rows that each of its layers multiplies in a step."""
+    follows_prompt: bool = False
+    """Whether the call itself is a pass of the same layers over a whole prompt, which the steps add to."""
 
 
 class Driver:
@@ -72,6 +76,10 @@ class Driver:
     """In the order that the graphs run. The first takes the user's data."""
     adds_inputs: ClassVar[bool] = False
     """Whether the teacher-forced pass takes the float model's decisions beside the user's data."""
+    decides_together: ClassVar[int] = 1
+    """How many batches `decide_together` is best given."""
+    most_checked: ClassVar[int | None] = None
+    """The most batches to verify on, if deciding takes far longer than their multiply-adds suggest."""
     state: StatePairs = ()
     """The outputs that each batch hands to the next. With any, batches cannot be shuffled or split."""
 
@@ -125,11 +133,18 @@ class Driver:
         """
         return batch
 
+    def most_typical(self, batches: Sequence[Batch]) -> int:
+        """The place of the batch whose work stands for all. The first will do, if batches are of a size."""
+        return 0
+
     # The teacher-forced pass
 
     def results(self, role: Role) -> Mapping[str, str] | None:
         """From the outputs of a graph that the pass needs to their names there. None is all, as they are."""
         return None
+
+    def adapt_forced_pass(self, role: Role, graph: ir.Graph) -> None:
+        """Change in place a graph cut down to its `results`. Its layers' tensors keep their names."""
 
     def feeds(self, role: Role, tensors: Tensors) -> Tensors:
         """A graph's inputs by its own names, from a batch's inputs and the earlier graphs' results."""
@@ -141,6 +156,17 @@ class Driver:
     def decide(self, sessions: Sequence[Session], batch: Batch) -> list[Array]:
         """Run the float model in use, and return each sample's decisions, [steps]. See `adds_inputs`."""
         raise NotImplementedError
+
+    def decide_together(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
+        """Like `decide`, for the samples of several batches in order."""
+        decisions = []
+        for batch in batches:
+            decisions += self.decide(sessions, batch)
+        return decisions
+
+    def needs_decisions(self, batch: Batch) -> bool:
+        """Whether the teacher-forced pass lacks something in this batch. Held-out ones get them anyway."""
+        return self.adds_inputs
 
     def with_decisions(self, batch: Batch, decisions: Sequence[Array]) -> Batch:
         """The batch, with each sample's decisions among its inputs. See `adds_inputs`."""
@@ -173,3 +199,7 @@ class Driver:
     ) -> Callable[[], object]:
         """One call to time, which takes the same steps whatever the model decides."""
         return lambda: sessions[0](inputs)
+
+    def show(self, sessions: Sequence[Session]) -> dict[str, str]:
+        """What the model writes for a few prompts of the driver's own, by the prompts, for the report."""
+        return {}

@@ -68,6 +68,8 @@ class Transducer(Driver):
     adds_inputs = True
 
     def __init__(self, graphs: Sequence[Loaded], options: DataOptions) -> None:
+        if (options.samples_per_run or 1) > 1:
+            raise InputError("A transducer runs one utterance at a time. Leave out --samples-per-run.")
         super().__init__(graphs, replace(options, samples_per_run=1))
         if options.language:
             raise InputError("A transducer cannot be told its language. Leave out --language.")

@@ -57,6 +57,8 @@ class Kernel(ABC):
     """Whether it rotates its input, and so reads rotated weights."""
     batch_invariant: ClassVar[bool] = True
     """Whether a sample's result is the same beside any others."""
+    fixes_range: ClassVar[bool] = False
+    """Whether it clips a MatMul's input to the one range that calibration saw."""
     for_decoding: ClassVar[bool] = False
     """Whether it only pays in language models, which read weights for one token and have wild outliers."""
     unfolds_tables: ClassVar[bool] = False

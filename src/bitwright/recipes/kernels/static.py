@@ -16,6 +16,7 @@ class Static(Int8MatMul):
     """One QuantizeLinear, and the runtime's fused product."""
 
     name = "static"
+    fixes_range = True
     reason = "a fixed 8-bit range for activations is the fastest"
 
     def rounded(self, inputs: Array, observed: Activation) -> Array:

@@ -66,6 +66,10 @@ def report(
         "runtime": {**common.runtime_needs(assessed.runtime), "verified_with": runtime},
         "plan": plan.to_dict(),
         "coverage": _coverage(outcome),
+        "replies": [
+            {"prompt": pair.prompt, "in_float": pair.in_float, "quantized": pair.quantized}
+            for pair in outcome.timed.replies
+        ],
     }
     return common.jsonable(content)
 
@@ -175,7 +179,20 @@ def _speed(timed: Benchmark, faster: float, scenario: Scenario) -> types.Speed:
         "float_seconds": timed.float_seconds,
         "seconds": timed.seconds,
         "rewritten_seconds": timed.rewritten_seconds,
+        "tokens_per_second": _token_rates(timed),
         **common.timing(faster, scenario.call, scenario.loops, timed.threads),
+    }
+
+
+def _token_rates(timed: Benchmark) -> types.TokenRates | None:
+    if not timed.token_rates:
+        return None
+    in_float, quantized = timed.token_rates[:2]
+    return {
+        "float_reading": in_float.reading,
+        "reading": quantized.reading,
+        "float_writing": in_float.writing,
+        "writing": quantized.writing,
     }
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from bitwright.backends import Node
 from bitwright.backends.cost_model import Processor, Work, total
@@ -49,6 +50,15 @@ def node_work(node: Node) -> Work:
     return {kind: 0 if node.op in _VIEWS else node.values, "call": 1}
 
 
+class _Runs(NamedTuple):
+    """A layer's runs on inputs of one size."""
+
+    times: int
+    positions: float
+    """The rows of input in each."""
+    input_values: float
+
+
 @dataclass(frozen=True, eq=False)
 class Latency:
     smoothed: Smoothed
@@ -87,15 +97,8 @@ class Latency:
                 return loop
         return None
 
-    def _runs(self, layer: Layer) -> int:
-        loop = self._loop_of(layer)
-        return loop.steps if loop else 1
-
     def _positions(self, layer: Layer) -> float:
-        """The rows of input that a layer gets each time that it runs."""
-        loop = self._loop_of(layer)
-        if loop:
-            return loop.rows
+        """The rows of input that a layer gets in the teacher-forced pass."""
         if layer.kind == "constant":  # its input was not seen, so go by what operators of its kind gave
             made = [node.values for node in self.nodes if node.op == layer.op and multiplies(node.op)]
             return max(sum(made) / len(made) / layer.columns, 1) if made else 0
@@ -105,26 +108,40 @@ class Latency:
             return self._values(layer.sites[0].end) / layer.columns
         return self._values(*layer.inputs) / layer.rows
 
+    def _runs(self, layer: Layer) -> list[_Runs]:
+        """How a layer runs in one call: once on all of its input, or at each step of a loop, or both."""
+        once = _Runs(1, self._positions(layer), self._values(*layer.inputs))
+        loop = self._loop_of(layer)
+        if loop is None:
+            return [once]
+        steps = _Runs(loop.steps, loop.rows, loop.rows * layer.rows if layer.sites else 0)
+        return [once, steps] if loop.follows_prompt else [steps]
+
     def _input_seconds(self, layer: Layer, recipe: Recipe) -> float:
         """The time to bring a layer's input into the form that its kernel reads."""
-        values = self._values(*layer.inputs)
-        loop = self._loop_of(layer)
-        if loop and layer.sites:
-            values = loop.rows * layer.rows
-        return self._runs(layer) * self._seconds(recipe.kernel.input_work(layer, self.smoothed, values))
+        seconds = 0.0
+        for runs in self._runs(layer):
+            work = recipe.kernel.input_work(layer, self.smoothed, runs.input_values)
+            seconds += runs.times * self._seconds(work)
+        return seconds
 
     def seconds(self, layer: Layer, recipe: Recipe) -> float:
         """A layer's time in one call, with its share of the work on an input that others read too."""
         if layer.product:
             return self._seconds(product_work(layer.product, self.scenario.shapes, recipe.integer))
-        work = recipe.kernel.work(layer, recipe.storage, self._positions(layer))
-        own = self._runs(layer) * self._seconds(work)
+        own = 0.0
+        for runs in self._runs(layer):
+            own += runs.times * self._seconds(recipe.kernel.work(layer, recipe.storage, runs.positions))
         return own + self._input_seconds(layer, recipe) / self._readers[layer.source]
+
+    def _fewest_positions(self, layer: Layer) -> float:
+        """Those of a step, if the layer runs in a loop."""
+        return self._runs(layer)[-1].positions
 
     def spared_seconds(self) -> float:
         """What the user's own model spends on rows that no output needs."""
         all_rows = max(
-            (self._positions(layer) for layer in self._layers if layer.kind == "matmul"), default=0
+            (self._fewest_positions(layer) for layer in self._layers if layer.kind == "matmul"), default=0
         )
         spared = 0.0
         for layer in self._layers:
@@ -138,7 +155,7 @@ class Latency:
         work = dict(total(map(node_work, self.nodes)))
         # A float product's bias is a node of its own, and is priced with the layer. So is attention.
         biased = [layer for layer in self._layers if layer.kind == "matmul" and layer.sites[0].bias]
-        biases = sum(self._positions(layer) * layer.columns for layer in biased)
+        biases = sum(self._fewest_positions(layer) * layer.columns for layer in biased)
         work["pass"] = max(work.get("pass", 0) - biases, 0)
         attention = sum(self.seconds(layer, FLOAT) for layer in self._layers if layer.product)
 

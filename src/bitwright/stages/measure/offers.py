@@ -6,6 +6,7 @@ from bitwright import tuning
 from bitwright.calibration.activations import MAX_HESSIAN_WIDTH
 from bitwright.data.stress.batches import takes_one_sample
 from bitwright.metrics import Metric
+from bitwright.model.scenario import Scenario
 from bitwright.recipes.catalog import Recipe, unchanged
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.graded import LEAST_ROWS
@@ -18,7 +19,12 @@ Offers = Mapping[str, Sequence[Recipe]]
 
 
 def offer_recipes(
-    smoothed: Smoothed, target: Target, metric: Metric, settings: Settings, decodes: bool, lengthens: bool
+    smoothed: Smoothed,
+    target: Target,
+    metric: Metric,
+    settings: Settings,
+    scenario: Scenario,
+    lengthens: bool,
 ) -> Offers:
     """Narrow what the target admits to what may be chosen for this use.
 
@@ -27,13 +33,13 @@ def offer_recipes(
         target: Where it will run.
         metric: Tells how its outputs are used.
         settings: What the user asked for.
-        decodes: Whether it reads its weights again for each token.
+        scenario: Tells whether it writes tokens, and whether those are replies.
         lengthens: Whether stress samples are longer than the user's own.
     """
     prepared = smoothed.prepared
     weights = sum(layer.size for layer in prepared.layers)
     limits_memory = settings.max_memory != target.most_memory
-    wants_decoding_kernels = decodes or metric.per_token or limits_memory
+    wants_decoding_kernels = scenario.decodes or metric.per_token or limits_memory
     shares_batches = not takes_one_sample(prepared.model.signature)
     must_be_invariant = shares_batches and (settings.stress or metric.needs_batch_invariance)
 
@@ -41,6 +47,8 @@ def offer_recipes(
         if must_be_invariant and not recipe.kernel.batch_invariant:
             return False
         if settings.stress and recipe.storage.starves_unread_rows:
+            return False
+        if scenario.prompt_loop and recipe.kernel.fixes_range:  # a few tokens of a chat far exceed the rest
             return False
         return wants_decoding_kernels or not recipe.kernel.for_decoding
 

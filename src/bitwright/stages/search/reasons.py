@@ -45,7 +45,7 @@ def _why_no_narrower(estimates: Estimates, layer: Layer, recipe: Recipe, prefer:
     if verdict.level == "moderate":
         return "too sensitive to go under 8 bits"
     if layer.conditional:
-        return "the data may seldom reach its branch, or vary its optional input, so it goes no lower"
+        return "the data may seldom reach its branch or rows, or vary its optional input, so it stays wide"
     if prefer == "speed":
         return "fewer would be no faster"
     return "the fewest on offer"

@@ -9,9 +9,11 @@ import onnx_ir as ir
 
 from bitwright import tuning
 from bitwright.backends import Mode, outputs_if_accepted
+from bitwright.data.chat.samples import is_for_chats
 from bitwright.data.split import Split
 from bitwright.data.state import recorded_state
 from bitwright.data.stress.base import Stressor
+from bitwright.data.stress.chats import LongChats
 from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.lengths import SHORT_TOKENS, TIMES_LONGER, LongInputs, LongStream, ShortInputs
 from bitwright.data.stress.sequences import Frame, Layout, Steps
@@ -162,11 +164,12 @@ def _long_inputs(
     """One stressor for each limit that the user's samples do not come near."""
     lengths = [len(sample) for sample in samples]
     steps_per_batch = layout.real(example).size
-    stressors = []
+    kind = LongChats if is_for_chats(layout.signature) else LongInputs
+    stressors: list[LongInputs] = []
     for limit in limits:
         if np.quantile(lengths, 0.9) < tuning.NEAR_LENGTH_LIMIT * limit:
-            shortest = layout.fixed_length or min(2 * max(lengths), limit)
-            stressors.append(LongInputs(layout, frame, limit, shortest, steps_per_batch))
+            shortest = layout.fixed_length or min(kind.least_for(lengths), limit)
+            stressors.append(kind(layout, frame, limit, shortest, steps_per_batch))
     return stressors
 
 

@@ -1,0 +1,1 @@
+"""Chats as samples: their layouts, the model's template, and their tokens."""

@@ -1,0 +1,1 @@
+"""The float graph of a chat model, as onnxruntime-genai runs it."""

@@ -13,7 +13,7 @@ from bitwright.tensor.scheme import QuantScheme
 from bitwright.weights.gptq import Gptq, feed
 
 BLOCK = 64
-"""The rows that share a scale. Beside the usual 32, it saves a quarter of a bit, and is faster to multiply."""
+"""The rows that share a scale. Beside the usual 32, it saves a quarter of a bit, and is faster."""
 # The multiples of the scale that just holds a block, which are tried under 8 bits. Set by hand.
 _SHRINKS = (1.06, 1.0, 0.95, 0.9, 0.84)
 # Weights are scaled to peak just under 2 to this power, so that their scales lie well inside float16's range.

@@ -63,7 +63,7 @@ def test_a_plan_as_editors_save_it(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 4}, "Upgrade"),
+        ({"version": 5}, "Upgrade"),
         ({"layers": {"up": "7bit"}}, "Use one of"),
         ({"layers": {"sideways": "float"}}, "does not have"),
         ({"settings": {"seed": "x"}}, "whole number"),

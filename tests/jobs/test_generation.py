@@ -14,7 +14,7 @@ from models import pairs
 import bitwright
 from bitwright import tuning
 from bitwright.backends import REFERENCE
-from bitwright.graph import protos
+from bitwright.graph import serialized
 from bitwright.metrics.language.faults import stops_early
 from bitwright.model.writing.generator import Generator
 from bitwright.records.generation import NOTHING, Rules
@@ -90,7 +90,7 @@ def test_both_branches_get_a_recipe_from_one_copy(tmp_path, monkeypatch, no_benc
     monkeypatch.setattr(tuning, "LEAST_WEIGHTS_PER_STAGE", 1)
     home = pairs.folder(tmp_path / "float", one_decoder)
     found = bitwright.quantize(home, TEXTS, 1000, plan=bitwright.Plan(dict.fromkeys(LAYERS, recipe)))
-    large = Counter(x.raw_data for x in protos.all_tensors(found.model) if len(x.raw_data) > 1500)
+    large = Counter(x.raw_data for x in serialized.all_tensors(found.model) if len(x.raw_data) > 1500)
     assert set(large.values()) == {1}
     (switch,) = optimized(found.model).graph.node  # so all that unpacks has folded
     ran = {x.name: Counter(node.op_type for node in x.g.node) for x in switch.attribute}

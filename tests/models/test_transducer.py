@@ -13,6 +13,7 @@ import bitwright
 from bitwright import BudgetError, InputError, Plan
 from bitwright.backends.onnx_runtime.session import OrtSession
 from bitwright.metrics.language.transducer import TransducerMetric, estimated_path
+from bitwright.model.drivers.base import Driver
 from bitwright.model.drivers.catalog import DRIVERS
 from bitwright.model.drivers.transducer import Transducer
 
@@ -229,8 +230,10 @@ def test_every_driver_keeps_its_graphs_apart_and_leaves_other_folders_alone(driv
     assert len({role.prefix for role in driver.roles}) == len(driver.roles)
     assert len(driver.roles) == 1 or not driver.roles[0].repeats
     assert driver.find(["config.json", "net.onnx", "tokens.txt"]) == []
-    assert ("decide" in vars(driver) or "decide_together" in vars(driver)) == driver.adds_inputs
-    assert ("with_decisions" in vars(driver)) == driver.adds_inputs
+    methods = ("decide", "decide_together", "with_decisions")
+    own = {name for name in methods if getattr(driver, name) is not getattr(Driver, name)}
+    assert bool(own & {"decide", "decide_together"}) == driver.adds_inputs
+    assert ("with_decisions" in own) == driver.adds_inputs
 
 
 def sounds(count, seed):

@@ -56,11 +56,11 @@ def with_flags(*groups: Group) -> Callable[[Command], Command]:
     return decorate
 
 
-DATA_HELP = "Samples: .npz, .npy, text, a table, or a folder of .npz batches, images or audio."
+DATA_HELP = "Samples: .npz, .npy, text, chats, a table, or a folder of .npz batches, images or audio."
 _METRIC_HELP = (
     "What the drop is measured by: class, accuracy, iou, auc, multilabel, entities, embedding, search, "
-    "similarity, perplexity, generation, error, residual, detection, ctc, audio, rank, several with commas, "
-    "or FILE.py:FUNCTION. [default: auto, which goes by the model's task]"
+    "similarity, perplexity, generation, chat, error, residual, detection, ctc, transducer, audio, rank, "
+    "several with commas, or FILE.py:FUNCTION. [default: auto, which goes by the model's task]"
 )
 
 Model = Annotated[str, Argument(help="An ONNX file, a model folder or a Hugging Face id.", metavar="MODEL")]

@@ -1,4 +1,4 @@
-"""Rounds weights to an even grid with a searched scale for each run of 64 rows, as MatMulNBits reads them."""
+"""Rounds weights to an even grid with a searched scale for each run of rows, as MatMulNBits reads them."""
 
 from functools import partial
 
@@ -12,8 +12,8 @@ from bitwright.tensor.rounding import to_codes
 from bitwright.tensor.scheme import QuantScheme
 from bitwright.weights.gptq import Gptq, feed
 
-BLOCK = 64
-"""The rows that share a scale. Beside the usual 32, it saves a quarter of a bit, and is faster."""
+_LONG_BLOCK = 64  # rows. It saves a quarter of a bit beside the usual length, and is faster to multiply
+_USUAL_BLOCK = 32
 # The multiples of the scale that just holds a block, which are tried under 8 bits. Set by hand.
 _SHRINKS = (1.06, 1.0, 0.95, 0.9, 0.84)
 # Weights are scaled to peak just under 2 to this power, so that their scales lie well inside float16's range.
@@ -22,8 +22,13 @@ _SMALLEST_PEAK = 1e-25  # stands in for the peak of a matrix of zeros
 _SMALLEST_FLOAT16 = 2.0**-24
 
 
+def rows_per_block(rows: int) -> int:
+    """Return how many of a matrix's rows share a scale: more, if that leaves no block to be padded."""
+    return _LONG_BLOCK if rows % _LONG_BLOCK == 0 else _USUAL_BLOCK
+
+
 def _search_scales(block: Array, row_importance: Array, bits: int) -> Array:
-    """Return the float16 values, [columns], that leave the least weighted error in [BLOCK, columns].
+    """Return the float16 values, [columns], that leave the least weighted error in [block, columns].
 
     Scales are signed, so that each column's peak gets the negative side, which has one more code.
     """
@@ -45,25 +50,35 @@ def _search_scales(block: Array, row_importance: Array, bits: int) -> Array:
 
 @kernel
 def _round_rows(
-    scales: Array, half: int, codes: Array, rows: Array, targets: Array, errors: Array, spread: Array
+    scales: Array,
+    block_rows: int,
+    half: int,
+    codes: Array,
+    rows: Array,
+    targets: Array,
+    errors: Array,
+    spread: Array,
 ) -> None:
-    """A `Rounder`, once its first three arguments are bound. It fills in `codes`, from -half to half - 1."""
+    """A `Rounder`, once its first four arguments are bound. It fills in `codes`, from -half to half - 1."""
     for step, row in enumerate(rows):
         values = feed(targets, errors, spread, step)
-        scale = scales[row // BLOCK]
+        scale = scales[row // block_rows]
         for column in range(len(values)):
             code = round_code(values[column], scale[column], -half, half - 1)
             codes[row, column] = np.int8(code)
             errors[step, column] -= code * scale[column]
 
 
-def round_blocks(weights: Array, bits: int, gptq: Gptq) -> tuple[NdArrayQTensor, np.float32]:
-    """Round weights with a float16 scale for each `BLOCK` rows of each column.
+def round_blocks(
+    weights: Array, bits: int, gptq: Gptq, block_rows: int = _USUAL_BLOCK
+) -> tuple[NdArrayQTensor, np.float32]:
+    """Round weights with a float16 scale for each `block_rows` rows of each column.
 
     Args:
         weights: [rows, columns].
         bits: The width of a code.
         gptq: The order of the rows, and how their errors are passed on.
+        block_rows: The rows that share a scale.
 
     Returns:
         The transposed tensor, [columns, rows], and the power of two that its scales must be multiplied by.
@@ -73,9 +88,9 @@ def round_blocks(weights: Array, bits: int, gptq: Gptq) -> tuple[NdArrayQTensor,
     unit = np.float32(2.0 ** (exponent - _PEAK_EXPONENT))
     weights = weights / unit
     row_importance = gptq.pivots / gptq.pivots.max()
-    blocks = [slice(start, start + BLOCK) for start in range(0, len(weights), BLOCK)]
+    blocks = [slice(start, start + block_rows) for start in range(0, len(weights), block_rows)]
     scales = np.stack([_search_scales(weights[block], row_importance[block], bits) for block in blocks])
     codes = np.zeros(weights.shape, np.int8)
-    gptq.round(weights, partial(_round_rows, scales, 2 ** (bits - 1), codes))
-    scheme = QuantScheme(f"q{bits}f", "f16", block=(1, BLOCK))
+    gptq.round(weights, partial(_round_rows, scales, block_rows, 2 ** (bits - 1), codes))
+    scheme = QuantScheme(f"q{bits}f", "f16", block=(1, block_rows))
     return NdArrayQTensor(codes.T, scheme, QParamsArray(scales.T)), unit

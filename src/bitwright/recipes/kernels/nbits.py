@@ -13,7 +13,7 @@ from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import InBlocks
 from bitwright.records import Array, Layer
 from bitwright.tensor.qtensor import NdArrayQTensor
-from bitwright.weights.blocks import BLOCK
+from bitwright.weights.blocks import rows_per_block
 
 
 class NBits(MatMulKernel):
@@ -29,7 +29,8 @@ class NBits(MatMulKernel):
         return NBITS_SINCE[int(storage.bits)]
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
-        bytes_per_weight = storage.bits / 8 + 4 / BLOCK  # its code, and its share of a float32 scale
+        block_rows = rows_per_block(layer.rows)
+        bytes_per_weight = storage.bits / 8 + 4 / block_rows  # its code, and its share of a float32 scale
         return {
             "nbits product": positions * layer.size,
             "quantize": positions * layer.rows,
@@ -42,7 +43,8 @@ class NBits(MatMulKernel):
         return 2 * storage.nbytes(layer)
 
     def rounded(self, inputs: Array, observed: Activation) -> Array:
-        return NdArrayQTensor.quantize(inputs, f"q8s,block=1x{BLOCK}").dequantize()
+        block_rows = rows_per_block(inputs.shape[1])
+        return NdArrayQTensor.quantize(inputs, f"q8s,block=1x{block_rows}").dequantize()
 
     def product(
         self, editor: Editor, inputs: Value, encoded: Encoded, bias: Array | None, observed: Activation
@@ -52,7 +54,7 @@ class NBits(MatMulKernel):
         assert isinstance(weights, InBlocks)
         packed, scales = weights.stored(editor)
         # Computed like the scales: with folding off, the kernel gives nonsense if only one is constant.
-        packed = editor.reshape(packed, layer.columns, math.ceil(layer.rows / BLOCK), -1)
+        packed = editor.reshape(packed, layer.columns, math.ceil(layer.rows / weights.block_rows), -1)
         scales = editor.reshape(scales, -1)
         result = editor.op(
             self.operator,
@@ -63,7 +65,7 @@ class NBits(MatMulKernel):
             K=layer.rows,
             N=layer.columns,
             bits=weights.bits,
-            block_size=BLOCK,
+            block_size=weights.block_rows,
             accuracy_level=NBITS_INT8_COMPUTE,
         )
         return Multiplied(result, bias)

@@ -11,7 +11,7 @@ from bitwright.recipes.storage.base import Encoding, Form, Matrix, Storage, shap
 from bitwright.records import Array, Layer
 from bitwright.tensor.packing import pack_bits
 from bitwright.tensor.qtensor import NdArrayQTensor
-from bitwright.weights.blocks import BLOCK, round_blocks
+from bitwright.weights.blocks import round_blocks, rows_per_block
 
 _SCALE_BYTES = 2  # a block's scale is a float16
 _NODE_BYTES = 350  # about what a layer's nodes take in a file
@@ -19,13 +19,14 @@ _NODE_BYTES = 350  # about what a layer's nodes take in a file
 
 @dataclass(frozen=True, eq=False)
 class InBlocks(Encoding):
-    """A matrix with a scale for each `BLOCK` rows of each column."""
+    """A matrix with a scale for each `block_rows` rows of each column."""
 
     tensor: NdArrayQTensor
     """[columns, rows]."""
     unit: np.float32
     """A power of two, which the tensor's scales are multiplied by."""
     bits: int
+    block_rows: int
 
     def restore(self) -> Array:
         return np.asarray(self.tensor.dequantize().T * self.unit)
@@ -62,7 +63,7 @@ class InBlocks(Encoding):
     @property
     def _padding(self) -> int:
         """The rows that fill up the last block."""
-        return -self._row_count % BLOCK
+        return -self._row_count % self.block_rows
 
     @property
     def _zero_code(self) -> int:
@@ -72,7 +73,7 @@ class InBlocks(Encoding):
     def _packed_codes(self) -> Array:
         signed = np.pad(self.tensor.qtensor, ((0, 0), (0, self._padding)))
         unsigned = (signed.astype(np.int16) + self._zero_code).astype(np.uint8)
-        return pack_bits(unsigned.reshape(len(unsigned), -1, BLOCK), self.bits)
+        return pack_bits(unsigned.reshape(len(unsigned), -1, self.block_rows), self.bits)
 
     def _codes_of_each_byte(self) -> Array:
         """int8 [256, codes in a byte]."""
@@ -84,7 +85,7 @@ class InBlocks(Encoding):
         """Decode any number of columns with standard operators, to [count, rows]."""
         table = editor.cast(self._codes_of_each_byte())
         codes = editor.op("Gather", table, editor.cast(packed, ir.DataType.INT32))
-        blocks = editor.reshape(codes, -1, BLOCK)
+        blocks = editor.reshape(codes, -1, self.block_rows)
         values = editor.op("Mul", blocks, editor.reshape(scales, -1, 1))
         padded = editor.reshape(values, -1, self._row_count + self._padding)
         return editor.op("Slice", padded, ints(0), ints(self._row_count), ints(1))
@@ -96,11 +97,13 @@ class Blocks(Storage):
     gives = (Form.BLOCKS,)
 
     def nbytes(self, layer: Layer) -> int:
-        blocks = math.ceil(layer.rows / BLOCK) * layer.columns
-        block_bytes = BLOCK * int(self.bits) // 8 + _SCALE_BYTES
+        block_rows = rows_per_block(layer.rows)
+        blocks = math.ceil(layer.rows / block_rows) * layer.columns
+        block_bytes = block_rows * int(self.bits) // 8 + _SCALE_BYTES
         return blocks * block_bytes + _NODE_BYTES
 
     def encode(self, matrix: Matrix) -> Encoding:
         bits = int(self.bits)
-        tensor, unit = round_blocks(matrix.values, bits, matrix.gptq)
-        return InBlocks(tensor, unit, bits)
+        block_rows = rows_per_block(matrix.layer.rows)
+        tensor, unit = round_blocks(matrix.values, bits, matrix.gptq, block_rows)
+        return InBlocks(tensor, unit, bits, block_rows)

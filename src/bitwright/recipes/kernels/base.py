@@ -59,6 +59,8 @@ class Kernel(ABC):
     """Whether a sample's result is the same beside any others."""
     fixes_range: ClassVar[bool] = False
     """Whether it clips a MatMul's input to the one range that calibration saw."""
+    is_wide: ClassVar[bool] = False
+    """Whether its activations have 16 bits, which lose next to nothing."""
     for_decoding: ClassVar[bool] = False
     """Whether it only pays in language models, which read weights for one token and have wild outliers."""
     unfolds_tables: ClassVar[bool] = False

@@ -59,7 +59,8 @@ def tabulate_costs(
         costs = _price(layer, recipes, probed, latency, len(prepared.layers))
         is_small = layer.size < tuning.SMALL_TABLE_SHARE * weights
         is_slow = max(cost.seconds for cost in costs.values()) >= tuning.SLOW_LOOKUP_SHARE * float_seconds
-        if not is_small and not is_slow:
+        has_lookups = any(recipe.storage.quantized and not recipe.kernel.unfolds_tables for recipe in costs)
+        if has_lookups and not is_small and not is_slow:
             costs = {recipe: cost for recipe, cost in costs.items() if not recipe.kernel.unfolds_tables}
         pinned = prepared.pinned.get(layer.name, "")
         layers[layer.name] = LayerCosts(probed.probed, probed.loss, costs, unchanged(prepared), pinned)

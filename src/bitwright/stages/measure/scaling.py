@@ -55,7 +55,10 @@ def local_errors(
     of_activations = {kernel: kernel.activation_error(layer, smoothed) for kernel in kernels}
     of_weights = rounding.errors(layer, [*recipes, IN_FLOAT[8]])
 
-    possible = kernel_probes(recipes) or [IN_FLOAT[8]]
+    # Wide activations lose too little to scale others' from. A target may offer a table only unfolded.
+    narrow = [recipe for recipe in kernel_probes(recipes) if not recipe.kernel.is_wide]
+    in_float = [recipe for recipe in recipes if recipe.bits == 8 and not recipe.integer]
+    possible = narrow or in_float[:1] or [IN_FLOAT[8]]
     fastest = possible[0]
     finest = possible[-1]
     is_too_coarse = (

@@ -231,3 +231,15 @@ def test_all_that_callers_read_is_checked(tmp_path, no_benchmark, config, metric
     criteria = bitwright.quantize(home, TEXTS, 100, plan=plan).report["accuracy"]["judges"]
     assert [criterion["metric"] for criterion in criteria] == ["generation", *metrics]
     assert all(criterion["upper_bound"] > 0 for criterion in criteria)
+
+
+def test_standard_operators_are_fused_within_each_branch(home):
+    """Outside the If, a DequantizeLinear would widen its weights again for every token."""
+    plan = bitwright.Plan(dict.fromkeys(LAYERS, "4bit-static"))
+    decoder = bitwright.quantize(home, TEXTS, 1000, effort="quick", target="onnx", plan=plan).model
+    onnx.checker.check_model(decoder)
+    (switch,) = optimized(decoder).graph.node
+    for branch in switch.attribute:
+        ran = Counter(node.op_type for node in branch.g.node)
+        assert ran["DequantizeLinear"] == 0
+        assert ran["MatMulIntegerToFloat"] >= 4

@@ -133,7 +133,8 @@ def into_branches(flat: ir.Graph, outputs: Sequence[Value]) -> None:
     """
     varying = set(flat.inputs)
     for node in flat:
-        if not varying.isdisjoint(walk.reads(node)):
+        # A DequantizeLinear is never folded, and is only fused with a product in the same graph.
+        if node.op_type == "DequantizeLinear" or not varying.isdisjoint(walk.reads(node)):
             varying.update(node.outputs)
     varying.update(flat.outputs)
 

@@ -9,14 +9,14 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import TypedDict
 
-_RUN = """async ([task, dtype, input, options, rounds]) => {
+_RUN = """async ([task, dtype, device, input, options, rounds]) => {
   const { env, pipeline } = await import('/modules/@huggingface/transformers/dist/transformers.js');
   Object.assign(env, { allowLocalModels: true, allowRemoteModels: false });
   Object.assign(env, { useBrowserCache: false, localModelPath: '/' });
   Object.assign(env.backends.onnx.wasm, { wasmPaths: '/modules/onnxruntime-web/dist/', numThreads: 1 });
   const given = typeof input[0] === 'number' ? Float32Array.from(input) : input;
   let start = performance.now();
-  const run = await pipeline(task, 'model', { dtype, device: 'wasm' });
+  const run = await pipeline(task, 'model', { dtype, device });
   const result = await run(given, options);
   const first = (performance.now() - start) / 1000;
   const times = [];
@@ -29,6 +29,8 @@ _RUN = """async ([task, dtype, input, options, rounds]) => {
   const bytes = graphs.reduce((sum, entry) => sum + entry.decodedBodySize, 0);
   return { result: result.tolist ? result.tolist() : result, first, times, bytes };
 }"""
+
+_FLAGS = {"wasm": [], "webgpu": ["--enable-unsafe-webgpu", "--enable-unsafe-swiftshader"]}
 
 
 class PageRun(TypedDict):
@@ -57,9 +59,10 @@ def in_chromium(
     project: Path,
     folder: Path,
     task: str,
-    given: list[str] | list[float],
+    given: list[str] | list[float] | list[dict[str, str]],
     dtype: str = "q8",
     rounds: int = 0,
+    device: str = "wasm",
     /,
     **options: object,
 ) -> PageRun:
@@ -69,9 +72,10 @@ def in_chromium(
         project: The folder that `install` gave.
         folder: The model, laid out as on the hub.
         task: The name of the pipeline.
-        given: Texts, or the samples of one sound.
+        given: Texts, the samples of one sound, or the messages of one chat.
         dtype: Which of the model's files transformers.js loads.
         rounds: How many calls are timed after the first.
+        device: `wasm`, or `webgpu`, which Chromium emulates where there is no GPU.
         **options: Passed to each call.
     """
     from playwright.sync_api import sync_playwright
@@ -82,9 +86,11 @@ def in_chromium(
         with ThreadingHTTPServer(("127.0.0.1", 0), partial(_QuietHandler, directory=site)) as server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
             try:
-                browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+                browser = driver.chromium.launch(
+                    executable_path=shutil.which("chromium"), args=_FLAGS[device]
+                )
                 page = browser.new_page()
                 page.goto(f"http://127.0.0.1:{server.server_port}/")
-                return page.evaluate(_RUN, [task, dtype, given, options, rounds])
+                return page.evaluate(_RUN, [task, dtype, device, given, options, rounds])
             finally:
                 server.shutdown()

@@ -10,6 +10,7 @@ from suite.runtime import Arrays, in_batches
 
 DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
 PERCENTILE_BATCHES = 2  # percentile calibration holds every activation in memory
+QNN_BATCHES = 16
 
 
 def may_saturate() -> bool:
@@ -102,7 +103,42 @@ def nncf_int8(model: Path, out: Path, samples: Path) -> None:
     onnx.save(quantized, out)
 
 
-PEERS = {"ort_dynamic": ort_dynamic, "ort_static": ort_static, "ort_4bit": ort_4bit, "nncf": nncf_int8}
+def ort_float16(model: Path, out: Path, samples: Path | None) -> None:
+    """ONNX Runtime's conversion to float16, with the inputs and outputs left in float32."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(onnx.load(model), keep_io_types=True), out)
+
+
+def ort_qnn(model: Path, out: Path, samples: Path) -> None:
+    """ONNX Runtime's recipe for Qualcomm's NPUs, with 16-bit activations."""
+    from onnxruntime import quantization
+    from onnxruntime.quantization.execution_providers import qnn
+
+    batches = iter(_read_batches(samples)[:QNN_BATCHES])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> Arrays | None:
+            return next(batches, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = _preprocess(model, folder)
+        preprocessed = onnx.load(path)
+        preprocessed.ClearField("metadata_props")  # the next step fails on a model that has any
+        onnx.save(preprocessed, path)
+        qnn.qnn_preprocess_model(path, path, fuse_layernorm=True)
+        config = qnn.get_qnn_qdq_config(path, Reader(), activation_type=quantization.QuantType.QUInt16)
+        quantization.quantize(path, out, config)
+
+
+PEERS = {
+    "ort_dynamic": ort_dynamic,
+    "ort_static": ort_static,
+    "ort_4bit": ort_4bit,
+    "ort_float16": ort_float16,
+    "ort_qnn": ort_qnn,
+    "nncf": nncf_int8,
+}
 
 
 def main() -> None:
@@ -110,9 +146,9 @@ def main() -> None:
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("model", type=Path, help="the float ONNX file")
     parser.add_argument("out", type=Path, help="the ONNX file to write")
-    parser.add_argument("--samples", type=Path, help="an .npz file of inputs, for ort_static and nncf")
+    parser.add_argument("--samples", type=Path, help="an .npz file of inputs, for those that calibrate")
     options = parser.parse_args()
-    if options.peer in ("ort_static", "nncf") and options.samples is None:
+    if options.peer in ("ort_static", "ort_qnn", "nncf") and options.samples is None:
         parser.error(f"{options.peer} calibrates, so it needs --samples.")
     PEERS[options.peer](options.model, options.out, options.samples)
 

@@ -209,3 +209,25 @@ LIVE_TENSORS = 4
 LEAST_WEIGHTS_PER_STAGE = 1_500_000
 # The share of a chat model's weights that may unpack at load by default, which bounds the time that it takes.
 CHAT_UNPACKED_SHARE = 1 / 3
+
+# ------------------------------------------------------------------------------------------------------------
+# Devices. benchmarks/runtimes.py shows how they agree with the CPU, and the time that emulating them takes.
+
+# The share of the check's work that is repeated on the device.
+DEVICE_SHARE = 0.004
+# The samples that it gets whatever they cost.
+FEWEST_DEVICE_SAMPLES = 4
+# And those after which the ratio of its error to the CPU's is steady.
+MOST_DEVICE_SAMPLES = 16
+# A drop is not carried over to a device whose outputs are so many times further off than the CPU's.
+MOST_DEVICE_ERROR_RATIO = 4
+# Unless they are within so many percent of the float model's.
+HARMLESS_DEVICE_ERROR = 5
+# The share of the products that may fall back to the CPU.
+MOST_LEFT_TO_CPU = 0.5
+# The share of the calibration's work that goes to finding the range of every tensor.
+RANGES_SHARE = 0.25
+# A 16-bit range holds at least so many times the extremes that were seen.
+WIDE_HEADROOM = 1.5
+# A tensor is held in float16 if it would still fit were it so many times larger, or smaller.
+HALF_HEADROOM = 8

@@ -14,15 +14,14 @@ from bitwright.support.cache import Cache
 
 
 @contextmanager
-def smoothed_model(model, data):
+def smoothed_model(model, data, **options):
     """With all of attention's products among its layers."""
-    request = request_of({"stress": False})
+    request = request_of({"stress": False, **options})
     with open_inputs(model, data, request, None) as inputs:
         surveyed = survey(inputs.prepared, inputs.split, request)
         prepared = replace(surveyed.prepared, layers=inputs.prepared.layers + inputs.prepared.products)
         surveyed = replace(surveyed, prepared=prepared)
-        calibrated, _ = steps.calibrate(surveyed, request)
-        yield steps.smooth(surveyed, calibrated)
+        yield steps.calibrate_and_smooth(surveyed, request).smoothed
 
 
 def rounding_for(smoothed, target):

@@ -7,8 +7,8 @@ import onnx
 import pytest
 from graphs import Net, relative
 
-from bitwright.backends import Mode, RunError
-from bitwright.backends.catalog import BACKENDS
+from bitwright.backends import REFERENCE, Mode, RunError
+from bitwright.backends.catalog import BACKENDS, OPENVINO
 from bitwright.recipes.catalog import FLOAT, RECIPES
 from bitwright.records import Layer
 from bitwright.records.layer import Site
@@ -23,6 +23,8 @@ LAYER = Layer(
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 def test_a_back_end_answers_truly_for_itself(backend, tmp_path):
+    if backend is OPENVINO:
+        pytest.importorskip("openvino")
     scratch = Scratch(tmp_path)
     net = Net()
     weights = net.random(ROWS, COLUMNS, scale=ROWS**-0.5)
@@ -43,7 +45,7 @@ def test_a_back_end_answers_truly_for_itself(backend, tmp_path):
             session({"x": inputs["x"][:, 1:]})
     with pytest.raises(RunError):
         backend.open(tmp_path / "missing.onnx")
-    installed = tuple(int(part) for part in backend.version.split(".")[:2])
+    installed = tuple(int(part) for part in REFERENCE.version.split(".")[:2])
     assert backend.oldest_version(model) <= installed
 
     # It lists the nodes that it runs.

@@ -112,6 +112,7 @@ def most_error(recipe):
         for target in TARGETS
         for recipe in RECIPES
         if target.admits(recipe) and recipe.kernel.reads is not Form.ACTIVATIONS  # see test_attention.py
+        if target.backend.runtime == "ONNX Runtime" and not target.backend.device  # see tests/targets
     ],
 )
 def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):

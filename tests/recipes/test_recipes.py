@@ -134,7 +134,9 @@ def test_the_output_is_a_drop_in_with_the_lowest_versions():
         "oldest": "1.15",
         "opset": 13,
         "ir_version": 7,
+        "name": "ONNX Runtime",
         "verified_with": "",
+        "device": None,
     }
 
 

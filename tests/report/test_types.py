@@ -79,10 +79,11 @@ def test_real_reports_have_exactly_the_declared_keys(tmp_path):
         check(content, declared, seen)
 
     # A type that no report held is only a base of others, or is a chat model's: test_chat.py has those.
+    # tests/targets/test_device_check.py has a device's.
     classes = [node for node in ast.parse(inspect.getsource(types)).body if isinstance(node, ast.ClassDef)]
     bases = {base.id for node in classes for base in node.bases}
     unseen = {node.name for node in classes} - bases - {declared.__name__ for declared in seen}
-    assert unseen == {"Replies", "TokenRates"}
+    assert unseen == {"DeviceCheck", "Replies", "TokenRates"}
 
 
 def test_every_key_has_its_meaning():

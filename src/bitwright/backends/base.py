@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from bitwright.backends.cost_model import Processor
+from bitwright.backends.device import Device
 from bitwright.records import Array, Run, Tensors
 from bitwright.support.errors import InputError
 from bitwright.support.scratch import Scratch
@@ -92,11 +93,22 @@ class Backend(ABC):
     name: str
     is_portable: bool
     """Whether files for it must do without ONNX Runtime's own operators and its ways of folding."""
+    runtime: str = "ONNX Runtime"
+    """What `open` loads a file in."""
+    device: Device | None = None
+    """Where the files will really run, if the sessions only stand in for that. Nothing is then timed."""
 
     @property
     @abstractmethod
     def version(self) -> str:
         """The installed release of the runtime."""
+
+    def require(self, scratch: Scratch) -> None:  # noqa: B027 (most need nothing)
+        """Make sure, before the long work, that it can run a model on this machine.
+
+        Raises:
+            InputError: If it is not installed, or cannot be started.
+        """
 
     @abstractmethod
     def has(self, operator: str, domain: str) -> bool:
@@ -108,7 +120,7 @@ class Backend(ABC):
 
     @abstractmethod
     def oldest_version(self, model: onnx.ModelProto) -> Version:
-        """The oldest release of the runtime that can load the model."""
+        """The oldest release of ONNX Runtime that can load the model."""
 
     @abstractmethod
     def open(self, path: Path, mode: Mode = Mode.SERVING, threads: int | None = None) -> Session:

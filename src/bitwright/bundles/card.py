@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from bitwright.records.wording.runtime import device_notes, runs_on
 from bitwright.records.wording.verdict import checked_on, drops, warnings_of
 
 ReportContent = Mapping[str, Any]
@@ -92,7 +93,7 @@ def _results(report: ReportContent) -> list[str]:
     rows = {
         "Drop from the float model": ". ".join(drops(report)),
         "Size": f"{size['bytes'] / 1e6:,.2f} MB, {size['smaller']:.1f} times smaller",
-        "ONNX Runtime": f"{report['runtime']['oldest']} or later",
+        "Runs on": runs_on(report),
     }
     for topic, assumption in report.get("assumed", {}).items():
         if topic in _PUBLIC_ASSUMPTIONS:
@@ -102,6 +103,7 @@ def _results(report: ReportContent) -> list[str]:
     lines += [f"| {label} | {_escape(value)} |" for label, value in rows.items()]
     lines.append("\nIt was checked on:\n")
     lines += [f"- {_escape(inputs)}" for inputs in checked_on(report)]
+    lines += [f"- {_escape(note)}" for note in device_notes(report["runtime"].get("device"))]
     for warning in warnings_of(report):
         without_paths = _PATH.sub("(a file)", warning)
         lines.append(f"\n**Warning:** {_escape(without_paths)}")

@@ -19,7 +19,20 @@ def _budget_flags(max_error: flags.MaxError = None, strict: flags.Strict = None)
     return {"max_error": max_error, "strict": strict}
 
 
-@with_flags(_budget_flags, flags.sampling_flags, flags.timing_flags, *DATA_FLAGS)
+def _target_flags(
+    target: Annotated[
+        str | None,
+        flag(
+            Heading.TARGET,
+            "NAME",
+            "Where B is run: onnxruntime, openvino, webgpu or qnn. [default: onnxruntime]",
+        ),
+    ] = None,
+) -> dict[str, object]:
+    return {"target": target}
+
+
+@with_flags(_budget_flags, _target_flags, flags.sampling_flags, flags.timing_flags, *DATA_FLAGS)
 def compare(
     a: Annotated[str, Argument(help="The reference, most often the float model.", metavar="A")],
     b: Annotated[str, Argument(help="The model to measure, made by any tool.", metavar="B")],

@@ -129,7 +129,16 @@ def search_flags(
     target: Annotated[
         str | None,
         flag(
-            Heading.TARGET, "onnxruntime|onnx|web", "`onnx`: standard operators only. `web`: for a browser."
+            Heading.TARGET,
+            "NAME",
+            "Where it must run: onnxruntime, web (a browser's CPU), onnx (standard operators only), "
+            "openvino, webgpu, webgpu-fp16 or qnn (Qualcomm's NPUs). [default: onnxruntime]",
+        ),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        flag(
+            Heading.TARGET, "[NAME=]1x64", "Fix the inputs' shapes; repeatable. [default for qnn: the data's]"
         ),
     ] = None,
     runtime: Annotated[

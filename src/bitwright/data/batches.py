@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bitwright.data.arrays.layout import batch_axis
-from bitwright.data.roles import fixed, token_input
+from bitwright.data.roles import fixed, is_named_mask, token_input
 from bitwright.records import Array, Batch, Signature, Tensors
 
 
@@ -71,6 +71,19 @@ def without_padding(signature: Signature, batch: Batch) -> Batch:
         return batch
     real_positions = np.flatnonzero(batch.mask.any(axis=0))
     return first_tokens(signature, batch, int(real_positions[-1]) + 1)
+
+
+def half_padded(batch: Batch) -> Batch | None:
+    """Mark the second half of each sequence as padding, if an input of ones and zeros masks them."""
+    if batch.mask is None:
+        return None
+    mask = batch.mask & (batch.mask.cumsum(axis=1) <= (batch.mask.sum(axis=1, keepdims=True) + 1) // 2)
+    masks = {
+        name: mask.astype(array.dtype)
+        for name, array in batch.inputs.items()
+        if is_named_mask(name) and np.array_equal(array, batch.mask)
+    }
+    return replace(batch, inputs={**batch.inputs, **masks}, mask=mask) if masks else None
 
 
 def some_samples(signature: Signature, batch: Batch, which: slice | Array) -> Batch:

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Unpack
 
+from bitwright.backends import REFERENCE
 from bitwright.data.split import Split, open_data
 from bitwright.jobs.inputs import load_one_graph, workspace
 from bitwright.jobs.keywords import CompareKeywords, ModelLike, with_keywords
 from bitwright.jobs.options import Request, request_of
 from bitwright.jobs.result import Result
 from bitwright.metrics import MetricChoice
+from bitwright.metrics.on_device import carried_to_device
 from bitwright.model.model import Model
 from bitwright.report.layout.comparison import comparison
 from bitwright.report.types import Comparison
@@ -77,6 +79,7 @@ def compare(
 
 def _compare(inputs: _Inputs, request: Request, has_budget: bool) -> Comparison:
     settings = request.settings
+    backend = request.target.backend
     sides = inputs.sides
     split = inputs.split
     signature = sides[0].common
@@ -86,13 +89,24 @@ def _compare(inputs: _Inputs, request: Request, has_budget: bool) -> Comparison:
     driver = inputs.reference.for_data(example.batch, split.data_options).driver
     call = first_runs.choose_call(runs[0], driver, signature, example.batch, settings.batch_size)
     divergence, notes, work_per_batch = pair.diverge(sides, runs, split, metrics, example)
+    if backend != REFERENCE:
+        runs[1] = sides[1].open(backend)
     score = pair.score(runs, metrics, split, settings.work.verification / work_per_batch)
-    del runs  # the timing loads sessions of its own
-    seconds = pair.time(sides, call.inputs, settings.threads)
+
+    device = None
+    seconds = None
+    if backend.device:
+        device = pair.on_device(sides[1], runs, backend.device, split, work_per_batch, settings)
+        score = carried_to_device(metrics, score, device)
+    else:
+        del runs  # the timing loads sessions of its own
+        seconds = pair.time(sides, backend, call.inputs, settings.threads)
 
     nbytes = [side.loaded.nbytes for side in sides]
-    compared = assess_comparison(metrics, score, nbytes, seconds, has_budget, settings.strict)
-    return comparison(inputs.names, metrics, split, compared, call, settings.threads, divergence, notes)
+    compared = assess_comparison(metrics, score, nbytes, seconds, device, has_budget, settings.strict)
+    return comparison(
+        inputs.names, metrics, split, compared, backend, call, settings.threads, divergence, notes
+    )
 
 
 def _as_model(model: ModelLike | Result) -> ModelLike:
@@ -109,7 +123,7 @@ def _open_pair(
 ) -> Iterator[_Inputs]:
     """Find and load both models, and split the data. All are valid while the context lasts."""
     with (
-        workspace(progress) as scratch,
+        workspace(progress, request.target) as scratch,
         resolve_model(a, data, request.data_options) as first,
         resolve_model(b, first.data, first.data_options) as second,
     ):

@@ -12,9 +12,11 @@ from bitwright.data.split import Split, open_data
 from bitwright.graph import branches
 from bitwright.jobs.options import Request
 from bitwright.jobs.protected import input_files
+from bitwright.jobs.shaping import shaped
 from bitwright.model.model import Model, load_model
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.plan import recipes_for
+from bitwright.recipes.targets import Target
 from bitwright.records.generation import ENCODER, STATES
 from bitwright.sources.chat_use import FUSED_SINCE, ChatUse
 from bitwright.sources.resolve import resolve_model
@@ -54,9 +56,15 @@ Preflight = Callable[[OpenModel], None]
 
 
 @contextmanager
-def workspace(progress: Progress | None) -> Iterator[Scratch]:
-    """Start a job, with its scratch store. Its own workers fill the cores, so BLAS gets no more threads."""
+def workspace(progress: Progress | None, target: Target | None = None) -> Iterator[Scratch]:
+    """Start a job, with its scratch store. Its own workers fill the cores, so BLAS gets no more threads.
+
+    Raises:
+        InputError: If the runtime of the job's target cannot be started.
+    """
     with listening(progress), open_scratch() as scratch, threadpool_limits(CORES // WORKERS):
+        if target:
+            target.backend.require(scratch)
         yield scratch
 
 
@@ -100,14 +108,15 @@ def open_inputs(
         check_can_be_folder(request.cache)
     with (
         world().guard(),
-        workspace(progress if world().is_root else None) as scratch,
+        workspace(progress if world().is_root else None, request.target) as scratch,
         resolve_model(named, data, request.data_options, _chat_use(request)) as source,
     ):
         with step("prepare"):
             opened = open_model(named, source, data, request, scratch)
             if preflight and world().is_root:
                 preflight(opened)
-            prepared = prepare(opened.model, scratch, request.target, settings.keep_float)
+            source, model = shaped(source, opened.model, request)
+            prepared = prepare(model, scratch, request.target, settings.keep_float)
         if request.plan:  # one that does not fit is refused now, before the long work
             recipes_for(request.plan, prepared.layers + prepared.products)
 

@@ -186,8 +186,13 @@ class SearchKeywords(TypedDict, total=False):
     ]
     target: Annotated[
         str | None,
-        "Where the result must run: `onnxruntime` (the default), `web` for a browser, "
-        "or `onnx` for standard operators only.",
+        "Where the result must run: `onnxruntime` (the default), `web` for a browser's CPU, `onnx` for "
+        "standard operators only, `openvino`, `webgpu`, `webgpu-fp16`, or `qnn` for Qualcomm's NPUs.",
+    ]
+    shape: Annotated[
+        str | Sequence[int] | Sequence[str] | Mapping[str, Sequence[int]] | None,
+        "Fixes the inputs' shapes: `(1, 64)` for each input of two axes, or a dict of shapes by input. "
+        "For `qnn`, the default is `batch_size` samples of the data's largest shape.",
     ]
     runtime: Annotated[
         str | None, "The oldest release of ONNX Runtime that must load the result, such as `1.17`."
@@ -206,6 +211,12 @@ class SearchKeywords(TypedDict, total=False):
 
 class CompareKeywords(DataKeywords, MeasuringKeywords, total=False):
     """The keywords of `compare`."""
+
+    target: Annotated[
+        str | None,
+        "Where `b` is run, named as for `quantize`: `openvino`, `webgpu` or `qnn`. "
+        "The default is ONNX Runtime's CPU kernels.",
+    ]
 
 
 class Keywords(SearchKeywords, MeasuringKeywords, DataKeywords, total=False):

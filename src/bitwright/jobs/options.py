@@ -137,6 +137,7 @@ def _take_settings(options: _Unchecked, has_config: bool) -> tuple[Settings, Tar
         if name in chosen:
             chosen[name] = parse(chosen[name])
     chosen["keep_float"] = tuple(map(str, _as_tuple(chosen.get("keep_float"))))
+    chosen["shape"] = _shapes(chosen.get("shape"))
     chosen["configured"] = has_config
     settings = Settings(**chosen)
 
@@ -144,6 +145,16 @@ def _take_settings(options: _Unchecked, has_config: bool) -> tuple[Settings, Tar
     processor = target.backend.cost_model(settings.tune_for)
     max_memory = settings.max_memory or target.most_memory
     return replace(settings, tune_for=processor.name, max_memory=max_memory), target
+
+
+def _shapes(given: object) -> tuple[str, ...]:
+    """Spell shapes as the flag does. They may come as its texts, as lengths, or as lengths by input."""
+    if isinstance(given, Mapping):
+        return tuple(f"{name}={'x'.join(map(str, _as_tuple(lengths)))}" for name, lengths in given.items())
+    items = _as_tuple(given)
+    if all(isinstance(item, str) for item in items):
+        return tuple(map(str, items))
+    return ("x".join(map(str, items)),)
 
 
 def _budget(config: AnalysisConfig | None, settings: Settings) -> float | None:

@@ -32,8 +32,7 @@ def result(inputs: Inputs, ready: Ready, outcome: result_layout.Outcome, request
         warn(warning)
     plan = _plan(chosen.choices, ready, request)
     plans = front_plans(outcome.explained, ready, request)
-    runtime = request.target.backend.version
-    report = result_layout.report(job, outcome, plan, plans, ready.survey.scenario, runtime)
+    report = result_layout.report(job, outcome, plan, plans, ready.survey.scenario)
     *earlier, last = outcome.graphs
     source = replace(inputs.source, data=None)
     return Result(last, plan, report, _source=source, _inputs=inputs.files, _earlier=tuple(earlier))
@@ -63,7 +62,7 @@ def job_setup(inputs: Inputs, ready: Ready, request: Request) -> analysis_layout
         metrics=survey.metrics,
         config=request.config_for(survey.metrics),
         settings=request.settings,
-        processor=request.target.backend.cost_model(request.settings.tune_for),
+        backend=request.target.backend,
     )
 
 

@@ -85,9 +85,11 @@ class Result:
 
     def __repr__(self) -> str:
         report = self.report
+        faster = report["speed"]["faster"]
+        speed = "not timed" if faster is None else f"{faster:.2f}x as fast"
         return (
             f"<Result: {report['metric']['name']} drop {report['accuracy']['drop']:.2f}%, "
-            f"{report['size']['smaller']:.2f}x smaller, {report['speed']['faster']:.2f}x as fast>"
+            f"{report['size']['smaller']:.2f}x smaller, {speed}>"
         )
 
 

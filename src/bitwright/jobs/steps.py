@@ -33,15 +33,19 @@ from bitwright.stages.measure.offers import offer_recipes
 from bitwright.stages.measure.probes import choose_probes
 from bitwright.stages.measure.scaling import Losses
 from bitwright.stages.measure.sensitivity import measure_losses
+from bitwright.stages.ranges import with_ranges
 from bitwright.stages.replay import replay
 from bitwright.stages.search import explain as explaining
 from bitwright.stages.search.candidates import choose
 from bitwright.stages.search.estimates import Estimates, estimate
 from bitwright.stages.survey import low_margins
+from bitwright.stages.untimed import untimed
 from bitwright.stages.verify import plans
+from bitwright.stages.verify.device import Calls, device_calls
 from bitwright.stages.verify.held_out import HeldOut, with_large_batches
 from bitwright.stages.verify.held_out import held_out as choose_held_out
 from bitwright.support.cluster import world
+from bitwright.support.events import warn
 
 T = TypeVar("T")
 
@@ -72,6 +76,15 @@ def calibrate_and_smooth(survey: Survey, request: Request) -> Ready:
     """Do the work on the float model that every plan needs, whether it is searched for or replayed."""
     calibrated, split = calibrate(survey, request)
     smoothed = smooth(survey, calibrated)
+    if request.target.dialect.needs_ranges:
+        smoothed = with_ranges(
+            smoothed,
+            split.calibration,
+            survey.workload,
+            survey.stress,
+            request.settings,
+            survey.caches.weights,
+        )
     rounding = Rounding(smoothed, request.target.saturates, survey.caches.weights)
     return Ready(survey, calibrated, split, smoothed, rounding)
 
@@ -191,8 +204,11 @@ def verify(ready: Ready, shortlist: Shortlist, held_out: HeldOut, request: Reque
     needs_large_batches = any(depends_on_batch(candidate.choices) for candidate in candidates)
     if needs_large_batches and not survey.metrics.is_user_function:
         held_out = with_large_batches(held_out, survey.workload, settings)
+    calls: Calls = ()
+    if target.backend.device:
+        calls = device_calls(survey.prepared, held_out, survey.scenario, survey.workload, settings)
     return plans.verify(
-        candidates, build, survey.prepared, target.backend, survey.baseline, held_out, settings
+        candidates, build, survey.prepared, target.backend, survey.baseline, held_out, calls, settings
     )
 
 
@@ -203,6 +219,10 @@ def time_result(ready: Ready, verified: Verified, request: Request) -> Benchmark
     prepared = survey.prepared
     target = request.target
     settings = request.settings
+    if target.backend.device:
+        if settings.max_memory != target.most_memory:
+            warn("Memory is not measured for this target, so --max-memory holds only by an estimate.")
+        return untimed(verified, prepared, target.backend, settings)
     build_exact = partial(build_files, {}, ready.rounding.encode, ready.smoothed, target)
     empty = benchmark.odd_inputs(prepared, survey.stress.coverage, survey.example.batch, settings.stress)
     return benchmark.benchmark(

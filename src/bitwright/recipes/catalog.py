@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.kernels.attention import Attention
 from bitwright.recipes.kernels.base import Kernel
-from bitwright.recipes.kernels.conv import StaticConv
+from bitwright.recipes.kernels.conv import SignedConv, StaticConv
 from bitwright.recipes.kernels.dynamic import Dynamic
 from bitwright.recipes.kernels.floating import Floating
 from bitwright.recipes.kernels.lstm import DynamicLstm
 from bitwright.recipes.kernels.nbits import NBits
+from bitwright.recipes.kernels.npu import OnNpu, WideOnNpu
 from bitwright.recipes.kernels.per_token import PerToken
 from bitwright.recipes.kernels.rotated import Rotated
 from bitwright.recipes.kernels.static import Direct, StandardStatic, Static
@@ -45,8 +46,11 @@ KERNELS: tuple[Kernel, ...] = (
     Rotated(),
     NBits(),
     StaticConv(),
+    SignedConv(),
     DynamicLstm(),
     Attention(),
+    OnNpu(),
+    WideOnNpu(),
 )
 
 
@@ -66,6 +70,11 @@ class Recipe:
     def integer(self) -> bool:
         """Whether activations are quantized too."""
         return self.kernel.reads is not Form.FLOATS
+
+    @property
+    def keeps_activations(self) -> bool:
+        """Whether they lose next to nothing: in float, or in 16 bits."""
+        return not self.integer or self.kernel.is_wide
 
     @property
     def on_grid(self) -> bool:

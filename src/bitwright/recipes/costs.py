@@ -13,6 +13,7 @@ from bitwright.data.stress.coverage import Extent
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
 from bitwright.records.chat import Replies
+from bitwright.records.findings import DeviceCheck
 from bitwright.support.errors import BudgetError
 
 # From measuring to the search
@@ -45,6 +46,13 @@ class LayerCosts:
     """The recipe that keeps its weights as the user gave them."""
     pinned: str = ""
     """Why it must stay unchanged, if it must."""
+
+    def of_weights_alone(self, bits: float) -> Cost | None:
+        """Return the price of the first recipe of this width that keeps the activations, if it has one."""
+        for recipe, cost in self.costs.items():
+            if recipe.bits == bits and recipe.keeps_activations:
+                return cost
+        return None
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,8 @@ class Trial:
     """Of a trial in the search: the highest bound to expect on held-out data, in its score's units."""
     seconds: float | None = None
     """Of a verified plan: the search's estimate of its latency."""
+    device: DeviceCheck | None = None
+    """Of a verified plan that was run on the target's device. Its scores are then carried over to that."""
 
 
 class NonePassedError(BudgetError):
@@ -200,8 +210,9 @@ class TokenRates:
 class Benchmark:
     """The measured latency and loading of the result, beside the float model's."""
 
-    float_seconds: float
-    seconds: float
+    float_seconds: float | None
+    """None, like `seconds`, if the CPU only stands in for the target's device."""
+    seconds: float | None
     rewritten_seconds: float | None
     """The float model's, after the rewrites that are exact."""
     float_loading: Footprint

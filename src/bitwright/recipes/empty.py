@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value, attribute, ints, is_op, operand, sole_user
+from bitwright.graph.editor import Editor, Value, attribute, ints, operand
+from bitwright.graph.passes.softmax import softmax_wrapped_by
 
 _ALLOW_ZERO_SINCE = 14  # the opset that gave Reshape its attribute `allowzero`
 _TO_THE_END = 1 << 30  # as the end of a slice
@@ -62,7 +63,7 @@ def keep_softmax_axes(editor: Editor) -> None:
     if editor.opset != 13:
         return
     for node in editor.nodes():
-        wrapped = _softmax_wrapped_by(node)
+        wrapped = softmax_wrapped_by(node)
         if wrapped is None:
             continue
         softmax, shape = wrapped
@@ -73,19 +74,3 @@ def keep_softmax_axes(editor: Editor) -> None:
         flat_shape = editor.op("Pad", flat_length, ints(axis, 0))
         softmax.replace_input_with(0, editor.op("Reshape", operand(node, 0), flat_shape))
         softmax.outputs[0].shape = None
-
-
-def _softmax_wrapped_by(flatten: ir.Node) -> tuple[ir.Node, Value] | None:
-    """Match a Flatten, a Softmax and a Reshape back, and return the Softmax and the original shape."""
-    if not is_op(flatten, "Flatten") or attribute(flatten, "axis", 1) < 1:
-        return None
-    softmax = sole_user(flatten.outputs[0])
-    if softmax is None or not is_op(softmax, "Softmax", "LogSoftmax") or attribute(softmax, "axis", -1) != -1:
-        return None
-    reshape = sole_user(softmax.outputs[0])
-    if reshape is None or not is_op(reshape, "Reshape"):
-        return None
-    shape = operand(reshape, 1).producer()
-    if shape is None or not is_op(shape, "Shape") or operand(shape, 0) is not operand(flatten, 0):
-        return None
-    return softmax, shape.outputs[0]

@@ -7,12 +7,10 @@ import onnx
 
 from bitwright.graph import serialized
 from bitwright.graph.editor import Editor
-from bitwright.graph.passes.fusions import avoid_skip_norms, floor_scores
 from bitwright.graph.passes.gates import spread
 from bitwright.graph.prepare import MARK
 from bitwright.model.prepared import PreparedGraph
 from bitwright.recipes.catalog import FLOAT, Choices, Recipe
-from bitwright.recipes.empty import keep_softmax_axes
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.targets import Target
@@ -61,10 +59,9 @@ def rewrite(
     for kernel, group in written_together.items():
         kernel.write(editor, group, smoothed, alone)
 
-    keep_softmax_axes(editor)
-    floor_scores(editor, prepared.masked)
-    if not target.backend.is_portable:
-        avoid_skip_norms(editor)
+    target.dialect.tune(editor, smoothed)
+    if choices and not alone:
+        target.dialect.finish(editor, smoothed)
     if target.folds_in_stages:
         spread(editor)
     return editor.finish()

@@ -10,6 +10,9 @@ from bitwright.calibration.static import Activation
 from bitwright.model.prepared import Prepared
 from bitwright.records import Array, Layer
 
+Ranges = Mapping[str, tuple[float, float]]
+"""The least and the greatest value of tensors, by their names."""
+
 
 @dataclass(frozen=True, eq=False)
 class Smoothed:
@@ -21,6 +24,8 @@ class Smoothed:
     """By layer source, [rows]: those that could not be folded away, and cost an integer layer one Mul."""
     activations: Mapping[str, Activation]
     """By tensor name; by layer source too, where that has factors or several tensors."""
+    ranges: Ranges = field(default_factory=dict)
+    """Of every float tensor, if the target needs those."""
     _row_powers: dict[str, Array] = field(default_factory=dict, init=False)
 
     def row_powers(self, layer: Layer) -> Array:

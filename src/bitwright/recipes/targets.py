@@ -10,9 +10,19 @@ from bitwright.graph import serialized, walk
 from bitwright.graph.editor import MICROSOFT
 from bitwright.graph.passes.gates import GATED_SINCE
 from bitwright.recipes.catalog import RECIPES, Recipe
+from bitwright.recipes.dialects.base import Dialect
+from bitwright.recipes.dialects.cpu import Cpu, Standard
+from bitwright.recipes.dialects.gpu import Gpu
+from bitwright.recipes.dialects.half import HalfGpu
+from bitwright.recipes.dialects.npu import Npu
+from bitwright.recipes.dialects.openvino import OpenVino
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.records import Layer, Settings
 from bitwright.support.errors import InputError
+
+# WebAssembly can address 4 GiB. A page also holds the file, and the runtime a copy of it.
+_MOST_IN_A_PAGE = 3 << 29
+_FOR_CPUS = ("cpu", "threads", "tune_for", "runtime")  # the settings that a device has no use for
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Target:
     name: str
     backend: Backend
     """Runs the trial plans, and verifies and times the result."""
+    dialect: Dialect
     runtime: Version | None = None
     """The oldest release of the back end that must load it."""
     saturates: bool = True
@@ -36,13 +47,14 @@ class Target:
         kernel = recipe.kernel
         if self.runtime and kernel.since(recipe.storage) > self.runtime:
             return False
-        return self.backend.has(kernel.operator, kernel.domain)
+        return self.backend.has(kernel.operator, kernel.domain) and self.dialect.admits(recipe)
 
     def recipes_for(self, layer: Layer, smoothed: Smoothed) -> dict[str, Recipe]:
         """Every recipe that can be written for the layer, by name."""
         recipes: dict[str, Recipe] = {}
         for recipe in RECIPES:
-            if self.admits(recipe) and recipe.takes(layer, smoothed):
+            can_be_written = self.admits(recipe) and recipe.takes(layer, smoothed)
+            if can_be_written and self.dialect.takes(layer, recipe, smoothed):
                 recipes.setdefault(str(recipe), recipe)
         return recipes
 
@@ -78,10 +90,13 @@ class Target:
 
 
 TARGETS = (
-    Target("onnxruntime", catalog.CPU),
-    Target("onnx", catalog.STANDARD),
-    # WebAssembly can address 4 GiB. A page also holds the file, and the runtime a copy of it.
-    Target("web", catalog.WASM, most_memory=3 << 29),
+    Target("onnxruntime", catalog.CPU, Cpu()),
+    Target("onnx", catalog.STANDARD, Standard()),
+    Target("web", catalog.WASM, Cpu(), most_memory=_MOST_IN_A_PAGE),
+    Target("openvino", catalog.OPENVINO, OpenVino()),
+    Target("webgpu", catalog.WEBGPU, Gpu(), saturates=False, most_memory=_MOST_IN_A_PAGE),
+    Target("webgpu-fp16", catalog.WEBGPU_HALF, HalfGpu(), saturates=False, most_memory=_MOST_IN_A_PAGE),
+    Target("qnn", catalog.QNN, Npu(), saturates=False),
 )
 
 
@@ -89,10 +104,23 @@ def target_of(settings: Settings) -> Target:
     """The target that the settings name, narrowed to their runtime and processors.
 
     Raises:
-        InputError: If there is none of that name.
+        InputError: If there is none of that name, or a setting means nothing for it.
     """
     for target in TARGETS:
         if target.name == settings.target:
-            return replace(target, runtime=settings.runtime, saturates=settings.cpu != "vnni")
+            _check_settings(target, settings)
+            saturates = target.saturates and settings.cpu != "vnni"
+            return replace(target, runtime=settings.runtime, saturates=saturates)
     names = ", ".join(target.name for target in TARGETS)
     raise InputError(f"target is {settings.target!r}. Use one of: {names}.")
+
+
+def _check_settings(target: Target, settings: Settings) -> None:
+    device = target.backend.device
+    if device is None:
+        return
+    defaults = Settings()
+    for name in _FOR_CPUS:
+        if getattr(settings, name) != getattr(defaults, name):
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} is for CPUs, and this target runs on {device.name}. Leave it out.")

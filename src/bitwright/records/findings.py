@@ -127,6 +127,29 @@ class RuntimeNeeds:
 
 
 @dataclass(frozen=True)
+class DeviceCheck:
+    """How a model fared on a device, beside the CPU that stood in for it."""
+
+    name: str
+    version: str
+    is_emulated: bool
+    calls: int
+    cpu_error: float
+    """How far its outputs on the CPU were from the float model's in those calls, in percent."""
+    error: float
+    """The same on the device."""
+    nodes: int
+    on_cpu: Mapping[str, int]
+    """The nodes that the device left to the CPU, counted by operator, the commonest first."""
+    misplacement: str | None
+    """A sentence that says so, if those are most of the work."""
+
+    @property
+    def error_ratio(self) -> float:
+        return self.error / self.cpu_error
+
+
+@dataclass(frozen=True)
 class Assessment:
     """All that is concluded about a result."""
 
@@ -138,7 +161,8 @@ class Assessment:
     """The check that kept the result from being smaller, if one is near its budget."""
     smaller: float
     left_in_float: tuple[FloatPart, ...]
-    faster: float
+    faster: float | None
+    """None if it was not timed."""
     unpacks: bool
     """Whether narrow weights widen as the result loads."""
     is_batch_invariant: bool
@@ -161,8 +185,10 @@ class ComparedModels:
     """Why B does not keep it."""
     nbytes: tuple[int, int]
     smaller: float
-    seconds: tuple[float, float]
-    faster: float
+    seconds: tuple[float, float] | None
+    """None if they were not timed."""
+    faster: float | None
+    device: DeviceCheck | None
 
 
 @dataclass(frozen=True)

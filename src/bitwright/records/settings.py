@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from numbers import Integral
 
+from bitwright.records.shapes import parse_shape
 from bitwright.support.errors import InputError
 
 # A sample of text counts as this many tokens, where a stage takes texts by their tokens. Set by hand.
@@ -146,6 +147,7 @@ class Settings:
     max_memory: int | None = None
     tune_for: str | None = None
     stress: bool = True
+    shape: tuple[str, ...] = ()
     configured: bool = False
     """Whether the caller gave a config, whose efficiency then ranks the plans. It is no option."""
 
@@ -158,6 +160,8 @@ class Settings:
             value = getattr(self, name)
             if not isinstance(value, bool):
                 raise InputError(f"{name} is {value!r}. Give true or false.")
+        for shape in self.shape:
+            parse_shape(shape)
         _check_count("The batch size", self.batch_size, 1, _MOST_BATCH_SIZE)
         _check_count("The thread count", self.threads, 1, _MOST_THREADS)
         _check_count("The seed", self.seed, 0, _MOST_SEED)

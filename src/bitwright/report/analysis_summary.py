@@ -45,7 +45,6 @@ def _front_table(front: Sequence[FrontPoint]) -> str:
     rows = []
     for number, point in enumerate(front, 1):
         drop = percent(point["estimated_drop"])
-        rows.append(
-            [str(number), drop, f"{point['estimated_smaller']:.2f}x", f"{point['estimated_faster']:.2f}x"]
-        )
+        faster = "-" if point["estimated_faster"] is None else f"{point['estimated_faster']:.2f}x"
+        rows.append([str(number), drop, f"{point['estimated_smaller']:.2f}x", faster])
     return table(["plan", "drop", "smaller", "faster"], rows)

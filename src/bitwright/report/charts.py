@@ -109,9 +109,13 @@ def front(
     points: Sequence[FrontPoint], gain: Literal["estimated_smaller", "estimated_faster"], budget: float | None
 ) -> FrontChart:
     """Chart the plans' estimated drops against one of their gains, on an axis that holds the budget."""
-    across = linear(point[gain] for point in points)
+    gains = [point[gain] or 0 for point in points]
+    across = linear(gains)
     up = logarithmic([budget, *(point["estimated_drop"] for point in points)])
-    dots = [Dot(point, across.x(point[gain]), up.y(point["estimated_drop"])) for point in points]
+    dots = [
+        Dot(point, across.x(times), up.y(point["estimated_drop"]))
+        for point, times in zip(points, gains, strict=True)
+    ]
     unbeaten: list[Dot] = []
     for dot in sorted(dots, key=lambda dot: (-dot.y, -dot.x)):
         if not unbeaten or dot.x > unbeaten[-1].x:

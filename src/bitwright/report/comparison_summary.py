@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from bitwright.records.wording.units import duration, size
+from bitwright.records.wording.runtime import device_notes
+from bitwright.records.wording.units import size
 from bitwright.records.wording.verdict import drops, some
 from bitwright.report import notes
 from bitwright.report.text import labelled, listed, table
@@ -22,17 +23,18 @@ def summarize_comparison(comparison: Comparison) -> str:
     sizes = comparison["size"]
     speed = comparison["speed"]
     divergence = comparison["divergence"]
-    times = f"{duration(speed['a_seconds'])} -> {duration(speed['b_seconds'])}"
+    runtime = f"{comparison.get('runtime', 'ONNX Runtime')} {speed['runtime']}"
     outputs = [f"{output['name']} {_decibels(output['snr_db'])}" for output in divergence["outputs"]]
     lines = [
         *listed("Drop", drops(comparison, unlimited="")),
         ("", accuracy["failure"]),
-        ("Checked", f"{accuracy['samples']:,} of {comparison['data']['samples']:,} samples"),
+        ("Checked", f"{accuracy['samples']:,} of {comparison['data']['samples']:,} samples, in {runtime}"),
+        *listed("Device", device_notes(comparison.get("device"))),
         *notes.metric_lines(comparison),
         *notes.score_lines(accuracy),
         ("Verdict", _VERDICTS[comparison["passed"]]),
         ("Size", f"{size(sizes['a_bytes'])} -> {size(sizes['b_bytes'])}, {sizes['smaller']:.2f}x smaller"),
-        ("Speed", f"{times}, {notes.speed_up(speed)}"),
+        ("Speed", notes.speed_up(speed["a_seconds"], speed["b_seconds"], speed)),
         ("Outputs", some(outputs)),
         ("First", _first_difference(divergence)),
         *listed("Jumps", _jumps(divergence)),

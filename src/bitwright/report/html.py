@@ -6,6 +6,7 @@ from functools import cache
 import jinja2
 
 from bitwright.records.wording import units
+from bitwright.records.wording.runtime import device_notes, runs_on
 from bitwright.records.wording.terms import lost, scores
 from bitwright.records.wording.verdict import bound_warning, checked_on, criteria, limit_note
 from bitwright.report import charts, notes
@@ -40,6 +41,8 @@ def render_html(report: Report) -> str:
         criteria=all_criteria,
         lost=lost(all_criteria[0]["metric"], report["accuracy"]["drop"]),
         checked_on=checked_on(report),
+        runs_on=runs_on(report),
+        device_notes=device_notes(report["runtime"].get("device")),
         limit_note=limit_note(report),
         scores=scores(report["accuracy"]["details"]),
         memory_note=notes.memory_note(report),

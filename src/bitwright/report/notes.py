@@ -4,13 +4,17 @@ They read with `get` the keys that a report stored by an earlier release may lac
 """
 
 from bitwright.records.wording.terms import scores
+from bitwright.records.wording.units import duration
 from bitwright.report.text import Line, listed
 from bitwright.report.types import Accuracy, Comparison, Report, Setup, Timing
+
+NOT_TIMED = "not measured: time it on the device that will run it"
 
 # The least speed-up of the exact rewrites that is mentioned. Set by hand, past what a noisy clock shows.
 _NOTABLE_SPEED_UP = 1.03
 # Under this speed-up, a processor without dot-product instructions is named as the cause. Set by hand.
 _MODEST_SPEED_UP = 1.5
+_ON_PHONES = ("arm", "npu")  # the classes of processor whose users meet the .ort format
 
 
 def open_task_note(report: Setup | Comparison) -> str | None:
@@ -50,11 +54,14 @@ def what_was_timed(timing: Timing) -> str | None:
     return None
 
 
-def speed_up(timing: Timing) -> str:
-    """Such as "2.10x as fast (measured, 1 thread)"."""
+def speed_up(before: float | None, after: float | None, timing: Timing) -> str:
+    """Such as "21 ms -> 10 ms, 2.10x as fast (measured, 1 thread)"."""
+    if timing["faster"] is None:
+        return NOT_TIMED
+    times = f"{duration(before)} -> {duration(after)}"
     threads = "1 thread" if timing["threads"] == 1 else f"{timing['threads']} threads"
     conditions = filter(None, ["measured", what_was_timed(timing), threads])
-    return f"{timing['faster']:.2f}x as fast ({', '.join(conditions)})"
+    return f"{times}, {timing['faster']:.2f}x as fast ({', '.join(conditions)})"
 
 
 def token_rates_note(report: Report) -> str | None:
@@ -70,7 +77,8 @@ def token_rates_note(report: Report) -> str | None:
 def processor_note(report: Report) -> str | None:
     """Say so if this processor is why the result is not faster."""
     speed = report["speed"]
-    if speed["processor"]["dot_product"] is False and speed["faster"] < _MODEST_SPEED_UP:
+    is_modest = speed["faster"] is not None and speed["faster"] < _MODEST_SPEED_UP
+    if is_modest and speed["processor"]["dot_product"] is False:
         return "This processor lacks int8 dot-product instructions (VNNI), which limits the speed-up."
     return None
 
@@ -79,7 +87,7 @@ def rewrite_note(report: Report) -> str | None:
     """Say how much of the speed-up takes no quantizing."""
     speed = report["speed"]
     rewritten_seconds = speed.get("rewritten_seconds")
-    if not rewritten_seconds:
+    if not rewritten_seconds or not speed["float_seconds"]:
         return None
     gain = speed["float_seconds"] / rewritten_seconds
     if gain < _NOTABLE_SPEED_UP:
@@ -91,4 +99,7 @@ def memory_note(report: Report) -> str | None:
     """Say so if the result depends on the runtime's folding."""
     if not report["loading"]["unpacks"]:
         return None
-    return "Narrow weights unpack at load, so keep the runtime's graph optimization on."
+    note = "Narrow weights unpack at load, so keep the runtime's graph optimization on."
+    if report.get("cost_model", {}).get("class") in _ON_PHONES:
+        note += " Ship this file: converting it to .ort would store them unpacked."
+    return note

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from bitwright.records.wording.units import duration, size
+from bitwright.records.wording.runtime import device_notes, runs_on
+from bitwright.records.wording.units import size
 from bitwright.records.wording.verdict import checked_on, drops, limit_note, some, warnings_of
 from bitwright.report import notes
 from bitwright.report.text import labelled, listed
@@ -13,15 +14,15 @@ def summarize(report: Report) -> str:
     """Sum up a report, of this release or of an earlier one, in labelled lines."""
     sizes = report["size"]
     speed = report["speed"]
-    times = f"{duration(speed['float_seconds'])} -> {duration(speed['seconds'])}"
     commonest_first = sorted(report["recipes"].items(), key=lambda item: -item[1])
     lines = [
         *listed("Drop", drops(report)),
         *listed("Checked", checked_on(report)),
+        *listed("Device", device_notes(report["runtime"].get("device"))),
         ("Limit", limit_note(report)),
         *(("Warning", warning) for warning in warnings_of(report)),
         ("Size", f"{size(sizes['float_bytes'])} -> {size(sizes['bytes'])}, {sizes['smaller']:.2f}x smaller"),
-        ("Speed", f"{times}, {notes.speed_up(speed)}"),
+        ("Speed", notes.speed_up(speed["float_seconds"], speed["seconds"], speed)),
         ("", notes.token_rates_note(report)),
         ("", notes.rewrite_note(report)),
         ("", notes.processor_note(report)),
@@ -32,7 +33,7 @@ def summarize(report: Report) -> str:
         ("Layers", ", ".join(f"{count} {recipe}" for recipe, count in commonest_first)),
         *listed("In float", map(_left_in_float, sizes["left_in_float"])),
         ("Fallback", _first_fallback(report.get("fallbacks", ()))),
-        ("Runtime", f"ONNX Runtime {report['runtime']['oldest']} or later"),
+        ("Runtime", runs_on(report)),
     ]
     return labelled(lines)
 
@@ -40,6 +41,8 @@ def summarize(report: Report) -> str:
 def _memory(loading: Loading) -> str:
     before = loading["float"]
     after = loading["quantized"]
+    if after.get("memory_bytes") is None:
+        return "not measured"
     loaded = f"{size(before.get('memory_bytes'))} -> {size(after.get('memory_bytes'))} after loading"
     if not after.get("peak_bytes"):
         return loaded

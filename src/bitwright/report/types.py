@@ -103,8 +103,8 @@ class ProcessorInfo(TypedDict):
 class Timing(TypedDict):
     """How two models were timed, and the outcome."""
 
-    faster: float
-    """The first model's time over the second's."""
+    faster: float | None
+    """The first model's time over the second's. It is None, as the times are, for a GPU or an NPU."""
     threads: int
     """The threads of each run."""
     decoding: bool
@@ -126,6 +126,27 @@ class RuntimeNeeds(TypedDict):
     """The version of its standard operators."""
     ir_version: int
     """The version of the file format."""
+
+
+class DeviceCheck(TypedDict):
+    """How the saved file fared on the target's GPU or NPU, which ran a few calls beside the CPU."""
+
+    name: str
+    """The device."""
+    version: str
+    """The release of its plug-in for ONNX Runtime."""
+    emulated: bool
+    """Whether software on the CPU emulated it."""
+    calls: int
+    """How many it ran."""
+    cpu_error: float | None
+    """How far the file's outputs on the CPU were from the float model's in those calls, in percent."""
+    error: float | None
+    """The same on the device. Where it is larger, every drop and bound has been raised to match."""
+    nodes: int
+    """The graph's, once the runtime has folded its constants."""
+    on_cpu: dict[str, int]
+    """Those that the device left to the CPU, counted by operator."""
 
 
 # An analysis
@@ -217,8 +238,8 @@ class FrontPoint(TypedDict):
     """By the criterion that has used most of its budget, in the leading one's units."""
     estimated_smaller: float
     """The float model's size over this plan's."""
-    estimated_faster: float
-    """The float model's time over this plan's."""
+    estimated_faster: float | None
+    """The float model's time over this plan's, or None for a GPU or an NPU."""
     chosen: bool
     """Whether it is the result's plan."""
     recipes: dict[str, int]
@@ -447,9 +468,9 @@ class Replies(TypedDict):
 class Speed(Timing):
     """The speed of the result beside the float model's, from runs taken in turn."""
 
-    float_seconds: float
+    float_seconds: float | None
     """The float model's median time."""
-    seconds: float
+    seconds: float | None
     """The result's median time."""
     rewritten_seconds: float | None
     """The float model's after the exact rewrites alone. It is None over 1 GB, and at quick effort."""
@@ -484,8 +505,12 @@ class Loading(TypedDict):
 class VerifiedRuntime(RuntimeNeeds):
     """The runtimes that load the result."""
 
+    name: str
+    """The runtime that it was verified in: `ONNX Runtime` or `OpenVINO`."""
     verified_with: str
-    """The release that it was verified in."""
+    """That runtime's release."""
+    device: DeviceCheck | None
+    """The check on the target's GPU or NPU, if it has one."""
 
 
 class InputSet(TypedDict):
@@ -607,12 +632,12 @@ class ComparedAccuracy(Accuracy):
 class ComparedSpeed(Timing):
     """The speeds of the two models, from runs taken in turn."""
 
-    a_seconds: float
+    a_seconds: float | None
     """A's median time."""
-    b_seconds: float
+    b_seconds: float | None
     """B's median time."""
     runtime: str
-    """The release of ONNX Runtime that ran them."""
+    """The release of the runtime that ran them."""
 
 
 class OutputNoise(TypedDict):
@@ -679,8 +704,12 @@ class Comparison(Heading):
     """What B loses."""
     speed: ComparedSpeed
     """Their speeds."""
+    runtime: str
+    """The runtime that ran B: `ONNX Runtime` or `OpenVINO`. A is scored in the first."""
+    device: DeviceCheck | None
+    """The check of B on the target's GPU or NPU, if it has one."""
     divergence: Divergence
-    """Where they part ways."""
+    """Where they part ways, in ONNX Runtime."""
     budget: float | None
     """The leading metric's budget. It is None unless `max_drop`, `max_error` or `strict` was given."""
     passed: bool | None

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from bitwright.backends import REFERENCE
 from bitwright.model.model import Model
-from bitwright.model.prepared import Prepared
+from bitwright.model.prepared import Prepared, PreparedGraph
 from bitwright.model.preparing import prepare_model
 from bitwright.recipes.targets import Target
 from bitwright.records import Layer
@@ -42,13 +42,21 @@ def prepare(
             "onnx.checker, or export it again."
         ) from error
 
+    target.dialect.check(prepared)
     for graph in prepared.graphs:
         target.check(graph.proto)
+    prepared = replace(prepared, graphs=tuple(_adapted(graph, target, scratch) for graph in prepared.graphs))
     pinned = dict(prepared.pinned)
     for pattern in keep_float:
         for layer in _matching(prepared.layers + prepared.products, pattern):
             pinned[layer.name] = f"it matches the keep-float pattern {pattern!r}"
     return replace(prepared, pinned=pinned)
+
+
+def _adapted(graph: PreparedGraph, target: Target, scratch: Scratch) -> PreparedGraph:
+    adapt = target.dialect.adapt
+    whole = None if graph.whole is None else adapt(graph.whole, scratch)
+    return replace(graph, proto=adapt(graph.proto, scratch), whole=whole)
 
 
 def _matching(layers: Sequence[Layer], pattern: str) -> list[Layer]:

@@ -9,7 +9,7 @@ import onnxruntime as ort
 
 from bitwright.backends.base import Backend, Footprint, Mode, Node, OutputShapes, Session, Version
 from bitwright.backends.cost_model import Processor, processor_class
-from bitwright.backends.onnx_runtime.footprint import measure_footprint
+from bitwright.backends.footprint import measure_footprint
 from bitwright.backends.onnx_runtime.profile import profile
 from bitwright.backends.onnx_runtime.session import OrtSession, session_options
 from bitwright.backends.onnx_runtime.versions import oldest_runtime
@@ -50,4 +50,4 @@ class OnnxRuntime(Backend):
     def footprint(
         self, graphs: Sequence[tuple[Path, Tensors]], scratch: Scratch, odd_inputs: Sequence[Tensors] = ()
     ) -> tuple[Footprint, list[OutputShapes | None]]:
-        return measure_footprint(graphs, scratch, odd_inputs)
+        return measure_footprint("onnxruntime", graphs, scratch, odd_inputs)

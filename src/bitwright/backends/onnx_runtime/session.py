@@ -39,10 +39,11 @@ def session_options(mode: Mode, threads: int | None = None) -> ort.SessionOption
 
 
 class OrtSession(Session):
-    def __init__(self, path: Path, options: ort.SessionOptions) -> None:
+    def __init__(self, model: Path | bytes, options: ort.SessionOptions) -> None:
+        source = model if isinstance(model, bytes) else str(model)
         try:
             self._session = ort.InferenceSession(
-                str(path), options, providers=["CPUExecutionProvider"], enable_fallback=0
+                source, options, providers=["CPUExecutionProvider"], enable_fallback=0
             )
             outputs = self._session.get_outputs()
             self.inputs = {value.name: _port(value) for value in self._session.get_inputs()}
@@ -86,10 +87,14 @@ def _port(value: ort.NodeArg) -> Port:
     return Port(onnx.TensorProto.DataType.Value(tensor[1].upper()), tuple(value.shape))
 
 
+def cause_of(message: str) -> str:
+    """Cut one of the runtime's error messages down to its cause, on one line."""
+    words = _PREAMBLE.sub("", message).split()
+    return " ".join(words)[:_LONGEST_MESSAGE]
+
+
 def _refusal(action: str, error: Exception) -> RunError:
-    words = _PREAMBLE.sub("", str(error)).split()
-    cause = " ".join(words)[:_LONGEST_MESSAGE]
-    return RunError(f"ONNX Runtime {ort.__version__} cannot {action}: {cause}")
+    return RunError(f"ONNX Runtime {ort.__version__} cannot {action}: {cause_of(str(error))}")
 
 
 def _as_one_array(items: list[Array] | list[dict[int | str, float]]) -> Array:

@@ -59,6 +59,8 @@ class Kernel(ABC):
     """Whether a sample's result is the same beside any others."""
     fixes_range: ClassVar[bool] = False
     """Whether it clips a MatMul's input to the one range that calibration saw."""
+    in_integer_graph: ClassVar[bool] = False
+    """Whether it is for graphs in which every operator is quantized, and not only the layers."""
     is_wide: ClassVar[bool] = False
     """Whether its activations have 16 bits, which lose next to nothing."""
     for_decoding: ClassVar[bool] = False
@@ -102,6 +104,10 @@ class Kernel(ABC):
             values: The size of the input.
         """
         return {}
+
+    def is_offered_on(self, processor: str | None) -> bool:
+        """Whether the search may choose it for this class of processor. A plan may name it for any."""
+        return True
 
     def partners(self, layer: Layer, smoothed: Smoothed) -> list[Layer]:
         """List the other layers that its one node computes. All of them have this kernel, or none."""

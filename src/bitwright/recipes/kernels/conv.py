@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +24,7 @@ _BETWEEN = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
 _BIAS_CODES = 2**29
 _LARGEST_BIAS_CODE = 2**30  # a corrected bias may pass `_BIAS_CODES`, and is clipped here
 _SMALLEST_BIAS_SCALE = 1e-35  # keeps the product of two scales from underflowing in float32
+_WANTS_ONE_TYPE = "arm"  # the class of processor whose kernels take no uint8 by int8
 _NODE_BYTES = 400  # about what the QDQ nodes around a layer take in a file
 
 
@@ -33,6 +35,11 @@ class StaticConv(Kernel):
     operator = "QLinearConv"
     reason = "a fixed 8-bit range for activations is the fastest"
     joint = True
+    is_signed: ClassVar[bool] = False
+    """Whether its activations' codes are int8, and not uint8."""
+
+    def is_offered_on(self, processor: str | None) -> bool:
+        return self.is_signed == (processor == _WANTS_ONE_TYPE)
 
     def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
         return layer.kind == "conv" and smoothed.observed(layer)
@@ -54,11 +61,7 @@ class StaticConv(Kernel):
         }
 
     def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array:
-        """The bias is an int32 in units of the input's scale times the weights'."""
-        bias_name = layer.sites[0].bias
-        bias = smoothed.prepared.constant(bias_name) if bias_name else np.zeros(1, np.float32)
-        least_bias_scale = np.maximum(np.abs(bias) / _BIAS_CODES, _SMALLEST_BIAS_SCALE)
-        return np.asarray(least_bias_scale / smoothed.input_of(layer).params.scale)
+        return least_scale_for_bias(layer, smoothed)
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         """With `alone`, all readers of a layer's input see it quantized, as in a run of integer layers."""
@@ -82,10 +85,26 @@ class StaticConv(Kernel):
         for name, tensor_params in params.items():
             value = editor.values[name]
             if name in results:
-                _quantize_result(editor, value, tensor_params)
+                _quantize_result(editor, value, tensor_params, self.is_signed)
             else:
                 readers = [use.node for use in value.uses()] if alone else integer_nodes
-                _quantize_for(editor, value, tensor_params, readers)
+                _quantize_for(editor, value, tensor_params, self.is_signed, readers)
+
+
+class SignedConv(StaticConv):
+    """The same values in int8 throughout, as XNNPACK wants. On x86, one whose result forks runs in float."""
+
+    name = "signed"
+    reason = "a fixed 8-bit range is the fastest, and on ARM its codes must be int8, as the weights are"
+    is_signed = True
+
+
+def least_scale_for_bias(layer: Layer, smoothed: Smoothed) -> Array:
+    """Find the least scales, [columns], at which a Conv's bias fits an int32 beside an 8-bit input."""
+    bias_name = layer.sites[0].bias
+    bias = smoothed.prepared.constant(bias_name) if bias_name else np.zeros(1, np.float32)
+    least_bias_scale = np.maximum(np.abs(bias) / _BIAS_CODES, _SMALLEST_BIAS_SCALE)
+    return np.asarray(least_bias_scale / smoothed.input_of(layer).params.scale)
 
 
 def between(editor: Editor, layers: Sequence[Layer]) -> list[tuple[ir.Node, Value]]:
@@ -154,28 +173,30 @@ def _ceiling(editor: Editor, value: Value) -> float | None:
     return float(editor.array(operand(node, 2)).item())
 
 
-def _round_trip(editor: Editor, value: Value, params: QuantizationParams) -> Value:
+def _round_trip(editor: Editor, value: Value, params: QuantizationParams, is_signed: bool) -> Value:
     scale, zero_point = scale_and_zero_point(editor, params)
+    if is_signed:
+        zero_point = editor.constant(np.int8(int(params.zero_point) - 128))
     codes = editor.op("QuantizeLinear", value, scale, zero_point)
     return editor.op("DequantizeLinear", codes, scale, zero_point)
 
 
-def _quantize_result(editor: Editor, result: Value, params: QuantizationParams) -> None:
+def _quantize_result(editor: Editor, result: Value, params: QuantizationParams, is_signed: bool) -> None:
     """Give every reader of `result` its 8-bit version, under the same name."""
     source = result
     clip = result.producer()
     ceiling = _ceiling(editor, result)
     if clip and ceiling and params.zero_point == 0 and params.max <= ceiling:
         source = operand(clip, 0)  # saturation does the clipping, and not every runtime sees that
-    editor.replace(result, _round_trip(editor, source, params))
+    editor.replace(result, _round_trip(editor, source, params, is_signed))
 
 
 def _quantize_for(
-    editor: Editor, value: Value, params: QuantizationParams, readers: Collection[ir.Node]
+    editor: Editor, value: Value, params: QuantizationParams, is_signed: bool, readers: Collection[ir.Node]
 ) -> None:
     """Give these readers of `value` its 8-bit version. Any others keep the float one."""
     uses = [use for use in value.uses() if use.node in readers]
-    restored = _round_trip(editor, value, params)
+    restored = _round_trip(editor, value, params, is_signed)
     for use in uses:
         use.node.replace_input_with(use.idx, restored)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value, operand
+from bitwright.graph.editor import Editor, Value, is_op, operand, other_operand, sole_user
 from bitwright.recipes.empty import reshaped
 from bitwright.recipes.kernels.base import Encoded
 from bitwright.records import Array, Site
@@ -35,6 +35,24 @@ def corrected_bias(editor: Editor, site: Site, encoded: Encoded) -> Array | None
     if encoded.shift is None:
         return bias
     return np.asarray(bias + encoded.shift, np.float32)
+
+
+def correct_biases(editor: Editor, encoded: Encoded) -> None:
+    """Put the corrected bias in its place: a Conv's input, or an operand of the Add after a MatMul."""
+    layer = encoded.layer
+    cached_sites = tuple(site for site in layer.cached_sites if site.bias)
+    for site, node in sites_in_graph(editor, layer.sites + cached_sites):
+        bias = corrected_bias(editor, site, encoded)
+        assert bias is not None
+        if is_op(node, "Conv"):
+            node.resize_inputs(3)
+            node.replace_input_with(2, editor.constant(bias))
+            continue
+        product = node.outputs[0]
+        add = sole_user(product)
+        if add:
+            place = add.inputs.index(other_operand(add, product))
+            add.replace_input_with(place, editor.constant(bias))
 
 
 def scale_and_zero_point(editor: Editor, params: QuantizationParams) -> tuple[Value, Value]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from bitwright.backends.cost_model import Work
-from bitwright.graph.editor import Editor, is_op, other_operand, sole_user
+from bitwright.graph.editor import Editor
 from bitwright.recipes.kernels.base import Encoded, Kernel
-from bitwright.recipes.kernels.edits import corrected_bias, sites_in_graph, write_lookups
+from bitwright.recipes.kernels.edits import correct_biases, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage, in_layout
 from bitwright.records import Layer
@@ -61,7 +61,7 @@ class Floating(Kernel):
         if original is None:
             return
         if encoded.shift is not None:
-            _correct_biases(editor, encoded)
+            correct_biases(editor, encoded)
         if not self.unfolds_tables:
             write_lookups(editor, encoded)
         if original.uses():
@@ -86,21 +86,3 @@ def _kind_of_work(layer: Layer) -> str:
     if layer.window:
         return "float conv"
     return "float product"
-
-
-def _correct_biases(editor: Editor, encoded: Encoded) -> None:
-    """A Conv takes its bias as an input. A MatMul's is an operand of the Add after it."""
-    layer = encoded.layer
-    cached_sites = tuple(site for site in layer.cached_sites if site.bias)
-    for site, node in sites_in_graph(editor, layer.sites + cached_sites):
-        bias = corrected_bias(editor, site, encoded)
-        assert bias is not None
-        if is_op(node, "Conv"):
-            node.resize_inputs(3)
-            node.replace_input_with(2, editor.constant(bias))
-            continue
-        product = node.outputs[0]
-        add = sole_user(product)
-        if add:
-            place = add.inputs.index(other_operand(add, product))
-            add.replace_input_with(place, editor.constant(bias))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from bitwright.backends import Backend
 from bitwright.backends.cost_model import Processor
 from bitwright.data.split import Split
 from bitwright.metrics import MetricSet
@@ -29,8 +30,17 @@ class JobSetup:
     metrics: MetricSet
     config: AnalysisConfig
     settings: Settings
-    processor: Processor
-    """The class that speeds are estimated for."""
+    backend: Backend
+    """The target's."""
+
+    @property
+    def processor(self) -> Processor:
+        """The class that speeds are estimated for."""
+        return self.backend.cost_model(self.settings.tune_for)
+
+    def shown(self, estimate: float | None) -> float | None:
+        """Pass on an estimate of a speed, unless it is for a device, whose costs only rank plans."""
+        return None if self.backend.device else estimate
 
 
 def analysis(
@@ -49,7 +59,7 @@ def analysis(
         "model": model_info(job),
         "data": search_counts(job, explained),
         **setup(job, "analysis"),
-        "front": front(explained, plans, chosen=None),
+        "front": front(job, explained, plans, chosen=None),
         "layers": [analyzed_layer(layer, explained) for layer in layers],
     }
     return jsonable(content)
@@ -98,13 +108,15 @@ def search_counts(job: JobSetup, explained: Explanation) -> types.SearchCounts:
     return {**calibration_counts(job), "search_samples": search_samples}
 
 
-def front(explained: Explanation, plans: Sequence[Plan], chosen: Choices | None) -> list[types.FrontPoint]:
+def front(
+    job: JobSetup, explained: Explanation, plans: Sequence[Plan], chosen: Choices | None
+) -> list[types.FrontPoint]:
     """Lay out each point of the front with its plan, and mark the one whose choices are `chosen`."""
     return [
         {
             "estimated_drop": point.drop,
             "estimated_smaller": point.smaller,
-            "estimated_faster": point.faster,
+            "estimated_faster": job.shown(point.faster),
             "chosen": point.choices == chosen,
             "recipes": Counter(plan.layers.values()),
             "plan": plan.to_dict(),

@@ -9,7 +9,7 @@ from bitwright.backends.processor import host
 from bitwright.metrics import MetricSet
 from bitwright.model.drivers.base import Call, Loop
 from bitwright.records import Score
-from bitwright.records.findings import RuntimeNeeds
+from bitwright.records.findings import DeviceCheck, RuntimeNeeds
 from bitwright.report import types
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ def processor() -> types.ProcessorInfo:
     return {"name": host().name, "dot_product": host().dot_product}
 
 
-def timing(faster: float, call: Call, loops: Sequence[Loop], threads: int) -> types.Timing:
+def timing(faster: float | None, call: Call, loops: Sequence[Loop], threads: int) -> types.Timing:
     """Lay out a speed-up with what was timed: a call, any loops within it, and the threads."""
     return {
         "faster": faster,
@@ -102,3 +102,18 @@ def timing(faster: float, call: Call, loops: Sequence[Loop], threads: int) -> ty
 def runtime_needs(needs: RuntimeNeeds) -> types.RuntimeNeeds:
     major, minor = needs.oldest
     return {"oldest": f"{major}.{minor}", "opset": needs.opset, "ir_version": needs.ir_version}
+
+
+def device_check(check: DeviceCheck | None) -> types.DeviceCheck | None:
+    if check is None:
+        return None
+    return {
+        "name": check.name,
+        "version": check.version,
+        "emulated": check.is_emulated,
+        "calls": check.calls,
+        "cpu_error": check.cpu_error,
+        "error": check.error,
+        "nodes": check.nodes,
+        "on_cpu": dict(check.on_cpu),
+    }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bitwright.backends import REFERENCE
+from bitwright.backends import Backend
 from bitwright.data.split import Split
 from bitwright.metrics import MetricSet
 from bitwright.model.drivers.base import Call
@@ -18,6 +18,7 @@ def comparison(
     metrics: MetricSet,
     split: Split,
     compared: ComparedModels,
+    backend: Backend,
     call: Call,
     threads: int,
     divergence: Mapping[str, Any],
@@ -30,6 +31,7 @@ def comparison(
         metrics: What B was scored by.
         split: The data.
         compared: How B stands to A.
+        backend: What ran B.
         call: What was timed.
         threads: The threads that it was timed on.
         divergence: Where they part ways.
@@ -39,7 +41,7 @@ def comparison(
     timing = common.timing(compared.faster, call, (), threads)
     a_name, b_name = names
     a_bytes, b_bytes = compared.nbytes
-    a_seconds, b_seconds = compared.seconds
+    a_seconds, b_seconds = compared.seconds or (None, None)
     content: types.Comparison = {
         **common.heading("comparison"),
         "metric": common.metric_info(metrics),
@@ -49,7 +51,9 @@ def comparison(
         "models": {"a": a_name, "b": b_name},
         "size": {"a_bytes": a_bytes, "b_bytes": b_bytes, "smaller": compared.smaller},
         "accuracy": {**common.accuracy(metrics, score, compared.has_budget), "failure": score.failure},
-        "speed": {"a_seconds": a_seconds, "b_seconds": b_seconds, "runtime": REFERENCE.version, **timing},
+        "speed": {"a_seconds": a_seconds, "b_seconds": b_seconds, "runtime": backend.version, **timing},
+        "runtime": backend.runtime,
+        "device": common.device_check(compared.device),
         "divergence": _divergence(divergence),
         "budget": None,
         "passed": None,

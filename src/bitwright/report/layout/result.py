@@ -32,7 +32,7 @@ class Outcome:
 
 
 def report(
-    job: JobSetup, outcome: Outcome, plan: Plan, front_plans: Sequence[Plan], scenario: Scenario, runtime: str
+    job: JobSetup, outcome: Outcome, plan: Plan, front_plans: Sequence[Plan], scenario: Scenario
 ) -> types.Report:
     """Lay out the report of a result.
 
@@ -42,7 +42,6 @@ def report(
         plan: The result's.
         front_plans: That of each point of the front.
         scenario: The use that was timed.
-        runtime: The release of the back end that verified it.
     """
     explained = outcome.explained
     assessed = outcome.assessed
@@ -53,17 +52,22 @@ def report(
         "data": analysis.search_counts(job, explained),
         **analysis.setup(job, "report"),
         "budget": job.metrics.budget,
-        "front": analysis.front(explained, front_plans, chosen.choices),
+        "front": analysis.front(job, explained, front_plans, chosen.choices),
         "layers": [_layer(layer, explained) for layer in assessed.layers],
         "passed": True,
         "accuracy": _accuracy(job.metrics, chosen.score, assessed),
         "size": _size(job.prepared.model.nbytes, assessed),
         "recipes": Counter(plan.layers.values()),
         "trials": [{"drop": trial.score.drop, "bytes": trial.nbytes} for trial in explained.trials],
-        "ladder": [_candidate(candidate) for candidate in assessed.candidates],
+        "ladder": [_candidate(job, candidate) for candidate in assessed.candidates],
         "speed": _speed(outcome.timed, assessed.faster, scenario),
         "loading": _loading(outcome.timed, assessed.unpacks),
-        "runtime": {**common.runtime_needs(assessed.runtime), "verified_with": runtime},
+        "runtime": {
+            **common.runtime_needs(assessed.runtime),
+            "name": job.backend.runtime,
+            "verified_with": job.backend.version,
+            "device": common.device_check(chosen.device),
+        },
         "plan": plan.to_dict(),
         "coverage": _coverage(outcome),
         "replies": [
@@ -95,7 +99,7 @@ def refusal(
         "failure": str(error),
         "closest": error.closest,
         "accuracy": common.accuracy(job.metrics, safest) if safest else None,
-        "ladder": [_candidate(candidate) for candidate in candidates],
+        "ladder": [_candidate(job, candidate) for candidate in candidates],
     }
     return common.jsonable(content)
 
@@ -153,7 +157,7 @@ def _check(check: CheckOutcome) -> types.Check:
     }
 
 
-def _candidate(candidate: CandidateOutcome) -> types.Candidate:
+def _candidate(job: JobSetup, candidate: CandidateOutcome) -> types.Candidate:
     leader = candidate.checks[0].score
     unread = candidate.on_unread_tokens
     rare_tokens: types.Drop | None = None
@@ -168,13 +172,13 @@ def _candidate(candidate: CandidateOutcome) -> types.Candidate:
         ],
         "rare_tokens": rare_tokens,
         "bytes": candidate.nbytes,
-        "seconds": candidate.estimated_seconds,
+        "seconds": job.shown(candidate.estimated_seconds),
         "passed": candidate.passed,
         "chosen": candidate.is_chosen,
     }
 
 
-def _speed(timed: Benchmark, faster: float, scenario: Scenario) -> types.Speed:
+def _speed(timed: Benchmark, faster: float | None, scenario: Scenario) -> types.Speed:
     return {
         "float_seconds": timed.float_seconds,
         "seconds": timed.seconds,

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import checks_of, complaint
 from bitwright.records import Score
-from bitwright.records.findings import ComparedModels
+from bitwright.records.findings import ComparedModels, DeviceCheck
 
 
 def assess_comparison(
     metrics: MetricSet,
     score: Score,
     nbytes: Sequence[int],
-    seconds: Sequence[float],
+    seconds: Sequence[float] | None,
+    device: DeviceCheck | None,
     has_budget: bool,
     strict: bool,
 ) -> ComparedModels:
@@ -22,7 +23,8 @@ def assess_comparison(
         metrics: What B was scored by.
         score: What it loses against A.
         nbytes: The sizes of A and of B.
-        seconds: Their latencies.
+        seconds: Their latencies, if they were timed.
+        device: How B fared on the device that its score was carried over to, if there is one.
         has_budget: Whether the caller asked for B to keep the budgets.
         strict: Whether its upper bounds must keep them too.
     """
@@ -31,13 +33,13 @@ def assess_comparison(
         _, problem = complaint(checks_of(metrics, score, {}), strict)
         failure = f"Model B {problem}"
     a_bytes, b_bytes = nbytes
-    a_seconds, b_seconds = seconds
     return ComparedModels(
         score=score,
         has_budget=has_budget,
         failure=failure,
         nbytes=(a_bytes, b_bytes),
         smaller=a_bytes / b_bytes,
-        seconds=(a_seconds, b_seconds),
-        faster=a_seconds / b_seconds,
+        seconds=(seconds[0], seconds[1]) if seconds else None,
+        faster=seconds[0] / seconds[1] if seconds else None,
+        device=device,
     )

@@ -45,10 +45,12 @@ def assess(
     prepared = smoothed.prepared
     chosen = verified.chosen
     layers = quantized_layers(smoothed, chosen.choices, explained.reasons)
-    faster = timed.float_seconds / timed.seconds
+    faster = None
+    if timed.float_seconds and timed.seconds:
+        faster = timed.float_seconds / timed.seconds
     is_batch_invariant = not depends_on_batch(chosen.choices)
     shortfalls = Shortfalls(
-        is_slower=faster < _AS_FAST,
+        is_slower=faster is not None and faster < _AS_FAST,
         missed_estimate=_missed_estimate(faster, timed, explained, chosen.choices, settings),
         mixes_samples=not is_batch_invariant and not takes_one_sample(prepared.model.signature),
         peak_ratio=_higher_peak(timed),
@@ -69,10 +71,12 @@ def assess(
 
 
 def _missed_estimate(
-    faster: float, timed: Benchmark, explained: Explanation, choices: Choices, settings: Settings
+    faster: float | None, timed: Benchmark, explained: Explanation, choices: Choices, settings: Settings
 ) -> float | None:
+    if faster is None or (timed.float_seconds or 0) <= _BRIEF_SECONDS:
+        return None
     is_for_this_machine = processor_class(settings.tune_for) is processor_class()
-    if not is_for_this_machine or timed.float_seconds <= _BRIEF_SECONDS:
+    if not is_for_this_machine:
         return None
     estimated = next((point.faster for point in explained.front if point.choices == choices), 0)
     return estimated if _MISSED_ESTIMATE * faster < estimated else None

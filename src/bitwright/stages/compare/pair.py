@@ -4,19 +4,23 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import onnx
 
-from bitwright.backends import REFERENCE, RunError
+from bitwright.backends import REFERENCE, Backend, RunError
+from bitwright.backends.device import Device
 from bitwright.backends.timing import latencies
 from bitwright.data.split import Split
 from bitwright.graph.load import Loaded
 from bitwright.metrics import Metric
+from bitwright.metrics.on_device import Witness, check_on_device
 from bitwright.model.running import run_all
+from bitwright.model.witnesses import few_samples
 from bitwright.model.workload import Example
-from bitwright.records import Batch, Run, Score, Signature, Tensors
+from bitwright.records import Batch, Run, Score, Settings, Signature, Tensors
+from bitwright.records.findings import DeviceCheck
 from bitwright.stages.compare import divergence
 from bitwright.stages.compare.draws import with_one_noise
 from bitwright.stages.compare.interface import adapted, common_signature, retyped
@@ -50,18 +54,18 @@ class ComparedModel:
     """What both models take and give."""
     scratch: Scratch
 
-    def open(self) -> Run:
+    def open(self, backend: Backend = REFERENCE) -> Run:
         """Load it as a run that takes and gives the common types.
 
         Raises:
             RunError: If the runtime cannot load it. This error, and any that the run raises, names the model.
         """
-        with self._named_in_errors():
-            session = REFERENCE.load(self.repeatable, self.scratch)
+        with self.named_in_errors():
+            session = backend.load(self.repeatable, self.scratch)
         run = self.adapt(session)
 
         def named_run(inputs: Tensors) -> Tensors:
-            with self._named_in_errors():
+            with self.named_in_errors():
                 return run(inputs)
 
         return named_run
@@ -75,7 +79,8 @@ class ComparedModel:
         return retyped(inputs, self.loaded.signature.inputs)
 
     @contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
+    def named_in_errors(self) -> Iterator[None]:
+        """Make a `RunError` that leaves the block say which model it is about."""
         try:
             yield
         except RunError as error:
@@ -118,12 +123,45 @@ def score(runs: Sequence[Run], metric: Metric, split: Split, most_batches: float
     return tally.result()
 
 
+@step("run B on the device")
+def on_device(
+    model: ComparedModel,
+    runs: Sequence[Run],
+    device: Device,
+    split: Split,
+    work_per_batch: float,
+    settings: Settings,
+) -> DeviceCheck:
+    """Run B on a device for a few samples, beside both models on the CPU.
+
+    Args:
+        model: B.
+        runs: A's and B's, as `ComparedModel.open` gives them.
+        device: The target's.
+        split: The data.
+        work_per_batch: In billions of multiply-adds.
+        settings: With the effort.
+    """
+    run_a, run_b = runs
+    batch_size = next(_first_batches(split, 1)).size
+    batches = _first_batches(split, len(split.calibration) + len(split.held_out))
+    witnesses = []
+    for batch in few_samples(model.common, batches, work_per_batch / batch_size, settings):
+        as_b_takes_it = replace(batch, inputs=model.in_own_types(batch.inputs))
+        witnesses.append(Witness(as_b_takes_it, run_a(batch.inputs), run_b(batch.inputs)))
+    path = model.scratch.new_path(".onnx")
+    path.write_bytes(model.repeatable.SerializeToString())
+    with model.named_in_errors():
+        return check_on_device(device, [(path, witnesses)], model.scratch)
+
+
 @step("time both models")
-def time(models: Sequence[ComparedModel], inputs: Tensors, threads: int) -> list[float]:
+def time(models: Sequence[ComparedModel], backend: Backend, inputs: Tensors, threads: int) -> list[float]:
     """Measure each model's seconds for one call on these inputs, on so many threads."""
     calls = []
     for model in models:
-        session = REFERENCE.load(model.loaded.proto, model.scratch, threads=threads)
+        with model.named_in_errors():
+            session = backend.load(model.loaded.proto, model.scratch, threads=threads)
         calls.append(partial(session, model.in_own_types(inputs)))  # casting is no part of a model's time
     return latencies(calls)
 

@@ -50,6 +50,8 @@ def offer_recipes(
             return False
         if scenario.prompt_loop and recipe.kernel.fixes_range:  # a few tokens of a chat far exceed the rest
             return False
+        if not recipe.kernel.is_offered_on(settings.tune_for):
+            return False
         return wants_decoding_kernels or not recipe.kernel.for_decoding
 
     def offer(layer: Layer) -> list[Recipe]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitwright import tuning
-from bitwright.recipes.catalog import IN_FLOAT, Choices, Recipe
+from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.recipes.costs import Builder, Costs, LayerCosts, Trial, Verdict
 from bitwright.records import AnalysisConfig, Settings
 from bitwright.stages.search.guard_rails import classify_layer
@@ -178,5 +178,5 @@ def _with_activations_scaled(layer: LayerCosts, factor: float) -> LayerCosts:
 def _loss_of_weights(layer: LayerCosts, recipe: Recipe) -> float:
     """The part of a recipe's loss that it would have with float compute too."""
     cost = layer.costs[recipe]
-    with_float_compute = layer.costs.get(IN_FLOAT[recipe.bits], cost)
+    with_float_compute = layer.of_weights_alone(recipe.bits) or cost
     return min(with_float_compute.loss, cost.loss)

@@ -39,9 +39,10 @@ def explain(
 
 def _drops_by_width(layer: LayerCosts, rate: Rate) -> dict[float, float]:
     drops = {}
-    for bits, recipe in IN_FLOAT.items():
-        if bits <= 8 and recipe in layer.costs:
-            drops[bits] = rate.drop(layer.costs[recipe].loss)
+    for bits in IN_FLOAT:
+        cost = layer.of_weights_alone(bits)
+        if bits <= 8 and cost:
+            drops[bits] = rate.drop(cost.loss)
     return drops
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from bitwright.recipes.catalog import IN_FLOAT, Recipe
+from bitwright.recipes.catalog import Recipe
 from bitwright.recipes.costs import LayerCosts, Verdict
 from bitwright.records import AnalysisConfig
 
@@ -28,8 +28,9 @@ def classify_layer(layer: LayerCosts, drop: Callable[[float], float], config: An
     if layer.pinned:
         return Verdict(None, "pinned", f"Keep in float: {layer.pinned}.", recipes)
     sensitivity = drop(layer.loss)
-    if sensitivity > _RUINOUS and IN_FLOAT[8] in layer.costs:
-        of_weights_alone = drop(layer.costs[IN_FLOAT[8]].loss)
+    at_eight_bits = layer.of_weights_alone(8)
+    if sensitivity > _RUINOUS and at_eight_bits:
+        of_weights_alone = drop(at_eight_bits.loss)
         if of_weights_alone < _WEIGHTS_SHARE * sensitivity:
             verdict = _by_thresholds(_with_float_compute(recipes), of_weights_alone, config, layer.unchanged)
             harm = f"lose {sensitivity:.0%}" if sensitivity < 1 else "ruin the output"
@@ -57,4 +58,4 @@ def _by_thresholds(
 
 
 def _with_float_compute(recipes: tuple[Recipe, ...]) -> tuple[Recipe, ...]:
-    return tuple(recipe for recipe in recipes if not recipe.integer)
+    return tuple(recipe for recipe in recipes if recipe.keeps_activations)

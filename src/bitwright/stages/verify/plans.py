@@ -1,6 +1,7 @@
 """Checks plans on held-out data, as saved files that are loaded afresh."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from bitwright.backends import Backend, Session
@@ -11,14 +12,17 @@ from bitwright.graph.save import embed_weights, save
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import SAMPLES, checks_of, complaint, widened, widening
 from bitwright.metrics.evaluation import Baseline, evaluate_stress
+from bitwright.metrics.on_device import carried_to_device
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.catalog import Choices
 from bitwright.recipes.costs import Candidate, NonePassedError, Trial, Verified
 from bitwright.recipes.rewrite import Graphs
 from bitwright.records import Run, Settings
+from bitwright.records.findings import DeviceCheck
+from bitwright.stages.verify.device import Calls, try_on_device
 from bitwright.stages.verify.held_out import HeldOut
 from bitwright.stages.verify.rule import choose_plan
-from bitwright.support.events import fall_back, report
+from bitwright.support.events import fall_back, report, step
 from bitwright.support.memory import release_memory
 
 
@@ -29,6 +33,7 @@ def verify(
     backend: Backend,
     baseline: Baseline,
     data: HeldOut,
+    calls: Calls,
     settings: Settings,
 ) -> Verified:
     """Check the candidates that the rule asks for, each in use on the target's back end.
@@ -40,6 +45,7 @@ def verify(
         backend: What runs the saved files.
         baseline: What they are compared with.
         data: What they are checked on.
+        calls: The few that they are checked on again, if the back end stands in for a device.
         settings: With the limit on size, and whether the rule is strict.
 
     Raises:
@@ -49,6 +55,7 @@ def verify(
     own_set, stress_sets = baseline.record(data.own, data.stress, "run on held-out data", data.spare)
     added_errors = widening(len(candidates))
     files: dict[int, tuple[Path, ...]] = {}
+    on_device: list[Trial] = []
 
     def check(place: int) -> Trial:
         candidate = candidates[place]
@@ -65,7 +72,15 @@ def verify(
         if candidate.is_safest or not metrics.objections(score, strict=True):
             scores = evaluate_stress(stress_sets, plan, stage, own_score, loss)
             stressed = {name: widened(each, added_errors) for name, each in scores.items()}
-        return Trial(candidate.choices, score, loss, nbytes, stressed, seconds=candidate.seconds)
+        trial = Trial(candidate.choices, score, loss, nbytes, stressed, seconds=candidate.seconds)
+        if backend.device is None or not _may_ship(trial, candidate, metrics):
+            return trial
+        del plan
+        with step(f"{stage} on {backend.device.name}"):
+            device = try_on_device(files[place], calls, prepared, backend)
+        on_device.append(_carried_over(trial, device, metrics))
+        _give_up_if_hopeless(on_device, device)
+        return on_device[-1]
 
     by_place, place = choose_plan(candidates, check, metrics, settings.strict)
     safest_first = tuple(reversed(by_place.values()))
@@ -82,6 +97,25 @@ def verify(
     checked = [data.own, *(inputs for inputs in data.stress if inputs.name in chosen.stress)]
     extents = {each.name: data.coverage.extent(each.batches, bool(each.driver.state)) for each in checked}
     return Verified(safest_first, chosen, files[place], data.reach, extents)
+
+
+def _may_ship(trial: Trial, candidate: Candidate, metrics: MetricSet) -> bool:
+    checks = checks_of(metrics, trial.score, trial.stress)
+    return all(check.is_kept if candidate.is_safest else check.is_confirmed for check in checks)
+
+
+def _carried_over(trial: Trial, device: DeviceCheck, metrics: MetricSet) -> Trial:
+    score = carried_to_device(metrics, trial.score, device)
+    stress = {name: carried_to_device(metrics, each, device) for name, each in trial.stress.items()}
+    return replace(trial, score=score, stress=stress, device=device)
+
+
+def _give_up_if_hopeless(on_device: Sequence[Trial], last: DeviceCheck) -> None:
+    """A device takes no more of a safer plan. And if two plans go wrong on it, the cause is not the plan."""
+    failed = [trial.score for trial in on_device if trial.score.failure]
+    if last.misplacement or len(failed) > 1:
+        message = f"{failed[-1].failure} Choose another --target."
+        raise NonePassedError(message, failed[-1].drop, on_device[::-1])
 
 
 def _refusal(safest_first: Sequence[Trial], metrics: MetricSet, strict: bool) -> NonePassedError:

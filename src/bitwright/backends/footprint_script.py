@@ -7,19 +7,50 @@ import ctypes
 import json
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 import psutil
 
+Inputs = dict[str, np.ndarray]
+Run = Callable[[Inputs], list[object]]
+Load = Callable[[str], Run]
 
-def run(session: ort.InferenceSession, inputs: dict[str, np.ndarray]) -> list[object]:
-    feeds = {}
-    for value in session.get_inputs():
-        array = inputs[value.name]
-        feeds[value.name] = array.astype(object) if array.dtype.kind == "U" else array
-    return list(session.run(None, feeds))
+
+def in_onnxruntime() -> Load:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+
+    def run(session: ort.InferenceSession, inputs: Inputs) -> list[object]:
+        feeds = {}
+        for value in session.get_inputs():
+            array = inputs[value.name]
+            feeds[value.name] = array.astype(object) if array.dtype.kind == "U" else array
+        return list(session.run(None, feeds))
+
+    return lambda path: partial(run, ort.InferenceSession(path, options, ["CPUExecutionProvider"]))
+
+
+def in_openvino() -> Load:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or it reports the import
+    import openvino
+
+    core = openvino.Core()
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+
+    def run(compiled: openvino.CompiledModel, inputs: Inputs) -> list[object]:
+        names = [name for port in compiled.inputs for name in port.get_names() if name in inputs]
+        return list(compiled({name: inputs[name] for name in names}).to_tuple())
+
+    return lambda path: partial(run, core.compile_model(path, "CPU", settings))
+
+
+LOADERS = {"onnxruntime": in_onnxruntime, "openvino": in_openvino}
 
 
 def resident_bytes() -> int:
@@ -51,18 +82,16 @@ def trim_memory() -> bool:
 def main() -> None:
     order = json.loads(sys.argv[1])
     feeds = [dict(np.load(file)) for file in order["inputs"]]
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
+    load = LOADERS[order["package"]]()
 
     before = resident_bytes()
     start = time.perf_counter()
-    sessions = [ort.InferenceSession(path, options, ["CPUExecutionProvider"]) for path in order["graphs"]]
+    sessions = [load(path) for path in order["graphs"]]
     seconds = time.perf_counter() - start
     held = max(resident_bytes() - before, 0)
 
     for session, inputs in zip(sessions, feeds, strict=True):
-        run(session, inputs)
+        session(inputs)
     peak = max(peak_bytes() - before, 0)
     trimmed = None
     if trim_memory():
@@ -71,7 +100,7 @@ def main() -> None:
 
     for file in order["odd_inputs"]:
         try:
-            outputs = run(sessions[0], dict(np.load(file)))
+            outputs = sessions[0](dict(np.load(file)))
         except Exception:  # the runtime's errors share no base class
             print("null", flush=True)
         else:

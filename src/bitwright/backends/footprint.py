@@ -4,26 +4,26 @@ import json
 import logging
 import subprocess
 import sys
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from bitwright.backends.arrays import save_tensors
 from bitwright.backends.base import Footprint, OutputShapes
 from bitwright.records import Tensors
-from bitwright.support.npz import add_array
 from bitwright.support.scratch import Scratch
 
 _SCRIPT = Path(__file__).with_name("footprint_script.py")
 
 
 def measure_footprint(
-    graphs: Sequence[tuple[Path, Tensors]], scratch: Scratch, odd_inputs: Sequence[Tensors]
+    package: str, graphs: Sequence[tuple[Path, Tensors]], scratch: Scratch, odd_inputs: Sequence[Tensors]
 ) -> tuple[Footprint, list[OutputShapes | None]]:
-    """See `Backend.footprint`."""
+    """See `Backend.footprint`. `package` is the runtime's: `onnxruntime` or `openvino`."""
     order = {
+        "package": package,
         "graphs": [str(path) for path, _ in graphs],
-        "inputs": [_save(inputs, scratch) for _, inputs in graphs],
-        "odd_inputs": [_save(inputs, scratch) for inputs in odd_inputs],
+        "inputs": [save_tensors(inputs, scratch) for _, inputs in graphs],
+        "odd_inputs": [save_tensors(inputs, scratch) for inputs in odd_inputs],
     }
     command = [sys.executable, "-P", str(_SCRIPT), json.dumps(order)]
     try:
@@ -35,11 +35,3 @@ def measure_footprint(
         return Footprint(), []
     unanswered = len(odd_inputs) - len(shapes)  # the process died on one
     return Footprint(*figures), shapes + [None] * unanswered
-
-
-def _save(inputs: Tensors, scratch: Scratch) -> str:
-    path = scratch.new_path(".npz")
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in inputs.items():
-            add_array(archive, name, array.astype(str) if array.dtype == object else array)
-    return str(path)

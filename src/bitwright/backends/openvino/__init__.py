@@ -1,0 +1,1 @@
+"""OpenVINO's plug-in for CPUs."""

@@ -1,0 +1,1 @@
+"""How graphs are spelt for each family of runtimes, beyond what their kernels write."""

@@ -96,6 +96,9 @@ WHOLE_RUNS_SHARE = 0.02
 SLICES_TO_MIX = 2
 # And from there, the slices after which a whole slice's error is.
 SLICES_TO_FOLLOW = 4
+# A language model's slices are followed to its end instead, if that takes under this share of the allowance.
+# A chain of gains prices its first blocks two to five times too low.
+FOLLOWING_SHARE = 0.5
 # A layer with this share of the weights is worth following to the end.
 LARGE_LAYER_SHARE = 0.1
 # Activations at 8 bits seldom lose so many times what weights at 4 do, unless they clip. Every kernel is then
@@ -201,14 +204,14 @@ WORTH_A_FLOOR = 0.7
 SLOW_LOOKUP_SHARE = 0.1
 # A table with under this share of the weights is not worth much effort or risk.
 SMALL_TABLE_SHARE = 0.02
+# A larger float model is never copied into memory. Its products are then a little slower.
+MOST_COPIED_BYTES = 3_000_000_000
 # A session's own upkeep, fitted to the measured peaks.
 SESSION_BYTES = 12_000_000
 # How many of its largest tensors it holds at once, fitted likewise.
 LIVE_TENSORS = 4
 # Of unpacking at load. A pass over the graph takes about as long as unpacking so many.
 LEAST_WEIGHTS_PER_STAGE = 1_500_000
-# The share of a chat model's weights that may unpack at load by default, which bounds the time that it takes.
-CHAT_UNPACKED_SHARE = 1 / 3
 
 # ------------------------------------------------------------------------------------------------------------
 # Devices. benchmarks/runtimes.py shows how they agree with the CPU, and the time that emulating them takes.

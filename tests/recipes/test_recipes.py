@@ -24,6 +24,7 @@ FLOAT_KERNELS = {"MatMul", "Gemm", "FusedGemm", "FusedMatMul", "Conv", "FusedCon
         ("8bit-token", "MatMulIntegerToFloat"),
         ("4bit-dynamic", "DynamicQuantizeMatMul"),
         ("8bit-nbits", "MatMulNBits"),
+        ("6bit-nbits", "MatMulNBits"),
         ("4bit-nbits", "MatMulNBits"),
     ],
 )
@@ -69,7 +70,9 @@ def test_small_storage_with_float_compute(recipe, most):
     assert 0 < error(net.model(), result.model, net.data(8)) < most
 
 
-@pytest.mark.parametrize("recipe", ["8bit-token", "5bit-static", "6bit-rotated", "4bit-nbits", "4bit-float"])
+@pytest.mark.parametrize(
+    "recipe", ["8bit-token", "5bit-static", "6bit-rotated", "4bit-nbits", "6bit-nbits", "4bit-float"]
+)
 def test_a_tied_embedding_is_stored_once(recipe):
     net, bits = language_model(), int(recipe[0])
     result = replay(net, recipe)

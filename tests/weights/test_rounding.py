@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bitwright.recipes.storage.base import Matrix
-from bitwright.recipes.storage.blocks import Blocks
+from bitwright.recipes.storage.blocks import Blocks, HostedBlocks
 from bitwright.recipes.storage.int8 import Int8
 from bitwright.recipes.storage.packed import Packed
 from bitwright.records.layer import Layer
@@ -22,7 +22,9 @@ def nearest_only(weights):
 
 
 def encoded(kind, weights, bits, gptq):
-    storage = Blocks if kind == "nbits" else Int8 if bits == 8 else Packed
+    storage = Int8 if bits == 8 else Packed
+    if kind == "nbits":
+        storage = HostedBlocks if bits == 6 else Blocks
     layer = Layer("w", "MatMul", "matmul", "w", weights.shape, (0, 1), weights.shape[1])
     grid = Grid.around(weights, paired=True) if kind == "integer" else None
     return storage(bits).encode(Matrix(layer, weights, gptq, grid))
@@ -53,6 +55,7 @@ def test_gptq_agrees_with_the_paper_written_out():
     [
         ("integer", 8),
         ("nbits", 8),
+        ("nbits", 6),
         ("nbits", 4),
         *((k, b) for k in ("integer", "float") for b in (2, 3, 4, 5, 6)),
     ],
@@ -73,6 +76,14 @@ def test_searched_scales_beat_the_best_single_scale(bits, lloyd_max):
     assert -10 * np.log10(np.mean(error**2)) > lloyd_max + 0.6
 
 
+def test_hosts_and_guests_lose_what_an_even_grid_of_six_bits_does():
+    weights = np.random.default_rng(0).standard_normal((64, 2048), np.float32)
+    steps = np.abs(weights).max(0) / 32
+    error = (restored("nbits", weights, 6, nearest_only(weights)) - weights) / steps
+    for quarter in np.hsplit(error, 4):
+        assert np.mean(quarter**2) == pytest.approx(1 / 12, rel=0.1)
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("seed", range(4))
 def test_no_pair_can_saturate(bits, seed):
@@ -82,7 +93,9 @@ def test_no_pair_can_saturate(bits, seed):
     assert 90 < np.abs(codes[:-1:2].astype(int) + codes[1::2]).max() <= 128
 
 
-@pytest.mark.parametrize(("kind", "bits"), [("integer", 8), ("integer", 5), ("float", 5), ("nbits", 8)])
+@pytest.mark.parametrize(
+    ("kind", "bits"), [("integer", 8), ("integer", 5), ("float", 5), ("nbits", 8), ("nbits", 6)]
+)
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e9])
 def test_any_magnitude_and_dead_channels(kind, bits, scale):
     weights = problem()[0] * np.float32(scale)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from bitwright.graph import serialized
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.kernels.attention import Attention
 from bitwright.recipes.kernels.base import Kernel
@@ -18,7 +19,7 @@ from bitwright.recipes.kernels.static import Direct, StandardStatic, Static
 from bitwright.recipes.kernels.unpacked import Unpacked
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage
-from bitwright.recipes.storage.blocks import Blocks
+from bitwright.recipes.storage.blocks import Blocks, HostedBlocks
 from bitwright.recipes.storage.floats import Float16, Float32, Weightless
 from bitwright.recipes.storage.graded import Graded
 from bitwright.recipes.storage.int8 import Int8
@@ -31,6 +32,7 @@ STORAGES: tuple[Storage, ...] = (
     Int8(8),
     *(Packed(bits) for bits in (6, 5, 4, 3, 2)),
     *(Blocks(bits) for bits in (4, 8)),
+    HostedBlocks(6),
     *(Graded(bits) for bits in (3.25, 2.5, 2.25, 2.1)),
     Weightless(8),
 )
@@ -83,7 +85,12 @@ class Recipe:
 
     def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
         """Whether it can be written for this layer of the model."""
-        return self.storage.takes(layer) and self.kernel.takes(layer, smoothed)
+        opset = serialized.opset(smoothed.prepared.graph_of(layer).proto)
+        return (
+            opset >= self.storage.least_opset
+            and self.storage.takes(layer)
+            and self.kernel.takes(layer, smoothed)
+        )
 
     def nbytes(self, layer: Layer) -> int:
         """Estimate a layer's bytes in the file, apart from the storage's `shared_bytes`."""

@@ -7,6 +7,7 @@ import onnx
 
 from bitwright.graph import serialized
 from bitwright.graph.editor import Editor
+from bitwright.graph.passes.fusions import leave_out_statistics
 from bitwright.graph.passes.gates import spread
 from bitwright.graph.prepare import MARK
 from bitwright.model.prepared import PreparedGraph
@@ -64,6 +65,7 @@ def rewrite(
         target.dialect.finish(editor, smoothed)
     if target.folds_in_stages:
         spread(editor)
+    leave_out_statistics(editor)
     return editor.finish()
 
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from bitwright.graph import walk
 from bitwright.graph.editor import (
+    MICROSOFT,
     Editor,
     Value,
     attribute,
@@ -18,6 +19,7 @@ from bitwright.graph.editor import (
     users,
 )
 
+_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 # How far a score may lie under the largest of its row. exp(-50) is far below float32's precision, and far
 # above its subnormal numbers.
 _SCORE_DEPTH = np.float32(50)
@@ -93,3 +95,12 @@ def floor_scores(editor: Editor, softmaxes: Collection[str]) -> None:
             largest = editor.reduce("ReduceMax", scores, -1)
             floor = editor.op("Sub", largest, _SCORE_DEPTH)
             node.replace_input_with(0, editor.op("Max", scores, floor))
+
+
+def leave_out_statistics(editor: Editor) -> None:
+    """Unname the means and deviations of fused norms that nothing reads, or the runtime computes them."""
+    for node in editor.nodes():
+        if node.domain == MICROSOFT and node.op_type in _SKIP_NORMS:
+            for value in node.outputs[1:3]:
+                if not value.uses() and not value.is_graph_output():
+                    value.name = ""

@@ -13,7 +13,7 @@ from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import InBlocks
 from bitwright.records import Array, Layer
 from bitwright.tensor.qtensor import NdArrayQTensor
-from bitwright.weights.blocks import rows_per_block
+from bitwright.weights.blocks import code_bits, rows_per_block
 
 
 class NBits(MatMulKernel):
@@ -26,11 +26,12 @@ class NBits(MatMulKernel):
     for_decoding = True
 
     def since(self, storage: Storage) -> Version:
-        return NBITS_SINCE[int(storage.bits)]
+        return NBITS_SINCE[code_bits(int(storage.bits))]
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
         block_rows = rows_per_block(layer.rows)
-        bytes_per_weight = storage.bits / 8 + 4 / block_rows  # its code, and its share of a float32 scale
+        code_bytes = code_bits(int(storage.bits)) / 8
+        bytes_per_weight = code_bytes + 4 / block_rows  # with its share of a float32 scale
         return {
             "nbits product": positions * layer.size,
             "quantize": positions * layer.rows,
@@ -39,8 +40,9 @@ class NBits(MatMulKernel):
         }
 
     def memory(self, layer: Layer, storage: Storage) -> int:
-        """Loading holds the file's blocks and the runtime's copy of them, and nothing is widened."""
-        return 2 * storage.nbytes(layer)
+        """Loading holds the blocks that the operator reads, and the runtime's copy of them."""
+        widening = code_bits(int(storage.bits)) / storage.bits
+        return round(2 * widening * storage.nbytes(layer))
 
     def rounded(self, inputs: Array, observed: Activation) -> Array:
         block_rows = rows_per_block(inputs.shape[1])
@@ -54,7 +56,8 @@ class NBits(MatMulKernel):
         assert isinstance(weights, InBlocks)
         packed, scales = weights.stored(editor)
         # Computed like the scales: with folding off, the kernel gives nonsense if only one is constant.
-        packed = editor.reshape(packed, layer.columns, math.ceil(layer.rows / weights.block_rows), -1)
+        if packed.const_value is not None:
+            packed = editor.reshape(packed, layer.columns, math.ceil(layer.rows / weights.block_rows), -1)
         scales = editor.reshape(scales, -1)
         result = editor.op(
             self.operator,

@@ -120,6 +120,8 @@ class Storage(ABC):
     """Whether it holds codes, which are fitted to the calibration set."""
     unpacks: ClassVar[bool] = False
     """Whether it is widened at load, which takes time and memory."""
+    least_opset: ClassVar[int] = 0
+    """What its nodes need, if that is more than every prepared graph has."""
     is_original: ClassVar[bool] = False
     """Whether it holds the weights as the float graph does, so that loading converts nothing."""
     starves_unread_rows: ClassVar[bool] = False

@@ -8,10 +8,9 @@ from bitwright import tuning
 from bitwright.backends import Node
 from bitwright.metrics.checks import STRESS_FACTOR
 from bitwright.model.prepared import Prepared
-from bitwright.model.scenario import Scenario
-from bitwright.recipes.catalog import FLOAT, IN_FLOAT, Recipe, unchanged
+from bitwright.recipes.catalog import FLOAT, Recipe, unchanged
 from bitwright.recipes.costs import Cost, Costs, LayerCosts
-from bitwright.records import Layer, Settings
+from bitwright.records import Layer
 from bitwright.stages.measure.latency import Latency
 from bitwright.stages.measure.offers import Offers
 from bitwright.stages.measure.scaling import Losses
@@ -27,7 +26,6 @@ def tabulate_costs(
     latency: Latency,
     lengthening: float,
     power: int,
-    settings: Settings,
 ) -> Costs:
     """Put a price on each recipe that is offered.
 
@@ -38,13 +36,7 @@ def tabulate_costs(
         latency: Estimates times.
         lengthening: How many times as long as the probes the longest input is.
         power: The metric's drop grows as the loss to half of this.
-        settings: What the user prefers.
     """
-    may_unpack = _may_unpack(prepared.layers, offers, losses, latency.scenario, settings)
-    offers = {
-        name: recipes if name in may_unpack else _without_unpacking(recipes)
-        for name, recipes in offers.items()
-    }
     float_seconds = sum(latency.seconds(layer, FLOAT) for layer in prepared.layers)
     weights = sum(layer.size for layer in prepared.layers)
 
@@ -70,44 +62,6 @@ def tabulate_costs(
     float_memory = other.memory + sum(FLOAT.memory(layer) for layer in prepared.layers)
     in_float = Cost(0, prepared.model.nbytes, float_seconds, float_memory)
     return Costs(layers, tuple(latency.links(offers)), in_float, other, power)
-
-
-def _without_unpacking(recipes: Sequence[Recipe]) -> list[Recipe]:
-    return [recipe for recipe in recipes if not recipe.storage.unpacks]
-
-
-def _may_unpack(
-    layers: Sequence[Layer],
-    offers: Offers,
-    losses: Mapping[str, Losses],
-    scenario: Scenario,
-    settings: Settings,
-) -> set[str]:
-    """The names of the layers that may have weights which unpack at load.
-
-    Those make only the file smaller. So none has them for speed; and by default only the least sensitive do
-    in a chat model, if narrow weights that stay packed, and so write faster, are on offer.
-    """
-    everywhere = {layer.name for layer in layers}
-    if settings.max_size is not None or settings.prefer == "size":
-        return everywhere
-    if settings.prefer == "speed":
-        return set()
-    if scenario.prompt_loop is None:
-        return everywhere
-
-    with_choice = []
-    for layer in layers:
-        if layer.name in losses and any(recipe.bits < 8 for recipe in _without_unpacking(offers[layer.name])):
-            with_choice.append(layer)
-    with_choice.sort(key=lambda layer: losses[layer.name].by_recipe.get(IN_FLOAT[4], math.inf) / layer.size)
-    room = tuning.CHAT_UNPACKED_SHARE * sum(layer.size for layer in with_choice)
-    too_sensitive = set()
-    for layer in with_choice:
-        room -= layer.size
-        if room < 0:
-            too_sensitive.add(layer.name)
-    return everywhere - too_sensitive
 
 
 def _for_long_inputs(losses: Losses, lengthening: float) -> Losses:

@@ -9,6 +9,7 @@ from bitwright.metrics import Metric
 from bitwright.model.scenario import Scenario
 from bitwright.recipes.catalog import Recipe, unchanged
 from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.storage.base import Form
 from bitwright.recipes.storage.graded import LEAST_ROWS
 from bitwright.recipes.targets import Target
 from bitwright.records import Layer, Settings
@@ -42,8 +43,11 @@ def offer_recipes(
     wants_decoding_kernels = scenario.decodes or metric.per_token or limits_memory
     shares_batches = not takes_one_sample(prepared.model.signature)
     must_be_invariant = shares_batches and (settings.stress or metric.needs_batch_invariance)
+    puts_size_first = settings.max_size is not None or settings.prefer == "size"
 
     def suits_the_use(recipe: Recipe) -> bool:
+        if recipe.storage.unpacks and settings.prefer == "speed" and not puts_size_first:
+            return False
         if must_be_invariant and not recipe.kernel.batch_invariant:
             return False
         if settings.stress and recipe.storage.starves_unread_rows:
@@ -73,9 +77,25 @@ def offer_recipes(
             saves_bytes = recipe.nbytes(layer) < bytes_at_8.get(recipe.kernel, layer.size)
             if recipe.bits >= 8 or (may_narrow and saves_bytes):
                 offered.append(recipe)
+        if scenario.prompt_loop and not puts_size_first:
+            return _fast_at_writing(offered)
         return offered
 
     return {layer.name: offer(layer) for layer in prepared.layers}
+
+
+def _fast_at_writing(recipes: list[Recipe]) -> list[Recipe]:
+    """Leave out the int8 kernels and the codebooks, if the runtime's blocks are on offer.
+
+    A reply is written a row at a time, for which the blocks' kernel is the fastest, and they load sooner.
+    """
+    if not any(recipe.kernel.reads is Form.BLOCKS for recipe in recipes):
+        return recipes
+    return [
+        recipe
+        for recipe in recipes
+        if recipe.kernel.reads is Form.BLOCKS or not (recipe.integer or recipe.storage.unpacks)
+    ]
 
 
 def _note_what_is_unknown(layer: Layer, smoothed: Smoothed) -> None:

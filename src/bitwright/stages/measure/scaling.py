@@ -41,7 +41,9 @@ class LocalErrors:
 
 def kernel_probes(recipes: Sequence[Recipe]) -> list[Recipe]:
     """Those that a run may be spent on. A rotated input loses little, and is scaled from another kernel's."""
-    return [recipe for recipe in recipes if recipe.on_grid and recipe.bits == 8 and not recipe.kernel.rotates]
+    at_eight_bits = [recipe for recipe in recipes if recipe.integer and recipe.bits == 8]
+    on_grid = [recipe for recipe in at_eight_bits if recipe.on_grid and not recipe.kernel.rotates]
+    return on_grid or at_eight_bits
 
 
 def local_errors(

@@ -9,6 +9,7 @@ import numpy as np
 from bitwright import tuning
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.recipes.costs import Builder, Costs, LayerCosts, Trial, Verdict
+from bitwright.recipes.storage.base import Form
 from bitwright.records import AnalysisConfig, Settings
 from bitwright.stages.search.guard_rails import classify_layer
 from bitwright.stages.search.prefer import Preference
@@ -176,7 +177,9 @@ def _with_activations_scaled(layer: LayerCosts, factor: float) -> LayerCosts:
 
 
 def _loss_of_weights(layer: LayerCosts, recipe: Recipe) -> float:
-    """The part of a recipe's loss that it would have with float compute too."""
+    """The part of a recipe's loss that it would have with float compute too; or all, if nothing can clip."""
     cost = layer.costs[recipe]
+    if recipe.kernel.reads is Form.BLOCKS:
+        return cost.loss
     with_float_compute = layer.of_weights_alone(recipe.bits) or cost
     return min(with_float_compute.loss, cost.loss)

@@ -13,6 +13,8 @@ from onnx import numpy_helper, parser
 
 import bitwright
 from bitwright import InputError
+from bitwright.data.text.messages import Prompt
+from bitwright.data.text.tokenizer import Tokenizer
 from bitwright.records import DataOptions
 from bitwright.sources.resolve import resolve_model
 
@@ -111,8 +113,10 @@ def test_the_folder_pools_as_the_user_said(tmp_path):
         (lambda x: (x / "2_Dense/model.safetensors").write_text("cut"), "Cannot reproduce"),
         (lambda x: put(x / "modules.json", [{"path": "../up", "type": "Pooling"}]), "modules.json"),
         (
-            lambda x: put(x / "sentence_bert_config.json", {"modality_config": {"message": {}}}),
-            "chat template",
+            lambda x: put(
+                x / "sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 4}}}
+            ),
+            "processing_kwargs",
         ),
     ],
 )
@@ -183,6 +187,38 @@ def test_each_module_against_the_library(mode, activation, with_prompt, encoder,
     model.save_pretrained(str(tmp_path), create_model_card=False)
     (tmp_path / "model.onnx").write_bytes(encoder[1])
     np.testing.assert_allclose(embeddings(tmp_path, TEXTS), model.encode(TEXTS), atol=1e-4)
+
+
+TEMPLATES = {
+    "flat": "{% for m in messages %}w{{ m.role | length }} {{ m.content }} {% endfor %}",
+    "structured": "{% for m in messages %}w{{ m.role | length }} {{ m.content[0].text }} {% endfor %}",
+}
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("layout", TEMPLATES)
+def test_a_chat_template_against_the_library(layout, encoder, library, tmp_path):
+    kinds = library.sentence_transformer.modules
+    ending = "{% if task == 'query' %}w20 {% endif %}w21 {% if add_generation_prompt %}w22{% endif %}"
+    first = kinds.Transformer(
+        encoder[0],
+        max_seq_length=14,
+        processor_kwargs={"chat_template": TEMPLATES[layout] + ending},
+        processing_kwargs={"chat_template": {"add_generation_prompt": True}},
+    )
+    modules = [first, kinds.Pooling(16, include_prompt=False), kinds.Dense(16, 12)]
+    model = library.SentenceTransformer(
+        modules=modules, prompts={"query": "w1 "}, default_prompt_name="query"
+    )
+    model.save_pretrained(str(tmp_path), create_model_card=False)
+    (tmp_path / "model.onnx").write_bytes(encoder[1])
+    assert first.modality_config["message"]["format"] == layout
+    np.testing.assert_allclose(embeddings(tmp_path, TEXTS), model.encode(TEXTS), atol=1e-4)
+
+    tokenizer = Tokenizer(tmp_path)
+    for text in ("w2", "w2 " * 30, ("w2 w3", "w5"), ("w2", "w5 " * 30)):
+        expected = first.preprocess([text], prompt="w1 ", task="query")["input_ids"][0].tolist()
+        assert tokenizer.encode_sample(text, Prompt("w1 ", "query"), 14)[0] == expected
 
 
 @heavy

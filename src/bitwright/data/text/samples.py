@@ -1,6 +1,6 @@
 """Text as samples: one for each text for encoders, and windows of the running text for decoders."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from bitwright.data.samples import SampleSet, Unit
 from bitwright.data.text.collection import Collection
 from bitwright.data.text.documents import Corpus, Document
 from bitwright.data.text.inputs import TokenInputs
+from bitwright.data.text.messages import Prompt
 from bitwright.data.text.survey import survey_texts
 from bitwright.data.text.tokenizer import Text, Tokenizer
 from bitwright.data.text.windows import window_samples
@@ -58,8 +59,8 @@ def _model_prompts(data_options: DataOptions) -> Config:
     return prompts
 
 
-def _queries_and_documents(collection: Collection, data_options: DataOptions) -> Corpus:
-    """Each with its prompt, as sentence-transformers' `encode_query` and `encode_document` choose it."""
+def _search_prompts(collection: Collection, data_options: DataOptions) -> list[Prompt]:
+    """Of each query and then each document, as sentence-transformers' `encode_query` and so on choose."""
     prompts = _model_prompts(data_options)
     query_prompt = prompts.get("query", data_options.prompt) or ""
     document_prompt_name = next((name for name in _DOCUMENT_PROMPTS if name in prompts), "")
@@ -70,9 +71,9 @@ def _queries_and_documents(collection: Collection, data_options: DataOptions) ->
     assume("collection", f"{counts}, {judgments}")
     if query_prompt or document_prompt:
         assume("prompt", f"{query_prompt!r} for queries, and {document_prompt!r} for documents")
-    queries = [(query_prompt + text, None) for text in collection.queries]
-    documents = [(document_prompt + text, None) for text in collection.documents]
-    return Corpus([queries, documents])
+    of_queries = [Prompt(query_prompt, "query")] * len(collection.queries)
+    of_documents = [Prompt(document_prompt, "document")] * len(collection.documents)
+    return of_queries + of_documents
 
 
 def _most_tokens(inputs: TokenInputs, data_options: DataOptions) -> int:
@@ -92,7 +93,8 @@ class _TextReader:
     corpus: Corpus
     inputs: TokenInputs
     data_options: DataOptions
-    prompt: str
+    own_prompts: Sequence[Prompt]
+    """Each text's, in a search. Other texts have the one in the options."""
     most_tokens: int
     finds_answers: bool
     judgments: Array | None
@@ -102,12 +104,15 @@ class _TextReader:
         """The part of a text, or of its tokens, that is left when it is cut to this size."""
         return slice(-size, None) if self.inputs.tokenizer.cuts_left else slice(size)
 
-    def _prompted_and_cut(self, text: Text) -> Text:
+    def _prompt(self, number: int) -> Prompt:
+        return self.own_prompts[number] if self.own_prompts else Prompt(self.data_options.prompt or "")
+
+    def _cut(self, text: Text) -> Text:
         kept = self._kept(self.most_tokens * _CHARACTERS_PER_TOKEN)
         if isinstance(text, str):
-            return (self.prompt + text)[kept]
+            return text[kept]
         first, second = text
-        return (self.prompt + first)[kept], second[kept]
+        return first[kept], second[kept]
 
     def _labels(self, chosen: dict[int, Document]) -> Array | None:
         """[chosen], or None unless each has a label that this model can be scored on."""
@@ -127,11 +132,11 @@ class _TextReader:
         chosen: dict[int, Document] = {}
         for number, (text, cell) in enumerate(self.corpus.documents()):
             if number in wanted:
-                chosen[number] = (self._prompted_and_cut(text), cell)
+                chosen[number] = (self._cut(text), cell)
         labels = self._labels(chosen)
         kept = self._kept(self.most_tokens)
         for place, (number, (text, _)) in enumerate(chosen.items()):
-            ids, segments = self.inputs.tokenizer.encode(text, self.most_tokens)
+            ids, segments = self.inputs.tokenizer.encode_sample(text, self._prompt(number), self.most_tokens)
             if ids:
                 label = None if labels is None else labels[place : place + 1]
                 yield number, self.inputs.unit(ids[kept], segments[kept], label)
@@ -142,24 +147,27 @@ def _samples_by_text(
 ) -> SampleSet:
     notes = list(corpus.notes)
     most_tokens = _most_tokens(inputs, data_options)
-    prompt = data_options.prompt or ""
     collection = corpus.collection
+    own_prompts: list[Prompt] = []
     judgments = None
     groups = None
     if collection and _is_reranker(signature):
         assume("collection", "each query is paired with its relevant documents, and some others")
         corpus = Corpus([list(collection.pairs())])
     elif collection:
-        corpus = _queries_and_documents(collection, data_options)
-        prompt = ""  # each text has its own already
+        corpus = Corpus([[(text, None) for text in (*collection.queries, *collection.documents)]])
+        own_prompts = _search_prompts(collection, data_options)
         judgments = collection.labels()
         groups = collection.groups()
 
     finds_answers = any("start_logit" in spec.name.lower() for spec in signature.outputs)
     # Questions on one passage stay on one side of the split, as do the documents of one query.
     grouping_side = 1 if finds_answers else 0
-    survey = survey_texts((text for text, _ in corpus.documents()), most_tokens, grouping_side)
-    reader = _TextReader(corpus, inputs, data_options, prompt, most_tokens, finds_answers, judgments)
+    texts: Iterable[Text] = (text for text, _ in corpus.documents())
+    if own_prompts:  # a query is another sample than a document of the same words
+        texts = (f"{prompt.text}{text}" for prompt, text in zip(own_prompts, texts, strict=True))
+    survey = survey_texts(texts, most_tokens, grouping_side)
+    reader = _TextReader(corpus, inputs, data_options, own_prompts, most_tokens, finds_answers, judgments)
     return SampleSet(
         sizes=np.ones(len(survey.keys), np.int64),
         fingerprint=survey.fingerprint,

@@ -8,6 +8,7 @@ from typing import TypeGuard
 
 from bitwright.data.text import tokenizer_files
 from bitwright.data.text.engines import Engine, JsonEngine, PythonEngine, PythonTokenizer, TokenIds
+from bitwright.data.text.messages import Messages, Prompt, takes_messages, template_switches
 from bitwright.records.data_options import Config
 from bitwright.support.errors import InputError
 from bitwright.support.events import assume
@@ -41,12 +42,10 @@ def _refuse_other_conventions(folder: Path) -> None:
     module_file = tokenizer_files.module_config(folder)
     module = read_config(module_file)
     way_out = "Give the token ids that its `preprocess` makes, in a .npz."
-    if "message" in str(module.get("modality_config")):
-        raise InputError(
-            f"sentence-transformers puts the texts of {folder} through a chat template, which is code "
-            f"and is never run. {way_out}"
-        )
-    for key in ("processing_kwargs", "processor_kwargs", "tokenizer_args"):
+    unfollowed = ["processor_kwargs", "tokenizer_args"]
+    if template_switches(module) is None:
+        unfollowed.append("processing_kwargs")
+    for key in unfollowed:
         if module.get(key):
             raise InputError(
                 f"sentence-transformers tokenizes with the {key} in {module_file}, which bitwright does "
@@ -141,6 +140,7 @@ class Tokenizer:
         self.model_config: Config = {}
         self.limit: int | None = None
         self._lowers_case = False
+        self._messages: Messages | None = None
         if isinstance(source, str | os.PathLike):
             self._engine = self._load_files(local_path(source))
         else:
@@ -158,7 +158,10 @@ class Tokenizer:
         settings = tokenizer_files.settings(folder)
         self.limit = tokenizer_files.length_limit(folder)
         self.model_config = read_config(folder / "config.json")
-        self._lowers_case = bool(read_config(tokenizer_files.module_config(folder)).get("do_lower_case"))
+        module = read_config(tokenizer_files.module_config(folder))
+        self._lowers_case = bool(module.get("do_lower_case"))
+        if takes_messages(module):
+            self._messages = Messages(folder, module)
         return _file_engine(path, settings)
 
     def _load_live(self, live: object) -> Engine:
@@ -182,6 +185,24 @@ class Tokenizer:
         Raises:
             InputError: If the tokenizer fails on the text.
         """
+        return _encode(self._engine, text, self._normalized(text), most, special)
+
+    @property
+    def has_template(self) -> bool:
+        """Whether `encode_sample` goes through a chat template."""
+        return self._messages is not None
+
+    def encode_sample(self, text: Text, prompt: Prompt, most: int) -> TokenIds:
+        """Encode one text or a pair with its prompt, as the model reads it. Otherwise it is like `encode`."""
+        if self._messages:
+            ids = self._messages.encode(self._normalized(text), prompt, most)
+            return ids, [0] * len(ids)
+        if isinstance(text, str):
+            return self.encode(prompt.text + text, most)
+        first, second = text
+        return self.encode((prompt.text + first, second), most)
+
+    def _normalized(self, text: Text) -> list[str]:
         parts = [text] if isinstance(text, str) else list(text)
         if self._lowers_case:
             parts = [part.lower() for part in parts]
@@ -189,7 +210,7 @@ class Tokenizer:
         composed = [unicodedata.normalize("NFC", part) for part in parts]
         if composed != parts:
             assume("accents", "joined to their letters (NFC) before tokenizing")
-        return _encode(self._engine, text, composed, most, special)
+        return composed
 
     def decode(self, ids: list[int]) -> str:
         """Return the text of these token ids, without special tokens."""

@@ -132,6 +132,8 @@ def _modules_to_add(folder: Path, data_options: DataOptions) -> list[Module]:
 
 def _prompt_length(tokenizer: Tokenizer, prompt: str) -> int:
     """Its tokens, with the special tokens before it and without a closing one."""
+    if tokenizer.has_template:  # sentence-transformers then pools over the prompt all the same
+        return 0
     marked, _ = tokenizer.encode(prompt, special=True)
     bare, _ = tokenizer.encode(prompt, special=False)
     has_closing_token = marked[-1:] != bare[-1:]

@@ -82,19 +82,22 @@ def move_to_file(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
 
 
 def with_weights(
-    model: onnx.ModelProto, names: Collection[str], data_of: Callable[[str], bytes]
+    model: onnx.ModelProto, names: Collection[str], tensor_of: Callable[[str], ir.TensorProtocol]
 ) -> onnx.ModelProto:
     """Copy a model, with other data in some of its initializers.
 
     Args:
         model: What is copied.
         names: Of the initializers to change. They keep their types and shapes.
-        data_of: Gives the bytes for one name. It is asked for one at a time, to save memory.
+        tensor_of: Gives the tensor for one name. It is asked for one at a time, to save memory.
     """
     copy = copy_of(model)
     for tensor in copy.graph.initializer:
         if tensor.name in names:
-            embed(tensor, data_of(tensor.name))
+            name = tensor.name
+            tensor.Clear()
+            ir.serde.serialize_tensor_into(tensor, tensor_of(name))
+            tensor.name = name
     return copy
 
 

@@ -20,6 +20,8 @@ class Probes:
     """A layer's error is measured on the first, which is small, and the metric's loss on all of them."""
     run_to_end: bool
     """Whether the model is so cheap that every run may go on to its outputs."""
+    whole_runs: float = 0
+    """How many runs of the whole model, on all the batches, may go to following slices' errors to the end."""
 
 
 def choose_probes(
@@ -41,8 +43,11 @@ def choose_probes(
             lambda: prepared.open_reference(Mode.BRIEF), chosen[: max(count, 1)]
         )
         chosen = [*_with_small_head(prepared, chosen[0], workload), *chosen[1:]]
-    work_of_whole_runs = len(chosen) * workload.work * len(prepared.layers)
-    return Probes(chosen, work_of_whole_runs < tuning.WHOLE_RUNS_SHARE * effort.probes)
+    whole_runs = effort.probes / (len(chosen) * workload.work)
+    run_to_end = len(prepared.layers) < tuning.WHOLE_RUNS_SHARE * whole_runs
+    if not metric.per_token:  # so few samples tell the loss no better than a chain of gains does
+        return Probes(chosen, run_to_end)
+    return Probes(chosen, run_to_end, tuning.FOLLOWING_SHARE * whole_runs)
 
 
 def _accepts(prepared: Prepared, batch: Batch) -> bool:

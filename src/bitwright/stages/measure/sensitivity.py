@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from bitwright import tuning
 from bitwright.graph import serialized
+from bitwright.graph.tensors import store_tensor
 from bitwright.metrics import Metric
 from bitwright.model.slices import Slice, cut
 from bitwright.recipes.catalog import Recipe
@@ -25,6 +27,9 @@ from bitwright.stages.measure.scaling import LocalErrors, Losses, kernel_probes,
 from bitwright.support.cluster import world
 from bitwright.support.events import track
 from bitwright.support.threads import in_parallel
+
+# A larger layer's disturbed weights go to the scratch store, since loading copies embedded ones thrice over.
+_MOST_EMBEDDED_WEIGHTS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ def measure_losses(
     cluster = world()
     slices = cut(prepared)
     runner = Propagator(slices, probes.batches, metric, prepared.scratch)
-    prober = _Prober(runner, rounding, smoothed, target, len(probes.batches), probes.run_to_end)
+    prober = _Prober(runner, rounding, smoothed, target, probes)
 
     starts = {}
     for layer in prepared.layers:
@@ -87,12 +92,20 @@ class _Prober:
     rounding: Rounding
     smoothed: Smoothed
     target: Target
-    batches: int
-    run_to_end: bool
+    probes: Probes
+
+    @property
+    def batches(self) -> int:
+        return len(self.probes.batches)
 
     @property
     def _slices_to_mix(self) -> int:
-        return self.runner.end if self.run_to_end else tuning.SLICES_TO_MIX
+        return self.runner.end if self.probes.run_to_end else tuning.SLICES_TO_MIX
+
+    @property
+    def _slices_to_follow(self) -> int:
+        whole_runs = self.runner.end / 2  # from each slice to the end is half of the model, on average
+        return self.runner.end if whole_runs < self.probes.whole_runs else tuning.SLICES_TO_FOLLOW
 
     def probe(self, layer: Layer, recipes: Sequence[Recipe], start: int) -> _Probed:
         """Run a layer with narrow weights, and with 8-bit activations. `start` is its first slice."""
@@ -130,7 +143,7 @@ class _Prober:
         change = self._rounded_weights({layer: probed[layer].errors.weight_probe for layer in unfinished})
         near = start + self._slices_to_mix
         return self.runner.follow(
-            change, start, [near, near + tuning.SLICES_TO_FOLLOW], min(self.batches, 2), self.batches
+            change, start, [near, near + self._slices_to_follow], min(self.batches, 2), self.batches
         )
 
     def _run_kernel(self, layer: Layer, start: int, stop: int, recipe: Recipe) -> Reach:
@@ -149,18 +162,26 @@ class _Prober:
     def _rounded_weights(self, recipes: Mapping[Layer, Recipe]) -> Change:
         """Float compute on rounded weights. Several layers' errors are scaled down to add up to one's."""
         damping = np.float32(len(recipes) ** 0.5)
+        prepared = self.smoothed.prepared
 
         def weights(layer: Layer) -> Array:
-            exact = self.smoothed.prepared.matrix(layer)
-            rounded = self.rounding.encode(layer, recipes[layer]).restore()
-            disturbed = exact + (rounded - exact) / damping
+            disturbed = self.rounding.encode(layer, recipes[layer]).restore()
+            exact = prepared.matrix(layer)
+            disturbed = disturbed - exact
+            disturbed /= damping
+            disturbed += exact
             return layer.from_matrix(disturbed).astype(f"f{layer.itemsize}", copy=False)
+
+        stored = cache(lambda layer: store_tensor(weights(layer), prepared.scratch))
+
+        def tensor(layer: Layer) -> ir.TensorProtocol:
+            return stored(layer) if layer.size > _MOST_EMBEDDED_WEIGHTS else ir.Tensor(weights(layer))
 
         def change(part: Slice) -> onnx.ModelProto | None:
             held = {layer.weight: layer for layer in recipes if part.holds(layer)}
             if not held:
                 return None
-            return serialized.with_weights(part.proto, held, lambda name: weights(held[name]).tobytes())
+            return serialized.with_weights(part.proto, held, lambda name: tensor(held[name]))
 
         return change
 

@@ -34,7 +34,7 @@ LAYOUTS = {
 
 
 def read(source, **options):
-    return [chat for _, chat in open_chats(source, DataOptions(**options))]
+    return [row.chat for row in open_chats(source, DataOptions(**options))]
 
 
 def saved(rows, path):

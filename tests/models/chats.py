@@ -54,8 +54,8 @@ def save_tokenizer(folder, template=TEMPLATE):
 
 
 def save_model(transformers, folder, family="Llama", **changes):
-    config = getattr(transformers, f"{family}Config")(**SIZES | changes)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model = model_class(model_class.config_class(**SIZES | changes)).eval()
     rng = np.random.default_rng(0)
     for weight in model.parameters():
         if weight.ndim == 1:  # norms and biases, which start as ones or zeros

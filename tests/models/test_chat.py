@@ -23,9 +23,11 @@ import bitwright
 from bitwright import BitwrightWarning, InputError
 from bitwright.backends import REFERENCE
 from bitwright.data.chat.template import ChatTemplate
+from bitwright.data.sources.chats import open_chats
 from bitwright.graph.analysis.signature import signature_of
 from bitwright.graph.load import parse
 from bitwright.model.writing.replies import Replier, side_by_side
+from bitwright.records import DataOptions
 from bitwright.report import types
 from bitwright.sources.chat import builder
 from bitwright.sources.chat.check import check_fused_graph
@@ -36,6 +38,11 @@ CHANGES = {
     "Llama": {"tie_word_embeddings": True},
     "Mistral": {"sliding_window": 16},
     "Gemma2": {"sliding_window": 16, "query_pre_attn_scalar": 32},
+    "Gemma3": {
+        "sliding_window": 16,
+        "query_pre_attn_scalar": 32,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "Phi": {"num_key_value_heads": 4},
     "Phi3": {"original_max_position_embeddings": 96, "sliding_window": 16},
 }
@@ -102,6 +109,21 @@ def test_the_fused_graph_writes_as_transformers_does(architecture, torch, transf
     edit(tmp_path / "model/config.json", rms_norm_eps=0.1, layer_norm_eps=0.1)
     with pytest.raises(builder.BuildError, match="off transformers"):
         check_fused_graph(graph, tmp_path / "model", family, model.config.to_dict())
+
+
+def test_gemma_3_is_built_from_a_config_in_the_older_spelling(transformers, tmp_path):
+    folder = tmp_path / "model"
+    config = chats.save_model(transformers, folder, "Gemma3", **CHANGES["Gemma3"]).config.to_dict()
+    edit(folder / "config.json", rope_parameters=None, rope_theta=5e5, rope_local_base_freq=100)
+    check_fused_graph(builder.build(folder, tmp_path).path, folder, "Gemma3", config)
+
+
+def test_phi_3_changes_its_rotary_scale_where_transformers_does(transformers, tmp_path):
+    folder = tmp_path / "model"
+    scales = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    changes = {"original_max_position_embeddings": 32, "rope_scaling": scales}
+    config = chats.save_model(transformers, folder, "Phi3", **changes).config.to_dict()
+    check_fused_graph(builder.build(folder, tmp_path).path, folder, "Phi3", config)
 
 
 def test_a_result_keeps_its_budget_in_onnxruntime_genai(torch, transformers, llama):
@@ -172,12 +194,16 @@ def test_a_tied_embedding_is_stored_once_and_only_the_last_logits_are_made(torch
     assert replier.session(replier.prompt_feeds(np.arange(9)[None]))["logits"].shape == (1, 1, 126)
 
 
-def test_no_range_is_fixed_and_at_most_a_third_of_the_weights_unpack(torch, llama):
+def test_the_only_integer_kernel_is_the_one_that_writes_fastest(torch, llama):
     layers = [layer for layer in llama[2].report["layers"] if layer["op"] == "MatMul"]
-    assert {layer["kernel"] for layer in layers}.isdisjoint({"static", "direct"})
-    may_unpack = [layer for layer in layers if any(width["bits"] == 6 for width in layer["by_width"])]
-    weights = sum(layer["bytes_before"] for layer in layers)
-    assert 0 < sum(layer["bytes_before"] for layer in may_unpack) <= weights / 3
+    assert {layer["kernel"] for layer in layers} - {"float"} == {"nbits"}
+    assert any(layer["bits"] == 6 for layer in layers)
+
+
+def test_the_norms_compute_no_statistics_that_nothing_reads(torch, llama):
+    norms = [node for node in llama[2].model.graph.node if node.op_type.startswith("Skip")]
+    assert norms
+    assert not any(name for node in norms for name in node.output[1:3])
 
 
 def test_a_plan_replays_and_a_pickled_result_saves_the_same_folder(torch, llama, tmp_path):
@@ -223,6 +249,20 @@ def test_a_chat_is_tokenized_as_transformers_does_it(transformers, tmp_path):
     prompt, reply = ChatTemplate(tmp_path).prompt_and_reply(chat)
     assert prompt == tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]
     assert prompt + reply == tokenizer.apply_chat_template(chat)["input_ids"]
+
+
+def test_a_rows_tools_reach_the_template(transformers, tmp_path):
+    chats.save_tokenizer(
+        tmp_path, "{% for tool in tools or [] %}{{ tool.name }} {% endfor %}" + chats.TEMPLATE
+    )
+    (chat,) = chats.some_chats(1, with_replies=False)
+    (row,) = open_chats([{"messages": chat, "tools": '[{"name": "w7"}]'}], DataOptions())
+    template = ChatTemplate(tmp_path)
+    without_tools, _ = template.prompt_and_reply(chat)
+    prompt, _ = template.prompt_and_reply(row.chat, row.place, row.tools)
+    assert prompt == [len(chats.SPECIAL) + 7, *without_tools]
+    with pytest.raises(InputError, match="item 1 has tools that are not a list"):
+        list(open_chats([{"messages": chat, "tools": "7"}], DataOptions()))
 
 
 def test_a_template_cannot_leave_the_sandbox(transformers, tmp_path):

@@ -27,6 +27,8 @@ class Mode(Enum):
 
     SERVING = auto()
     """Many runs, with the settings that a user's own program would have."""
+    MAPPED = auto()
+    """Many runs of a model that is too large to copy. Its weights are read from their file as needed."""
     BRIEF = auto()
     """A few runs on all cores, so that loading matters more than running."""
     PROBE = auto()

@@ -109,7 +109,7 @@ def open_inputs(
     with (
         world().guard(),
         workspace(progress if world().is_root else None, request.target) as scratch,
-        resolve_model(named, data, request.data_options, _chat_use(request)) as source,
+        resolve_model(named, data, request.data_options, _chat_use(data, request)) as source,
     ):
         with step("prepare"):
             opened = open_model(named, source, data, request, scratch)
@@ -138,13 +138,14 @@ def open_inputs(
             yield Inputs(source, replace(prepared, model=model), split, opened.files)
 
 
-def _chat_use(request: Request) -> ChatUse:
+def _chat_use(data: object, request: Request) -> ChatUse:
     """Plain text may be meant for `perplexity`, or go with a plan or a calibration of the plain graph."""
     goal = request.metric
     is_open = goal.metric == "auto" and not (goal.evaluate or request.plan or request.calibrations)
     target = request.target
     has_operators = not target.backend.is_portable and (target.runtime or FUSED_SINCE) >= FUSED_SINCE
-    return ChatUse(takes_plain_text=is_open or goal.metric == "chat", takes_fused_graph=has_operators)
+    takes_plain_text = is_open or goal.metric == "chat"
+    return ChatUse(data, request.data_options, takes_plain_text, takes_fused_graph=has_operators)
 
 
 def _check_use(source: Source, model: Model) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bitwright import tuning
+from bitwright.backends import Mode
 from bitwright.graph.load import Loaded
 from bitwright.model.drivers.base import Driver
 from bitwright.model.drivers.catalog import DRIVERS
@@ -24,6 +26,11 @@ class Model:
     def signature(self) -> Signature:
         """What the stages feed it and read from it."""
         return self.driver.signature
+
+    @property
+    def mode(self) -> Mode:
+        """How it is opened for many runs."""
+        return Mode.MAPPED if self.nbytes > tuning.MOST_COPIED_BYTES else Mode.SERVING
 
     @property
     def nbytes(self) -> int:

@@ -143,9 +143,9 @@ class Prepared:
 
         return run
 
-    def open_reference(self, mode: Mode = Mode.SERVING) -> Run:
+    def open_reference(self, mode: Mode | None = None) -> Run:
         """Load the teacher-forced pass of the float model that results are compared with."""
-        return self.open([graph.reference for graph in self.graphs], mode)
+        return self.open([graph.reference for graph in self.graphs], mode or self.model.mode)
 
     def record_feeds(self, inputs: Tensors) -> list[Tensors]:
         """What each graph's `proto` is fed when the float model runs on a batch's inputs."""

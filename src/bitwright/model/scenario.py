@@ -24,7 +24,7 @@ class Scenario:
     @property
     def prompt_loop(self) -> Loop | None:
         """The loop that writes a reply, if the call reads a prompt."""
-        return next((loop for loop in self.loops if loop.follows_prompt), None)
+        return next((loop for loop in self.loops if loop.prompt_tokens), None)
 
     def feeds_of(self, role: Role) -> Tensors:
         """Typical inputs of one graph in use."""

@@ -36,14 +36,15 @@ class Teacher:
     def _open(self) -> list[Session]:
         with self._lock:
             if self._sessions is None:
-                self._sessions = [REFERENCE.load(graph.proto, self._scratch) for graph in self._model.graphs]
+                protos = [graph.proto for graph in self._model.graphs]
+                self._sessions = [REFERENCE.load(proto, self._scratch, self._model.mode) for proto in protos]
             return self._sessions
 
     def _decide(self, batches: Sequence[Batch]) -> dict[int, Array]:
         """Each sample's decisions, by its id."""
         undecided = [batch for batch in batches if not self._decisions.keys() >= set(batch.ids.tolist())]
         if undecided:
-            all_decisions = self._driver.decide_together(self._open(), undecided)
+            all_decisions = self._driver.decide(self._open(), undecided)
             for sample, decisions in zip(_ids(undecided), all_decisions, strict=True):
                 self._decisions.setdefault(sample, decisions)
         return {sample: self._decisions[sample] for sample in _ids(batches)}

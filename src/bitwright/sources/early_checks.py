@@ -1,6 +1,7 @@
 """Finds what is wrong with the data before the model's weights are fetched, loaded or exported."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from bitwright.data.text.documents import open_corpus
@@ -27,19 +28,22 @@ def check_data_exists(data: object) -> None:
         raise InputError(f"Cannot read {data}: {error.strerror or error}.") from error
 
 
-def check_texts(data: object, data_options: DataOptions, chat: ChatUse | None) -> None:
+def check_texts(
+    data: object, data_options: DataOptions, chat: ChatUse | None, files: Sequence[str] = ()
+) -> None:
     """Check that a file of texts has its columns, and that its tokenizer opens.
 
     Args:
         data: As the user gave it. Anything but a table or a .txt file is left to its own reader.
         data_options: The user's, filled in from the model's own files.
         chat: What the job allows a chat model.
+        files: Those of the model's folder, if it has one.
 
     Raises:
         InputError: If the file, a column or the tokenizer cannot be read.
     """
-    if chat and is_given_chats(data, data_options):
-        check_chats(data, data_options)
+    if chat and is_given_chats(chat, data_options, files):
+        check_chats(chat)
         return
     takes_media = data_options.image_processor is not None or data_options.audio_processor is not None
     if data_options.tokenizer is None or takes_media or not isinstance(data, str | os.PathLike):

@@ -35,9 +35,7 @@ def rounds_for_model(name: str, source: Source) -> list[Choose]:
     """
 
     def model_among(files: Sequence[str], folder: Path | None) -> ModelFiles | None:
-        if folder and gets_fused_graph(
-            source.data, fill_options(source.data_options, folder), files, source.chat
-        ):
+        if folder and gets_fused_graph(fill_options(source.data_options, folder), files, source.chat):
             return None
         return find_model(name, files)
 
@@ -57,7 +55,7 @@ def rounds_for_model(name: str, source: Source) -> list[Choose]:
             refuse_unknown_module(name, folder)
             if model is None:
                 refuse_own_code(folder, name)
-            check_texts(source.data, fill_options(source.data_options, folder), source.chat)
+            check_texts(source.data, fill_options(source.data_options, folder), source.chat, files)
         if model:
             return [*model.graphs, *model.others]
         return [SHARD_INDEX] if SHARD_INDEX in files else []

@@ -69,7 +69,15 @@ def _model_class(name: str, config: Config, loaded_config: TorchObject, is_poole
 
 
 def load_pretrained(folder: Path, name: str, is_pooled: bool) -> tuple[TorchObject, list[str]]:
-    """Load a checkpoint in float32.
+    """Like `load_as_stored`, but widen the weights to float32."""
+    import torch
+
+    model, missing_weights = load_as_stored(folder, name, is_pooled)
+    return model.to(torch.float32), missing_weights
+
+
+def load_as_stored(folder: Path, name: str, is_pooled: bool) -> tuple[TorchObject, list[str]]:
+    """Load a checkpoint in the precision that transformers picks for it.
 
     Only transformers' own classes and safetensors weights are loaded, so that nothing in the folder is run.
     Call `refuse_own_code` first, to learn whether that gives the real model.
@@ -116,7 +124,7 @@ def load_pretrained(folder: Path, name: str, is_pooled: bool) -> tuple[TorchObje
         )
 
     missing_weights = _missing_weights(loading_info)
-    weights = model.to(torch.float32).state_dict()
+    weights = model.state_dict()
     for key in missing_weights:
         if key in weights and weights[key].is_floating_point():
             weights[key].fill_(torch.nan)

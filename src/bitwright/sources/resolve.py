@@ -122,7 +122,7 @@ def _from_folder(source: Source, folder: Path, given_name: str, scratch_folder: 
     head.refuse_unknown_module(given_name, folder)
     files = folder_files(folder)
     source = replace(source, folder=folder, data_options=configs.fill_options(source.data_options, folder))
-    if gets_fused_graph(source.data, source.data_options, files, source.chat):
+    if gets_fused_graph(source.data_options, files, source.chat):
         source = with_fused_graph(source, folder, given_name, scratch_folder)
         if source.graphs:
             return source
@@ -139,9 +139,10 @@ def _from_folder(source: Source, folder: Path, given_name: str, scratch_folder: 
 def _from_checkpoint(source: Source, folder: Path, given_name: str, scratch_folder: Path) -> Source:
     data_options = source.data_options
     refuse_own_code(folder, given_name)
-    check_texts(source.data, data_options, source.chat)
+    files = folder_files(folder)
+    check_texts(source.data, data_options, source.chat, files)
     require_torch(given_name)
-    weight_files(folder, folder_files(folder))  # refuses an index that names anything but its own shards
+    weight_files(folder, files)  # refuses an index that names anything but its own shards
     is_pooled = bool(data_options.pooling or pooling_module(folder))
     model, missing_weights = load_pretrained(folder, given_name, is_pooled)
     source = replace(source, data_options=encoder_decoder.with_default_counts(data_options, model))

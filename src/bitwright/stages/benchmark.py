@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from bitwright.backends import Backend, Footprint, Session
+from bitwright.backends import Backend, Footprint, Mode, Session
 from bitwright.backends.timing import latencies
 from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.empty import empty_inputs
@@ -15,7 +15,7 @@ from bitwright.recipes.costs import Benchmark, NonePassedError, TokenRates, Veri
 from bitwright.recipes.rewrite import Graphs
 from bitwright.records import Batch, Settings, Tensors
 from bitwright.records.chat import Replies
-from bitwright.support.events import step
+from bitwright.support.events import assume, step
 from bitwright.support.memory import release_memory
 
 _THIRD_SESSION_BYTES = 10**9  # past this, another float session would set the job's peak memory
@@ -66,7 +66,11 @@ def benchmark(
         feeds = scenario.feeds_of(role)
         float_files += [(file, feeds) for file in loaded.graph_files]
         files.append((path, feeds))
-    float_loading, float_shapes = backend.footprint(float_files, scratch, list(empty.values()))
+    if prepared.model.mode is Mode.MAPPED and not empty:
+        float_loading = Footprint()
+        float_shapes: Sequence[object] = ()
+    else:
+        float_loading, float_shapes = backend.footprint(float_files, scratch, list(empty.values()))
     loading, shapes = backend.footprint(files, scratch, list(empty.values()))
 
     taken = _empty_inputs_taken(list(empty), float_shapes, shapes, verified)
@@ -86,12 +90,17 @@ def _load(
 ) -> list[list[Session]]:
     """The float model's sessions, the result's, and those of the exact rewrite if there is room for it."""
     scratch = prepared.scratch
+    model = prepared.model
     threads = settings.threads
+    if model.mode is Mode.MAPPED:
+        assume(
+            "float model", "timed on weights that stay in their file, which slows its reading of many rows"
+        )
     models = [
-        [backend.load(loaded.proto, scratch, threads=threads) for loaded in prepared.model.graphs],
+        [backend.load(loaded.proto, scratch, model.mode, threads) for loaded in model.graphs],
         [backend.open(path, threads=threads) for path in verified.paths],
     ]
-    if prepared.model.nbytes < _THIRD_SESSION_BYTES and settings.effort != "quick":
+    if model.nbytes < _THIRD_SESSION_BYTES and settings.effort != "quick":
         models.append([backend.load(graph, scratch, threads=threads) for graph in build_exact().values()])
     return models
 
@@ -109,12 +118,11 @@ def _time(
 
     graph = driver.roles.index(loop.role)
     step_seconds = latencies([partial(sessions[graph], loop.feeds) for sessions in models])
-    prompt_tokens = scenario.call.inputs["input_ids"].size
     totals = []
     rates = []
     for reading, writing in zip(call_seconds, step_seconds, strict=True):
         totals.append(reading + loop.steps * writing)
-        rates.append(TokenRates(prompt_tokens / reading, loop.rows / writing))
+        rates.append(TokenRates(loop.prompt_tokens / reading, loop.rows / writing))
     return totals, tuple(rates)
 
 

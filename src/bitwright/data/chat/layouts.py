@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 Message = dict[str, object]
 """Its `role`, its `content`, and whatever else the row gave, such as calls of tools."""
 Chat = list[Message]
+Tools = list[Mapping[str, object]]
+"""The JSON schema of each function that the model may call."""
 Row = Mapping[str, object]
 """By keys in lower case."""
 
@@ -60,18 +62,30 @@ def chat_of(row: Row) -> Chat:
     return chat
 
 
+def tools_of(row: Row) -> Tools:
+    """Read the tools that a row offers the model, if any.
+
+    Raises:
+        LayoutError: If they are malformed.
+    """
+    tools = _parsed(row.get("tools") or [], "tools")
+    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise LayoutError("has tools that are not a list of objects")
+    return tools
+
+
 def _first(row: Row, keys: tuple[str, ...]) -> object:
     return next((row[key] for key in keys if row.get(key)), None)
 
 
-def _parsed(turns: object) -> object:
+def _parsed(cell: object, what: str = "messages") -> object:
     """A table's cell gives a nested value as JSON."""
-    if not isinstance(turns, str):
-        return turns
+    if not isinstance(cell, str):
+        return cell
     try:
-        return json.loads(turns)
+        return json.loads(cell)
     except (ValueError, RecursionError):
-        raise LayoutError(f"has messages that are not JSON ({turns[:_MOST_CHARACTERS_SHOWN]!r})") from None
+        raise LayoutError(f"has {what} that are not JSON ({cell[:_MOST_CHARACTERS_SHOWN]!r})") from None
 
 
 def _holds_messages(value: object) -> bool:

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from bitwright.data.chat.layouts import (
     Chat,
     LayoutError,
     Row,
+    Tools,
     chat_of,
     has_prompts,
     has_turns,
+    tools_of,
     with_plain_keys,
 )
 from bitwright.support.errors import InputError
@@ -26,6 +29,13 @@ _Rows = Callable[[], Iterator[tuple[str, Row]]]
 """Starts from the top, and yields each row after what messages call it."""
 
 
+class ChatRow(NamedTuple):
+    place: str
+    """What messages call the row."""
+    chat: Chat
+    tools: Tools
+
+
 @dataclass(frozen=True)
 class Chats:
     """Rows that hold chats. Each iteration starts from the top."""
@@ -35,8 +45,8 @@ class Chats:
     """Whether any are lists of messages, and not only prompts and replies, which might be plain text."""
     notes: Sequence[str] = ()
 
-    def __iter__(self) -> Iterator[tuple[str, Chat]]:
-        """Yield the chat of each row that is not empty, after what messages call that row.
+    def __iter__(self) -> Iterator[ChatRow]:
+        """Yield each row that is not empty.
 
         Raises:
             InputError: If a row is malformed.
@@ -45,10 +55,11 @@ class Chats:
             for place, row in rows():
                 try:
                     chat = chat_of(row)
+                    tools = tools_of(row)
                 except LayoutError as error:
                     raise InputError(f"{place} {error}. {_WAY_OUT}") from None
                 if chat:
-                    yield place, chat
+                    yield ChatRow(place, chat, tools)
 
 
 def _as_row(item: object) -> Row | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitwright.data.chat.rows import Chats
+from bitwright.data.chat.rows import ChatRow, Chats
 from bitwright.data.chat.template import ChatTemplate
 from bitwright.data.samples import SampleSet, Unit
 from bitwright.data.text.documents import Corpus
@@ -64,6 +64,11 @@ def _cut(prompt: list[int], most: int) -> list[int]:
     return [prompt[0], *prompt[len(prompt) - most + 1 :]]
 
 
+def _content(row: ChatRow) -> str:
+    """What tells one sample from another."""
+    return json.dumps([*row.chat, *row.tools], default=str)
+
+
 def chat_samples(name: str, chats: Chats, signature: Signature, data_options: DataOptions) -> SampleSet:
     """Survey chats, which messages call `name`. Each is scored on its last reply.
 
@@ -81,14 +86,14 @@ def chat_samples(name: str, chats: Chats, signature: Signature, data_options: Da
     most_reply = most_reply_tokens(data_options.max_length or inputs.limit)
     assume("tokens", f"chats of up to {most_tokens:,}, scored on the first {most_reply} of the last reply")
 
-    survey = survey_texts((json.dumps(chat, default=str) for _, chat in chats), most_tokens)
+    survey = survey_texts(map(_content, chats), most_tokens)
 
     def fetch(numbers: Sequence[int]) -> Iterator[tuple[int, Unit]]:
         wanted = set(numbers)
-        for number, (place, chat) in enumerate(chats):
+        for number, row in enumerate(chats):
             if number not in wanted:
                 continue
-            prompt, reply = template.prompt_and_reply(chat, place)
+            prompt, reply = template.prompt_and_reply(row.chat, row.place, row.tools)
             prompt = _cut(prompt, most_tokens - most_reply)
             reply = _up_to_end(reply, ends)[:most_reply]
             yield number, _with_reply_length(inputs.unit(prompt + reply[:-1], None, None), len(reply))

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Protocol, cast
 
-from bitwright.data.chat.layouts import Chat
+from bitwright.data.chat.layouts import Chat, Tools
 from bitwright.data.libraries import quietly
 from bitwright.data.text import tokenizer_files
 from bitwright.data.text.tokenizer import local_path
@@ -16,7 +16,9 @@ _WAY_OUT = "Check that the chat's roles come in an order that the model takes."
 class _Renderer(Protocol):
     """The part of transformers' tokenizers that is used here."""
 
-    def apply_chat_template(self, chat: Chat, /, *, tokenize: bool, add_generation_prompt: bool) -> str: ...
+    def apply_chat_template(
+        self, chat: Chat, /, *, tools: Tools | None, tokenize: bool, add_generation_prompt: bool
+    ) -> str: ...
 
     def encode(self, text: str, /, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -50,8 +52,10 @@ class ChatTemplate:
             tokenizer = tokenizer_files.by_transformers(_folder_of(tokenizer), "a chat template")
         self._tokenizer = cast(_Renderer, tokenizer)
 
-    def prompt_and_reply(self, chat: Chat, place: str = "a chat") -> tuple[list[int], list[int]]:
-        """Tokenize a chat, which messages call `place`.
+    def prompt_and_reply(
+        self, chat: Chat, place: str = "a chat", tools: Tools | None = None
+    ) -> tuple[list[int], list[int]]:
+        """Tokenize a chat, which messages call `place`, with any tools that it offers the model.
 
         Returns:
             The tokens up to where the model begins its last reply; and those of that reply, with all that the
@@ -62,10 +66,10 @@ class ChatTemplate:
         """
         has_reply = chat[-1]["role"] == "assistant"
         with quietly(f"The model's chat template fails on {place}", _WAY_OUT):
-            prompt = self._render(chat[:-1] if has_reply else chat, opens_reply=True)
+            prompt = self._render(chat[:-1] if has_reply else chat, tools, opens_reply=True)
             reply = ""
             if has_reply:
-                whole = self._render(chat, opens_reply=False)
+                whole = self._render(chat, tools, opens_reply=False)
                 # Some templates write a past reply otherwise than they open a new one.
                 reply = whole.removeprefix(prompt) if whole.startswith(prompt) else str(chat[-1]["content"])
             return self._encode(prompt), self._encode(reply)
@@ -74,8 +78,10 @@ class ChatTemplate:
         """Return the text of these token ids, without special tokens."""
         return self._tokenizer.decode(ids, skip_special_tokens=True)
 
-    def _render(self, chat: Chat, opens_reply: bool) -> str:
-        return self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=opens_reply)
+    def _render(self, chat: Chat, tools: Tools | None, opens_reply: bool) -> str:
+        return self._tokenizer.apply_chat_template(
+            chat, tools=tools or None, tokenize=False, add_generation_prompt=opens_reply
+        )
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)  # the template writes those itself

@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from bitwright.backends import Session
 from bitwright.data.batches import timing_inputs
+from bitwright.data.stress.lengths import LongInputs
 from bitwright.graph.load import Loaded, load
 from bitwright.model.running import Results, run_all
 from bitwright.records import Array, Batch, DataOptions, Run, Signature, StatePairs, Tensors
@@ -65,8 +66,8 @@ class Loop:
     steps: int
     rows: int
     """The rows that each of its layers multiplies in a step."""
-    follows_prompt: bool = False
-    """Whether the call itself is a pass of the same layers over a whole prompt, which the steps add to."""
+    prompt_tokens: int = 0
+    """If the call itself is a pass of the same layers over a prompt, which the steps add to: its tokens."""
 
 
 class Driver:
@@ -77,9 +78,11 @@ class Driver:
     adds_inputs: ClassVar[bool] = False
     """Whether the teacher-forced pass takes the float model's decisions beside the user's data."""
     decides_together: ClassVar[int] = 1
-    """How many batches `decide_together` is best given."""
+    """How many batches `decide` is best given."""
     most_checked: ClassVar[int | None] = None
     """The most batches to verify on, if deciding takes far longer than their multiply-adds suggest."""
+    long_inputs: ClassVar[type[LongInputs]] = LongInputs
+    """What makes its long stress samples."""
     state: StatePairs = ()
     """The outputs that each batch hands to the next. With any, batches cannot be shuffled or split."""
 
@@ -153,16 +156,9 @@ class Driver:
     def announce(self) -> None:
         """Tell the user what is assumed about the model's use, and what will not be checked."""
 
-    def decide(self, sessions: Sequence[Session], batch: Batch) -> list[Array]:
+    def decide(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
         """Run the float model in use, and return each sample's decisions, [steps]. See `adds_inputs`."""
         raise NotImplementedError
-
-    def decide_together(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
-        """Like `decide`, for the samples of several batches in order."""
-        decisions = []
-        for batch in batches:
-            decisions += self.decide(sessions, batch)
-        return decisions
 
     def needs_decisions(self, batch: Batch) -> bool:
         """Whether the teacher-forced pass lacks something in this batch. Held-out ones get them anyway."""

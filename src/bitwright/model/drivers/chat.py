@@ -10,11 +10,13 @@ import onnx_ir as ir
 from bitwright.backends import Session
 from bitwright.data.chat.samples import most_reply_tokens
 from bitwright.data.chat.template import ChatTemplate
-from bitwright.data.roles import complete, fixed, is_cache
+from bitwright.data.roles import fixed, is_cache
+from bitwright.data.stress.chats import LongChats
 from bitwright.graph.load import Loaded
 from bitwright.graph.passes.last_logits import keep_last_logits
 from bitwright.model.drivers.base import Call, Driver, Loop, Role
-from bitwright.model.writing.replies import Replier, side_by_side
+from bitwright.model.drivers.decoding_loop import has_growing_cache
+from bitwright.model.writing.replies import Replier, side_by_side, token_feeds
 from bitwright.records import Array, Batch, DataOptions, Run, Signature, Tensors
 from bitwright.records.chat import FLOAT_REPLY, REPLY_LENGTH, REPLY_LENGTH_SPEC, REPLY_LOGITS, end_tokens
 from bitwright.records.generation import WRITTEN
@@ -40,6 +42,7 @@ class Chat(Driver):
     adds_inputs = True
     decides_together = 16
     most_checked = 64
+    long_inputs = LongChats
 
     def __init__(self, graphs: Sequence[Loaded], options: DataOptions) -> None:
         if (options.samples_per_run or 1) > 1:
@@ -88,7 +91,7 @@ class Chat(Driver):
     def needs_decisions(self, batch: Batch) -> bool:
         return _reply_length(batch.inputs) == 0
 
-    def decide_together(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
+    def decide(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
         return self._write(self._replier(sessions), [_prompt(batch.inputs) for batch in batches])
 
     def with_decisions(self, batch: Batch, decisions: Sequence[Array]) -> Batch:
@@ -100,9 +103,8 @@ class Chat(Driver):
 
     def _inputs(self, tokens: Array, reply_length: int) -> Tensors:
         """Those of the teacher-forced pass, for tokens [rows, length]."""
-        given = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
-        inputs = complete(self.data_signature, {**given, REPLY_LENGTH: np.array([reply_length])})
-        return {spec.name: inputs[spec.name].astype(spec.dtype) for spec in self.data_signature.inputs}
+        length = {REPLY_LENGTH: np.array([reply_length])}
+        return token_feeds(self.data_signature, tokens, np.ones_like(tokens), length)
 
     # In use
 
@@ -144,10 +146,14 @@ class Chat(Driver):
         prompts = inputs["input_ids"]
         rows, length = prompts.shape
         feeds = replier.step_feeds(replier.read(prompts), prompts[:, -1])
-        return (Loop(_MODEL, feeds, steps=length, rows=rows, follows_prompt=True),)
+        return (Loop(_MODEL, feeds, steps=length, rows=rows, prompt_tokens=prompts.size),)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.options.tokenizer)
 
     def show(self, sessions: Sequence[Session]) -> dict[str, str]:
-        template = ChatTemplate(self.options.tokenizer)
+        template = self._template
         room = self._limit - self._most_reply if self._limit else None
         prompts = {}
         for text in _SHOWN_PROMPTS:
@@ -192,9 +198,9 @@ def _check_that_it_can_chat(graph: Loaded) -> None:
     outputs = [spec.name for spec in signature.outputs]
     caches = [spec for spec in signature.inputs if is_cache(spec.name)]
     has_names = inputs.keys() >= {"input_ids", "attention_mask"} and "logits" in outputs
-    has_cache = bool(caches) and len(caches) == sum(map(is_cache, outputs))
-    cache_grows = all(len(spec.shape or ()) == 4 and fixed(spec, 2) is None for spec in caches)
-    if not (has_names and has_cache and cache_grows):
+    gives_cache_back = len(caches) == sum(map(is_cache, outputs))
+    has_usual_axes = all(len(spec.shape or ()) == 4 for spec in caches)
+    if not (has_names and has_growing_cache(signature) and gives_cache_back and has_usual_axes):
         raise InputError(
             f"{graph.files[0]} cannot hold a chat: that takes the inputs input_ids and attention_mask, the "
             "output logits, and a cache that grows. Name the model's checkpoint, or give plain text."

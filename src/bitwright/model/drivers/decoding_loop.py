@@ -16,7 +16,7 @@ class DecodingLoop(Driver):
 
     @classmethod
     def suits(cls, signature: Signature, batch: Batch, options: DataOptions) -> bool:
-        return _has_growing_cache(signature)
+        return has_growing_cache(signature)
 
     def call_to_time(self, signature: Signature, batch: Batch, batch_size: int) -> Call:
         step = cached_step(signature, batch)
@@ -39,7 +39,7 @@ def cached_step(signature: Signature, batch: Batch, past: int = _TYPICAL_PAST) -
         The inputs, or None if the model has no cache that grows.
     """
     tokens = token_input(signature)
-    if tokens is None or not _has_growing_cache(signature):
+    if tokens is None or not has_growing_cache(signature):
         return None
     step: dict[str, Array] = {}
     for spec in signature.inputs:
@@ -61,7 +61,8 @@ def cached_step(signature: Signature, batch: Batch, past: int = _TYPICAL_PAST) -
     return step
 
 
-def _has_growing_cache(signature: Signature) -> bool:
+def has_growing_cache(signature: Signature) -> bool:
+    """Tell whether a graph can be called for one new token, with the cache of all before it."""
     tokens = token_input(signature)
     caches = [spec for spec in signature.inputs if is_cache(spec.name)]
     if tokens is None or not caches:

@@ -114,10 +114,13 @@ class EncoderDecoder(Driver):
         encoder, decoder = sessions
         return Generator(encoder, decoder, self.rules)
 
-    def decide(self, sessions: Sequence[Session], batch: Batch) -> list[Array]:
+    def decide(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
         generator = self._generator(sessions)
-        texts = generator.write_texts(generator.encode(batch.inputs), self._gets_timestamps(batch))
-        return [tokens[tokens != NOTHING] for tokens in without_last(texts)]
+        decisions = []
+        for batch in batches:
+            texts = generator.write_texts(generator.encode(batch.inputs), self._gets_timestamps(batch))
+            decisions += [tokens[tokens != NOTHING] for tokens in without_last(texts)]
+        return decisions
 
     def _gets_timestamps(self, batch: Batch) -> Array:
         """[samples]. Any caller may ask Whisper for timestamps, so half of all clips get them."""

@@ -152,8 +152,12 @@ class Transducer(Driver):
         start = [_NO_TOKEN] * (self._context_size - 1) + [BLANK]
         return sliding_window_view(np.concatenate([start, tokens]), self._context_size).copy()
 
-    def decide(self, sessions: Sequence[Session], batch: Batch) -> list[Array]:
-        return [self._greedy_search(sessions, frames) for frames in self._encode(sessions[0], batch.inputs)]
+    def decide(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
+        paths = []
+        for batch in batches:
+            for frames in self._encode(sessions[0], batch.inputs):
+                paths.append(self._greedy_search(sessions, frames))
+        return paths
 
     def with_decisions(self, batch: Batch, decisions: Sequence[Array]) -> Batch:
         added = {PATH: np.stack(decisions), UNKNOWN: np.full(batch.size, self._unknown, np.int64)}

@@ -46,6 +46,12 @@ def side_by_side(contexts: Sequence[Context]) -> Context:
     return Context(mask, cache, np.concatenate([context.logits for context in contexts]))
 
 
+def token_feeds(signature: Signature, tokens: Array, mask: Array, more: Tensors) -> Tensors:
+    """Make all of a graph's inputs, in its own types, from its tokens, their mask and any others."""
+    feeds = complete(signature, {"input_ids": tokens, "attention_mask": mask, **more})
+    return {spec.name: np.ascontiguousarray(feeds[spec.name], spec.dtype) for spec in signature.inputs}
+
+
 @dataclass(frozen=True, eq=False)
 class Replier:
     """A loaded language model, run as a chat client runs it."""
@@ -55,12 +61,12 @@ class Replier:
 
     def prompt_feeds(self, tokens: Array) -> Tensors:
         """Make the graph's inputs for the first tokens of a chat, [rows, length]."""
-        return self._feeds(tokens, np.ones_like(tokens), {})
+        return token_feeds(self.signature, tokens, np.ones_like(tokens), {})
 
     def step_feeds(self, context: Context, tokens: Array) -> Tensors:
         """Make the graph's inputs for one more token of each chat, [rows]."""
         mask = np.pad(context.mask, ((0, 0), (0, 1)), constant_values=1)
-        return self._feeds(tokens[:, None], mask, {**context.cache, FLAG: np.array([True])})
+        return token_feeds(self.signature, tokens[:, None], mask, {**context.cache, FLAG: np.array([True])})
 
     def read(self, tokens: Array) -> Context:
         """Read the first tokens of a chat, [rows, length]."""
@@ -107,13 +113,6 @@ class Replier:
                 unfinished = unfinished[goes_on]
             context = self.step(context, tokens[goes_on])
         return [np.array(reply, np.int64) for reply in replies]
-
-    def _feeds(self, tokens: Array, mask: Array, more: Tensors) -> Tensors:
-        given = {"input_ids": tokens, "attention_mask": mask, **more}
-        feeds = complete(self.signature, given)
-        return {
-            spec.name: np.ascontiguousarray(feeds[spec.name], spec.dtype) for spec in self.signature.inputs
-        }
 
     def _run(self, feeds: Tensors) -> Context:
         outputs = self.session(feeds)

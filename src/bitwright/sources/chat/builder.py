@@ -83,7 +83,8 @@ def _copy_what_is_safe(folder: Path, copy: Path) -> None:
     for name in weight_files(folder, files):
         (copy / name).parent.mkdir(exist_ok=True)
         _link(folder / name, copy / name)
-    config = _with_layer_types(_without_unsafe_keys(read_config(folder / "config.json")))
+    config = _without_unsafe_keys(read_config(folder / "config.json"))
+    config = _with_both_rotary_bases(_with_layer_types(config))
     (copy / "config.json").write_text(json.dumps(config), "utf-8")
 
 
@@ -107,6 +108,17 @@ def _with_layer_types(config: Config) -> Config:
     if config.get("model_type") not in _WINDOW_IN_EVERY_LAYER or not config.get("sliding_window"):
         return config
     return {**config, "layer_types": ["sliding_attention"] * config.get("num_hidden_layers", 0)}
+
+
+def _with_both_rotary_bases(config: Config) -> Config:
+    """transformers keeps Gemma 3's by the kind of layer, and the builder looks for them one level up."""
+    if config.get("model_type") != "gemma3_text":
+        return config
+    by_kind = config.get("rope_parameters") or {}
+    global_settings = by_kind.get("full_attention") or {"rope_theta": config.get("rope_theta")}
+    local_base = by_kind.get("sliding_attention", {}).get("rope_theta") or config.get("rope_local_base_freq")
+    flat = {"rope_type": "default", **global_settings, "rope_local_base_freq": local_base}
+    return {**config, "rope_parameters": {**by_kind, **flat}}
 
 
 def _fix_cache_width(path: Path, width: int) -> None:

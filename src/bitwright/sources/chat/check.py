@@ -15,10 +15,11 @@ from bitwright.records import Array
 from bitwright.records.data_options import Config
 from bitwright.sources.chat.builder import BuildError
 from bitwright.sources.export.check import WAY_OUT
-from bitwright.sources.pretrained import load_pretrained
+from bitwright.sources.export.comparison import excess_error
+from bitwright.sources.export.torch_types import TorchObject
+from bitwright.sources.pretrained import load_as_stored
 from bitwright.support.events import assume
 
-_TOLERANCE = 0.01  # of the logits' norm, as for any export
 _SHORT_TOKENS = 12
 _LONG_TOKENS = 256
 _MOST_TOKENS = 1200  # a window or a change of rotary scale that lies further on is not reached
@@ -34,16 +35,36 @@ def _lengths(config: Config) -> list[int]:
     return [min(_SHORT_TOKENS, limit), min(longest, limit)]
 
 
+def _compute_in_float32(module: TorchObject) -> None:
+    """Have a module widen its own weights for each call, so that only one layer's are ever in memory."""
+    stored = [(weight, weight.data) for weight in module.parameters(recurse=False)]
+
+    def widen(*_: object) -> None:
+        for weight, data in stored:
+            weight.data = data.float()
+
+    def narrow(*_: object) -> None:
+        for weight, data in stored:
+            weight.data = data
+
+    module.register_forward_pre_hook(widen)
+    module.register_forward_hook(narrow)
+
+
 def _logits_by_transformers(folder: Path, name: str, texts: list[Array]) -> list[Array]:
     """For each text, [1, _STEPS + 1, vocabulary]. Weights that the checkpoint lacks make them NaN."""
     import torch
 
-    model, _ = load_pretrained(folder, name, is_pooled=False)
+    model, _ = load_as_stored(folder, name, is_pooled=False)
+    for module in model.modules():
+        _compute_in_float32(module)
     logits = []
     with quietly(f"Cannot run {name}", WAY_OUT), torch.no_grad():
         for text in texts:
-            outputs = model.eval()(input_ids=torch.from_numpy(text), use_cache=False)
-            logits.append(outputs.logits[:, -_STEPS - 1 :].numpy().copy())
+            outputs = model.eval()(
+                input_ids=torch.from_numpy(text), use_cache=False, logits_to_keep=_STEPS + 1
+            )
+            logits.append(outputs.logits.numpy())
     return logits
 
 
@@ -69,10 +90,10 @@ def check_fused_graph(graph: Path, folder: Path, name: str, config: Config) -> N
     try:
         replier = Replier(REFERENCE.open(graph, Mode.BRIEF), signature_of(parse(graph), graph))
         all_found = [replier.follow(replier.read(text[:, :-_STEPS]), text[:, -_STEPS:]) for text in texts]
-    except RunError as error:
-        raise BuildError(f"its fused graph does not run ({error})") from error
+    except RunError as refusal:
+        raise BuildError(f"its fused graph does not run ({refusal})") from refusal
     for length, expected, found in zip(lengths, all_expected, all_found, strict=True):
-        error_share = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-        if not error_share <= _TOLERANCE:
-            raise BuildError(f"its fused graph is {error_share:.1%} off transformers at {length:,} tokens")
+        error = excess_error(found, expected)
+        if error is not None:
+            raise BuildError(f"its fused graph is {error:.1%} off transformers at {length:,} tokens")
     assume("export check", f"it agrees with PyTorch on texts of up to {lengths[-1]:,} tokens")

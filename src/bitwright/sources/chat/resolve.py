@@ -62,10 +62,10 @@ def as_chat_model(source: Source) -> Source:
     Raises:
         InputError: If the data holds chats for a language model that has no chat template.
     """
-    if source.chat is None or source.driver is Chat or not is_given_chats(source.data, source.data_options):
+    if source.chat is None or source.driver is Chat:
         return source
     files = folder_files(source.folder) if source.folder else []
-    if "modules.json" in files:  # sentence-transformers runs it, to embed or to rerank
+    if not is_given_chats(source.chat, source.data_options, files):
         return source
     reason = why_not_fused(source.data_options, files, source.chat)
     if reason:

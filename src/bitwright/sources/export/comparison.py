@@ -36,12 +36,19 @@ def find_difference(
         if mask is not None and reference.shape[:2] == mask.shape:
             reference = reference[mask]
             actual = actual[mask]
-        reference = _finite(reference)
-        norm = _norm(reference)
-        error_norm = _norm(_finite(actual) - reference)
-        if error_norm > _TOLERANCE * norm + _ABSOLUTE_TOLERANCE:
-            return f"its {name!r} is {100 * error_norm / max(norm, _SMALLEST_NORM):.3g}% off"
+        excess = excess_error(_finite(actual), _finite(reference))
+        if excess is not None:
+            return f"its {name!r} is {100 * excess:.3g}% off"
     return None
+
+
+def excess_error(actual: Array, reference: Array) -> float | None:
+    """Return the error as a share of the reference's norm, unless it is small enough for an export."""
+    norm = _norm(reference)
+    error_norm = _norm(actual - reference)
+    if error_norm <= _TOLERANCE * norm + _ABSOLUTE_TOLERANCE:
+        return None
+    return error_norm / max(norm, _SMALLEST_NORM)
 
 
 def _finite(array: Array) -> Array:

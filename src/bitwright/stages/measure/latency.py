@@ -115,7 +115,7 @@ class Latency:
         if loop is None:
             return [once]
         steps = _Runs(loop.steps, loop.rows, loop.rows * layer.rows if layer.sites else 0)
-        return [once, steps] if loop.follows_prompt else [steps]
+        return [once, steps] if loop.prompt_tokens else [steps]
 
     def _input_seconds(self, layer: Layer, recipe: Recipe) -> float:
         """The time to bring a layer's input into the form that its kernel reads."""

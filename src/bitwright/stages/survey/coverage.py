@@ -9,11 +9,9 @@ import onnx_ir as ir
 
 from bitwright import tuning
 from bitwright.backends import Mode, outputs_if_accepted
-from bitwright.data.chat.samples import is_for_chats
 from bitwright.data.split import Split
 from bitwright.data.state import recorded_state
 from bitwright.data.stress.base import Stressor
-from bitwright.data.stress.chats import LongChats
 from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.lengths import SHORT_TOKENS, TIMES_LONGER, LongInputs, LongStream, ShortInputs
 from bitwright.data.stress.sequences import Frame, Layout, Steps
@@ -67,7 +65,7 @@ def stressed(
     if layout and samples:
         frame = Frame.of(samples, layout.tokens)
         limits = _limits(prepared, layout, samples, split.data_options, scenario)
-        candidates = _long_inputs(layout, frame, samples, limits, example)
+        candidates = _long_inputs(prepared.driver.long_inputs, layout, frame, samples, limits, example)
         accepts = _acceptance(prepared, metric, example)
         place = cache.kept("longest input", lambda: _first_accepted(candidates, samples, accepts))
         if place is not None:
@@ -159,12 +157,16 @@ def _step_limits(prepared: Prepared, layout: Layout, scenario: Scenario, longest
 
 
 def _long_inputs(
-    layout: Layout, frame: Frame, samples: Sequence[Steps], limits: Sequence[int], example: Batch
+    kind: type[LongInputs],
+    layout: Layout,
+    frame: Frame,
+    samples: Sequence[Steps],
+    limits: Sequence[int],
+    example: Batch,
 ) -> list[LongInputs]:
     """One stressor for each limit that the user's samples do not come near."""
     lengths = [len(sample) for sample in samples]
     steps_per_batch = layout.real(example).size
-    kind = LongChats if is_for_chats(layout.signature) else LongInputs
     stressors: list[LongInputs] = []
     for limit in limits:
         if np.quantile(lengths, 0.9) < tuning.NEAR_LENGTH_LIMIT * limit:

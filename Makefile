@@ -92,6 +92,7 @@ bench: bench-data .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/labelled.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/bounds.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/generation.py $(BENCH_OPTIONS) --optimum-python $(LOADERS)/python
+	$(HEAVY)/python benchmarks/chat.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/browser.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/runtimes.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/ablations.py $(BENCH_OPTIONS)

@@ -30,6 +30,8 @@ class Usage(TypedDict):
 
     seconds: float
     peak: int
+    private_peak: int
+    """Without the pages of mapped files, which the system can take back at any time. It needs Linux."""
 
 
 class Results:
@@ -136,19 +138,24 @@ def watch(command: Sequence[object], log: Path) -> Usage:
     """
     words = [str(word) for word in command]
     peak = 0
+    private_peak = 0
     start = time.perf_counter()
     with log.open("w") as file:
         process = psutil.Popen(words, stdout=file, stderr=subprocess.STDOUT)
         while process.poll() is None:
             with suppress(psutil.Error):  # a process may end while it is looked at
                 family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+                memories = [member.memory_info() for member in family]
+                resident = sum(memory.rss for memory in memories)
+                mapped = sum(getattr(memory, "shared", 0) for memory in memories)
+                peak = max(peak, resident)
+                private_peak = max(private_peak, resident - mapped)
             time.sleep(POLL_SECONDS)
     seconds = time.perf_counter() - start
     if process.returncode != 0:
         tail = log.read_text("utf-8", "replace")[-LOG_TAIL:]
         raise CommandError(f"`{' '.join(words)}` exited with {process.returncode}. {log} ends:\n{tail}")
-    return {"seconds": seconds, "peak": peak}
+    return {"seconds": seconds, "peak": peak, "private_peak": private_peak}
 
 
 def quantize(model: object, samples: Path, out: Path, *flags: object) -> Usage:

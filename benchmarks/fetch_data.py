@@ -78,11 +78,26 @@ def convert_cranfield(originals: Files) -> Files:
     }
 
 
+def convert_instructions(originals: Files) -> Files:
+    """Write each task's first instance as a chat: the seed tasks in dev.jsonl, the others in test.jsonl."""
+    converted = {}
+    for name, original in originals.items():
+        rows = []
+        for task in map(json.loads, original.splitlines()):
+            instance = task["instances"][0]
+            request = f"{task['instruction']}\n\n{instance['input']}".strip()
+            reply = instance["output"]
+            messages = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+            rows.append({"messages": messages})
+        converted[name] = _json_lines(rows)
+    return converted
+
+
 def _text(element: ElementTree.Element, tag: str) -> str:
     return " ".join(element.findtext(tag, "").split())
 
 
-def _json_lines(rows: Sequence[Mapping[str, str]]) -> bytes:
+def _json_lines(rows: Sequence[Mapping[str, object]]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
@@ -169,6 +184,18 @@ SOURCES = {
         commit="7d30520c717524000f0d9d2f9c10a069acd9d285",
         sha256="0eb39ba2afbd5eeb16d66e248b7602413a64a4b81242ac77a74c9175de2693af",
         paths={"en.json": "xquad.en.json"},
+    ),
+    "instructions": Source(
+        credit="The seed tasks and the user-oriented tasks of Self-Instruct (Wang et al. 2023).",
+        terms="Apache-2.0.",
+        repository="yizhongw/self-instruct",
+        commit="0b26ccaa415992100fa32df62d41b994cf928e23",
+        sha256="b87c918097a175b0216f2c7b5761db103f173f1e85c66f9f9d54ee9d74458e4e",
+        paths={
+            "dev.jsonl": "data/seed_tasks.jsonl",
+            "test.jsonl": "human_eval/user_oriented_instructions.jsonl",
+        },
+        convert=convert_instructions,
     ),
     "higgs": Source(
         credit="7,500 rows of HIGGS (Baldi et al. 2014), as LightGBM's example has them.",

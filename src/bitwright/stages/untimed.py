@@ -13,7 +13,10 @@ def untimed(verified: Verified, prepared: Prepared, backend: Backend, settings: 
     replies: tuple[Replies, ...] = ()
     if driver.adds_inputs:
         in_float = driver.show(
-            [backend.load(graph.proto, prepared.scratch) for graph in prepared.model.graphs]
+            [
+                backend.load(graph.proto, prepared.scratch, prepared.model.mode)
+                for graph in prepared.model.graphs
+            ]
         )
         quantized = driver.show([backend.open(path) for path in verified.paths])
         replies = tuple(Replies(prompt, in_float[prompt], reply) for prompt, reply in quantized.items())

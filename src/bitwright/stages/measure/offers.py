@@ -85,11 +85,11 @@ def offer_recipes(
 
 
 def _fast_at_writing(recipes: list[Recipe]) -> list[Recipe]:
-    """Leave out the int8 kernels and the codebooks, if the runtime's blocks are on offer.
+    """Leave out the int8 kernels and the codebooks, if the runtime's blocks of 8 bits are on offer.
 
     A reply is written a row at a time, for which the blocks' kernel is the fastest, and they load sooner.
     """
-    if not any(recipe.kernel.reads is Form.BLOCKS for recipe in recipes):
+    if not any(recipe.kernel.reads is Form.BLOCKS and recipe.bits == 8 for recipe in recipes):
         return recipes
     return [
         recipe

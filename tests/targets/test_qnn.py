@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
-from graphs import Net, relative, resnet, run
+from graphs import Net, language_model, relative, resnet, run
 from models import pairs
 from recipes.staging import build, rounding_for, smoothed_model
 from recipes.test_catalog import convolution, product_in_blocks, reference
@@ -70,6 +70,15 @@ def test_convolutions_of_both_widths_run_on_the_npu(needs):
     assert device["on_cpu"] == {"QuantizeLinear": 1, "DequantizeLinear": 1}
     assert device["error"] < 1.5 * device["cpu_error"]
     assert activation_types(result.model).keys() == {"uint8", "uint16"}
+
+
+@pytest.mark.heavy
+def test_a_tied_embedding_is_stored_once_and_compiles(needs):
+    needs("qnn")
+    net = language_model()
+    report = bitwright.quantize(net.model(), net.data(48), 5, target="qnn", effort="quick").report
+    assert set(report["runtime"]["device"]["on_cpu"]) <= AT_THE_EDGES
+    assert report["size"]["smaller"] > 3
 
 
 def test_the_search_gives_16_bits_to_the_layer_that_needs_them(needs):

@@ -10,9 +10,9 @@ from bitwright.graph.editor import Editor
 from bitwright.recipes.integer_graph import IntegerLayer, quantize_around
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.kernels.conv import least_scale_for_bias
-from bitwright.recipes.kernels.edits import correct_biases, sites_in_graph, write_lookups
+from bitwright.recipes.kernels.edits import correct_biases, sites_in_graph
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.recipes.storage.base import IntegerEncoding, Storage
+from bitwright.recipes.storage.base import IntegerEncoding, Storage, in_layout
 from bitwright.records import Array, Layer
 
 
@@ -58,7 +58,9 @@ class OnNpu(Kernel):
             zero_points = editor.zero_point(layer.columns)
             node.replace_input_with(1, editor.op("DequantizeLinear", codes, scales, zero_points, axis=axis))
             IntegerLayer(self.activation_bits, scales, weights.scale).note_on(node)
-        write_lookups(editor, encoded)
+        original = editor.values.get(layer.weight)
+        if original is not None and original.uses():  # a tied embedding unfolds at load, as a table does
+            original.replace_all_uses_with(in_layout(editor, layer, weights.floats(editor)))
         if alone:
             quantize_around(editor, nodes, smoothed)
 

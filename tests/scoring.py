@@ -10,10 +10,15 @@ from bitwright.records.data_options import DataOptions
 from bitwright.records.signature import Signature, TensorSpec
 
 
-def _specs(arrays, last_ops=None, selected=()):
+def _specs(arrays, last_ops=None, selected=(), ranked=()):
     return tuple(
         TensorSpec(
-            name, x.dtype, ("N", *x.shape[1:]), (last_ops or {}).get(name, ""), selected=name in selected
+            name,
+            x.dtype,
+            ("N", *x.shape[1:]),
+            (last_ops or {}).get(name, ""),
+            selected=name in selected,
+            ranked=name in ranked,
         )
         for name, x in arrays.items()
     )
@@ -42,6 +47,7 @@ class Case:
         operators=(),
         run=None,
         selected=(),
+        ranked=(),
         **options,
     ):
         self.size = size
@@ -53,7 +59,7 @@ class Case:
             extras = [None if array is None else array[rows] for array in (label, mask, group)]
             self.batches.append(Batch(part, np.arange(count)[rows], *extras))
         outputs = _parts(wanted, size)
-        specs = _specs(outputs[0], last_ops, selected)
+        specs = _specs(outputs[0], last_ops, selected, ranked)
         signature = Signature(_specs(inputs), specs, (), frozenset(operators))
         evidence = Evidence(
             signature, self.batches[:4], outputs[:4], DataOptions(**options), self.batches, run

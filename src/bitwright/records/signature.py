@@ -19,6 +19,7 @@ class TensorSpec:
         rounded: Of an output: whether it is a float that the model then rounded, such as a pixel's byte.
         selected: Of an output: whether it comes from entries picked by their values, so that another model
             may give more or fewer.
+        ranked: Of an output: whether it comes from rows that a TopK put in order.
         skips_from: Of an output: the inputs that reach it by a skip connection, around all the weights.
         takes_nan: Of an input: whether the graph looks for NaN in it, which then marks a missing value and
             not a broken sample.
@@ -31,6 +32,7 @@ class TensorSpec:
     last_op: str = field(default="", compare=False)
     rounded: bool = field(default=False, compare=False)
     selected: bool = field(default=False, compare=False)
+    ranked: bool = field(default=False, compare=False)
     skips_from: frozenset[str] = field(default=frozenset(), compare=False)
     takes_nan: bool = field(default=False, compare=False)
     takes_infinity: bool = field(default=False, compare=False)

@@ -85,6 +85,15 @@ def selections(nodes: Sequence[ir.Node]) -> set[Value]:
     return selected
 
 
+def rankings(nodes: Sequence[ir.Node]) -> set[Value]:
+    """Find the tensors that depend on a TopK."""
+    ranked: set[Value] = set()
+    for node in nodes:
+        if node.op_type == "TopK" or not ranked.isdisjoint(walk.reads(node)):
+            ranked.update(node.outputs)
+    return ranked
+
+
 def skip_connections(inputs: Sequence[Value], nodes: Sequence[ir.Node]) -> dict[Value, frozenset[str]]:
     """Find, for each tensor, the names of the `inputs` that reach it without passing through a product."""
     carried = {value: frozenset([name_of(value)]) for value in inputs}

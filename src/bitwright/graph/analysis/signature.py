@@ -10,7 +10,7 @@ import onnx_ir as ir
 from bitwright.graph import serialized, walk
 from bitwright.graph.analysis.endings import last_operators
 from bitwright.graph.analysis.missing import tested_for_infinity, tested_for_nan
-from bitwright.graph.analysis.outcomes import rounded_measures, selections, skip_connections
+from bitwright.graph.analysis.outcomes import rankings, rounded_measures, selections, skip_connections
 from bitwright.graph.editor import Value, name_of
 from bitwright.graph.passes.defaults import optional_inputs
 from bitwright.records import Signature, TensorSpec
@@ -48,6 +48,7 @@ def signature_of(proto: onnx.ModelProto, path: Path) -> Signature:
     last_ops = last_operators(graph)
     rounded = rounded_measures(nodes)
     selected = selections(nodes)
+    ranked = rankings(nodes)
     skips = skip_connections(inputs, nodes)
     with_nan = tested_for_nan(model)
     with_infinity = tested_for_infinity(model)
@@ -58,6 +59,7 @@ def signature_of(proto: onnx.ModelProto, path: Path) -> Signature:
             last_op=last_ops.get(name_of(value), ""),
             rounded=value in rounded,
             selected=value in selected,
+            ranked=value in ranked,
             skips_from=skips.get(value, frozenset()),
             takes_nan=value in with_nan,
             takes_infinity=value in with_infinity,

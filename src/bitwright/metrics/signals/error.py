@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,18 @@ from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife, jackknife
 from bitwright.metrics.evidence import Evidence
 from bitwright.metrics.signals.lists import listed_parts
 from bitwright.metrics.signals.parts import MOST_CHANNELS, Output, Part
+from bitwright.metrics.signals.ranking import find_ranking
 from bitwright.metrics.signals.spread import Sums
 from bitwright.records import Array, Batch, Score, Tensors
 
 _PartSums = tuple[Array, ...]
 """For a part of measures, its `Sums`. For one of labels, each sample's changed rows and all its rows."""
+
+
+class _Digest(NamedTuple):
+    of_parts: list[object]
+    ranked: Tensors
+    """The outputs whose rows a candidate's are lined up with, if there are any."""
 
 
 def parts_of(names: Sequence[str], evidence: Evidence) -> list[Part]:
@@ -25,7 +33,7 @@ def parts_of(names: Sequence[str], evidence: Evidence) -> list[Part]:
     return [*(Output(name, evidence) for name in names), *listed]
 
 
-class ErrorMetric(Metric[list[object], list[_PartSums]]):
+class ErrorMetric(Metric[_Digest, list[_PartSums]]):
     """Compares outputs as numbers. Digests and observations have one item for each part.
 
     Args:
@@ -39,7 +47,13 @@ class ErrorMetric(Metric[list[object], list[_PartSums]]):
     power = 1
 
     def __init__(self, evidence: Evidence, parts: Sequence[Part] = ()) -> None:
-        self._parts = parts or parts_of([spec.name for spec in evidence.tensors], evidence)
+        parts = parts or parts_of([spec.name for spec in evidence.tensors], evidence)
+        whole = [part.name for part in parts if isinstance(part, Output) and part.outputs == (part.name,)]
+        self._ranking = find_ranking(whole, evidence)
+        ranked = self._ranking.outputs if self._ranking else ()
+        self._parts: list[Part] = [
+            Output(part.name, evidence, is_ranked=True) if part.name in ranked else part for part in parts
+        ]
         outputs: list[str] = []
         any_shape: set[str] = set()
         for part in self._parts:
@@ -54,12 +68,17 @@ class ErrorMetric(Metric[list[object], list[_PartSums]]):
     def subjects(self) -> tuple[str, ...]:
         return tuple(part.name for part in self._parts)
 
-    def digest(self, batch: Batch, outputs: Tensors) -> list[object]:
-        return [part.digest(batch, outputs) for part in self._parts]
+    def digest(self, batch: Batch, outputs: Tensors) -> _Digest:
+        ranked = {name: outputs[name].copy() for name in self._ranking.outputs} if self._ranking else {}
+        return _Digest([part.digest(batch, outputs) for part in self._parts], ranked)
 
-    def distance(self, batch: Batch, digest: list[object], outputs: Tensors) -> float:
+    def _lined_up(self, digest: _Digest, outputs: Tensors) -> Tensors:
+        return self._ranking.lined_up(digest.ranked, outputs) if self._ranking else outputs
+
+    def distance(self, batch: Batch, digest: _Digest, outputs: Tensors) -> float:
+        outputs = self._lined_up(digest, outputs)
         total = 0.0
-        for part, part_digest in zip(self._parts, digest, strict=True):
+        for part, part_digest in zip(self._parts, digest.of_parts, strict=True):
             if self.smooth and not part.smooth:  # labels guide the search only where there is nothing else
                 continue
             baseline, candidate, _ = part.pair(batch, part_digest, outputs)
@@ -71,9 +90,10 @@ class ErrorMetric(Metric[list[object], list[_PartSums]]):
             total += float(by_channel.mean())
         return total
 
-    def observe(self, batch: Batch, digest: list[object], outputs: Tensors) -> list[_PartSums]:
+    def observe(self, batch: Batch, digest: _Digest, outputs: Tensors) -> list[_PartSums]:
+        outputs = self._lined_up(digest, outputs)
         observed: list[_PartSums] = []
-        for part, part_digest in zip(self._parts, digest, strict=True):
+        for part, part_digest in zip(self._parts, digest.of_parts, strict=True):
             part.check(batch, outputs)
             baseline, candidate, owner = part.pair(batch, part_digest, outputs)
             squares = part.squares(baseline, candidate)

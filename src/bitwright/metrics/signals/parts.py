@@ -103,9 +103,17 @@ class Output(Part[Array]):
         evidence: A few runs of the float model.
         columns: The indices of the channels to compare, or None for the whole output.
         axis: The axis along which those `columns` lie. A whole output's channels are found from its values.
+        is_ranked: Whether its second axis holds rows in the order of a score, and so no channels.
     """
 
-    def __init__(self, name: str, evidence: Evidence, columns: Array | None = None, axis: int = -1) -> None:
+    def __init__(
+        self,
+        name: str,
+        evidence: Evidence,
+        columns: Array | None = None,
+        axis: int = -1,
+        is_ranked: bool = False,
+    ) -> None:
         self.name = name if columns is None else name_of_columns(name, columns)
         self.outputs = (name,)
         self.smooth = holds_measures(name, evidence)
@@ -118,6 +126,8 @@ class Output(Part[Array]):
             return
 
         options = _channel_axes(name, evidence) if columns is None else [axis % len(self._shape)]
+        if is_ranked:
+            options = [option for option in options if option != 1]
         spreads = {option: self._spread_along(option, evidence) for option in options or [None]}
         # Channels differ in offset or in scale, so they lie along the axis that leaves the least spread.
         self._axis = min(spreads, key=lambda option: _mean_log_variance(spreads[option]))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from bitwright.data.images.annotations import may_detect, read_objects
 from bitwright.data.images.deep import DeepImages
 from bitwright.data.images.files import (
     ImageSource,
@@ -15,6 +16,7 @@ from bitwright.data.images.files import (
     opened,
     upright,
 )
+from bitwright.data.images.geometry import fitted_objects
 from bitwright.data.images.preprocessing import ImagePipeline, image_pipeline
 from bitwright.data.labels import class_numbers, encode_labels
 from bitwright.data.media import nearly_all_blank, passed_over, readable
@@ -25,6 +27,8 @@ from bitwright.support.errors import InputError
 from bitwright.support.events import assume
 
 Images = Sequence[ImageSource]
+Labels = Array | list[Array] | None
+"""Each image's class, [images]; or for each image its objects, as `read_objects` gives them."""
 # An image is blank if no channel spans more than this, of 255. Values of 12 bits do not, if scaled as 16.
 _BLANK_RANGE = 16
 # The images that are prepared to learn how large a sample is. By hand.
@@ -74,10 +78,11 @@ class _ImageReader:
     """Decodes the images of a collection, and passes them through the pipeline."""
 
     def __init__(
-        self, images: Images, labels: Array | None, pipeline: ImagePipeline, white_level: float | None
+        self, images: Images, labels: Labels, pipeline: ImagePipeline, white_level: float | None
     ) -> None:
         self._images = images
         self._labels = labels
+        self._most_objects = max(1, *map(len, labels)) if isinstance(labels, list) else 0
         self._pipeline = pipeline
         self._pixels_name = pipeline.target.spec.name
         self._deep_images = DeepImages(images, white_level)
@@ -85,6 +90,11 @@ class _ImageReader:
     def _decode(self, source: ImageSource) -> Image.Image:
         with opened(source) as image:
             return upright(self._deep_images.as_bytes(image, source), self._pipeline.target.mode)
+
+    def _label(self, number: int, image: Image.Image) -> Array | None:
+        if isinstance(self._labels, list):
+            return fitted_objects(self._labels[number], image.size, self._pipeline, self._most_objects)
+        return None if self._labels is None else self._labels[number : number + 1]
 
     def is_blank(self, source: ImageSource) -> bool | None:
         try:
@@ -103,8 +113,7 @@ class _ImageReader:
                 faults.append(str(error))
                 continue
             inputs = self._pipeline.prepare(image)
-            label = None if self._labels is None else self._labels[number : number + 1]
-            yield number, Unit(inputs, label, bucket=inputs[self._pixels_name].shape)
+            yield number, Unit(inputs, self._label(number, image), bucket=inputs[self._pixels_name].shape)
         if faults:
             notes.append(f"Skipped {len(faults):,} of the images. {faults[0]}")
 
@@ -117,7 +126,7 @@ class _ImageReader:
 def _image_samples(
     name: str,
     images: Images,
-    labels: Array | None,
+    labels: Labels,
     notes: list[str],
     signature: Signature,
     data_options: DataOptions,
@@ -162,12 +171,16 @@ def image_folder_samples(
     signature: Signature,
     data_options: DataOptions,
 ) -> SampleSet:
-    """Survey the `images` among all the `files` below a folder. Its sub-folders give the labels.
+    """Survey the `images` among all the `files` below a folder. Boxes or sub-folders give the labels.
 
     Raises:
         InputError: If they cannot be prepared for the model, or nearly all are blank.
     """
     notes = passed_over(files, images, "images")
     images = readable(images, missing_image_library, notes)
-    labels = _folder_labels(folder, images, signature, data_options)
+    labels: Labels = None
+    if may_detect(signature):
+        labels = read_objects(folder, images, files, data_options, notes)
+    if labels is None:
+        labels = _folder_labels(folder, images, signature, data_options)
     return _image_samples(str(folder), images, labels, notes, signature, data_options)

@@ -12,14 +12,15 @@ from bitwright.metrics.base import Metric
 from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife
 from bitwright.metrics.detection.box_layouts import find_layout
 from bitwright.metrics.detection.boxes import Boxes, overlaps
+from bitwright.metrics.detection.labels import BoxLabels, Labelled, scores_on_labels
+from bitwright.metrics.detection.matching import Matches, match, mean_average_precision
 from bitwright.metrics.evidence import Evidence
-from bitwright.records import Array, Batch, Score, Tensors
+from bitwright.records import Batch, Score, Tensors
 from bitwright.support.errors import InputError
 
 _SURE = 0.25  # the least score of a true box: YOLO's default
 _FAINT = 0.05  # the least score of a candidate's box. By hand
 _SAME_OBJECT = 0.5  # the IoU over which a box is suppressed: PASCAL VOC's for one object
-_THRESHOLDS = np.linspace(0.5, 0.95, 10)  # the IoUs at which a box counts as found: COCO's
 _MOST_BOXES = 1000  # of an image, for the score. By hand: it bounds the time
 _FOLLOWED = 32  # of the float model's boxes in an image, for the loss. By hand: it bounds the time
 _SEARCHED = 8 * _FOLLOWED  # of the candidate's boxes, among which those are looked for. By hand
@@ -34,15 +35,14 @@ class _FloatImage(NamedTuple):
 
     objects: Boxes  # after suppression: the truth for the score
     surest: Boxes  # before it: what the loss follows
+    detections: Boxes  # after suppression, with the faint ones too: what is scored on the user's labels
 
 
-class _Matches(NamedTuple):
-    """The candidate's boxes in one image, matched to the true ones."""
+class _Observed(NamedTuple):
+    """Of one image."""
 
-    truth: Boxes
-    detections: Boxes
-    hits: Flags  # [detections, thresholds]
-    new_scores: Floats  # [true boxes]: that of the detection which matched at the first threshold, or NaN
+    matches: Matches
+    labelled: Labelled | None
 
 
 def _suppress(boxes: Boxes, least_score: float) -> Boxes:
@@ -57,24 +57,6 @@ def _suppress(boxes: Boxes, least_score: float) -> Boxes:
     return boxes.only(kept)
 
 
-def _match(truth: Boxes, detections: Boxes) -> _Matches:
-    """At each threshold, give each detection in turn the free true box of its class that it overlaps most."""
-    same_class = detections.classes[:, None] == truth.classes
-    overlap = overlaps(detections.corners, truth.corners) * same_class
-    hits = np.zeros((len(overlap), len(_THRESHOLDS)), bool)
-    new_scores = np.full(len(truth.scores), np.nan)
-    is_free = np.ones((len(_THRESHOLDS), len(truth.classes)), bool)
-    for row in np.flatnonzero(overlap.max(1, initial=0) >= _THRESHOLDS[0]):
-        offered = overlap[row] * is_free
-        best = offered.argmax(1)
-        is_hit = offered.max(1) >= _THRESHOLDS
-        hits[row] = is_hit
-        is_free[is_hit, best[is_hit]] = False
-        if is_hit[0]:
-            new_scores[best[0]] = detections.scores[row]
-    return _Matches(truth, detections, hits, new_scores)
-
-
 def _own_cutoff(scores: Floats) -> float:
     """Infer the threshold that a detector applied itself from the scores that it let through, or give 0."""
     lowest = float(scores.min(initial=_HIGHEST_CUTOFF, where=scores > 0))
@@ -85,7 +67,7 @@ def _logits(scores: Floats) -> Floats:
     return np.asarray(logit(scores.clip(1e-6, 1 - 1e-6)))
 
 
-def _smooth_slips(images: Sequence[_Matches], cutoff: float) -> tuple[list[_Matches], Floats]:
+def _smooth_slips(images: Sequence[Matches], cutoff: float) -> tuple[list[Matches], Floats]:
     """Replace the true boxes that slipped under the detector's own threshold by the number to expect.
 
     Few slip, so counting them is noisy. Each box in a band over the threshold instead adds the chance that
@@ -114,25 +96,7 @@ def _smooth_slips(images: Sequence[_Matches], cutoff: float) -> tuple[list[_Matc
     return remaining, expected_slips
 
 
-def _mean_average_precision(images: Sequence[_Matches]) -> Array:
-    """Average the area under the interpolated precision curve over the classes, as [thresholds]."""
-    true_classes = np.concatenate([image.truth.classes for image in images])
-    scores = np.concatenate([image.detections.scores for image in images])
-    surest_first = np.argsort(-scores, kind="stable")
-    classes = np.concatenate([image.detections.classes for image in images])[surest_first]
-    hits = np.concatenate([image.hits for image in images])[surest_first]
-
-    present, counts = np.unique(true_classes, return_counts=True)
-    total = np.zeros(len(_THRESHOLDS))
-    for class_number, count in zip(present, counts, strict=True):
-        class_hits = hits[classes == class_number]
-        precision = class_hits.cumsum(0) / np.arange(1, len(class_hits) + 1)[:, None]
-        interpolated = np.maximum.accumulate(precision[::-1])[::-1]
-        total += (interpolated * class_hits).sum(0) / count
-    return total / len(present)
-
-
-class DetectionMetric(Metric[list[_FloatImage], list[_Matches]]):
+class DetectionMetric(Metric[list[_FloatImage], list[_Observed]]):
     """Compares the objects that the two models find, in whatever number and order they come.
 
     Raises:
@@ -155,6 +119,7 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Matches]]):
         for batch, outputs in evidence.results():
             scores += [image.scores for image in self._read(batch, outputs)]
         self._cutoff = _own_cutoff(np.concatenate(scores))
+        self._labels = BoxLabels(layout, evidence)
 
     def _read(self, batch: Batch, outputs: Tensors, most: int = _MOST_BOXES) -> list[Boxes]:
         return self.layout.read(outputs, most, batch.size)
@@ -164,8 +129,12 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Matches]]):
         return [_suppress(image, _SURE) for image in self._read(batch, outputs)]
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[_FloatImage]:
-        images = zip(self.objects(batch, outputs), self._read(batch, outputs, _FOLLOWED), strict=True)
-        return [_FloatImage(objects, surest) for objects, surest in images]
+        images = []
+        for image in self._read(batch, outputs):
+            detections = _suppress(image, _FAINT)
+            objects = detections.only(detections.scores >= _SURE)
+            images.append(_FloatImage(objects, image.only(slice(_FOLLOWED)), detections))
+        return images
 
     def distance(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> float:
         """Compare each of the surest boxes with its nearest counterpart, since their order may change."""
@@ -179,12 +148,16 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Matches]]):
             total += float(np.hstack([costs, cost_if_gone]).min(1).sum())
         return total / max(len(digest), 1)
 
-    def observe(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> list[_Matches]:
-        pairs = zip(digest, self._read(batch, outputs), strict=True)
-        return [_match(image.objects, _suppress(candidate, _FAINT)) for image, candidate in pairs]
+    def observe(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> list[_Observed]:
+        observed = []
+        for row, (image, candidate) in enumerate(zip(digest, self._read(batch, outputs), strict=True)):
+            detections = _suppress(candidate, _FAINT)
+            labelled = self._labels.matched(batch, row, image.detections, detections)
+            observed.append(_Observed(match(image.objects, detections), labelled))
+        return observed
 
-    def score(self, observed: Sequence[list[_Matches]], samples: int) -> Score:
-        images = list(chain.from_iterable(observed))
+    def score(self, observed: Sequence[list[_Observed]], samples: int) -> Score:
+        images = [image.matches for image in chain.from_iterable(observed)]
         true_scores = np.concatenate([image.truth.scores for image in images])
         objects = len(true_scores)
         if not objects:
@@ -192,8 +165,9 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Matches]]):
                 f"The float model finds nothing in the data with a score of {_SURE} or more, so there are no "
                 "boxes to keep. Give images of what it detects, and check their preprocessing."
             )
-        precision = _mean_average_precision(images)
+        precision = mean_average_precision(images)
         details = {"map_50": precision[0], "map_50_to_95": precision.mean(), "objects": objects}
+        details |= scores_on_labels([image.labelled for image in chain.from_iterable(observed)])
 
         object_counts = np.array([len(image.truth.scores) for image in images])
         slips = np.zeros(len(images))
@@ -201,7 +175,7 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Matches]]):
             images, slips = _smooth_slips(images, min(self._cutoff, true_scores.min()))
 
         def share_lost(kept: Flags) -> float:
-            map_50 = _mean_average_precision(list(compress(images, kept)))[0]
+            map_50 = mean_average_precision(list(compress(images, kept)))[0]
             return float(1 - map_50 + slips[kept].sum() / object_counts[kept].sum())
 
         estimate = jackknife(share_lost, len(images))

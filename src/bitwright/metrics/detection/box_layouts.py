@@ -140,10 +140,11 @@ def _joined_layout(evidence: Evidence) -> BoxLayout | None:
         if array.ndim == 3:
             layouts += _layouts_of(name, evidence, channels_first=True)
 
-    def share_unexplained(layout: BoxLayout) -> float:
-        return layout.columns.count("e") / len(layout.columns)
+    def drawbacks(layout: BoxLayout) -> tuple[float, int]:
+        """Where boxes are shares of the image, the rows could pass for scores too. They are the more."""
+        return layout.columns.count("e") / len(layout.columns), len(layout.columns)
 
-    return min(layouts, key=share_unexplained, default=None)
+    return min(layouts, key=drawbacks, default=None)
 
 
 def _layouts_of(name: str, evidence: Evidence, channels_first: bool) -> list[BoxLayout]:

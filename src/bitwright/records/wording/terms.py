@@ -90,6 +90,8 @@ _TERMS: dict[str, Term] = {
     "chrf": ("chrF", _out_of_100),
     "map_50": ("mAP@0.5 against the float model", _share),
     "map_50_to_95": ("mAP@0.5:0.95 against the float model", _share),
+    "label_map_50": ("mAP@0.5 on your labels", _share),
+    "label_map_50_to_95": ("mAP@0.5:0.95 on your labels", _share),
     "score": ("your function's score", _number),
 }
 # For the keys that hold a range of lengths or an output's name.

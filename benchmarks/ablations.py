@@ -26,7 +26,6 @@ from common import Options, make_parser, parse, print_table
 from suite.references import build_reference
 from suite.runtime import Arrays
 from suite.scores import Embedding, percent_lost, rank_correlation
-from synthetic import Graph, encoder
 
 import bitwright
 from bitwright.backends import REFERENCE
@@ -35,6 +34,7 @@ from bitwright.recipes.storage.base import Matrix
 from bitwright.recipes.storage.packed import Packed
 from bitwright.records import Layer
 from bitwright.records.settings import EFFORTS
+from bitwright.stages.tune.synthetic import Graph, encoder
 from bitwright.weights.codebook import BLOCK, spiral
 from bitwright.weights.gptq import Gptq
 from bitwright.weights.int8 import Grid

@@ -15,7 +15,8 @@ import onnx
 from common import Options, Usage, make_parser, parse, print_table, quantize, usage_cells
 from suite.data import read_pairs
 from suite.references import build_reference
-from synthetic import encoder
+
+from bitwright.stages.tune.synthetic import encoder
 
 LARGE_MODEL = "facebook/bart-large-mnli"
 CACHED_RUNS = ("--max-drop=1", "--max-drop=0.5", "--prefer=size", "--max-size=30MB")

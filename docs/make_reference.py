@@ -25,7 +25,7 @@ FOLDER = Path(__file__).with_name("reference")
 NOTICE = "<!-- Written by docs/make_reference.py. Change the source, and run that script. -->"
 
 API_SECTIONS = {
-    "Jobs": "quantize analyze calibrate export compare inspect",
+    "Jobs": "quantize analyze calibrate export compare inspect tune",
     "Results and settings": "Result Plan AnalysisConfig EfficiencyWeights NormalizationFactors",
     "Errors": "BitwrightError BudgetError InputError OutputError BitwrightWarning",
     "Calibration": "Observer CalibStats QuantizationParams QuantizationType",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bitwright.jobs.inspect import inspect as inspect
     from bitwright.jobs.quantize import quantize as quantize
     from bitwright.jobs.result import Result as Result
+    from bitwright.jobs.tune import tune as tune
     from bitwright.recipes.plan import Plan as Plan
     from bitwright.records.config import AnalysisConfig as AnalysisConfig
     from bitwright.records.config import EfficiencyWeights as EfficiencyWeights
@@ -56,6 +57,7 @@ _EXPORTS = {
     "jobs.inspect": ["inspect"],
     "jobs.quantize": ["quantize"],
     "jobs.result": ["Result"],
+    "jobs.tune": ["tune"],
     "recipes.plan": ["Plan"],
     "records.config": ["AnalysisConfig", "EfficiencyWeights", "NormalizationFactors"],
     "support.errors": ["BitwrightError", "BitwrightWarning", "BudgetError", "InputError", "OutputError"],

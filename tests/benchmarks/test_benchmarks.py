@@ -19,6 +19,8 @@ import onnx
 import pytest
 from PIL import Image
 
+from bitwright.stages.tune.synthetic import Graph
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # These measure parts of the implementation, and so import them.
 OF_INTERNALS = {"ablations.py", "boosting.py", "cost_model.py", "rules.py", "tensors.py"}
@@ -132,7 +134,7 @@ def test_a_classifiers_drops(load):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 def test_a_built_case_is_quantized_scored_and_printed(load, tmp_path):
-    graph = load("synthetic").Graph()
+    graph = Graph()
     hidden = graph.op("Relu", graph.linear("x", 256, 256))
     model, samples = graph.finish(graph.linear(hidden, 256, 4), graph.random(64, 256))
     case = tmp_path / "vit"

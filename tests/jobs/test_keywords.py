@@ -45,7 +45,7 @@ def parameters_of(job):
 
 def test_keywords_flags_and_records_agree():
     data_options = {field.name for field in fields(DataOptions)}
-    settings = {field.name for field in fields(Settings)} - {"configured"}
+    settings = {field.name for field in fields(Settings)} - {"configured", "timed_costs"}
     assert set(DataKeywords.__annotations__) == data_options
     assert set(KEYWORDS) == data_options | settings | {"max_error", "cache"}
 

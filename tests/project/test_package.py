@@ -46,6 +46,7 @@ PUBLIC = [
     "calibrate",
     "compare",
     "export",
+    "tune",
     "inspect",
     "load_tensors",
     "pack",

@@ -8,6 +8,8 @@ from bitwright.support.errors import InputError
 
 Work = Mapping[str, float]
 """Counts of the things that `Processor.nanoseconds` prices."""
+TIMED = "timed by bitwright tune"
+"""The `source` of the costs that come from a user's file."""
 
 
 @dataclass(frozen=True)

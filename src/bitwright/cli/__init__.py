@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from bitwright._version import __version__
-from bitwright.cli import analyze, boost, calibrate, checkpoints, compare, export, inspect, quantize
+from bitwright.cli import analyze, boost, calibrate, checkpoints, compare, export, inspect, quantize, tune
 from bitwright.cli.help_sections import GroupedCommand
 from bitwright.cli.streams import forgiving
 from bitwright.cli.terminal import complain
@@ -29,6 +29,7 @@ _MODEL_COMMANDS = (
     compare.compare,
     inspect.inspect,
     export.export,
+    tune.tune,
 )
 
 app = typer.Typer(

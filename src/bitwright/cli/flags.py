@@ -151,8 +151,9 @@ def search_flags(
         str | None,
         flag(
             Heading.TARGET,
-            "CLASS",
-            "The processor to be fast on: avx2, avx512, vnni, amx, arm or wasm. [default: this one]",
+            "FILE|CLASS",
+            "The processor to be fast on: a file from `bitwright tune`, or avx2, avx512, vnni, amx, arm or "
+            "wasm. [default: this one's class]",
         ),
     ] = None,
     cache: Annotated[

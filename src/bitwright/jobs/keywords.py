@@ -203,9 +203,9 @@ class SearchKeywords(TypedDict, total=False):
         "without VNNI. The default is `any`.",
     ]
     tune_for: Annotated[
-        str | None,
-        "The class of processor to be fast on: `avx2`, `avx512`, `vnni`, `amx`, `arm` or `wasm`. "
-        "The default is this machine's.",
+        PathLike | None,
+        "The processor to be fast on: a file that `tune` wrote on it, or its class, `avx2`, `avx512`, "
+        "`vnni`, `amx`, `arm` or `wasm`. The default is this machine's class.",
     ]
 
 

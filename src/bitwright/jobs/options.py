@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from bitwright.backends.measured import names_a_class, read_costs
 from bitwright.calibration.archive import origins
 from bitwright.metrics import Goal, MetricChoice, MetricSet
 from bitwright.metrics.choice import is_built_in
@@ -48,6 +49,8 @@ class Request:
     plan_file: PathLike | None = None
     """Where the plan was read from, if it was."""
     cache: PathLike | None = None
+    costs_file: object = None
+    """The option `tune_for`, if it names a file."""
 
     def config_for(self, metrics: MetricSet) -> AnalysisConfig:
         """The guard rails, with the leading metric's budget, or with its default if there is no limit."""
@@ -111,10 +114,13 @@ def request_of(
 
     max_error = given.pop("max_error", None)
     cache = next(iter(_paths(given.pop("cache", None))), None)
+    costs_file = None if names_a_class(given.get("tune_for")) else given["tune_for"]
     settings, target = _take_settings(given, has_config)
     goal = replace(goal, budget=_budget(config, settings), max_error=max_error)
     data_options = DataOptions.of(**given)
-    return Request(settings, data_options, target, goal, config, plan, calibrations, plan_file, cache)
+    return Request(
+        settings, data_options, target, goal, config, plan, calibrations, plan_file, cache, costs_file
+    )
 
 
 def _inherited_options(calibrations: Sequence[PathLike], plan: Plan | None) -> _Unchecked:
@@ -139,6 +145,11 @@ def _take_settings(options: _Unchecked, has_config: bool) -> tuple[Settings, Tar
     chosen["keep_float"] = tuple(map(str, _as_tuple(chosen.get("keep_float"))))
     chosen["shape"] = _shapes(chosen.get("shape"))
     chosen["configured"] = has_config
+    chosen["timed_costs"] = ()
+    if not names_a_class(chosen.get("tune_for")):
+        timed = read_costs(str(chosen["tune_for"]))
+        chosen["tune_for"] = timed.name
+        chosen["timed_costs"] = tuple(timed.nanoseconds.items())
     settings = Settings(**chosen)
 
     target = target_of(settings)

@@ -41,7 +41,8 @@ def input_files(
         Absolute paths, which still hold after a change of directory. The data may be a folder. The entries
         of a cache, which may be yet to come, are given as one pattern.
     """
-    paths = _paths_among([*request.calibrations, request.plan_file, _metric_file(request)], os.path.exists)
+    named_by_options = [*request.calibrations, request.plan_file, request.costs_file, _metric_file(request)]
+    paths = _paths_among(named_by_options, os.path.exists)
     if isinstance(data, list | tuple):  # of images, perhaps
         paths += _paths_among(data, os.path.isfile)
     else:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from bitwright.backends import Mode
+from bitwright.backends.measured import processor_of
 from bitwright.data.split import Split
 from bitwright.jobs.caching import Caches, caches
 from bitwright.jobs.options import Request
@@ -75,7 +76,7 @@ def survey(prepared: Prepared, split: Split, request: Request) -> Survey:
     )
 
     planned = recipes_for(request.plan or Plan({}), prepared.layers + prepared.products)
-    processor = request.target.backend.cost_model(settings.tune_for)
+    processor = processor_of(request.target.backend, settings)
     prepared = attention.with_products(prepared, measured.shapes, processor, settings.threads, planned)
     prepared = replace(prepared, masked=measured.masked)
     baseline = Baseline(metrics, prepared.open_reference, answers, kept.scores)

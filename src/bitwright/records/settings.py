@@ -150,6 +150,8 @@ class Settings:
     shape: tuple[str, ...] = ()
     configured: bool = False
     """Whether the caller gave a config, whose efficiency then ranks the plans. It is no option."""
+    timed_costs: tuple[tuple[str, float], ...] = ()
+    """Each kind of work with its nanoseconds, if `tune_for` named a file. That is then the file's class."""
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():

@@ -3,6 +3,7 @@
 They read with `get` the keys that a report stored by an earlier release may lack.
 """
 
+from bitwright.backends.cost_model import PROCESSORS, TIMED
 from bitwright.records.wording.terms import scores
 from bitwright.records.wording.units import duration
 from bitwright.report.text import Line, listed
@@ -14,6 +15,7 @@ NOT_TIMED = "not measured: time it on the device that will run it"
 _NOTABLE_SPEED_UP = 1.03
 # Under this speed-up, a processor without dot-product instructions is named as the cause. Set by hand.
 _MODEST_SPEED_UP = 1.5
+_NATIVE_CLASSES = [processor.name for processor in PROCESSORS if processor.name != "wasm"]
 _ON_PHONES = ("arm", "npu")  # the classes of processor whose users meet the .ort format
 
 
@@ -81,6 +83,17 @@ def processor_note(report: Report) -> str | None:
     if is_modest and speed["processor"]["dot_product"] is False:
         return "This processor lacks int8 dot-product instructions (VNNI), which limits the speed-up."
     return None
+
+
+def cost_model_note(report: Report) -> str | None:
+    """Say that the kernels were chosen by a class of processor, where `tune` could have timed them."""
+    cost_model = report.get("cost_model")
+    if not cost_model or cost_model["source"] == TIMED or cost_model["class"] not in _NATIVE_CLASSES:
+        return None
+    return (
+        f"Kernels were chosen for the class {cost_model['class']}, which is a guess at your processor. "
+        "`bitwright tune` times it."
+    )
 
 
 def rewrite_note(report: Report) -> str | None:

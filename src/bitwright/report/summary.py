@@ -26,6 +26,7 @@ def summarize(report: Report) -> str:
         ("", notes.token_rates_note(report)),
         ("", notes.rewrite_note(report)),
         ("", notes.processor_note(report)),
+        ("", notes.cost_model_note(report)),
         ("Memory", _memory(report["loading"])),
         ("", notes.memory_note(report)),
         *notes.metric_lines(report),

@@ -224,7 +224,7 @@ class Setup(Heading):
     config: Config
     """The guard rails."""
     settings: dict[str, object]
-    """The options that are not about reading data, and whether a config was given, as `configured`."""
+    """The options that are not about reading data, with `configured` and the `timed_costs` of a file."""
     cost_model: CostModel
     """What speeds are estimated for."""
     fallbacks: list[str]

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from bitwright.backends import Backend
 from bitwright.backends.cost_model import Processor
+from bitwright.backends.measured import processor_of
 from bitwright.data.split import Split
 from bitwright.metrics import MetricSet
 from bitwright.model.prepared import Prepared
@@ -36,7 +37,7 @@ class JobSetup:
     @property
     def processor(self) -> Processor:
         """The class that speeds are estimated for."""
-        return self.backend.cost_model(self.settings.tune_for)
+        return processor_of(self.backend, self.settings)
 
     def shown(self, estimate: float | None) -> float | None:
         """Pass on an estimate of a speed, unless it is for a device, whose costs only rank plans."""

@@ -76,7 +76,7 @@ def _missed_estimate(
     if faster is None or (timed.float_seconds or 0) <= _BRIEF_SECONDS:
         return None
     is_for_this_machine = processor_class(settings.tune_for) is processor_class()
-    if not is_for_this_machine:
+    if not is_for_this_machine or settings.timed_costs:  # a file may be from any machine
         return None
     estimated = next((point.faster for point in explained.front if point.choices == choices), 0)
     return estimated if _MISSED_ESTIMATE * faster < estimated else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from bitwright.backends import Node
 from bitwright.backends.cost_model import Processor, Work, total
+from bitwright.backends.measured import processor_of
 from bitwright.graph.analysis.weighted import multiplies
 from bitwright.graph.editor import Editor, Value, is_op, name_of
 from bitwright.graph.passes.noise import freeze
@@ -223,6 +224,4 @@ def estimate_latency(
 
     originals = {graph.role: graph.original for graph in prepared.graphs}
     in_loops = [backend.profile(originals[loop.role], loop.feeds, scratch) for loop in scenario.loops]
-    return Latency(
-        smoothed, scenario, nodes, in_loops, backend.cost_model(settings.tune_for), settings.threads
-    )
+    return Latency(smoothed, scenario, nodes, in_loops, processor_of(backend, settings), settings.threads)

@@ -1,14 +1,19 @@
 """Models with random weights, and samples for them."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bitwright.records import Array
+
 HEAD_WIDTH = 64
 RESIDUAL_GAIN = 0.3  # of each product that is added to an encoder's residual stream
 BIAS_SCALE = 0.02
+SAMPLES = 4  # enough for a model that is only timed
 
-Model = tuple[onnx.ModelProto, dict[str, np.ndarray]]
+Model = tuple[onnx.ModelProto, dict[str, Array]]
 
 
 class Graph:
@@ -19,11 +24,11 @@ class Graph:
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
 
-    def random(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+    def random(self, *shape: int, scale: float = 1.0) -> Array:
         """Draw normal float32 values."""
         return self.rng.standard_normal(shape, np.float32) * np.float32(scale)
 
-    def op(self, kind: str, *inputs: object, **attributes: object) -> str:
+    def op(self, kind: str, *inputs: object, **attributes: Any) -> str:
         """Add a node. An input that is not a name becomes a constant."""
         input_names = [self._name_of(value) for value in inputs]
         name = f"{kind}{len(self.nodes)}"
@@ -47,7 +52,7 @@ class Graph:
         bias = self.random(width, scale=BIAS_SCALE)
         return self.op("LayerNormalization", value, np.ones(width, np.float32), bias)
 
-    def finish(self, output: str, samples: np.ndarray) -> Model:
+    def finish(self, output: str, samples: Array) -> Model:
         """Give the model and its samples. Its input is shaped like `samples`, with any size of batch."""
         element_type = helper.np_dtype_to_tensor_dtype(samples.dtype)
         given = helper.make_tensor_value_info("x", element_type, ["N", *samples.shape[1:]])
@@ -59,7 +64,7 @@ class Graph:
         return onnx.shape_inference.infer_shapes(model), {"x": samples}
 
 
-def encoder(blocks: int, width: int, tokens: int, samples: int = 32) -> Model:
+def encoder(blocks: int, width: int, tokens: int, samples: int = SAMPLES) -> Model:
     """Make a transformer, and (samples, tokens, width) inputs."""
     graph = Graph()
     stream = "x"
@@ -88,6 +93,12 @@ def _attention(graph: Graph, normed: str, width: int) -> str:
     return graph.linear(joined, width, width, RESIDUAL_GAIN)
 
 
+def products(rows: int, columns: int) -> Model:
+    """Make a product of 128 tokens with a (rows, columns) matrix, and nothing else."""
+    graph = Graph()
+    return graph.finish(graph.linear("x", rows, columns), graph.random(SAMPLES, 128, rows))
+
+
 def chain(op: str) -> Model:
     """Make one small product, and then seven of this operator, which so take most of the time."""
     graph = Graph()
@@ -103,11 +114,11 @@ def chain(op: str) -> Model:
             value = graph.op(op, value, first)
         else:
             value = graph.op(op, value)
-    return graph.finish(value, graph.random(32, 256, 32))
+    return graph.finish(value, graph.random(SAMPLES, 256, 32))
 
 
 def convolutions(channels: int, side: int, kernel: int, groups: int = 1) -> Model:
-    """Make eight convolutions, each with a Relu, and (32, channels, side, side) inputs."""
+    """Make eight convolutions, each with a Relu, and (samples, channels, side, side) inputs."""
     graph = Graph()
     shape = (channels, channels // groups, kernel, kernel)
     value = "x"
@@ -116,7 +127,7 @@ def convolutions(channels: int, side: int, kernel: int, groups: int = 1) -> Mode
         bias = graph.random(channels, scale=0.1)
         convolved = graph.op("Conv", value, weight, bias, group=groups, pads=[kernel // 2] * 4)
         value = graph.op("Relu", convolved)
-    return graph.finish(value, graph.random(32, channels, side, side))
+    return graph.finish(value, graph.random(SAMPLES, channels, side, side))
 
 
 def recurrent() -> Model:
@@ -127,11 +138,11 @@ def recurrent() -> Model:
     recurrent_weights = graph.random(1, 1024, 256, scale=1 / 16)
     states = graph.op("LSTM", steps_first, input_weights, recurrent_weights, hidden_size=256)
     batch_first = graph.op("Transpose", states, perm=[2, 0, 1, 3])
-    return graph.finish(batch_first, graph.random(32, 32, 256))
+    return graph.finish(batch_first, graph.random(SAMPLES, 32, 256))
 
 
 def lookup() -> Model:
     """Make one table of 8,000 rows, and ids to look up in it."""
     graph = Graph()
     rows = graph.op("Gather", graph.random(8000, 512), "x")
-    return graph.finish(rows, graph.rng.integers(0, 8000, (32, 256)))
+    return graph.finish(rows, graph.rng.integers(0, 8000, (SAMPLES, 256)))

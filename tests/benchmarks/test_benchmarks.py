@@ -161,4 +161,5 @@ def test_benchmarks_import_no_internals():
                 imported.add(node.module)
             elif isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
+    imported.discard("bitwright.stages.tune.synthetic")  # it makes models to measure on, and is not measured
     assert [name for name in imported if name.startswith("bitwright.")] == []

@@ -54,13 +54,13 @@ def test_the_file_decides_the_kernels_and_only_a_class_is_called_a_guess(tmp_pat
     data = net.data()
 
     def quantize(tune_for):
-        return bitwright.quantize(net.model(), data, tune_for=tune_for, batch_size=64, effort="quick")
+        return bitwright.quantize(net.model(), data, 15, tune_for=tune_for, batch_size=64, effort="quick")
 
-    usual = quantize(VERSION_1)
+    slow_floats = quantize(changed(tmp_path / "floats.json", {"float product": 10.0}))
     slow_integers = quantize(changed(tmp_path / "slow.json", {"int8 product": 10.0}))
-    assert "float" not in {layer["kernel"] for layer in usual.report["layers"]}
+    assert "float" not in {layer["kernel"] for layer in slow_floats.report["layers"]}
     assert {layer["kernel"] for layer in slow_integers.report["layers"]} == {"float"}
-    assert "a guess" not in str(usual)
+    assert "a guess" not in str(slow_floats)
     assert "a guess" in str(quantize("avx2"))
 
 

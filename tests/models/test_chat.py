@@ -198,6 +198,8 @@ def test_the_only_integer_kernel_is_the_one_that_writes_fastest(torch, llama):
     layers = [layer for layer in llama[2].report["layers"] if layer["op"] == "MatMul"]
     assert {layer["kernel"] for layer in layers} - {"float"} == {"nbits"}
     assert any(layer["bits"] == 6 for layer in layers)
+    assert all([width["bits"] for width in layer["by_width"]] == [8, 6, 4] for layer in layers[1:])
+    assert not any("cannot run on an integer kernel" in layer["reason"] for layer in layers)
 
 
 def test_the_norms_compute_no_statistics_that_nothing_reads(torch, llama):

@@ -41,6 +41,8 @@ def _drops_by_width(layer: LayerCosts, rate: Rate) -> dict[float, float]:
     drops = {}
     for bits in IN_FLOAT:
         cost = layer.of_weights_alone(bits)
+        if cost is None:  # the width is offered only with an integer kernel
+            cost = next((cost for recipe, cost in layer.costs.items() if recipe.bits == bits), None)
         if bits <= 8 and cost:
             drops[bits] = rate.drop(cost.loss)
     return drops

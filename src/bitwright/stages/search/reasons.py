@@ -53,7 +53,7 @@ def _why_no_narrower(estimates: Estimates, layer: Layer, recipe: Recipe, prefer:
 
 def _why_this_kernel(estimates: Estimates, layer: Layer, recipe: Recipe) -> str:
     layer_costs = estimates.program.costs.layers[layer.name]
-    fastest = _on_fastest_int8_kernel(layer_costs, recipe.bits)
+    fastest = _on_fastest_integer_kernel(layer_costs, recipe.bits)
     gain = "far"
     if fastest is not None:
         gain = _how_much_less(layer_costs.costs[recipe].loss, fastest.loss)
@@ -64,7 +64,7 @@ def _why_float_compute(estimates: Estimates, layer: Layer, recipe: Recipe) -> st
     if layer.kind == "table":
         return "Rows are unpacked as they are looked up."
     layer_costs = estimates.program.costs.layers[layer.name]
-    in_integers = _on_fastest_int8_kernel(layer_costs, 8)
+    in_integers = _on_fastest_integer_kernel(layer_costs, 8)
     if in_integers is None:
         return f"Float compute: this {layer.op} cannot run on an integer kernel."
     if estimates.verdicts[layer.name].level == "high":
@@ -74,10 +74,10 @@ def _why_float_compute(estimates: Estimates, layer: Layer, recipe: Recipe) -> st
     return f"Float compute: 8-bit activations would {_lose(estimates, in_integers)}, for too little time."
 
 
-def _on_fastest_int8_kernel(layer: LayerCosts, bits: float) -> Cost | None:
+def _on_fastest_integer_kernel(layer: LayerCosts, bits: float) -> Cost | None:
     """A layer's recipes are in the catalog's order, which has the fastest integer kernel first."""
     for recipe, cost in layer.costs.items():
-        if recipe.on_grid and recipe.bits == bits:
+        if recipe.integer and recipe.bits == bits:
             return cost
     return None
 

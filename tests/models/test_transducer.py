@@ -230,9 +230,9 @@ def test_every_driver_keeps_its_graphs_apart_and_leaves_other_folders_alone(driv
     assert len({role.prefix for role in driver.roles}) == len(driver.roles)
     assert len(driver.roles) == 1 or not driver.roles[0].repeats
     assert driver.find(["config.json", "net.onnx", "tokens.txt"]) == []
-    methods = ("decide", "decide_together", "with_decisions")
+    methods = ("decide", "with_decisions")
     own = {name for name in methods if getattr(driver, name) is not getattr(Driver, name)}
-    assert bool(own & {"decide", "decide_together"}) == driver.adds_inputs
+    assert ("decide" in own) == driver.adds_inputs
     assert ("with_decisions" in own) == driver.adds_inputs
 
 

@@ -30,7 +30,7 @@ REPLY_TOKENS = 48
 LONG_CONTEXT = 1500
 LATE_TOKENS = 64
 LATE_STARTS = (0, 3000)  # in WikiText's test text
-TIMINGS = 3
+TIMINGS = 6  # a shared host often slows a whole process by a third
 # Qwen2.5-1.5B's sizes.
 LARGE = {
     "vocab_size": 151936,

@@ -8,7 +8,7 @@ import pytest
 from graphs import Net, relative
 
 from bitwright.backends import REFERENCE, Mode, RunError
-from bitwright.backends.catalog import BACKENDS, OPENVINO
+from bitwright.backends.catalog import BACKENDS
 from bitwright.recipes.catalog import FLOAT, RECIPES
 from bitwright.records import Layer
 from bitwright.records.layer import Site
@@ -23,8 +23,6 @@ LAYER = Layer(
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 def test_a_back_end_answers_truly_for_itself(backend, tmp_path):
-    if backend is OPENVINO:
-        pytest.importorskip("openvino")
     scratch = Scratch(tmp_path)
     net = Net()
     weights = net.random(ROWS, COLUMNS, scale=ROWS**-0.5)

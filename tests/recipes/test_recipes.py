@@ -12,6 +12,7 @@ from graphs import Net, error, kernels, language_model, mlp, recurrent, relative
 from onnx.reference import ReferenceEvaluator
 
 import bitwright
+from bitwright.backends.openvino.session import openvino as without_telemetry
 
 MOST_ERROR = {8: 0.035, 6: 0.055, 5: 0.09, 4: 0.17, 3: 0.3, 2: 0.55}
 FLOAT_KERNELS = {"MatMul", "Gemm", "FusedGemm", "FusedMatMul", "Conv", "FusedConv"}
@@ -105,7 +106,7 @@ def test_tables_unpack_only_the_rows_looked_up(bits):
     [(mlp, "8bit-static"), (mlp, "3bit-static"), (resnet, "4bit-static"), (language_model, "5bit-static")],
 )
 def test_the_onnx_target_runs_elsewhere(make, recipe):
-    openvino = pytest.importorskip("openvino")
+    openvino = without_telemetry()
     net = make(0)
     net.opset = 19  # the first for which the reference evaluator has DequantizeLinear
     model, inputs = replay(net, recipe, target="onnx").model, net.data(4)

@@ -1,6 +1,6 @@
 """A chat model beside the builds of onnxruntime-genai's own quantizer, all run in that client.
 
-The case `large` quantizes a random model of 1.5 billion weights, to show the job's memory. It needs 45 GB of
+The case `large` quantizes a random model of 1.5 billion weights, to show the job's memory. It needs 35 GB of
 free disk.
 """
 

@@ -8,11 +8,13 @@ from bitwright.bundles.chat_folder import ChatFolder
 from bitwright.bundles.hub_folder import HubFolder
 from bitwright.bundles.lone_file import LoneFile
 from bitwright.bundles.sherpa_folder import SherpaFolder
+from bitwright.bundles.voice_file import VoiceFile
 from bitwright.sources.source import Source
 from bitwright.support.errors import InputError
 from bitwright.support.files import PathLike
 
 BUNDLES: tuple[type[Bundle], ...] = (
+    VoiceFile,
     SherpaFolder,
     ChatFolder,
     HubFolder,

@@ -11,7 +11,15 @@ from bitwright.support.errors import BitwrightError, InputError
 
 INSTALL = "pip install 'bitwright[torch]'"
 INSTALL_MEDIA = "pip install 'bitwright[media]'"
-_CHATTY_PACKAGES = ("torch", "onnxscript", "onnx_ir", "transformers", "timm", "sentence_transformers")
+_CHATTY_PACKAGES = (
+    "torch",
+    "onnxscript",
+    "onnx_ir",
+    "transformers",
+    "timm",
+    "sentence_transformers",
+    "piper",
+)
 _ONE_AT_A_TIME = threading.RLock()  # torch traces through global state
 _MOST_REASON_CHARACTERS = 300  # of a library's message, which can run to pages
 

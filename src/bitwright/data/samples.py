@@ -65,6 +65,12 @@ class SampleSet:
     """The most tokens that the model takes, if its files say."""
 
 
+def alone(units: Sequence[Tensors]) -> Tensors:
+    """Collate for units that have no bucket."""
+    (unit,) = units
+    return unit
+
+
 def content_key(content: bytes) -> int:
     """Hash some bytes to an unsigned 64-bit integer, which is the same on every machine."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

@@ -68,16 +68,18 @@ def keep_outputs(graph: ir.Graph, new_names: Mapping[str, str]) -> None:
     """
     outputs = {name_of(value): value for value in graph.outputs if value.name in new_names}
     needed = walk.needed(outputs.values())
-    renaming = {name: identity(outputs[name], new_name) for name, new_name in new_names.items()}
+    renamed = [name for name, new_name in new_names.items() if new_name != name]
+    renaming = {name: identity(outputs[name], new_names[name]) for name in renamed}
+    results = outputs | {name: node.outputs[0] for name, node in renaming.items()}
 
     graph.outputs.clear()
     graph.remove([node for node in graph if needed.isdisjoint(node.outputs)])
     for name, value in list(graph.initializers.items()):
         if value not in needed:
             del graph.initializers[name]
-    forget_types(graph)
     graph.extend(renaming.values())
-    graph.outputs.extend(renaming[name].outputs[0] for name in outputs)
+    graph.outputs.extend(results.values())
+    forget_types(graph)
 
 
 def drop_unread_inputs(graph: ir.Graph) -> None:

@@ -53,12 +53,13 @@ class Simplified:
     """The weights that multiply one row of each sample, where the original had them multiply all."""
 
 
-def simplify(original: onnx.ModelProto, scratch: Scratch) -> Simplified:
+def simplify(original: onnx.ModelProto, scratch: Scratch, gives_durations: bool = False) -> Simplified:
     """Rewrite a graph, with the same results, so that its layers are easy to find.
 
     Args:
         original: As it was loaded.
         scratch: Holds its large tensors.
+        gives_durations: See `find_layers`.
 
     Raises:
         InputError: If it is quantized already, or its opset cannot be raised.
@@ -89,7 +90,7 @@ def simplify(original: onnx.ModelProto, scratch: Scratch) -> Simplified:
     proto = editor.finish()
 
     finished = Editor(proto, scratch)  # as later stages will see it: all constants typed, all uses in order
-    layers = as_authored(find_layers(finished), modules)
+    layers = as_authored(find_layers(finished, gives_durations), modules)
     products = find_products(finished.graph, layers, modules)
     named = without_made_up_names(layers + products, editor.namer)
     return Simplified(proto, named[: len(layers)], named[len(layers) :], half, spared)

@@ -14,11 +14,13 @@ from bitwright.jobs.result import Result
 from bitwright.metrics import MetricChoice
 from bitwright.metrics.on_device import carried_to_device
 from bitwright.model.model import Model
+from bitwright.model.teacher import Teacher
 from bitwright.report.layout.comparison import comparison
 from bitwright.report.types import Comparison
 from bitwright.sources.resolve import resolve_model
 from bitwright.stages.assess.comparison import assess_comparison
 from bitwright.stages.compare import pair
+from bitwright.stages.compare.interface import common_signature
 from bitwright.stages.survey import first_runs
 from bitwright.support.errors import InputError
 from bitwright.support.events import Progress
@@ -129,10 +131,10 @@ def _open_pair(
     ):
         reference = load_one_graph(first, "compare", scratch)
         other = load_one_graph(second, "compare", scratch)
-        sides = pair.pair([*reference.graphs, *other.graphs], scratch)
+        sides = pair.pair(reference, other, scratch)
         with open_data(
             second.data,
-            sides[0].common,
+            common_signature(reference.driver.data_signature, other.driver.data_signature),
             second.data_options,
             request.settings.seed,
             max_calibration=_MOST_CALIBRATION_SAMPLES,
@@ -141,4 +143,5 @@ def _open_pair(
             for source in (first, second):
                 if source.export_check:
                     source.export_check.on_samples(split.calibration)
-            yield _Inputs((first.name, second.name), reference, sides, split, scratch)
+            completed = split.with_each(Teacher(reference, scratch).complete)
+            yield _Inputs((first.name, second.name), reference, sides, completed, scratch)

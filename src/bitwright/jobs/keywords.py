@@ -123,6 +123,7 @@ class DataKeywords(TextKeywords, ImageKeywords, total=False):
     generation_config: Annotated[
         Config | None, "The content of an encoder-decoder model's `generation_config.json`."
     ]
+    voice_config: Annotated[Config | None, "The content of a Piper voice's `.onnx.json`."]
     model_config: Annotated[
         Config | None, "The content of the model's `config.json`, which is evidence of its task."
     ]

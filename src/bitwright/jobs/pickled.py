@@ -19,6 +19,7 @@ class _StoredOptions(TypedDict):
     pooling: str | None
     model_config: Config | None
     generation_config: Config | None
+    voice_config: NotRequired[Config | None]
 
 
 class StoredSource(TypedDict):
@@ -47,6 +48,7 @@ def stored_source(source: Source) -> StoredSource:
             "pooling": options.pooling,
             "model_config": options.model_config,
             "generation_config": options.generation_config,
+            "voice_config": options.voice_config,
         },
         "genai_config": source.genai_config,
     }

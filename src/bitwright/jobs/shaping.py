@@ -23,9 +23,9 @@ def shaped(source: Source, model: Model, request: Request) -> tuple[Source, Mode
     settings = request.settings
     if not settings.shape and not request.target.dialect.fixes_shapes:
         return source, model
-    signature = model.signature
+    signature = model.driver.data_signature
     has_cache = any(is_cache(spec.name) for spec in signature.inputs)
-    if len(model.graphs) > 1 or model.driver.adds_inputs or has_cache:
+    if len(model.graphs) > 1 or model.driver.writes_tokens or has_cache:
         cause = "--shape asks for" if settings.shape else f"the target {settings.target!r} needs"
         raise InputError(
             f"A model that writes token by token cannot have the fixed shapes that {cause}. "

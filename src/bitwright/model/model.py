@@ -61,6 +61,8 @@ class Model:
         """
         first = replace(self.graphs[0], signature=self.graphs[0].signature.taking(batch.inputs))
         graphs = (first, *self.graphs[1:])
+        if self.driver.recognizes(graphs):
+            return Model(graphs, type(self.driver)(graphs, options))
         for kind in DRIVERS:
             if kind.roles == self.driver.roles and kind.suits(first.signature, batch, options):
                 return Model(graphs, kind(graphs, options))
@@ -72,7 +74,7 @@ def load_model(paths: Sequence[Path], driver: type[Driver], options: DataOptions
 
     Args:
         paths: The files, as the driver found them.
-        driver: The kind of driver.
+        driver: The kind of driver, unless another recognizes the graphs.
         options: What the user and the model's configs say about its use.
         scratch: Takes the large tensors.
 
@@ -80,4 +82,5 @@ def load_model(paths: Sequence[Path], driver: type[Driver], options: DataOptions
         InputError: If a file cannot be read, or the files do not make one model.
     """
     graphs = tuple(driver.load_graphs(paths, scratch))
-    return Model(graphs, driver(graphs, options))
+    kind = next((kind for kind in DRIVERS if kind.recognizes(graphs)), driver)
+    return Model(graphs, kind(graphs, options))

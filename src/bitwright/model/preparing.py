@@ -38,7 +38,7 @@ def prepare_model(model: Model, scratch: Scratch, cached_steps: bool = False) ->
     for role, loaded in zip(model.driver.roles, model.graphs, strict=True):
         is_merged = branches.is_merged(loaded.proto)
         flat = branches.side_by_side(loaded.proto, scratch) if is_merged else loaded.proto
-        simplified = simplify(flat, scratch)
+        simplified = simplify(flat, scratch, model.driver.gives_durations)
         branch = ""
         if is_merged:
             branch = branches.CACHED if cached_steps else branches.FIRST
@@ -88,9 +88,9 @@ def _graph(
         ends = {role.prefix + branch + output: name for output, name in names.items()}
         model = _prefixed(simplified.proto, role)
         whole = serialized.serialize(model)
-        measured = _forced_pass(model, ends, driver, role)
+        measured = _forced_pass(model, ends, driver, role, scratch)
         if results is not None:
-            reference = _forced_pass(_prefixed(flat, role), ends, driver, role)
+            reference = _forced_pass(_prefixed(flat, role), ends, driver, role, scratch)
 
     if draws_random_numbers(original):  # only the prepared graph's draws line up with a plan's
         reference = freeze(measured, scratch)
@@ -103,11 +103,13 @@ def _prefixed(proto: onnx.ModelProto, role: Role) -> ir.Model:
     return model
 
 
-def _forced_pass(model: ir.Model, ends: Mapping[str, str], driver: Driver, role: Role) -> onnx.ModelProto:
+def _forced_pass(
+    model: ir.Model, ends: Mapping[str, str], driver: Driver, role: Role, scratch: Scratch
+) -> onnx.ModelProto:
     """Cut the model down to the outputs in `ends`, under the names that they map to."""
     parts.keep_outputs(model.graph, ends)
     if driver.results(role) is not None:
-        driver.adapt_forced_pass(role, model.graph)
+        driver.adapt_forced_pass(role, model, scratch)
         parts.drop_unread_inputs(model.graph)
     return serialized.serialize(model)
 

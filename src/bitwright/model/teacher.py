@@ -36,7 +36,7 @@ class Teacher:
     def _open(self) -> list[Session]:
         with self._lock:
             if self._sessions is None:
-                protos = [graph.proto for graph in self._model.graphs]
+                protos = [self._driver.as_checked(graph.proto, self._scratch) for graph in self._model.graphs]
                 self._sessions = [REFERENCE.load(proto, self._scratch, self._model.mode) for proto in protos]
             return self._sessions
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import onnx
 
+from bitwright.data.voice.config import sherpa_metadata
 from bitwright.graph import serialized
 from bitwright.graph.editor import Editor
 from bitwright.graph.passes.fusions import leave_out_statistics
@@ -85,10 +86,19 @@ def build_files(choices: Choices, encode: Encode, smoothed: Smoothed, target: Ta
     for graph in smoothed.prepared.graphs:
         own = _choices_in(graph, choices, smoothed)
         model = graph.as_file(rewrite(graph.to_rewrite(), own, encode, smoothed, target))
-        serialized.add_metadata(model, MARK, "quantized")
+        for key, value in _metadata(smoothed).items():
+            if not serialized.has_metadata(model, key):
+                serialized.add_metadata(model, key, value)
         serialized.lower_ir_version(model)
         graphs[graph.role.stem] = model
     return graphs
+
+
+def _metadata(smoothed: Smoothed) -> dict[str, str]:
+    """What a result says of itself, after the model's own metadata."""
+    voice_config = smoothed.prepared.driver.options.voice_config
+    for_clients = sherpa_metadata(voice_config) if voice_config else {}
+    return {**for_clients, MARK: "quantized"}
 
 
 def build_forced_pass(

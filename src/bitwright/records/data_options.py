@@ -95,6 +95,7 @@ class DataOptions:
     generation_config: Config | None = None
     language: str | None = None
     white_level: float | None = None
+    voice_config: Config | None = None
 
     def __post_init__(self) -> None:
         self._normalize()

@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 import onnx_ir
 
+from bitwright.data.voice import config as voice
 from bitwright.graph.external import data_files
 from bitwright.graph.load import parse
 from bitwright.records import DataOptions
@@ -53,6 +54,8 @@ def resolve_model(
         InputError: If the model cannot be found or exported, or the data is plainly wrong.
     """
     check_data_exists(data)
+    if data_options.voice_config is not None:
+        voice.check_config(data_options.voice_config, "voice_config")
     source = Source(graphs=(), data_options=data_options, folder=None, name="model", data=data, chat=chat)
     with open_scratch() as scratch:
         if isinstance(model, onnx.ModelProto):
@@ -100,7 +103,9 @@ def _from_name(source: Source, name: str, scratch_folder: Path) -> Source:
 
 
 def _from_file(source: Source, graph: Path, scratch_folder: Path) -> Source:
-    source = replace(source, graphs=(graph,), name=graph.stem)
+    source = _with_voice_config(replace(source, graphs=(graph,), name=graph.stem))
+    if source.data_options.voice_config is not None:
+        return source
     folder = configs.config_folder(graph.absolute())
     if folder is None:
         return source
@@ -133,7 +138,22 @@ def _from_folder(source: Source, folder: Path, given_name: str, scratch_folder: 
     source = replace(source, graphs=graphs, driver=model.driver, driver_files=model.others)
     if not source.has_several_graphs:
         encoder_decoder_files.refuse_lone_part(given_name, graphs[0], source.data_options.model_config)
+        source = _with_voice_config(source)
     return _as_its_folder_runs_it(source, scratch_folder)
+
+
+def _with_voice_config(source: Source) -> Source:
+    """A Piper voice is one file with its config, whatever else its folder holds."""
+    (graph,) = source.graphs
+    config = voice.config_beside(graph)
+    if config is None:
+        return source
+    return replace(
+        source,
+        data_options=source.data_options.filled(voice_config=config),
+        folder=None,
+        originals=(Path(f"{graph}{voice.SUFFIX}"),),
+    )
 
 
 def _from_checkpoint(source: Source, folder: Path, given_name: str, scratch_folder: Path) -> Source:

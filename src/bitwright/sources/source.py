@@ -28,7 +28,7 @@ class Source:
     driver_files: tuple[str, ...] = ()
     """The files within `folder` that the driver asked for beside its graphs, such as a list of tokens."""
     originals: tuple[Path, ...] = ()
-    """The user's graph and its external data, where `graphs` holds an extended copy."""
+    """Other files of the user's that were read: a voice's config, or a graph that `graphs` extends."""
     export_check: ExportCheck | None = None
     """Set if the model was exported. It is to be run on the data, once that is open."""
     file: Path | None = None

@@ -11,7 +11,7 @@ def untimed(verified: Verified, prepared: Prepared, backend: Backend, settings: 
     """Give no time and no memory, but the replies that a model which writes shows in the report."""
     driver = prepared.driver
     replies: tuple[Replies, ...] = ()
-    if driver.adds_inputs:
+    if driver.writes_tokens:
         in_float = driver.show(
             [
                 backend.load(graph.proto, prepared.scratch, prepared.model.mode)

@@ -8,12 +8,12 @@ import numpy as np
 
 from bitwright.data.chat.rows import ChatRow, Chats
 from bitwright.data.chat.template import ChatTemplate
-from bitwright.data.samples import SampleSet, Unit
+from bitwright.data.samples import SampleSet, Unit, alone
 from bitwright.data.text.documents import Corpus
 from bitwright.data.text.inputs import TokenInputs
 from bitwright.data.text.survey import survey_texts
 from bitwright.data.text.windows import window_samples
-from bitwright.records import DataOptions, Signature, Tensors
+from bitwright.records import DataOptions, Signature
 from bitwright.records.chat import MOST_REPLY_TOKENS, REPLY_LENGTH, end_tokens
 from bitwright.support.errors import InputError
 from bitwright.support.events import assume
@@ -43,11 +43,6 @@ def _token_inputs(name: str, signature: Signature, data_options: DataOptions) ->
 def _with_reply_length(unit: Unit, length: int) -> Unit:
     """It gets no bucket, and so runs alone."""
     return Unit({**unit.inputs, REPLY_LENGTH: np.array([length], np.int64)})
-
-
-def _alone(units: Sequence[Tensors]) -> Tensors:
-    (unit,) = units
-    return unit
 
 
 def _up_to_end(reply: list[int], ends: Sequence[int]) -> list[int]:
@@ -102,7 +97,7 @@ def chat_samples(name: str, chats: Chats, signature: Signature, data_options: Da
         sizes=np.ones(len(survey.keys), np.int64),
         fingerprint=survey.fingerprint,
         fetch=fetch,
-        collate=_alone,
+        collate=alone,
         notes=list(chats.notes),
         keys=survey.keys,
         length_limit=inputs.limit,
@@ -125,4 +120,4 @@ def text_as_chats(name: str, corpus: Corpus, signature: Signature, data_options:
             reply_length = min(int(_SCORED_SHARE_OF_WINDOW * length), most_reply)
             yield number, _with_reply_length(unit, reply_length)
 
-    return replace(windows, fetch=fetch, collate=_alone)
+    return replace(windows, fetch=fetch, collate=alone)

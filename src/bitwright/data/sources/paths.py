@@ -14,8 +14,8 @@ from bitwright.data.media import passed_over
 from bitwright.data.roles import token_input
 from bitwright.data.samples import SampleSet
 from bitwright.data.sources.listing import ARRAY_SUFFIXES, TEXT_SUFFIXES, having, list_files, text_files
+from bitwright.data.sources.texts import corpus_samples
 from bitwright.data.text.documents import open_corpus
-from bitwright.data.text.samples import text_samples
 from bitwright.records import DataOptions, Signature
 from bitwright.support.errors import InputError
 from bitwright.tables.formats import SUFFIXES as TABLE_SUFFIXES
@@ -29,7 +29,8 @@ def _takes_text(signature: Signature, data_options: DataOptions) -> bool:
     tokens = token_input(signature)
     if tokens is None:
         return False
-    user_expects_text = data_options.tokenizer is not None or bool(data_options.text_column)
+    has_reader = data_options.tokenizer is not None or data_options.voice_config is not None
+    user_expects_text = has_reader or bool(data_options.text_column)
     return user_expects_text or tokens.name == "input_ids"
 
 
@@ -51,7 +52,7 @@ def _folder_samples(folder: Path, signature: Signature, data_options: DataOption
         return ArrayReader(signature, data_options).samples(name, lambda: from_files(arrays))
     texts = text_files(files)
     if texts and takes_text:
-        return text_samples(name, open_corpus(texts, data_options), signature, data_options)
+        return corpus_samples(name, open_corpus(texts, data_options), signature, data_options)
     tables = having(files, *TABLE_SUFFIXES)
     if tables:
         return table_samples(name, tables, signature, data_options)
@@ -86,7 +87,7 @@ def _file_samples(path: Path, signature: Signature, data_options: DataOptions) -
     if _holds_arrays(path):
         return ArrayReader(signature, data_options).samples(name, lambda: from_files([path]))
     if _takes_text(signature, data_options) or (suffix in TEXT_SUFFIXES and token_input(signature)):
-        return text_samples(name, open_corpus([path], data_options), signature, data_options)
+        return corpus_samples(name, open_corpus([path], data_options), signature, data_options)
     if suffix in (*TABLE_SUFFIXES, ".txt", ".dat", ".data"):
         return table_samples(name, [path], signature, data_options)
     raise InputError(

@@ -19,8 +19,8 @@ from bitwright.data.images.samples import image_list_samples
 from bitwright.data.roles import is_derived, token_input
 from bitwright.data.samples import SampleSet
 from bitwright.data.sources.listing import having
+from bitwright.data.sources.texts import corpus_samples
 from bitwright.data.text.documents import Corpus, Document
-from bitwright.data.text.samples import text_samples
 from bitwright.data.text.tokenizer import Text
 from bitwright.records import DataOptions, Signature
 from bitwright.support.errors import InputError
@@ -108,7 +108,7 @@ def _text_or_media_samples(
     takes_images = image_input(signature) is not None and not takes_tokens  # a cache can look like images
     if takes_images or isinstance(items[0], Image.Image):
         return image_list_samples(UNNAMED_DATA, _as_images(items), signature, data_options)
-    return text_samples(UNNAMED_DATA, as_corpus(items), signature, data_options)
+    return corpus_samples(UNNAMED_DATA, as_corpus(items), signature, data_options)
 
 
 def _items_to_read(first: object, signature: Signature, data_options: DataOptions, most: int) -> int | None:

@@ -41,7 +41,8 @@ class TokenInputs:
         self._find_inputs(name, signature)
         if data_options.tokenizer is None:
             raise InputError(
-                f"{name} is text. Name the model's tokenizer with --tokenizer (a file, folder or hub id)."
+                f"{name} is text. Name the model's tokenizer with --tokenizer (a file, folder or hub id). "
+                "A Piper voice needs its .onnx.json beside it instead."
             )
         self.tokenizer = Tokenizer(data_options.tokenizer)
         config = data_options.model_config or self.tokenizer.model_config

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from bitwright.graph import walk
-from bitwright.graph.analysis.lengths import length_setters
+from bitwright.graph.analysis.lengths import duration_rounding, length_setters
 from bitwright.graph.editor import (
     Editor,
     Value,
@@ -54,13 +54,18 @@ class _Found(NamedTuple):
     layer: Layer
 
 
-def find_layers(editor: Editor) -> tuple[Layer, ...]:
+def find_layers(editor: Editor, gives_durations: bool = False) -> tuple[Layer, ...]:
     """Make a layer of every large float constant, in the order of their first uses.
 
     A layer goes by its node's name, or by its weight's if the node has no name of its own.
+
+    Args:
+        editor: The graph.
+        gives_durations: Whether it is a voice that will be fed its durations, which then pin no layer.
     """
+    rounding = duration_rounding(editor.graph) if gives_durations else None
     places = {node: place for place, node in enumerate(walk.nodes_below(editor.graph))}
-    setters = length_setters(editor.graph)
+    setters = length_setters(editor.graph, [rounding] if rounding else [])
     uncalibrated = first_readers(editor)
     found = []
     for weight in editor.graph.initializers.values():

@@ -1,8 +1,11 @@
 """Finds the tensors whose values decide how long another tensor is, as a speech model's durations do."""
 
+from collections.abc import Collection, Iterable
+
 import onnx_ir as ir
 
 from bitwright.graph import walk
+from bitwright.graph.analysis.weight_readers import multiplies
 from bitwright.graph.editor import Value, is_op, optional_operand
 
 # The places of the inputs that set the length of each operator's result.
@@ -20,25 +23,55 @@ _LENGTH_OPERANDS = {
 }
 # Behind these, values no longer count (Shape), or they select, and the metric scores the selection.
 _BARRIERS = ("Shape", "Size", "NonMaxSuppression", "NonZero", "TopK", "ArgMax", "ArgMin")
+ROUNDINGS = ("Ceil", "Round", "Floor")
 
 
-def length_setters(graph: ir.Graph) -> set[Value]:
+def length_setters(graph: ir.Graph, given: Collection[ir.Node] = ()) -> set[Value]:
     """Find the tensors that some length is computed from.
 
     Rounding such a value the other way shifts everything after it, however small the error was.
+
+    Args:
+        graph: The graph.
+        given: Nodes whose inputs do not count, since they will be fed from outside.
     """
-    pending: list[Value | None] = []
+    lengths: list[Value | None] = []
     for node in walk.nodes_below(graph):
         if is_op(node, *_LENGTH_OPERANDS):
-            pending += [optional_operand(node, place) for place in _LENGTH_OPERANDS[node.op_type]]
+            lengths += [optional_operand(node, place) for place in _LENGTH_OPERANDS[node.op_type]]
+    return _behind(lengths, given)
 
-    setters: set[Value] = set()
+
+def duration_rounding(graph: ir.Graph) -> ir.Node | None:
+    """Find the one node that rounds what the model has learnt to predict into lengths, in float32."""
+    roundings = {node for node in graph if is_op(node, *ROUNDINGS)}
+    setters = length_setters(graph, roundings)
+    learnt = [node for node in roundings if node.outputs[0] in setters and _is_predicted(node)]
+    return learnt[0] if len(learnt) == 1 else None
+
+
+def _is_predicted(rounding: ir.Node) -> bool:
+    """Whether its input comes from the model's inputs by way of weights, and none of those is in half."""
+    sources = _behind(rounding.inputs, ())
+    makers = [value.producer() for value in sources]
+    operands: list[Value] = []
+    for node in makers:
+        if node is not None and multiplies(node.op_type):
+            operands += walk.present(node.inputs)
+    is_half = any(value.dtype == ir.DataType.FLOAT16 for value in operands)
+    return bool(operands) and not is_half and any(value.is_graph_input() for value in sources)
+
+
+def _behind(results: Iterable[Value | None], given: Collection[ir.Node]) -> set[Value]:
+    """These tensors, and those whose values they are computed from."""
+    pending = list(results)
+    reached: set[Value] = set()
     while pending:
         value = pending.pop()
-        if value is None or value in setters:
+        if value is None or value in reached:
             continue
-        setters.add(value)
+        reached.add(value)
         producer = value.producer()
-        if producer is not None and not is_op(producer, *_BARRIERS):
+        if producer is not None and not is_op(producer, *_BARRIERS) and producer not in given:
             pending += producer.inputs
-    return setters
+    return reached

@@ -14,12 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import onnx
 import onnx_ir as ir
 
 from bitwright.backends import Session
 from bitwright.data.batches import timing_inputs
 from bitwright.data.stress.lengths import LongInputs
 from bitwright.graph.load import Loaded, load
+from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.model.running import Results, run_all
 from bitwright.records import Array, Batch, DataOptions, Run, Signature, StatePairs, Tensors
 from bitwright.support.scratch import Scratch
@@ -77,6 +79,10 @@ class Driver:
     """In the order that the graphs run. The first takes the user's data."""
     adds_inputs: ClassVar[bool] = False
     """Whether the teacher-forced pass takes the float model's decisions beside the user's data."""
+    writes_tokens: ClassVar[bool] = False
+    """Whether those are tokens, which it writes one by one in a loop."""
+    gives_durations: ClassVar[bool] = False
+    """Whether they are the lengths of phonemes, so that the layers which predict those may change."""
     decides_together: ClassVar[int] = 1
     """How many batches `decide` is best given."""
     most_checked: ClassVar[int | None] = None
@@ -114,6 +120,11 @@ class Driver:
         return [load(path, scratch) for path in paths]
 
     @classmethod
+    def recognizes(cls, graphs: Sequence[Loaded]) -> bool:
+        """Whether the graphs alone show that it is their driver, whatever the data."""
+        return False
+
+    @classmethod
     def suits(cls, signature: Signature, batch: Batch, options: DataOptions) -> bool:
         """Whether it is the driver for graphs in its roles, with data such as this batch."""
         return True
@@ -146,7 +157,7 @@ class Driver:
         """From the outputs of a graph that the pass needs to their names there. None is all, as they are."""
         return None
 
-    def adapt_forced_pass(self, role: Role, graph: ir.Graph) -> None:
+    def adapt_forced_pass(self, role: Role, model: ir.Model, scratch: Scratch) -> None:
         """Change in place a graph cut down to its `results`. Its layers' tensors keep their names."""
 
     def feeds(self, role: Role, tensors: Tensors) -> Tensors:
@@ -169,6 +180,14 @@ class Driver:
         raise NotImplementedError
 
     # In use
+
+    def runs_as_saved(self, original: onnx.ModelProto) -> bool:
+        """Whether `as_checked` leaves one of the user's graphs as it is, and so its quantized file too."""
+        return not self.gives_durations and not draws_random_numbers(original)
+
+    def as_checked(self, graph: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
+        """A saved graph as `decide` and `in_use` run it: with fixed noise for any random draws."""
+        return freeze(graph, scratch)
 
     def in_use(self, sessions: Sequence[Session]) -> Run:
         """The model as it is verified: a function from a batch's inputs to all that its metric reads."""

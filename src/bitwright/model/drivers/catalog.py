@@ -6,10 +6,12 @@ from bitwright.model.drivers.decoding_loop import DecodingLoop
 from bitwright.model.drivers.encoder_decoder import EncoderDecoder
 from bitwright.model.drivers.stream import Stream
 from bitwright.model.drivers.transducer import Transducer
+from bitwright.model.drivers.voice import Voice
 
 DRIVERS: tuple[type[Driver], ...] = (
     EncoderDecoder,
     Transducer,
+    Voice,
     Chat,
     Stream,
     DecodingLoop,

@@ -22,6 +22,7 @@ from bitwright.records.chat import FLOAT_REPLY, REPLY_LENGTH, REPLY_LENGTH_SPEC,
 from bitwright.records.generation import WRITTEN
 from bitwright.support.errors import InputError
 from bitwright.support.events import assume
+from bitwright.support.scratch import Scratch
 
 _MODEL = Role("model", repeats=True)
 _TYPICAL_TOKENS = 128  # in the prompt that is timed, and in the reply that its steps are counted for
@@ -40,6 +41,7 @@ class Chat(Driver):
 
     roles = (_MODEL,)
     adds_inputs = True
+    writes_tokens = True
     decides_together = 16
     most_checked = 64
     long_inputs = LongChats
@@ -82,8 +84,8 @@ class Chat(Driver):
     def results(self, role: Role) -> Mapping[str, str]:
         return {"logits": REPLY_LOGITS}
 
-    def adapt_forced_pass(self, role: Role, graph: ir.Graph) -> None:
-        keep_last_logits(graph, REPLY_LENGTH)
+    def adapt_forced_pass(self, role: Role, model: ir.Model, scratch: Scratch) -> None:
+        keep_last_logits(model.graph, REPLY_LENGTH)
 
     def feeds(self, role: Role, tensors: Tensors) -> Tensors:
         return {**tensors, REPLY_LENGTH: np.maximum(tensors[REPLY_LENGTH], 1)}

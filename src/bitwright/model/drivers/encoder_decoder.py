@@ -45,6 +45,7 @@ class EncoderDecoder(Driver):
 
     roles = (_ENCODER, _DECODER)
     adds_inputs = True
+    writes_tokens = True
 
     @classmethod
     def find(cls, files: Sequence[str]) -> list[str]:

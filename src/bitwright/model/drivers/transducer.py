@@ -66,6 +66,7 @@ class Transducer(Driver):
 
     roles = (_ENCODER, _DECODER, _JOINER)
     adds_inputs = True
+    writes_tokens = True
 
     def __init__(self, graphs: Sequence[Loaded], options: DataOptions) -> None:
         if (options.samples_per_run or 1) > 1:

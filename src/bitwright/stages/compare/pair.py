@@ -13,9 +13,11 @@ from bitwright.backends import REFERENCE, Backend, RunError
 from bitwright.backends.device import Device
 from bitwright.backends.timing import latencies
 from bitwright.data.split import Split
+from bitwright.graph.durations import taking_durations
 from bitwright.graph.load import Loaded
 from bitwright.metrics import Metric
 from bitwright.metrics.on_device import Witness, check_on_device
+from bitwright.model.model import Model
 from bitwright.model.running import run_all
 from bitwright.model.witnesses import few_samples
 from bitwright.model.workload import Example
@@ -87,19 +89,28 @@ class ComparedModel:
             raise RunError(f"Model {self.letter}: {error}") from error
 
 
-def pair(loaded: Sequence[Loaded], scratch: Scratch) -> list[ComparedModel]:
-    """Give two graphs, A and then B, one signature and the same random numbers.
+def pair(model_a: Model, model_b: Model, scratch: Scratch) -> list[ComparedModel]:
+    """Give two models of one graph one signature and the same random numbers. Two voices take durations.
 
     Raises:
         InputError: If their inputs or outputs differ.
     """
-    a, b = loaded
+    (a,) = model_a.graphs
+    (b,) = model_b.graphs
+    if model_a.driver.gives_durations and model_b.driver.gives_durations:
+        a = _taking_durations(model_a, scratch)
+        b = _taking_durations(model_b, scratch)
     common = common_signature(a.signature, b.signature)
     repeatable_a, repeatable_b = with_one_noise([a.proto, b.proto], scratch)
     return [
         ComparedModel("A", a, repeatable_a, common, scratch),
         ComparedModel("B", b, repeatable_b, common, scratch),
     ]
+
+
+def _taking_durations(voice: Model, scratch: Scratch) -> Loaded:
+    (loaded,) = voice.graphs
+    return replace(loaded, proto=taking_durations(loaded.proto, scratch), signature=voice.signature)
 
 
 def score(runs: Sequence[Run], metric: Metric, split: Split, most_batches: float) -> Score:

@@ -8,7 +8,6 @@ import numpy as np
 from bitwright.backends import REFERENCE, Backend, Mode, outputs_if_accepted
 from bitwright.data.batches import some_samples
 from bitwright.graph.load import load
-from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.metrics.on_device import Witness, check_on_device
 from bitwright.model.prepared import Prepared
 from bitwright.model.scenario import Scenario
@@ -30,7 +29,7 @@ def device_calls(
     A model that writes would take minutes for one sample, so each of its graphs gets one typical call.
     """
     driver = prepared.driver
-    if driver.adds_inputs:
+    if driver.writes_tokens:
         return [[Batch(scenario.feeds_of(role), np.zeros(1, np.int64))] for role in driver.roles]
     signature = prepared.model.signature
     own = few_samples(signature, data.own.batches, workload.work / workload.batch_size, settings)
@@ -46,12 +45,14 @@ def try_on_device(paths: Sequence[Path], calls: Calls, prepared: Prepared, backe
     """
     assert backend.device is not None
     scratch = prepared.scratch
+    driver = prepared.driver
     graphs = []
     for path, graph, batches in zip(paths, prepared.graphs, calls, strict=True):
         original = graph.original
-        if draws_random_numbers(original):  # both get the same draws
-            original = graph.reference if prepared.is_one_plain_graph else freeze(original, scratch)
-            frozen = freeze(load(path, scratch).proto, scratch)
+        if not driver.runs_as_saved(original):  # both get the same draws
+            is_cut_down = driver.writes_tokens or graph.is_merged
+            original = driver.as_checked(original, scratch) if is_cut_down else graph.reference
+            frozen = driver.as_checked(load(path, scratch).proto, scratch)
             path = scratch.new_path(".onnx")
             path.write_bytes(frozen.SerializeToString())
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from bitwright.backends import Backend, Session
 from bitwright.graph.analysis.endings import with_map_types
 from bitwright.graph.load import load
-from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.graph.save import embed_weights, save
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import SAMPLES, checks_of, complaint, widened, widening
@@ -145,11 +144,12 @@ def _save(graphs: Graphs, prepared: Prepared) -> tuple[Path, ...]:
 
 def _open(paths: Sequence[Path], prepared: Prepared, backend: Backend) -> Run:
     scratch = prepared.scratch
+    driver = prepared.driver
     release_memory(scratch)
     sessions: list[Session] = []
     for path, original in zip(paths, prepared.model.graphs, strict=True):
-        if draws_random_numbers(original.proto):
-            sessions.append(backend.load(freeze(load(path, scratch).proto, scratch), scratch))
-        else:
+        if driver.runs_as_saved(original.proto):
             sessions.append(backend.open(path))
-    return prepared.driver.in_use(sessions)
+        else:
+            sessions.append(backend.load(driver.as_checked(load(path, scratch).proto, scratch), scratch))
+    return driver.in_use(sessions)

@@ -1,0 +1,17 @@
+"""Chooses the reader for text: by a voice's phonemes, or by a tokenizer."""
+
+from bitwright.data.samples import SampleSet
+from bitwright.data.text.documents import Corpus
+from bitwright.data.text.samples import text_samples
+from bitwright.data.voice.samples import voice_samples
+from bitwright.records import DataOptions, Signature
+
+
+def corpus_samples(name: str, corpus: Corpus, signature: Signature, data_options: DataOptions) -> SampleSet:
+    """Survey a corpus, which messages call `name`.
+
+    Raises:
+        InputError: If text cannot fill the model's inputs, or the options do not suit the model.
+    """
+    reader = text_samples if data_options.voice_config is None else voice_samples
+    return reader(name, corpus, signature, data_options)

@@ -1,0 +1,1 @@
+"""Text for a voice in Piper's format."""

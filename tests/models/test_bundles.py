@@ -67,6 +67,8 @@ def test_a_bundle_checks_its_place_and_writes_what_it_names(kind, folders, tmp_p
     cases = [(resolved(folder), name) for folder in folders for name in ("out", "out.onnx")]
     genai_config = {"model": {"decoder": {}}}
     cases.append((replace(cases[0][0], genai_config=genai_config), "out"))
+    voice = DataOptions(voice_config={"phoneme_id_map": {"a": [1]}})
+    cases.append((replace(cases[0][0], data_options=voice, folder=None), "out.onnx"))
     suited = [(source, name) for source, name in cases if kind.suits(source, Path(name))]
     assert suited
     data = mlp().data(4)

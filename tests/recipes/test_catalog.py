@@ -21,6 +21,7 @@ from bitwright.backends.onnx_runtime.versions import oldest_runtime
 from bitwright.graph.save import embed_weights
 from bitwright.recipes.catalog import IN_FLOAT, RECIPES
 from bitwright.recipes.kernels.matmul import MatMulKernel
+from bitwright.recipes.kernels.patches import PerPatch
 from bitwright.recipes.storage.base import Form
 from bitwright.recipes.targets import TARGETS
 
@@ -61,6 +62,11 @@ def convolution():
     return net.output(net.conv(net.input("x", "N", 24, 6, 6), 96, 24, 3, 3), "N", 96, 4, 4)
 
 
+def sound():
+    net = Net()
+    return net.output(net.conv(net.input("x", "N", 24, 36), 96, 24, 9), "N", 96, 28)
+
+
 def table(rows=400):
     net = Net()
     net.data = lambda count=96: {"ids": net.rng.zipf(1.2, (count, 5)) % rows}
@@ -76,7 +82,7 @@ def vocabulary():
 def smoothed_models():
     with ExitStack() as stack:
         found = []
-        makers = product, uneven_product, product_in_blocks, convolution, table, vocabulary, recurrent
+        makers = product, uneven_product, product_in_blocks, convolution, sound, table, vocabulary, recurrent
         for net in (make() for make in makers):
             found.append((stack.enter_context(smoothed_model(net.model(), net.data(256))), net.data(32)))
         yield found
@@ -128,7 +134,7 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         encodings, found = [rounding.encode(layer, recipe) for layer in layers], run(made, inputs)
 
         assert relative(found, reference(smoothed, encodings, inputs)) < most_error(recipe)
-        if isinstance(kernel, MatMulKernel) and kernel.batch_invariant:
+        if isinstance(kernel, MatMulKernel) and kernel.batch_invariant and not layers[0].window:
             factors = 1 if encodings[0].factors is None else encodings[0].factors
             even = inputs["x"].reshape(-1, layers[0].rows) / factors
             seen = kernel.rounded(even, smoothed.input_of(layers[0], kernel.smooths)) * factors
@@ -143,13 +149,19 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         if recipe.integer:
             ran = kernels(made)
             assert kernel.operator in ran
-            assert not ran.keys() & {"Gather", "Cast"}, "unpacking must fold away at load"
+            assert ran["Gather"] == isinstance(kernel, PerPatch), "unpacking must fold away at load"
+            assert not ran["Cast"]
             assert ran[layers[0].op] == kernel.rotates
 
 
 @pytest.mark.parametrize(
     "recipe",
-    [r for r in RECIPES if isinstance(r.kernel, MatMulKernel) or r == IN_FLOAT.get(int(r.bits))],
+    [
+        r
+        for r in RECIPES
+        if (isinstance(r.kernel, MatMulKernel) and not isinstance(r.kernel, PerPatch))
+        or r == IN_FLOAT.get(int(r.bits))
+    ],
     ids=str,
 )
 def test_a_storage_estimates_its_error(smoothed_models, recipe):

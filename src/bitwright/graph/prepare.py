@@ -21,6 +21,7 @@ from bitwright.graph.passes.gemm import split_gemms
 from bitwright.graph.passes.opset import raise_opset
 from bitwright.graph.passes.rows import prune_rows
 from bitwright.graph.passes.sharing import share_weights, turn_tables_upright
+from bitwright.graph.passes.upsampling import upsample_by_phases
 from bitwright.graph.passes.widen import is_half, widen
 from bitwright.records import Layer
 from bitwright.support.errors import InputError
@@ -80,6 +81,7 @@ def simplify(original: onnx.ModelProto, scratch: Scratch, gives_durations: bool 
     fold_constants(editor)
     split_gemms(editor)
     fold_constants(editor)
+    upsample_by_phases(editor)
     absorb_affines(editor)
     share_weights(editor)
     turn_tables_upright(editor)
@@ -98,7 +100,7 @@ def simplify(original: onnx.ModelProto, scratch: Scratch, gives_durations: bool 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
     """Tell whether bitwright wrote the model, or it quantizes its tensors, or codes hold its weights."""
-    if serialized.has_metadata(model, MARK):
+    if MARK in serialized.metadata(model):
         return True
     operators = serialized.op_types(model)
     if operators.isdisjoint(_QUANTIZED_OPERATORS):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 from bitwright.backends import REFERENCE
@@ -129,13 +129,13 @@ def _open_pair(
         resolve_model(a, data, request.data_options) as first,
         resolve_model(b, first.data, first.data_options) as second,
     ):
-        reference = load_one_graph(first, "compare", scratch)
+        reference = load_one_graph(replace(first, data_options=second.data_options), "compare", scratch)
         other = load_one_graph(second, "compare", scratch)
         sides = pair.pair(reference, other, scratch)
         with open_data(
             second.data,
             common_signature(reference.driver.data_signature, other.driver.data_signature),
-            second.data_options,
+            reference.driver.options,
             request.settings.seed,
             max_calibration=_MOST_CALIBRATION_SAMPLES,
             max_held_out=_MOST_HELD_OUT_SAMPLES,

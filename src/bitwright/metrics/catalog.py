@@ -23,7 +23,7 @@ from bitwright.metrics.language.transducer import TransducerMetric, recognize_tr
 from bitwright.metrics.retrieval.rank import RankMetric
 from bitwright.metrics.retrieval.search import SearchMetric
 from bitwright.metrics.retrieval.similarity import SimilarityMetric
-from bitwright.metrics.signals.audio import AudioMetric
+from bitwright.metrics.signals.audio import AudioMetric, recognize_voice
 from bitwright.metrics.signals.error import ErrorMetric
 from bitwright.metrics.signals.residual import residual_metrics
 
@@ -77,7 +77,7 @@ CATALOG = (
     Entry("detection", once(DetectionMetric)),
     Entry("ctc", for_each_head(CtcMetric, task="ctc")),
     Entry("transducer", once(TransducerMetric), recognize_transducer),
-    Entry("audio", for_each_head(AudioMetric, task="audio")),
+    Entry("audio", for_each_head(AudioMetric, task="audio"), recognize_voice),
     Entry("rank", for_each_head(RankMetric, task="rank")),
     Entry("residual", residual_metrics),
 )

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from bitwright import tuning
 from bitwright.backends import Mode
+from bitwright.data.images.ultralytics import with_ultralytics_options
+from bitwright.graph import serialized
 from bitwright.graph.load import Loaded
 from bitwright.model.drivers.base import Driver
 from bitwright.model.drivers.catalog import DRIVERS
@@ -82,5 +84,6 @@ def load_model(paths: Sequence[Path], driver: type[Driver], options: DataOptions
         InputError: If a file cannot be read, or the files do not make one model.
     """
     graphs = tuple(driver.load_graphs(paths, scratch))
+    options = with_ultralytics_options(options, serialized.metadata(graphs[0].proto))
     kind = next((kind for kind in DRIVERS if kind.recognizes(graphs)), driver)
     return Model(graphs, kind(graphs, options))

@@ -13,10 +13,12 @@ from bitwright.recipes.kernels.floating import Floating
 from bitwright.recipes.kernels.lstm import DynamicLstm
 from bitwright.recipes.kernels.nbits import NBits
 from bitwright.recipes.kernels.npu import OnNpu, WideOnNpu
+from bitwright.recipes.kernels.patches import PerPatch
 from bitwright.recipes.kernels.per_token import PerToken
 from bitwright.recipes.kernels.rotated import Rotated
 from bitwright.recipes.kernels.static import Direct, StandardStatic, Static
 from bitwright.recipes.kernels.unpacked import Unpacked
+from bitwright.recipes.kernels.widening import Widening
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, Storage
 from bitwright.recipes.storage.blocks import Blocks, HostedBlocks
@@ -40,6 +42,7 @@ STORAGES: tuple[Storage, ...] = (
 KERNELS: tuple[Kernel, ...] = (
     Floating(),
     Unpacked(),
+    Widening(),
     Static(),
     StandardStatic(),
     Direct(),
@@ -49,6 +52,7 @@ KERNELS: tuple[Kernel, ...] = (
     NBits(),
     StaticConv(),
     SignedConv(),
+    PerPatch(),
     DynamicLstm(),
     Attention(),
     OnNpu(),
@@ -71,7 +75,7 @@ class Recipe:
     @property
     def integer(self) -> bool:
         """Whether activations are quantized too."""
-        return self.kernel.reads is not Form.FLOATS
+        return self.kernel.rounds_input
 
     @property
     def keeps_activations(self) -> bool:

@@ -87,7 +87,7 @@ def build_files(choices: Choices, encode: Encode, smoothed: Smoothed, target: Ta
         own = _choices_in(graph, choices, smoothed)
         model = graph.as_file(rewrite(graph.to_rewrite(), own, encode, smoothed, target))
         for key, value in _metadata(smoothed).items():
-            if not serialized.has_metadata(model, key):
+            if key not in serialized.metadata(model):
                 serialized.add_metadata(model, key, value)
         serialized.lower_ir_version(model)
         graphs[graph.role.stem] = model

@@ -135,6 +135,8 @@ class Rounding:
         self, matrix: Matrix, recipe: Recipe, factors: Array | None, least_scale: Array | float
     ) -> Matrix:
         """Smooth a matrix and give it its int8 grid, if the recipe's kernel reads int8."""
+        if recipe.kernel.reads is Form.SCALED:
+            return replace(matrix, grid=Grid.around(matrix.values, paired=False))
         if not recipe.on_grid:
             return matrix
         values = matrix.values

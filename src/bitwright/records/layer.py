@@ -1,7 +1,7 @@
 """A layer: one constant weight, and the operators that use it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -52,6 +52,8 @@ class Window:
     dilations: tuple[int, ...]
     pads: tuple[int, ...]
     groups: int
+    has_stated_pads: bool = field(default=True, repr=False)
+    """False if the runtime works them out from the input's size, so that `pads` are only near."""
 
 
 @dataclass(frozen=True)

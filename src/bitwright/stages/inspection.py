@@ -57,7 +57,7 @@ def list_contents(model: Model, scratch: Scratch) -> ModelContents:
 
     return ModelContents(
         is_quantized=quantized,
-        is_by_bitwright=serialized.has_metadata(proto, MARK),
+        is_by_bitwright=MARK in serialized.metadata(proto),
         bytes_by_type=_bytes_by_type(proto),
         layers=tuple(layers),
         quantized_in_float=tuple(layer.name for layer in layers if _is_quantized_in_float(layer)),

@@ -41,8 +41,7 @@ class TokenInputs:
         self._find_inputs(name, signature)
         if data_options.tokenizer is None:
             raise InputError(
-                f"{name} is text. Name the model's tokenizer with --tokenizer (a file, folder or hub id). "
-                "A Piper voice needs its .onnx.json beside it instead."
+                f"{name} is text. Name the model's tokenizer with --tokenizer (a file, folder or hub id)."
             )
         self.tokenizer = Tokenizer(data_options.tokenizer)
         config = data_options.model_config or self.tokenizer.model_config
@@ -63,7 +62,8 @@ class TokenInputs:
         for spec in signature.inputs:
             if spec not in (tokens, self._mask) and not is_derived(spec.name):
                 raise InputError(
-                    f"Text cannot fill the model's input {spec.name!r}. Give all its inputs in a .npz."
+                    f"Text cannot fill the model's input {spec.name!r}. Give all its inputs in a .npz. "
+                    "If it is a Piper voice, put its .onnx.json beside it."
                 )
 
     def _choose_padding(self, config: Config) -> None:

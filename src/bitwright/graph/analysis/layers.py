@@ -252,10 +252,11 @@ def _window(conv: ir.Node, kernel: tuple[int, ...]) -> Window:
     strides = tuple(attribute(conv, "strides", ones))
     dilations = tuple(attribute(conv, "dilations", ones))
     pads = tuple(attribute(conv, "pads", (0,) * 2 * len(kernel)))
-    if attribute(conv, "auto_pad", "NOTSET").startswith("SAME"):  # near enough for sampling patches
+    keeps_size = attribute(conv, "auto_pad", "NOTSET").startswith("SAME")
+    if keeps_size:  # near enough for sampling patches
         one_side = tuple((length - 1) * step // 2 for length, step in zip(kernel, dilations, strict=True))
         pads = one_side + one_side
-    return Window(kernel, strides, dilations, pads, attribute(conv, "group", 1))
+    return Window(kernel, strides, dilations, pads, attribute(conv, "group", 1), not keeps_size)
 
 
 def _table_or_constant(editor: Editor, weight: Value, readers: Sequence[_Reader]) -> Layer:

@@ -77,9 +77,9 @@ def opset(model: onnx.ModelProto) -> int:
     return max(versions, default=0)
 
 
-def has_metadata(model: onnx.ModelProto, key: str) -> bool:
-    """Tell whether the model's metadata has an entry under this key."""
-    return any(entry.key == key for entry in model.metadata_props)
+def metadata(model: onnx.ModelProto) -> dict[str, str]:
+    """Return the model's metadata."""
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def add_metadata(model: onnx.ModelProto, key: str, value: str) -> None:

@@ -11,6 +11,7 @@ from bitwright.metrics.base import Metric
 from bitwright.metrics.bounds import bounded_score, jackknife_ratio
 from bitwright.metrics.evidence import Evidence
 from bitwright.records import Array, Batch, Score, Tensors
+from bitwright.records.voice import DURATIONS
 
 _WINDOW = 1024  # values in a frame: HiFi-GAN's
 _HOP = 256  # values between frames: HiFi-GAN's
@@ -37,6 +38,17 @@ def _mel_power(clip: Array) -> Floats:
     frames = sliding_window_view(padded, _WINDOW, axis=1)[:, ::_HOP] * np.hanning(_WINDOW)
     power = np.abs(np.fft.rfft(frames)) ** 2
     return np.asarray(power @ _mel_filters())
+
+
+def recognize_voice(evidence: Evidence) -> str | None:
+    """Say why a model's task is `audio`, if it predicts durations and gives one long row for each sample."""
+    if DURATIONS not in evidence.outputs[0]:
+        return None
+    for name, array in evidence.floats.items():
+        longest = max(array.shape, default=0)
+        if longest >= _WINDOW and array.size == evidence.batches[0].size * longest:
+            return f"{name!r} is the sound of a voice."
+    return None
 
 
 class AudioMetric(Metric[list[Array], Floats]):

@@ -9,6 +9,7 @@ from bitwright.graph.editor import Editor
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.catalog import Recipe
 from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.storage.base import Form
 from bitwright.records import Layer
 from bitwright.support.scratch import Scratch
 
@@ -31,7 +32,8 @@ class Dialect:
 
     def admits(self, recipe: Recipe) -> bool:
         """Whether it has a use for a recipe whose operator the back end has."""
-        return not recipe.kernel.in_integer_graph
+        is_for_cpu_kernels = recipe.kernel.reads is Form.SCALED  # other runtimes lay weights out ahead
+        return not recipe.kernel.in_integer_graph and not is_for_cpu_kernels
 
     def takes(self, layer: Layer, recipe: Recipe, smoothed: Smoothed) -> bool:
         """Whether the runtime would run a recipe as intended in this layer."""

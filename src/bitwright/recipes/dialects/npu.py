@@ -11,6 +11,7 @@ from bitwright.recipes.catalog import Recipe
 from bitwright.recipes.dialects.base import Dialect
 from bitwright.recipes.integer_graph import quantize_graph
 from bitwright.recipes.smoothed import Smoothed
+from bitwright.recipes.storage.base import Form
 from bitwright.records import Layer
 from bitwright.support.scratch import Scratch
 
@@ -20,7 +21,7 @@ class Npu(Dialect):
     fixes_shapes: ClassVar[bool] = True
 
     def admits(self, recipe: Recipe) -> bool:
-        return recipe.kernel.in_integer_graph or not recipe.integer
+        return recipe.kernel.in_integer_graph or recipe.kernel.reads is Form.FLOATS
 
     def takes(self, layer: Layer, recipe: Recipe, smoothed: Smoothed) -> bool:
         """A table unfolds at load, to 16 bits. Small weights with float compute would only be slow."""

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from bitwright.backends.base import Version
 from bitwright.backends.cost_model import Work
+from bitwright.calibration.activations import row_weights
 from bitwright.graph.editor import Editor
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Encoding, Form, Storage
@@ -70,6 +73,11 @@ class Kernel(ABC):
     joint: ClassVar[bool] = False
     """Whether all its layers must be written in one call."""
 
+    @property
+    def rounds_input(self) -> bool:
+        """Whether it multiplies in integers, and not in float."""
+        return self.reads not in (Form.FLOATS, Form.SCALED)
+
     @abstractmethod
     def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
         """Whether it can compute this layer of the model."""
@@ -130,10 +138,31 @@ class Kernel(ABC):
         int8_copies = 2 if storage.unpacks else 1
         return storage.nbytes(layer) + int8_copies * layer.size
 
+    def working_bytes(self, layer: Layer, positions: float) -> float:
+        """Estimate the memory that it needs while it runs, beyond the layer's input and output."""
+        return 0
+
     def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array | float:
         """Return a floor under the int8 scales of a layer's weights: one number, or [columns]."""
         return 0.0
 
     def activation_error(self, layer: Layer, smoothed: Smoothed) -> float:
         """Estimate what rounding the input costs. Only its ratio to the layer's other kernels' counts."""
-        return 0.0 if self.reads is Form.FLOATS else 1.0
+        return 1.0 if self.rounds_input else 0.0
+
+
+def carried_error(error: Array, sample: Array, layer: Layer, smoothed: Smoothed) -> float:
+    """Estimate the mean squared error that an error in a layer's input leaves in a row of its output.
+
+    Args:
+        error: [positions, channels].
+        sample: The same: the input itself.
+        layer: A product, or a convolution.
+        smoothed: The model.
+    """
+    error_by_channel = row_weights(sample) ** 2 @ np.square(error, dtype=np.float64) / len(sample)
+    if layer.window is None:
+        return float(error_by_channel @ smoothed.row_powers(layer))
+    by_place_in_group = error_by_channel.reshape(layer.window.groups, -1).mean(axis=0)
+    by_tap = smoothed.row_powers(layer).reshape(-1, len(by_place_in_group))
+    return float((by_tap @ by_place_in_group).sum())

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from bitwright.backends.cost_model import Work
 from bitwright.graph.analysis.layers import rectified
 from bitwright.graph.editor import Editor, Value, is_op, name_of, operand
-from bitwright.recipes.kernels.base import Encoded, Kernel
+from bitwright.recipes.kernels.base import Encoded, Kernel, carried_error
 from bitwright.recipes.kernels.edits import corrected_bias, scale_and_zero_point, sites_in_graph
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import IntegerEncoding, Storage
@@ -63,6 +63,13 @@ class StaticConv(Kernel):
     def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array:
         return least_scale_for_bias(layer, smoothed)
 
+    def activation_error(self, layer: Layer, smoothed: Smoothed) -> float:
+        """That of its input, carried on by the weights, and that of its result."""
+        inputs, input_error = _rounding_error(layer.inputs[0], smoothed)
+        _, result_error = _rounding_error(layer.sites[0].end, smoothed)
+        of_result = np.square(result_error, dtype=np.float64).mean(axis=0).sum()
+        return carried_error(input_error, inputs, layer, smoothed) + float(of_result)
+
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         """With `alone`, all readers of a layer's input see it quantized, as in a run of integer layers."""
         conv_nodes: dict[ir.Node, Encoded] = {}
@@ -97,6 +104,13 @@ class SignedConv(StaticConv):
     name = "signed"
     reason = "a fixed 8-bit range is the fastest, and on ARM its codes must be int8, as the weights are"
     is_signed = True
+
+
+def _rounding_error(name: str, smoothed: Smoothed) -> tuple[Array, Array]:
+    """A tensor's sampled values, [positions, channels], and what its fixed range changes them by."""
+    values = smoothed.statistics.sample([name]).rows
+    params = smoothed.activations[name].params
+    return values, params.dequantize(params.quantize(values)) - values
 
 
 def least_scale_for_bias(layer: Layer, smoothed: Smoothed) -> Array:

@@ -9,7 +9,7 @@ from bitwright.graph.editor import Editor
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.kernels.edits import correct_biases, write_lookups
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.recipes.storage.base import Form, Storage, in_layout
+from bitwright.recipes.storage.base import Form, Storage
 from bitwright.records import Layer
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
@@ -65,7 +65,7 @@ class Floating(Kernel):
         if not self.unfolds_tables:
             write_lookups(editor, encoded)
         if original.uses():
-            widened = in_layout(editor, layer, encoded.weights.floats(editor))
+            widened = encoded.weights.floats_in_layout(editor, layer)
             if layer.itemsize == 8:
                 widened = editor.cast(widened, ir.DataType.DOUBLE)
             original.replace_all_uses_with(widened)

@@ -4,12 +4,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from bitwright.calibration.activations import row_weights
 from bitwright.calibration.static import Activation
 from bitwright.graph.editor import MICROSOFT, Editor, Value, operand
-from bitwright.recipes.kernels.base import Encoded, Kernel
+from bitwright.recipes.kernels.base import Encoded, Kernel, carried_error
 from bitwright.recipes.kernels.edits import corrected_bias, sites_in_graph, write_lookups
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form
@@ -68,8 +65,7 @@ class MatMulKernel(Kernel):
         even = sample / factors
         rounded = self.rounded(even, smoothed.input_of(layer, self.smooths))
         error = (rounded - even) * factors
-        error_by_channel = row_weights(sample) ** 2 @ np.square(error, dtype=np.float64)
-        return float(error_by_channel @ smoothed.row_powers(layer))
+        return carried_error(error, sample, layer, smoothed)
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers

@@ -29,6 +29,7 @@ class Form(Enum):
 
     FLOATS = "float32"
     INTEGERS = "int8, with a scale for each column"
+    SCALED = "the same, to be widened before they are multiplied"
     BLOCKS = "the runtime's packed blocks"
     ACTIVATIONS = "none: the kernel rounds an activation in their place"
 
@@ -56,6 +57,10 @@ class Encoding(ABC):
     @abstractmethod
     def floats(self, editor: Editor) -> Value:
         """Add the nodes that give the whole matrix, as float32 [rows, columns]."""
+
+    def floats_in_layout(self, editor: Editor, layer: Layer) -> Value:
+        """Add the nodes that give the layer's own weight. Each that moves floats costs a copy at load."""
+        return in_layout(editor, layer, self.floats(editor))
 
     def rows(self, editor: Editor, indices: Value) -> Value:
         """Add the nodes that give some rows as Gather would: float32 [*indices' shape, columns]."""
@@ -99,6 +104,13 @@ class IntegerEncoding(Encoding):
         # Not DequantizeLinear: runtimes keep that for fusing, and would run it on every call.
         codes = editor.cast(self.integers(editor))
         return editor.op("Mul", codes, self.scales(editor))
+
+    def floats_in_layout(self, editor: Editor, layer: Layer) -> Value:
+        if layer.window is None:
+            return super().floats_in_layout(editor, layer)
+        codes = editor.cast(self.integers_in_layout(editor, layer))
+        other_axes = [1] * (len(layer.shape) - 1)
+        return editor.op("Mul", codes, editor.reshape(self.scales(editor), -1, *other_axes))
 
     def columns(self, editor: Editor, indices: Value) -> Value:
         def transposed() -> Value:

@@ -32,6 +32,9 @@ class _Floats(Encoding):
     def floats(self, editor: Editor) -> Value:
         return self._widen(editor, editor.constant(self.values))
 
+    def floats_in_layout(self, editor: Editor, layer: Layer) -> Value:
+        return self._widen(editor, editor.constant(layer.from_matrix(self.values)))
+
     def rows(self, editor: Editor, indices: Value) -> Value:
         table = editor.once(id(self), lambda: editor.constant(self.values))
         return self._widen(editor, editor.op("Gather", table, indices))

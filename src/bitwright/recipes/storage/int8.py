@@ -85,7 +85,7 @@ class _ByRow(Encoding):
 class Int8(Storage):
     """Symmetric codes, with a scale for each row of a table and for each column of any other weight."""
 
-    gives = (Form.FLOATS, Form.INTEGERS)
+    gives = (Form.FLOATS, Form.INTEGERS, Form.SCALED)
 
     def nbytes(self, layer: Layer) -> int:
         scales = layer.rows if layer.kind == "table" else layer.columns

@@ -27,7 +27,7 @@ def reason_for(estimates: Estimates, layer: Layer, recipe: Recipe, prefer: str) 
     if recipe.integer:
         compute = _why_this_kernel(estimates, layer, recipe)
     else:
-        compute = _why_float_compute(estimates, layer, recipe)
+        compute = f"{_why_float_compute(estimates, layer, recipe)} {recipe.kernel.reason}".rstrip()
     return f"{recipe.bits} bits: {width}. {compute}"
 
 

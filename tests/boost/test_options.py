@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse, special
 from sklearn import metrics
 
-from bitwright import InputError, boost
+from bitwright import BitwrightWarning, InputError, boost
 from bitwright.boost import Classifier, Model, Regressor
 
 QUICK = {"n_estimators": 20, "learning_rate": 0.25, "num_leaves": 10, "n_jobs": 1}
@@ -134,6 +134,68 @@ def test_constraints_may_name_their_features():
     forms = [0, -1, 0, 0], {"b": -1}, "b:-1", "0,-1,0,0", None
     first, *rest, free = (Regressor(**QUICK, monotone_constraints=each).fit(data, Y) for each in forms)
     assert all(each.booster_ == first.booster_ != free.booster_ for each in rest)
+
+
+def paths(node, above=frozenset()):
+    """The features on each path through one of LightGBM's dumped trees."""
+    if "split_feature" not in node:
+        return {above}
+    above |= {node["split_feature"]}
+    return paths(node["left_child"], above) | paths(node["right_child"], above)
+
+
+def all_paths(booster):
+    return set().union(*(paths(tree["tree_structure"]) for tree in booster.dump_model()["tree_info"]))
+
+
+@pytest.mark.parametrize("groups", [[[0, 1], [1, 2], [3]], [[0], [1], [2], [3]]])
+def test_interaction_constraints_hold_on_every_path(groups):
+    y, truth = (labels + x[:, 1] * (x[:, 0] + x[:, 2]) for x, labels in ((X, Y), (FRESH, TRUTH)))
+    ours, theirs = (each.fit(X, y) for each in pair(interaction_constraints=groups, min_child_samples=100))
+    found = all_paths(in_lightgbm(ours))
+    assert all(any(path <= set(group) for group in groups) for path in found)
+    assert {frozenset(group) for group in groups[:2]} <= found
+    mine, peer = (metrics.mean_squared_error(truth, each.predict(FRESH)) for each in (ours, theirs))
+    assert mine < 1.03 * peer
+
+
+def test_groups_may_be_names_or_text_and_a_feature_in_none_is_left_out():
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(a=0.0)  # a constant column gets no bins
+    models = []
+    for groups in ([[0, 1], [3]], [{"b", "a"}, ("d",)], "[a, 1],[d]"):
+        with pytest.warns(BitwrightWarning, match="such as 'c', are in no group"):
+            models.append(Regressor(**QUICK, interaction_constraints=groups).fit(frame, Y).booster_)
+    assert models == models[:1] * 3
+    assert (models[0].feature_importance() > 0).tolist() == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    "groups", [[0, 1], ["ab"], [[]], [[0.5]], [[True]], "0,1", 3, [[4]], [[-1]], [["z"]]]
+)
+def test_bad_groups_are_refused(groups):
+    with pytest.raises(InputError, match="interaction_constraints"):
+        Regressor(interaction_constraints=groups).fit(X, Y)
+
+
+def test_an_init_model_must_keep_the_groups():
+    model = Regressor(**QUICK, interaction_constraints=[[0, 1], [2, 3]])
+    with pytest.raises(InputError, match="Tree 0 of init_model has a path that tests"):
+        model.fit(X, Y, init_model=Regressor(**QUICK).fit(X, Y))
+    assert model.fit(X, Y, init_model=model.fit(X, Y).booster_).best_iteration_ == 40
+
+
+@pytest.mark.parametrize("patience", [None, 3])
+def test_best_score_is_that_of_the_model(patience):
+    earlier = Regressor(**QUICK | {"n_estimators": 2}).fit(X, Y)
+    model = Regressor(**QUICK | {"learning_rate": 0.9}, metric=["l2", "l1"], early_stopping_rounds=patience)
+    model.fit(X, Y, eval_set=[(X, Y), (FRESH, TRUTH)], init_model=earlier)
+    assert (model.best_iteration_ < 22) == bool(patience)
+    for name, x, y in (("valid_0", X, Y), ("valid_1", FRESH, TRUTH)):
+        errors = model.predict(x) - y
+        assert model.best_score_[name] == pytest.approx(
+            {"l2": np.mean(errors**2), "l1": np.abs(errors).mean()}
+        )
+    assert earlier.best_score_ == {}
 
 
 def test_init_score_is_an_offset_that_predictions_leave_out():

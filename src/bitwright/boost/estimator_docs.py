@@ -31,6 +31,8 @@ _SHARED = """\
     stochastic_rounding: Whether to round gradients at random, without bias, or else to the nearest step.
     monotone_constraints: 1 (rising), -1 (falling) or 0 for each feature, or a dict by name. With several
         classes they hold for each class's raw score, and not for its probability.
+    interaction_constraints: Groups of features, each a list of names or positions. The features on any path
+        through a tree all belong to one group. A feature in no group is not used.
     max_delta_step: Caps a leaf's value before the learning rate, and 0 is no cap. None gives the
         objective's own limit on a step.
     metric: The validation metric: a name, a function, or a list of them. None is the objective's own. A
@@ -48,6 +50,7 @@ _SHARED = """\
 Attributes:
     booster_: The trained `Model`.
     best_iteration_: The number of rounds in the model. `n_iter_` and `n_estimators_` hold the same.
+    best_score_: For each validation set and metric, its value for the model: after `best_iteration_` rounds.
     evals_result_: For each validation set ("valid_0", ...) and metric, its value after every round.
     feature_importances_: (feature) as `importance_type` says.
     objective_: The objective that was used: its name, or the user's function.

@@ -371,9 +371,12 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
         self.objective_ = self.objective if callable(self.objective) else result.ensemble.objective
         self.n_iter_ = self.n_estimators_ = self.best_iteration_ = self.booster_.rounds
         self.evals_result_: dict[str, dict[str, list[float]]] = {}
+        self.best_score_: dict[str, dict[str, float]] = {}
         columns = _history_columns(result.metrics, len(result.history[0]))
         for index, (set_name, metric) in enumerate(columns):
-            self.evals_result_.setdefault(set_name, {})[metric] = [row[index] for row in result.history]
+            values = [row[index] for row in result.history]
+            self.evals_result_.setdefault(set_name, {})[metric] = values
+            self.best_score_.setdefault(set_name, {})[metric] = values[result.kept_rounds - 1]
 
     # Predicting.
 

@@ -49,7 +49,7 @@ class Rounds:
         self._grower = grower
         self._outputs = start.outputs
         self._first_iteration = start.rounds
-        self._directions = settings.directions(start.schema)
+        self._directions = settings.constraints(start.schema).directions
         self._derivatives = Derivatives(data, settings, function, start.outputs, pool, cluster)
         self._quantiles: Quantiles | None = None
         if start.objective in ("l1", "quantile"):

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import FrozenInstanceError, dataclass, field
 from numbers import Integral, Real
-from typing import Any, Self, SupportsFloat, TypeVar
+from typing import Any, NamedTuple, Self, SupportsFloat, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bitwright.boost.arrays import Array
 from bitwright.boost.gradients import ALLOWED_BINS, BINS_WORDING
+from bitwright.boost.interactions import Groups, convert_groups, membership
 from bitwright.boost.schema import Schema
 from bitwright.support.errors import InputError
 
@@ -23,7 +24,7 @@ MetricResult = tuple[str, float, bool]
 """A metric's name, its value, and whether higher is better."""
 MetricFunction = Callable[..., MetricResult | list[MetricResult]]
 """From (y_true, predictions), and then weight and group if it likes, to one result or a list of them."""
-Constraints = tuple[int, ...] | tuple[tuple[str, int], ...]
+Directions = tuple[int, ...] | tuple[tuple[str, int], ...]
 """A direction (-1, 0 or 1) for each feature, or pairs of a feature's name and its direction."""
 
 REGRESSIONS = ("regression", "l1", "huber", "quantile", "poisson", "tweedie")
@@ -34,6 +35,13 @@ _ALIASES = {
     "softmax": "multiclass",
 }
 _LARGEST_INT32 = 2**31 - 1
+
+
+class Constraints(NamedTuple):
+    """The monotone and the interaction constraints, matched to the features."""
+
+    directions: Array  # (feature): 1 if the prediction may only rise with it, -1 if only fall, or else 0
+    groups: Array  # (group, feature): whether it is in the group
 
 
 def objective_name(name: object) -> str:
@@ -75,7 +83,7 @@ def _constraint_items(given: object) -> list[Any]:
     return items
 
 
-def _convert_constraints(given: object) -> Constraints | None:
+def _convert_directions(given: object) -> Directions | None:
     if given is None:
         return None
     with suppress(TypeError, ValueError):
@@ -105,8 +113,9 @@ def _convert_max_delta_step(given: object) -> float | None:
 _CONVERTERS: dict[str, Callable[[object], object]] = {
     "objective": objective_name,
     "metric": _convert_metric,
-    "monotone_constraints": _convert_constraints,
+    "monotone_constraints": _convert_directions,
     "max_delta_step": _convert_max_delta_step,
+    "interaction_constraints": convert_groups,
 }
 
 
@@ -189,6 +198,7 @@ class Parameters:
     monotone_constraints: Sequence[int | tuple[str, int]] | Array | Mapping[str, int] | str | None = None
     first_metric_only: bool = _flag(False)
     max_delta_step: float | None = None
+    interaction_constraints: Iterable[Iterable[int | str]] | str | None = None
 
 
 @dataclass(kw_only=True)
@@ -200,7 +210,8 @@ class Settings(Parameters):
     """
 
     objective: str = field(default="regression", kw_only=False)
-    monotone_constraints: Constraints | None = None
+    monotone_constraints: Directions | None = None
+    interaction_constraints: Groups | None = None
     tweedie_variance_power: float = _real(1.5, lambda power: 1 <= power < 2, "from 1 to below 2")
     lambdarank_truncation_level: int = _whole(30, low=1)
     alpha: float = _positive(0.9)
@@ -230,14 +241,11 @@ class Settings(Parameters):
         if self.objective == "quantile" and self.alpha >= 1:
             raise InputError(f"alpha is {self.alpha:g}. Give a quantile between 0 and 1.")
 
-    def directions(self, schema: Schema) -> Array:
-        """Match the monotone constraints to the features of a schema.
-
-        Returns:
-            (feature) 1 where the prediction may only rise with it, -1 where it may only fall, or else 0.
+    def constraints(self, schema: Schema) -> Constraints:
+        """Match the constraints to the features of a schema.
 
         Raises:
-            InputError: If the constraints do not match the features, or one is on a categorical feature.
+            InputError: If they do not match the features, or a categorical feature has a direction.
         """
         names = schema.names
         directions = _directions_in_order(self.monotone_constraints, names)
@@ -251,10 +259,10 @@ class Settings(Parameters):
                 raise InputError(
                     f"The categories of {names[feature]!r} have no order. Set its monotone constraint to 0."
                 )
-        return directions
+        return Constraints(directions, membership(self.interaction_constraints, names))
 
 
-def _directions_in_order(constraints: Constraints | None, names: Sequence[str]) -> Array:
+def _directions_in_order(constraints: Directions | None, names: Sequence[str]) -> Array:
     if constraints is None:
         return np.zeros(len(names), np.int64)
     by_name = dict(pair for pair in constraints if isinstance(pair, tuple))

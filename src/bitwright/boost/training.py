@@ -9,7 +9,7 @@ from bitwright.boost.arrays import Array
 from bitwright.boost.binning.binned import bin_rows
 from bitwright.boost.binning.bins import Bins, find_bins
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.distributed.collectives import ranks_agree, sum_integers
+from bitwright.boost.distributed.collectives import ranks_agree, sum_integers, warn_once
 from bitwright.boost.distributed.exact_sums import exact_array_sum
 from bitwright.boost.distributed.histograms import Traffic
 from bitwright.boost.distributed.threads import count_threads
@@ -18,6 +18,7 @@ from bitwright.boost.formats.lightgbm_parameters import refit_parameters
 from bitwright.boost.growing.grower import Grower
 from bitwright.boost.growing.monotone import check_monotone
 from bitwright.boost.growing.replay import replay
+from bitwright.boost.interactions import check_interactions
 from bitwright.boost.matrices import is_sparse
 from bitwright.boost.objectives.custom import UserFunctions
 from bitwright.boost.objectives.starting_scores import starting_scores
@@ -151,7 +152,7 @@ class _Run:
         self.bins = find_bins(data.features, start.schema, settings, pool, cluster)
         binned = bin_rows(data.features, self.bins, pool)
         self._validation_binned = [bin_rows(rows.features, self.bins, pool) for rows in problem.validation]
-        self.grower = Grower(binned, self.bins, settings.directions(start.schema), settings, pool, cluster)
+        self.grower = Grower(binned, self.bins, settings.constraints(start.schema), settings, pool, cluster)
         self._rounds = Rounds(data, start, settings, objective_function, self.grower, pool, cluster)
 
     def add_round(self) -> None:
@@ -194,6 +195,16 @@ def _check_rows(data: Dataset, role: str, cluster: Cluster) -> None:
         raise InputError(f"All {role} sample weights are zero. Give some rows a weight above zero.")
 
 
+def _warn_of_ungrouped(groups: Array, schema: Schema, cluster: Cluster) -> None:
+    ungrouped = np.flatnonzero(~groups.any(axis=0))
+    if ungrouped.size:
+        warn_once(
+            f"{ungrouped.size:,} feature(s), such as {schema.names[ungrouped[0]]!r}, are in no group of "
+            "interaction_constraints, so the model does not use them. To use one alone, give it a group.",
+            cluster,
+        )
+
+
 def _starting_model(problem: Problem, cluster: Cluster) -> Ensemble:
     """Check the problem, and return the model as it stands before this run's first tree."""
     settings = problem.settings
@@ -204,11 +215,13 @@ def _starting_model(problem: Problem, cluster: Cluster) -> Ensemble:
         _check_rows(rows, "validation", cluster)
     objective = "custom" if problem.functions.objective else settings.objective
     model = Ensemble((), objective, problem.schema.count_outputs(settings.objective), problem.schema)
-    directions = settings.directions(problem.schema)
+    constraints = settings.constraints(problem.schema)
+    _warn_of_ungrouped(constraints.groups, problem.schema, cluster)
     if problem.earlier:
         model.check_follows(problem.earlier)
         model = replace(model, trees=problem.earlier.trees)
-        check_monotone(model, directions)
+        check_monotone(model, constraints.directions)
+        check_interactions(model, constraints.groups)
     return model
 
 

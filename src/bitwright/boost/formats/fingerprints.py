@@ -25,7 +25,8 @@ _SPARSE_BLOCK_ROWS = 1 << 12
 # The cells of a dense array that are hashed at once. Set by hand, likewise.
 _DENSE_BLOCK_CELLS = 1 << 16
 
-_SETTINGS_SINCE_2 = ("max_delta_step",)
+_SETTINGS_SINCE_3 = ("interaction_constraints",)
+_SETTINGS_SINCE_2 = ("max_delta_step", *_SETTINGS_SINCE_3)
 _SETTINGS_SINCE_1 = ("monotone_constraints", "first_metric_only", "alpha", *_SETTINGS_SINCE_2)
 _SCHEMA_FIELDS_IN_1 = ("names", "categorical", "levels", "classes", "named", "columns", "table_width")
 
@@ -66,7 +67,8 @@ class Fingerprints:
         for data in sets:
             init_score = None if data.init_score is None else data.init_score.T
             self._digests += [*_digest_rows(data, cluster), _digest(init_score, cluster)]
-        self.current = hash_json(self._digests, to_text(start), _decisive_settings(settings), function_names)
+        decisive = _decisive_settings(settings, _SETTINGS_SINCE_3)
+        self.current = hash_json(self._digests, to_text(start), decisive, function_names)
 
     def in_version(self, version: int) -> str:
         """Return what a checkpoint of this version holds, if it belongs to this run."""
@@ -88,8 +90,8 @@ class Fingerprints:
         return hash_json(digests, schema, _decisive_settings(self._settings, _SETTINGS_SINCE_1))
 
 
-def _decisive_settings(settings: Settings, newer: Sequence[str] = ()) -> dict[str, object]:
-    """Return the settings that a resumed run must share. Those `newer` than its version must be unset."""
+def _decisive_settings(settings: Settings, newer: Sequence[str]) -> dict[str, object]:
+    """Return the settings that a resumed run must share. Those `newer` than its version count only if set."""
     decisive = asdict(settings)
     for name in newer:
         if decisive[name] == getattr(Settings, name):

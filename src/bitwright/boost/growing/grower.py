@@ -26,7 +26,7 @@ from bitwright.boost.growing.rows import (
 from bitwright.boost.growing.scales import Quantization, choose_quantization
 from bitwright.boost.growing.workspace import ALL_ROWS, OUTLIERS, allocate, with_outlier_planes
 from bitwright.boost.random_streams import COLUMN_SAMPLE_STREAM, ROW_SAMPLE_STREAM, stream_key
-from bitwright.boost.settings import Settings
+from bitwright.boost.settings import Constraints, Settings
 from bitwright.boost.trees import Tree
 from bitwright.support.cluster import Cluster
 from bitwright.support.errors import InputError
@@ -47,7 +47,7 @@ class Grower:
     Args:
         binned: This rank's training rows.
         bins: The bins that they are in.
-        directions: (column of the input) the monotone constraints.
+        constraints: For the columns of the input.
         settings: The settings of the run.
         pool: This rank's threads.
         cluster: The ranks, which all grow the same trees.
@@ -57,7 +57,13 @@ class Grower:
     """
 
     def __init__(
-        self, binned: Binned, bins: Bins, directions: Array, settings: Settings, pool: Pool, cluster: Cluster
+        self,
+        binned: Binned,
+        bins: Bins,
+        constraints: Constraints,
+        settings: Settings,
+        pool: Pool,
+        cluster: Cluster,
     ) -> None:
         self._bins = bins
         self._settings = settings
@@ -76,7 +82,7 @@ class Grower:
         self._sampled_rows = [0] * len(self._shards)
         fillable_leaves = self._place.total // max(settings.min_child_samples, 1)
         leaves = max(2, min(settings.num_leaves, fillable_leaves))
-        self._space = allocate(binned, bins.categorical, directions[bins.columns], leaves, shard_rows, pool)
+        self._space = allocate(binned, bins, constraints, leaves, shard_rows, pool)
         self._leaves = 0  # in the last tree
         self.traffic = Traffic()
 

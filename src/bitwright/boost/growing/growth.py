@@ -72,6 +72,7 @@ def _reset(space: Workspace, quantization: Quantization, rows: int, solo: bool) 
     root["parent"] = -1
     root["low"] = -np.inf
     root["high"] = np.inf
+    space.leaf_groups[0] = True
 
     plan = space.plan[0]
     plan["step"] = START

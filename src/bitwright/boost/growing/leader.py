@@ -113,6 +113,16 @@ def _divide_spans(space: Workspace, plan: Plan, index: int, new_index: int) -> N
             spans[index, 1] = middle
 
 
+@inline
+def _narrow_groups(space: Workspace, index: int, new_index: int) -> None:
+    """Leave both children of leaf `index` only those of its groups that hold the feature of its split."""
+    feature = space.leaves[index].feature
+    for group in range(len(space.groups)):
+        is_open = space.leaf_groups[index, group] and space.groups[group, feature]
+        space.leaf_groups[index, group] = is_open
+        space.leaf_groups[new_index, group] = is_open
+
+
 @helper
 def _divide_sums(space: Workspace, plan: Plan, left: Leaf, right: Leaf) -> None:
     """Give two children their sums and bounds. On entry, `left` still holds their parent."""
@@ -151,6 +161,7 @@ def _commit_split(space: Workspace, plan: Plan) -> None:
     right = space.leaves[new_index]
     _add_node(space, index, new_index)
     _divide_spans(space, plan, index, new_index)
+    _narrow_groups(space, index, new_index)
     _divide_sums(space, plan, left, right)
     right.rows = left.rows - plan.left_rows
     left.rows = plan.left_rows

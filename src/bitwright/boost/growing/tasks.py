@@ -160,6 +160,15 @@ def _subtract_built(histograms: Array, plan: Plan, slot: int, begin: int, end: i
             words[index] -= built[index]
 
 
+@inline
+def _may_split(space: Workspace, leaf_index: int, feature: int) -> bool:
+    """Return whether a leaf may test the feature. If not, nor may any below it, so none needs its bins."""
+    shares_a_group = False
+    for group in range(len(space.groups)):
+        shares_a_group |= space.leaf_groups[leaf_index, group] & space.groups[group, feature]
+    return bool(shares_a_group and space.sampled[feature])
+
+
 @helper
 def _search(space: Workspace, plan: Plan, feature: int, thread: int) -> None:
     """Find one feature's best split of the leaf whose histogram was built, and of its sibling."""
@@ -172,7 +181,7 @@ def _search(space: Workspace, plan: Plan, feature: int, thread: int) -> None:
         leaf = space.leaves[leaf_index]
         split = space.splits[side, feature]
         split.gain = 0.0
-        if leaf.min_tally == 0 or not space.sampled[feature]:
+        if leaf.min_tally == 0 or not _may_split(space, leaf_index, feature):
             continue
         if side == SIBLING:
             _subtract_built(space.histograms, plan, leaf.slot, begin, end)

@@ -9,8 +9,10 @@ import numpy as np
 
 from bitwright.boost.arrays import Array, ceil_divide
 from bitwright.boost.binning.binned import Binned, group_rows
+from bitwright.boost.binning.bins import Bins
 from bitwright.boost.growing.rows import SCRATCH_SIZE
 from bitwright.boost.native import GROUP_WIDTH, SLOTS, records
+from bitwright.boost.settings import Constraints
 from bitwright.support.errors import InputError
 from bitwright.support.threads import Pool
 
@@ -133,6 +135,7 @@ class Workspace(NamedTuple):
     binned: Binned
     categorical: Array  # (feature)
     directions: Array  # (feature): its monotone constraint
+    groups: Array  # (group, feature): the interaction constraints
     sampled: Array  # (feature): whether this tree may use it
     entries: Array  # (all rows or outliers, row)
     spans: Array  # (all rows or outliers, shard, leaf, begin and end)
@@ -146,6 +149,7 @@ class Workspace(NamedTuple):
     splits: Array  # (built leaf or sibling, feature) of `Split`
     split_masks: Array  # (built leaf or sibling, bin): whether it goes left, for categorical features
     leaves: Array  # (leaf) of `Leaf`
+    leaf_groups: Array  # (leaf, group): whether the group holds every feature on the path to the leaf
     leaf_masks: Array  # (leaf, bin of a feature): whether it goes left in the leaf's best split
     nodes: Array  # (node) of `Node`
     node_masks: Array  # (node, bin of a feature): whether it goes left
@@ -155,14 +159,14 @@ class Workspace(NamedTuple):
 
 
 def allocate(
-    binned: Binned, categorical: Array, directions: Array, leaves: int, shard_rows: int, pool: Pool
+    binned: Binned, bins: Bins, constraints: Constraints, leaves: int, shard_rows: int, pool: Pool
 ) -> Workspace:
     """Set aside the memory for growing trees on one rank's rows.
 
     Args:
         binned: The rows.
-        categorical: (feature) booleans.
-        directions: (feature) the monotone constraints.
+        bins: The bins that they are in.
+        constraints: For the columns of the input.
         leaves: The most leaves in a tree.
         shard_rows: The rows in a shard.
         pool: The threads that will share the memory.
@@ -173,10 +177,10 @@ def allocate(
     threads = pool.size
     rows = binned.columns.shape[1]
     shards = ceil_divide(rows, shard_rows)
-    features = len(directions)
-    bins = int(binned.offsets[-1])
+    features = len(bins.columns)
+    all_bins = int(binned.offsets[-1])
     most_bins = int(np.diff(binned.offsets).max())
-    _check_histogram_size(leaves, bins)
+    _check_histogram_size(leaves, all_bins)
 
     plan = records(Plan, 1)
     plan["shard_rows"] = shard_rows
@@ -184,21 +188,23 @@ def allocate(
     return Workspace(
         table=group_rows(binned.columns, pool),
         binned=binned,
-        categorical=categorical,
-        directions=directions,
+        categorical=bins.categorical,
+        directions=constraints.directions[bins.columns],
+        groups=np.ascontiguousarray(constraints.groups[:, bins.columns]),
         sampled=np.ones(features, np.bool_),
         entries=np.empty((2, rows), np.uint32),
         spans=np.zeros((2, shards, leaves, 2), np.int64),
         middles=np.zeros((2, shards), np.int64),
         excess=np.empty((shards, 2, shard_rows), np.float32),
-        histograms=np.empty((1, leaves + 1, bins), np.int64),
-        partial=np.empty((threads, bins), np.int64),
+        histograms=np.empty((1, leaves + 1, all_bins), np.int64),
+        partial=np.empty((threads, all_bins), np.int64),
         narrow=np.zeros((threads, GROUP_WIDTH * SLOTS), np.int32),
         scratch=np.empty((threads, max(SCRATCH_SIZE, most_bins)), np.uint32),
         sums=np.empty((threads, 4, most_bins)),
         splits=records(Split, (2, features)),
-        split_masks=np.zeros((2, bins), np.uint8),
+        split_masks=np.zeros((2, all_bins), np.uint8),
         leaves=records(Leaf, leaves),
+        leaf_groups=np.ones((leaves, len(constraints.groups)), np.bool_),
         leaf_masks=np.zeros((leaves, most_bins), np.uint8),
         nodes=records(Node, leaves),
         node_masks=np.zeros((leaves, most_bins), np.uint8),

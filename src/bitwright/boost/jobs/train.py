@@ -151,7 +151,7 @@ def _read_problem(job: TrainingJob, checkpoint: Checkpoint, cluster: Cluster) ->
     else:
         schema = find_schema(table, roles.features, declared, text_columns, shard.rows, cluster)
         schema = replace(schema, classes=classes)
-    settings.directions(schema)  # refuses bad constraints before the rows are read
+    settings.constraints(schema)  # refuses bad ones before the rows are read
 
     validation_share = 0.0 if job.validation else job.validation_share
     masks = _split_rows(shard, validation_share, settings.random_state, cluster)

@@ -1,7 +1,7 @@
 """Writes the pages of the reference that come from the code: the commands, the API and the reports' keys.
 
 Run `python docs/make_reference.py` after you change a flag, a public docstring or `report/types.py`. It needs
-the `boost` extra. A test fails while a page is stale.
+the `dask` extra. A test fails while a page is stale.
 """
 
 import ast
@@ -18,6 +18,7 @@ import typer.main
 
 import bitwright
 from bitwright import boost, cli
+from bitwright.boost import dask
 from bitwright.cli.help_sections import Heading
 from bitwright.report import types as report_types
 
@@ -32,6 +33,8 @@ API_SECTIONS = {
     "Tensors": "NdArrayQTensor QuantScheme QParams QuantValue ScaleType QuantStore QuantMode AccPrecision "
     "Propagation save_tensors load_tensors quantize_gguf pack unpack",
     "Boosted trees": "boost.Classifier boost.Regressor boost.Ranker boost.Model GradientStats",
+    "Boosted trees on Dask": "boost.dask.DaskClassifier boost.dask.DaskRegressor boost.dask.DaskRanker "
+    "boost.dask.WorkerLostError",
 }
 REPORT_SECTIONS = {
     "Report": "The report",
@@ -244,6 +247,10 @@ def own_members(kind: type) -> dict[str, object]:
     """Find the public methods and properties that bitwright gives a class, in the order of its source."""
     members = {}
     for base in kind.__mro__:
+        # What comes from another public class is described there.
+        is_public_parent = base is not kind and base in public_items().values()
+        if is_public_parent:
+            break
         if not base.__module__.startswith("bitwright"):
             continue
         for name, member in vars(base).items():
@@ -275,7 +282,8 @@ def member_blocks(name: str, kind: type, described: dict[tuple[str, str], str]) 
 
 def public_items() -> dict[str, object]:
     items = {name: getattr(bitwright, name) for name in bitwright.__all__}
-    return items | {f"boost.{name}": getattr(boost, name) for name in boost.__all__}
+    items |= {f"boost.{name}": getattr(boost, name) for name in boost.__all__}
+    return items | {f"boost.dask.{name}": getattr(dask, name) for name in dask.__all__}
 
 
 def python_page() -> list[str]:
@@ -286,7 +294,8 @@ def python_page() -> list[str]:
     contents = [f"- {title}: {', '.join(map(link, names.split()))}" for title, names in API_SECTIONS.items()]
     blocks = [
         "# Python API",
-        "Import these from `bitwright` or `bitwright.boost`. All other modules may change.",
+        "Import these from `bitwright`, `bitwright.boost` or `bitwright.boost.dask`. "
+        "All other modules may change.",
         "Bad input raises `InputError`, and a failed write `OutputError`. `help` gives each one's causes.",
         "\n".join(contents),
     ]

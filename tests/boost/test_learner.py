@@ -228,6 +228,7 @@ def test_any_two_values_can_be_told_apart(column):
 
 def test_bins_are_even_and_a_heavy_value_gets_its_own():
     from bitwright.boost.binning.bins import find_bins
+    from bitwright.boost.places import RowPlace
     from bitwright.boost.schema import Schema
     from bitwright.support.cluster import SOLO
     from bitwright.support.threads import Pool
@@ -235,7 +236,7 @@ def test_bins_are_even_and_a_heavy_value_gets_its_own():
     rng = np.random.default_rng(0)
     x = rng.standard_normal((50_000, 2))
     x[::2, 1] = 0
-    bins = find_bins(x, Schema(("a", "b")), Settings(), Pool(1), SOLO)
+    bins = find_bins(x, RowPlace((range(len(x)),), len(x)), Schema(("a", "b")), Settings(), Pool(1), SOLO)
     even, lopsided = (np.bincount(np.searchsorted(bins.edges_of(f), x[:, f])) for f in (0, 1))
     assert (len(even), np.ptp(even)) == (255, 1)
     assert 25_000 <= lopsided.max() < 25_100

@@ -86,7 +86,7 @@ def test_a_lock_file_holds_only_names_and_versions(name):
 def test_the_lock_has_a_fitting_version_of_each_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     declared = list(project["dependencies"])
-    for extra in ("boost", "media", "mpi", "openvino", "qnn", "webgpu", "dev"):
+    for extra in ("boost", "dask", "media", "mpi", "openvino", "qnn", "webgpu", "dev"):
         declared += project["optional-dependencies"][extra]
     locked = locked_versions("test.txt")
     for requirement in map(Requirement, declared):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields, replace
 from numbers import Integral
 from typing import Any, ClassVar, Literal, Self, TypeAlias, overload
 
@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from bitwright.boost.arrays import Array, blocks
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.distributed.collectives import join_distinct, sum_counts
+from bitwright.boost.distributed.collectives import join_distinct, locate_rows, sum_counts
 from bitwright.boost.estimator_docs import with_shared_docs
 from bitwright.boost.formats.checkpoint import Checkpoint
 from bitwright.boost.inputs.categories import check_spellings
@@ -26,6 +26,7 @@ from bitwright.boost.inputs.fit_arguments import (
     categorical_positions,
     checked_init_score,
     checked_weights,
+    checked_y,
     numeric_labels,
     query_starts,
     validation_sets,
@@ -66,13 +67,6 @@ def _encode(X: Matrix, schema: Schema, cluster: Cluster) -> Matrix:
     return encode_array(X, schema, cluster)
 
 
-def _checked_y(y: ArrayLike, count: int, warn_of_column: bool = False) -> Array:
-    labels: Array = column_or_1d(y, warn=warn_of_column)
-    if len(labels) != count:
-        raise InputError(f"X has {count} rows and y has {len(labels)}. Give one label for each row.")
-    return labels
-
-
 def _split_metrics(metrics: Metrics | None) -> tuple[object, tuple[MetricFunction, ...]]:
     """Return the value of `Settings.metric`, and the metrics that are functions."""
     if metrics is None:
@@ -94,13 +88,13 @@ def _history_columns(metrics: Sequence[str], count: int) -> list[tuple[str, str]
     return columns
 
 
-def _print_every(period: int) -> Watcher:
+def _print_every(period: int, cluster: Cluster) -> Watcher:
     def show(done: int, metrics: Sequence[str], values: Sequence[float]) -> None:
         if done % period:
             return
         columns = zip(_history_columns(metrics, len(values)), values, strict=True)
         cells = [f"{set_name}'s {metric}: {value:g}" for (set_name, metric), value in columns]
-        print(f"[{done}]", *cells, sep="\t")
+        cluster.show("\t".join([f"[{done}]", *cells]))
 
     return show
 
@@ -256,24 +250,31 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
         with cluster.guard(exit_others=False):
             earlier = None if init_model is None else ensemble_of(init_model)
             self.__dict__.pop("booster_", None)  # a fit that fails leaves the estimator unfitted
-            execution = self._execution(checkpoint, cluster)
-            problem = self._problem(sets, categorical_feature, eval_metric or self.metric, earlier, execution)
-            result = train(problem, execution)
-            if execution.checkpoint and cluster.is_root:
-                execution.checkpoint.path.unlink(missing_ok=True)
+            file = None if checkpoint is None else Checkpoint(checkpoint)
+            if file and cluster.is_root:
+                check_writable(file.path)
+            result = self._train(sets, categorical_feature, eval_metric, earlier, file, cluster)
+            if file and cluster.is_root:
+                file.path.unlink(missing_ok=True)
         self._keep(result)
         return self
 
-    def _execution(self, checkpoint_path: PathLike | None, cluster: Cluster) -> Execution:
-        checkpoint = None
-        if checkpoint_path is not None:
-            if cluster.is_root:
-                check_writable(checkpoint_path)
-            checkpoint = Checkpoint(checkpoint_path)
+    def _train(
+        self,
+        sets: list[GivenSet],
+        categorical_feature: CategoricalFeatures,
+        eval_metric: Metrics | None,
+        earlier: Ensemble | None,
+        checkpoint: Checkpoint | None,
+        cluster: Cluster,
+    ) -> Training:
+        """Do one rank's part of a fit. It sets the attributes that describe the columns and the classes."""
         if not isinstance(self.verbose, Integral):
             raise InputError(f"verbose is {self.verbose!r}. Give a whole number of rounds.")
-        watcher = _print_every(self.verbose) if self.verbose > 0 and cluster.is_root else None
-        return Execution(self.n_jobs, cluster, checkpoint, watcher)
+        watcher = _print_every(self.verbose, cluster) if self.verbose > 0 and cluster.is_root else None
+        execution = Execution(self.n_jobs, cluster, checkpoint, watcher)
+        problem = self._problem(sets, categorical_feature, eval_metric or self.metric, earlier, execution)
+        return train(problem, execution)
 
     def _problem(
         self,
@@ -293,7 +294,9 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
         objective = self._learn_labels(training_y, cluster)
         settings = self._settings(objective, metric_names, cluster)
         earlier_schema = self._earlier_schema(earlier, execution)
-        schema = describe(training_X, self._declared_schema(categorical_feature), earlier_schema, cluster)
+        place = locate_rows(len(training_y), sets[0].place, cluster)
+        declared_schema = self._declared_schema(categorical_feature)
+        schema = describe(training_X, place, declared_schema, earlier_schema, cluster)
 
         datasets = []
         for given, (X, y) in zip(sets, checked, strict=True):
@@ -303,6 +306,7 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
                 weights=checked_weights(given.weights, len(y)),
                 query_starts=query_starts(given.group, len(y)) if objective == "lambdarank" else None,
                 init_score=checked_init_score(given.init_score, len(y), schema.count_outputs(objective)),
+                place=given.place,
             )
             datasets.append(data)
         objective_function = self.objective if callable(self.objective) else None
@@ -326,21 +330,26 @@ class _Estimator(BaseEstimator, Parameters):  # type: ignore[misc]
         X = self._checked_X(given.X, is_training, cluster)
         if given.y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        return X, _checked_y(given.y, X.shape[0], warn_of_column=True)
+        return X, checked_y(given.y, X.shape[0], warn_of_column=True)
 
     def _settings(self, objective: str, metric_names: object, cluster: Cluster) -> Settings:
         given = {field.name: getattr(self, field.name, None) for field in fields(Settings)}
         given["objective"] = objective
         given["metric"] = metric_names
-        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
-            seed = int.from_bytes(self.random_state.bytes(4))
-            given["random_state"] = cluster.broadcast(seed)
+        given["random_state"] = self._seed(cluster)
         settings = Settings.from_values({name: value for name, value in given.items() if value is not None})
-        if settings != cluster.broadcast(settings):
+        values = astuple(settings)
+        if values != cluster.broadcast(values):
             raise InputError(
                 f"Rank {cluster.rank} has other parameters than rank 0. Give every rank the same."
             )
         return settings
+
+    def _seed(self, cluster: Cluster) -> int | None:
+        """Return `random_state`, or the root's draw from it if it is a generator."""
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            return cluster.broadcast(int.from_bytes(self.random_state.bytes(4)))
+        return self.random_state
 
     def _declared_schema(self, categorical_feature: CategoricalFeatures) -> Schema:
         """Return the schema without what a frame's dtypes add."""
@@ -630,8 +639,10 @@ class Ranker(_Estimator):
         Raises:
             InputError: If `y` or `group` does not match the rows.
         """
-        scores = self.predict(X)
-        grades = numeric_labels(_checked_y(y, len(scores)), "lambdarank")
-        starts = query_starts(group, len(scores))
+        return self._ndcg(self.predict(X), GivenSet(X, y, None, None, group), SOLO)
+
+    def _ndcg(self, scores: Array, given: GivenSet, cluster: Cluster) -> float:
+        grades = numeric_labels(checked_y(given.y, len(scores)), "lambdarank")
+        starts = query_starts(given.group, len(scores))
         settings = Settings("lambdarank", eval_at=self.eval_at)  # which checks the parameter
-        return mean_ndcg(scores, grades, starts, settings.eval_at, SOLO)
+        return mean_ndcg(scores, grades, starts, settings.eval_at, cluster)

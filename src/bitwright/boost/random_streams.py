@@ -8,6 +8,7 @@ import numpy as np
 
 from bitwright.boost.arrays import Array
 from bitwright.boost.native import kernel
+from bitwright.boost.places import RowPlace
 from bitwright.tensor.kernels.jit import inline
 from bitwright.tensor.kernels.simd import Value, routine
 
@@ -60,3 +61,11 @@ def draw_rows(key: np.uint64, first_row: int, share: float, chosen: Array) -> No
     """
     for row in range(chosen.size):
         chosen[row] = random_bits(key, first_row + row) < share * 2.0**32
+
+
+def sample_rows(key: np.uint64, place: RowPlace, rows: slice, share: float) -> Array:
+    """Return (row) whether `draw_rows` chooses each of a block of `rows`, of the rank with this `place`."""
+    chosen = np.empty(rows.stop - rows.start, np.bool_)
+    for piece, first_row in place.pieces(rows):
+        draw_rows(key, first_row, share, chosen[piece])
+    return chosen

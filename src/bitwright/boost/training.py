@@ -9,7 +9,7 @@ from bitwright.boost.arrays import Array
 from bitwright.boost.binning.binned import bin_rows
 from bitwright.boost.binning.bins import Bins, find_bins
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.distributed.collectives import ranks_agree, sum_integers, warn_once
+from bitwright.boost.distributed.collectives import locate_rows, ranks_agree, sum_integers, warn_once
 from bitwright.boost.distributed.exact_sums import exact_array_sum
 from bitwright.boost.distributed.histograms import Traffic
 from bitwright.boost.distributed.threads import count_threads
@@ -149,10 +149,12 @@ class _Run:
         if not model.trees and not objective_function and data.init_score is None:
             self._constants = starting_scores(data, settings, start.outputs, pool, cluster)
 
-        self.bins = find_bins(data.features, start.schema, settings, pool, cluster)
+        place = locate_rows(len(data.labels), data.place, cluster)
+        self.bins = find_bins(data.features, place, start.schema, settings, pool, cluster)
         binned = bin_rows(data.features, self.bins, pool)
         self._validation_binned = [bin_rows(rows.features, self.bins, pool) for rows in problem.validation]
-        self.grower = Grower(binned, self.bins, settings.constraints(start.schema), settings, pool, cluster)
+        constraints = settings.constraints(start.schema)
+        self.grower = Grower(binned, place, self.bins, constraints, settings, pool, cluster)
         self._rounds = Rounds(data, start, settings, objective_function, self.grower, pool, cluster)
 
     def add_round(self) -> None:

@@ -10,6 +10,7 @@ import os
 import pickle
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -20,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.support import launcher
-from bitwright.support.errors import BitwrightError, BudgetError, InputError
+from bitwright.support.errors import BitwrightError, BitwrightWarning, BudgetError, InputError
 
 T = TypeVar("T")
 S = TypeVar("S", bound=np.generic)
@@ -68,7 +69,11 @@ class Cluster:
         return np.asarray(array)
 
     def allgather(self, value: T) -> list[T]:
-        """Return every rank's value, in order of rank. Values must pickle."""
+        """Return every rank's value, in order of rank.
+
+        Under MPI, values must pickle. On Dask they must be plain: None, numbers, text and arrays, or lists,
+        tuples and dicts of those.
+        """
         return [value]
 
     def broadcast(self, value: T) -> T:
@@ -98,6 +103,14 @@ class Cluster:
                 exit with the matching code. If False, every rank raises it.
         """
         yield
+
+    def warn(self, message: str) -> None:
+        """Issue a `BitwrightWarning` where the user will see it."""
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
+
+    def show(self, line: str) -> None:
+        """Print a line where the user will see it."""
+        print(line)
 
     def share(self, count: int) -> range:
         """Return this rank's part of `count` items, when they are dealt out in even, contiguous runs."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from bitwright.boost.arrays import Array, blocks, starts_of
 from bitwright.boost.binning.cuts import count_distinct, cut_evenly, edges_between
-from bitwright.boost.distributed.collectives import deal_columns, join_lists, locate_rows, sum_integers
+from bitwright.boost.distributed.collectives import deal_columns, join_lists, sum_integers
 from bitwright.boost.matrices import Columns, Matrix, is_sparse
 from bitwright.boost.native import GROUP_WIDTH, SLOTS
-from bitwright.boost.random_streams import BIN_SAMPLE_STREAM, draw_rows, stream_key
+from bitwright.boost.places import RowPlace
+from bitwright.boost.random_streams import BIN_SAMPLE_STREAM, sample_rows, stream_key
 from bitwright.boost.schema import Schema
 from bitwright.boost.settings import Settings
 from bitwright.support.cluster import Cluster
@@ -79,11 +80,14 @@ class _ColumnCuts(NamedTuple):
     mostly_zero: bool
 
 
-def find_bins(features: Matrix, schema: Schema, settings: Settings, pool: Pool, cluster: Cluster) -> Bins:
+def find_bins(
+    features: Matrix, place: RowPlace, schema: Schema, settings: Settings, pool: Pool, cluster: Cluster
+) -> Bins:
     """Choose the bins. They depend on the values alone, however those are stored or divided among ranks.
 
     Args:
         features: (row, feature) this rank's training rows.
+        place: Where they stand among those of all ranks.
         schema: Says which features are categorical.
         settings: Gives the number of bins, and the size and seed of the sample.
         pool: This rank's threads.
@@ -94,7 +98,7 @@ def find_bins(features: Matrix, schema: Schema, settings: Settings, pool: Pool, 
     """
     if schema.categorical:
         _check_codes(features, schema)
-    cuts = _cut_columns(features, schema, settings, pool, cluster)
+    cuts = _cut_columns(features, place, schema, settings, pool, cluster)
     if not cuts:  # the kernels need a feature, so they get one with a single bin
         cuts = [_ColumnCuts(0, np.array([np.inf]), np.array([np.nan]), categorical=False, mostly_zero=False)]
     return _arrange(cuts)
@@ -116,13 +120,11 @@ def _check_codes(features: Matrix, schema: Schema) -> None:
 
 
 def _cut_columns(
-    features: Matrix, schema: Schema, settings: Settings, pool: Pool, cluster: Cluster
+    features: Matrix, place: RowPlace, schema: Schema, settings: Settings, pool: Pool, cluster: Cluster
 ) -> list[_ColumnCuts]:
     """Cut every column that can be split. Each rank cuts its share of them, and all get the whole list."""
-    place = locate_rows(features.shape[0], cluster)
-    chosen = np.empty(features.shape[0], np.bool_)
     key = stream_key(settings.random_state, BIN_SAMPLE_STREAM)
-    draw_rows(key, place.first, settings.subsample_for_bin / place.total, chosen)
+    chosen = sample_rows(key, place, slice(0, features.shape[0]), settings.subsample_for_bin / place.total)
     sample = np.flatnonzero(chosen)
     sample_size = sum_integers(len(sample), cluster)
     rows_in_a_leaf = settings.min_child_samples * sample_size // place.total
@@ -150,7 +152,8 @@ def _cut_columns(
     local_cuts: list[_ColumnCuts] = []
     for batch in _sampled_columns(features, sample, sample_size, cluster):
         local_cuts += filter(None, pool.map(cut, batch))
-    return sorted(join_lists(local_cuts, cluster), key=lambda cuts: cuts.column)
+    all_cuts = [_ColumnCuts(*fields) for fields in join_lists(local_cuts, cluster)]
+    return sorted(all_cuts, key=lambda cuts: cuts.column)
 
 
 def _sampled_columns(

@@ -1,34 +1,42 @@
-"""Joins what each rank holds. Every rank gets the same result, with the ranks' parts in order of rank."""
+"""Joins what each rank holds. Every rank gets the same result."""
 
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain, pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from scipy import sparse
 
-from bitwright.boost.arrays import Array
+from bitwright.boost.arrays import Array, starts_of
 from bitwright.boost.matrices import Matrix, is_sparse
+from bitwright.boost.places import RowPlace
 from bitwright.support.cluster import SOLO, Cluster
-from bitwright.support.errors import BitwrightWarning
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 
 
-class RowPlace(NamedTuple):
-    """Where one rank's rows stand among those of all ranks."""
-
-    first: int  # the global number of this rank's first row
-    total: int  # the number of rows on all ranks
-
-
-def locate_rows(count: int, cluster: Cluster) -> RowPlace:
-    """Find where this rank's `count` rows stand, given that they follow those of the rank before."""
+def locate_rows(count: int, known: RowPlace | None, cluster: Cluster) -> RowPlace:
+    """Find where this rank's `count` rows stand. Unless that is `known`, they follow the rank before."""
+    if known is not None:
+        return known
     counts = cluster.allgather(count)
-    return RowPlace(first=sum(counts[: cluster.rank]), total=sum(counts))
+    first = sum(counts[: cluster.rank])
+    return RowPlace((range(first, first + count),), total=sum(counts))
+
+
+def locate_queries(query_starts: Array, rows: RowPlace, cluster: Cluster) -> RowPlace:
+    """Find where this rank's queries stand, from their `query_starts` (query + 1) among its `rows`."""
+    counts = np.diff(np.searchsorted(query_starts, rows.starts)).tolist()
+    own_runs = [(run.start, count) for run, count in zip(rows.runs, counts, strict=True) if count]
+    first_queries = {}
+    total = 0
+    for first_row, count in sorted(join_lists(own_runs, cluster)):
+        first_queries[first_row] = total
+        total += count
+    runs = tuple(range(first_queries[row], first_queries[row] + count) for row, count in own_runs)
+    return RowPlace(runs, total)
 
 
 def sum_integers(number: int, cluster: Cluster) -> int:
@@ -64,9 +72,14 @@ def join_sets(items: Iterable[Key], cluster: Cluster) -> set[Key]:
     return set(join_lists(items, cluster))
 
 
-def join_rows(rows: Array, cluster: Cluster) -> Array:
-    """Return (row, ...): every rank's `rows` (row, ...), one after another."""
-    return np.concatenate(cluster.allgather(rows))
+def join_rows(rows: Array, place: RowPlace, cluster: Cluster) -> Array:
+    """Return (row, ...): every rank's `rows` (row, ...), in the order of the whole table."""
+    own_runs = [
+        (run.start, rows[start : start + len(run)])
+        for run, start in zip(place.runs, place.starts, strict=False)
+    ]
+    in_order = sorted(join_lists(own_runs, cluster), key=lambda run: run[0])
+    return np.concatenate([run_rows for _, run_rows in in_order])
 
 
 def join_distinct(values: Array, cluster: Cluster) -> Array:
@@ -77,23 +90,43 @@ def join_distinct(values: Array, cluster: Cluster) -> Array:
 
 
 def deal_columns(block: Matrix, cluster: Cluster) -> tuple[int, Matrix]:
-    """Give each rank an even share of the columns, with the rows of all ranks.
+    """Give each rank an even share of the columns, with the values of all ranks.
+
+    Each column is sorted by itself before it is sent, so no rank gets another's rows.
 
     Args:
         block: (row, column) this rank's rows, dense or in CSC form.
         cluster: The ranks.
 
     Returns:
-        The position of this rank's first column, and (all ranks' rows, its columns) in the form of `block`.
+        The position of this rank's first column, and (value, its columns) in the form of `block`.
     """
+    if cluster.size == 1:
+        return 0, block
     starts = [block.shape[1] * rank // cluster.size for rank in range(cluster.size + 1)]
-    pieces = cluster.exchange([block[:, start:stop] for start, stop in pairwise(starts)])
+    shares = [block[:, start:stop] for start, stop in pairwise(starts)]
     if is_sparse(block):
-        return starts[cluster.rank], sparse.vstack(pieces, format="csc")
-    return starts[cluster.rank], np.concatenate(pieces)
+        received = cluster.exchange([_sorted_cells(share) for share in shares])
+        return starts[cluster.rank], sparse.vstack([_stacked(*cells) for cells in received], format="csc")
+    pieces = cluster.exchange([np.sort(share.T) for share in shares])
+    return starts[cluster.rank], np.concatenate(pieces, axis=1).T
+
+
+def _sorted_cells(columns: sparse.csc_array) -> tuple[Array, Array]:
+    """Return (cell) the stored values, sorted within each column, and (column) how many each has."""
+    counts = np.diff(columns.indptr)
+    cell_columns = np.repeat(np.arange(len(counts)), counts)
+    return columns.data[np.lexsort((columns.data, cell_columns))], counts
+
+
+def _stacked(values: Array, counts: Array) -> sparse.csc_array:
+    """Make a matrix of the result of `_sorted_cells`, with each column's values in its first rows."""
+    starts = starts_of(counts)
+    rows = np.arange(len(values)) - np.repeat(starts[:-1], counts)
+    return sparse.csc_array((values, rows, starts), shape=(counts.max(initial=0), len(counts)))
 
 
 def warn_once(message: str, cluster: Cluster = SOLO) -> None:
-    """Issue a `BitwrightWarning` on the root alone, so that the user sees it once."""
+    """Issue a `BitwrightWarning` from the root alone, so that the user sees it once."""
     if cluster.is_root:
-        warnings.warn(message, BitwrightWarning, stacklevel=3)
+        cluster.warn(message)

@@ -42,11 +42,11 @@ class _Saved(NamedTuple):
 
 
 class Checkpoint:
-    """A file that the root rank rewrites every `interval` seconds."""
+    """A file that the root rank rewrites every `interval` seconds, or else every `SAVE_INTERVAL`."""
 
-    def __init__(self, path: PathLike, interval: float = SAVE_INTERVAL) -> None:
+    def __init__(self, path: PathLike, interval: float | None = None) -> None:
         self.path = Path(path)
-        self._interval = interval
+        self.interval = SAVE_INTERVAL if interval is None else interval
         self._fingerprint = ""
         self._begun_by = VERSION
         self._saved_at = time.monotonic()
@@ -107,7 +107,7 @@ class Checkpoint:
 
     def save_if_due(self, ensemble: Ensemble, history: History) -> None:
         """Save the trees that the run has added, and their metrics, if the interval has passed."""
-        if time.monotonic() - self._saved_at < self._interval:
+        if time.monotonic() - self._saved_at < self.interval:
             return
         model = to_text(ensemble)
         contents = {
@@ -119,15 +119,20 @@ class Checkpoint:
             "history": history,
             "model": model,
         }
-        with atomic_write(self.path) as file:
-            file.write(json.dumps(contents).encode())
+        self.store(json.dumps(contents))
         self._saved_at = time.monotonic()
 
+    def store(self, text: str) -> None:
+        """Replace the file's text, whole or not at all."""
+        with atomic_write(self.path) as file:
+            file.write(text.encode())
+
+    def stored(self) -> str | None:
+        """Return the file's text, or None if there is no file."""
+        return read_text(self.path) if self.path.exists() else None
+
     def _read(self, cluster: Cluster) -> _Saved | None:
-        text = None
-        if cluster.is_root and self.path.exists():
-            text = read_text(self.path)
-        text = cluster.broadcast(text)
+        text = cluster.broadcast(self.stored() if cluster.is_root else None)
         if text is None:
             return None
         try:

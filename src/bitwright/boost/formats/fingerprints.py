@@ -13,9 +13,10 @@ import numpy as np
 
 from bitwright.boost.arrays import Array, blocks
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.distributed.collectives import locate_rows, sum_integers
+from bitwright.boost.distributed.collectives import locate_queries, locate_rows, sum_integers
 from bitwright.boost.formats.text_writer import to_text, to_version_2_text
 from bitwright.boost.matrices import Matrix, is_sparse
+from bitwright.boost.places import RowPlace
 from bitwright.boost.settings import Settings
 from bitwright.boost.trees import Ensemble
 from bitwright.support.cluster import Cluster
@@ -65,8 +66,7 @@ class Fingerprints:
         self._cluster = cluster
         self._digests: list[int | None] = []
         for data in sets:
-            init_score = None if data.init_score is None else data.init_score.T
-            self._digests += [*_digest_rows(data, cluster), _digest(init_score, cluster)]
+            self._digests += _digest_rows(data, cluster)
         decisive = _decisive_settings(settings, _SETTINGS_SINCE_3)
         self.current = hash_json(self._digests, to_text(start), decisive, function_names)
 
@@ -83,8 +83,10 @@ class Fingerprints:
         """Version 1 kept labels in float32, and had a shorter schema."""
         digests = []
         for data in self._sets:
-            digests += _digest_rows(replace(data, labels=data.labels.astype(np.float32)), self._cluster)
-            if data.init_score is not None:
+            with_float32_labels = replace(data, labels=data.labels.astype(np.float32))
+            *others, init_score = _digest_rows(with_float32_labels, self._cluster)
+            digests += others
+            if init_score is not None:
                 digests.append(0)  # it had no `init_score`, so nothing may match
         schema = {name: getattr(self._start.schema, name) for name in _SCHEMA_FIELDS_IN_1}
         return hash_json(digests, schema, _decisive_settings(self._settings, _SETTINGS_SINCE_1))
@@ -101,36 +103,41 @@ def _decisive_settings(settings: Settings, newer: Sequence[str]) -> dict[str, ob
 
 
 def _digest_rows(data: Dataset, cluster: Cluster) -> list[int | None]:
-    arrays = (data.features, data.labels, data.weights, data.query_sizes())
-    return [_digest(array, cluster) for array in arrays]
+    """Digest the features, the labels, the weights, the queries' sizes and the starting scores."""
+    place = locate_rows(len(data.labels), data.place, cluster)
+    digests = [_digest(array, place, cluster) for array in (data.features, data.labels, data.weights)]
+    query_place = place if data.query_starts is None else locate_queries(data.query_starts, place, cluster)
+    digests.append(_digest(data.query_sizes(), query_place, cluster))
+    digests.append(_digest(None if data.init_score is None else data.init_score.T, place, cluster))
+    return digests
 
 
-def _digest(values: Matrix | None, cluster: Cluster) -> int | None:
+def _digest(values: Matrix | None, place: RowPlace, cluster: Cluster) -> int | None:
     """Sum a hash of each cell of (row, ...) and its global position, which no division into ranks changes."""
     if values is None:
         return None
     count = values.shape[0]
     width = math.prod(values.shape[1:])
-    first_row = locate_rows(count, cluster).first
     block_rows = _SPARSE_BLOCK_ROWS if is_sparse(values) else max(1, _DENSE_BLOCK_CELLS // width)
     total = 0
     for rows in blocks(count, block_rows):
         block = values[rows]
+        row_starts = place.numbers(rows) * width
         if is_sparse(block):
             stored = block.tocoo()
             cells = stored.data
-            places = stored.row.astype(np.int64) * width + stored.col
+            positions = row_starts[stored.row] + stored.col
         else:
             cells = block.ravel()
-            places = np.arange(block.size)
-        total += _sum_hashes(cells, places + (first_row + rows.start) * width)
+            positions = (row_starts[:, None] + np.arange(width)).ravel()
+        total += _sum_hashes(cells, positions)
     return sum_integers(total, cluster) % 2**64
 
 
-def _sum_hashes(cells: Array, places: Array) -> int:
+def _sum_hashes(cells: Array, positions: Array) -> int:
     with_one_nan = np.where(np.isnan(cells), np.nan, cells.astype(np.float64))  # NaNs differ in their bits
     mixed = with_one_nan.view(np.uint64)
-    mixed += places.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed += positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for _ in range(2):
         mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
     return int(mixed.sum())

@@ -1,5 +1,6 @@
 """One tree from gradients: round them, grow on the codes, and renew the leaves from the unrounded values."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,7 +9,6 @@ import numpy as np
 from bitwright.boost.arrays import Array, blocks
 from bitwright.boost.binning.binned import Binned
 from bitwright.boost.binning.bins import Bins
-from bitwright.boost.distributed.collectives import locate_rows
 from bitwright.boost.distributed.exact_sums import fixed_point_unit
 from bitwright.boost.distributed.histograms import Traffic
 from bitwright.boost.gradients import GradientStats, round_rows
@@ -23,9 +23,10 @@ from bitwright.boost.growing.rows import (
     shard_size,
     sum_leaves,
 )
-from bitwright.boost.growing.scales import Quantization, choose_quantization
+from bitwright.boost.growing.scales import Quantization, choose_quantization, probe_rows
 from bitwright.boost.growing.workspace import ALL_ROWS, OUTLIERS, allocate, with_outlier_planes
-from bitwright.boost.random_streams import COLUMN_SAMPLE_STREAM, ROW_SAMPLE_STREAM, stream_key
+from bitwright.boost.places import RowPlace
+from bitwright.boost.random_streams import COLUMN_SAMPLE_STREAM, ROW_SAMPLE_STREAM, sample_rows, stream_key
 from bitwright.boost.settings import Constraints, Settings
 from bitwright.boost.trees import Tree
 from bitwright.support.cluster import Cluster
@@ -46,6 +47,7 @@ class Grower:
 
     Args:
         binned: This rank's training rows.
+        place: Where they stand among those of all ranks.
         bins: The bins that they are in.
         constraints: For the columns of the input.
         settings: The settings of the run.
@@ -59,6 +61,7 @@ class Grower:
     def __init__(
         self,
         binned: Binned,
+        place: RowPlace,
         bins: Bins,
         constraints: Constraints,
         settings: Settings,
@@ -70,7 +73,8 @@ class Grower:
         self._pool = pool
         self._cluster = cluster
         count = binned.columns.shape[1]
-        self._place = locate_rows(count, cluster)
+        self._place = place
+        self._probe = probe_rows(place)
         most_rows = GradientStats.rows_per_word(settings.num_grad_quant_bins, 64)
         if self._place.total > most_rows:
             raise InputError(
@@ -108,8 +112,15 @@ class Grower:
         Returns:
             The tree, with Newton's steps as its values.
         """
+        probe = self._probe
         quantization = choose_quantization(
-            grad, hess, stats, constant_hessian, self._place, self._settings, self._cluster
+            grad[probe],
+            hess[probe],
+            stats,
+            constant_hessian,
+            self._place.total,
+            self._settings,
+            self._cluster,
         )
         if quantization.has_outliers:
             self._space = with_outlier_planes(self._space)
@@ -186,18 +197,15 @@ class Grower:
         limits = (quantization.limits.max_abs_grad, quantization.limits.max_hess)
         stochastic = settings.stochastic_rounding
         rounding_key = stream_key(settings.random_state, number)
-        sample_number = iteration // max(settings.subsample_freq, 1)
-        sample_key = stream_key(settings.random_state, ROW_SAMPLE_STREAM, sample_number)
-        share = settings.subsample if settings.subsample_freq else 1.0
+        bins = quantization.bins
 
         def fill(shard: int, rows: slice) -> list[int]:
-            first_row = self._place.first + rows.start
             codes = np.empty(rows.stop - rows.start, np.uint16)
-            round_rows(
-                grad[rows], hess[rows], scales, quantization.bins, stochastic, rounding_key, first_row, codes
-            )
+            for piece, first_row in self._place.pieces(rows):
+                derivatives = (grad[rows][piece], hess[rows][piece])
+                round_rows(*derivatives, scales, bins, stochastic, rounding_key, first_row, codes[piece])
             entries, outliers = space.entries[:, rows]
-            sampled = fill_entries(codes, sample_key, first_row, share, entries)
+            sampled = fill_entries(codes, self._sample_rows(rows, iteration), entries)
             self._sampled_rows[shard] = sampled
             excess = space.excess[shard]
             listed = 0
@@ -213,6 +221,15 @@ class Grower:
         by_shard = np.array(self._map_shards(fill), np.int64).reshape(-1, 3)
         sampled, grad_excess, hess_excess = self._cluster.allreduce(by_shard.sum(axis=0)).tolist()
         return sampled, grad_excess, hess_excess
+
+    def _sample_rows(self, rows: slice, iteration: int) -> Array:
+        """Return (row) whether each of a shard's `rows` is sampled in this round. If all are, it is empty."""
+        settings = self._settings
+        if not settings.subsample_freq or settings.subsample >= 1:
+            return np.empty(0, np.bool_)
+        key = stream_key(settings.random_state, ROW_SAMPLE_STREAM, iteration // settings.subsample_freq)
+        share_of_draws = math.floor(settings.subsample * 2**32) / 2**32  # a draw has 32 bits
+        return sample_rows(key, self._place, rows, share_of_draws)
 
     def _sample_features(self, number: int) -> None:
         share = self._settings.colsample_bytree

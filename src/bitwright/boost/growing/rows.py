@@ -15,7 +15,6 @@ import numpy as np
 from bitwright.boost.arrays import Array, ceil_divide
 from bitwright.boost.binning.binned import Binned
 from bitwright.boost.native import helper, kernel, permute_eight, prefetch
-from bitwright.boost.random_streams import random_bits
 
 ROW_SHIFT = 16
 """The bits of an entry that lie below the row's number."""
@@ -60,32 +59,29 @@ def entries_without_codes(count: int) -> Array:
 
 
 @kernel
-def fill_entries(codes: Array, key: np.uint64, first_row: int, share: float, entries: Array) -> int:
+def fill_entries(codes: Array, is_sampled: Array, entries: Array) -> int:
     """List the sampled rows first, and the others after them.
 
     Args:
         codes: (row) uint16, from `round_rows`.
-        key: The key of the draws that sample the rows.
-        first_row: The global number of the shard's first row.
-        share: The probability that a row is sampled.
+        is_sampled: (row) booleans. If it is empty, every row is sampled.
         entries: (row) receives the entries.
 
     Returns:
         The number of sampled rows.
     """
-    if share >= 1:
+    if is_sampled.size == 0:
         for row in range(entries.size):
             entries[row] = (row << ROW_SHIFT) | codes[row]
         return entries.size
     front = 0
     back = entries.size - 1
-    limit = np.uint32(share * 2.0**32)
     for row in range(entries.size):
         # To avoid a branch, the entry is written at both ends, and only one end moves on.
         entry = (row << ROW_SHIFT) | codes[row]
         entries[front] = entry
         entries[back] = entry
-        sampled = int(random_bits(key, first_row + row) < limit)
+        sampled = int(is_sampled[row])
         front += sampled
         back -= 1 - sampled
     return front

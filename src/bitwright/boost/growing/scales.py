@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bitwright.boost.arrays import Array
-from bitwright.boost.distributed.collectives import RowPlace
 from bitwright.boost.gradients import MAX_BINS, GradientStats
+from bitwright.boost.places import RowPlace
 from bitwright.boost.settings import Settings
 from bitwright.support.cluster import Cluster
 
@@ -51,10 +51,14 @@ class Quantization(NamedTuple):
         return self.limits.scales(self.bins, self.constant_hessian)
 
 
-def _count_magnitudes(values: Array, place: RowPlace) -> Array:
-    """Return (bucket) counts, over the rows whose global numbers are multiples of a stride."""
+def probe_rows(place: RowPlace) -> Array:
+    """Return (row): those of a rank's rows from which a typical gradient is estimated."""
     stride = (place.total // _PROBE_ROWS) | 1
-    sample = values[-place.first % stride :: stride]
+    return place.every(stride)
+
+
+def _count_magnitudes(sample: Array) -> Array:
+    """Return (bucket) counts of the values in `sample` (row)."""
     buckets = np.abs(sample).view(np.int32) >> _BUCKET_SHIFT
     return np.bincount(buckets, minlength=_BUCKETS)
 
@@ -97,18 +101,18 @@ def choose_quantization(
     hess: Array,
     stats: GradientStats,
     constant_hessian: bool,
-    place: RowPlace,
+    rows: int,
     settings: Settings,
     cluster: Cluster,
 ) -> Quantization:
     """Choose the limits and the number of steps for one tree. Every rank gets the same.
 
     Args:
-        grad: (row) this rank's float32 gradients.
-        hess: (row) this rank's float32 hessians.
-        stats: Their maxima over all ranks.
+        grad: (row) the float32 gradients of this rank's `probe_rows`.
+        hess: (row) their float32 hessians.
+        stats: The maxima over all rows of all ranks.
         constant_hessian: Whether all hessians are equal.
-        place: Where this rank's rows stand.
+        rows: The number of rows on all ranks.
         settings: Gives the fewest steps, and whether more may be used.
         cluster: The ranks.
     """
@@ -116,19 +120,19 @@ def choose_quantization(
     if not settings.adaptive_quant_bins:
         return Quantization(stats, settings.num_grad_quant_bins, constant_hessian, has_outliers=False)
 
-    local_counts = np.array([_count_magnitudes(grad, place), _count_magnitudes(hess, place)], np.int32)
+    local_counts = np.array([_count_magnitudes(grad), _count_magnitudes(hess)], np.int32)
     grad_counts, hess_counts = cluster.allreduce(local_counts)
     limits = GradientStats(
-        _outlier_limit(grad_counts, stats.max_abs_grad, place.total),
-        _outlier_limit(hess_counts, stats.max_hess, place.total),
+        _outlier_limit(grad_counts, stats.max_abs_grad, rows),
+        _outlier_limit(hess_counts, stats.max_hess, rows),
     )
     has_outliers = limits != stats
 
-    if place.total <= _FEW_ROWS or has_outliers:
+    if rows <= _FEW_ROWS or has_outliers:
         typical_share = 0.0  # the finest steps: noise has no rows to average out over, or the tail is long
     else:
         typical_share = _mean_share(grad_counts, limits.max_abs_grad)
         if not constant_hessian:
             typical_share = min(typical_share, _mean_share(hess_counts, limits.max_hess))
-    bins = _refine(settings.num_grad_quant_bins, typical_share, place.total)
+    bins = _refine(settings.num_grad_quant_bins, typical_share, rows)
     return Quantization(limits, bins, constant_hessian, has_outliers)

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.utils.validation import column_or_1d
 
 from bitwright.boost.arrays import Array, for_kernels, starts_of
 from bitwright.boost.inputs.encoding import REAL_KINDS, Features
 from bitwright.boost.inputs.frames import TIME_KINDS
 from bitwright.boost.objectives.labels import check_labels, label_type
+from bitwright.boost.places import RowPlace
 from bitwright.support.errors import InputError
 
 EvalPair: TypeAlias = tuple[Features, ArrayLike]
@@ -24,6 +26,7 @@ class GivenSet(NamedTuple):
     weights: ArrayLike | None
     init_score: ArrayLike | None
     group: ArrayLike | None = None
+    place: RowPlace | None = None  # as in `Dataset`
 
 
 def _is_one_pair(eval_set: Sequence[EvalPair] | EvalPair) -> TypeGuard[EvalPair]:
@@ -50,6 +53,18 @@ def validation_sets(
             "eval_set must be a list of (X, y), and its weights, scores and groups lists of the same length."
         )
     return [GivenSet(X, y, *rest) for (X, y), *rest in zip(pairs, *extras, strict=True)]
+
+
+def checked_y(y: ArrayLike | None, count: int, warn_of_column: bool = False) -> Array:
+    """Return (row) labels of any type for `count` rows, from a row or a column of them.
+
+    Raises:
+        InputError: If there are more or fewer.
+    """
+    labels: Array = column_or_1d(y, warn=warn_of_column)
+    if len(labels) != count:
+        raise InputError(f"X has {count} rows and y has {len(labels)}. Give one label for each row.")
+    return labels
 
 
 def numeric_labels(y: Array, objective: str) -> Array:

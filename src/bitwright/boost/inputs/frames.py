@@ -4,8 +4,11 @@ from dataclasses import replace
 from datetime import date, time
 from typing import TYPE_CHECKING, TypeGuard
 
+import numpy as np
+
 from bitwright.boost.distributed.collectives import any_rank, join_lists, join_sets, sum_counts
 from bitwright.boost.inputs.categories import check_spellings
+from bitwright.boost.places import RowPlace
 from bitwright.boost.schema import Label, Schema, as_label, is_code, literal_features
 from bitwright.support.cluster import Cluster
 from bitwright.support.errors import InputError
@@ -32,11 +35,14 @@ def not_numbers_error(name: object, cause: Exception) -> InputError:
     return InputError(f"The column {name!r} is not numbers ({cause}). Convert it, or drop it.")
 
 
-def describe(data: object, schema: Schema, earlier: Schema | None, cluster: Cluster) -> Schema:
+def describe(
+    data: object, place: RowPlace, schema: Schema, earlier: Schema | None, cluster: Cluster
+) -> Schema:
     """Add the categories and dates of the training rows to a schema.
 
     Args:
         data: (row, feature) this rank's rows. Only a frame has anything to add.
+        place: Where they stand among those of all ranks.
         schema: With the features' names, and those that the user declared categorical.
         earlier: The schema of the model that training goes on from, whose codes keep their meaning; or None.
         cluster: The ranks, which all get the same result.
@@ -64,7 +70,7 @@ def describe(data: object, schema: Schema, earlier: Schema | None, cluster: Clus
                 "Give every rank a frame."
             )
         column = data.iloc[:, feature]
-        order = _date_order(column, feature not in known_categorical, cluster)
+        order = _date_order(column, place, feature not in known_categorical, cluster)
         if order is not None:
             dates[feature] = order
             continue
@@ -108,17 +114,18 @@ def _continue_schema(schema: Schema, earlier: Schema, new_levels: dict[int, tupl
     )
 
 
-def _date_order(column: "pd.Series", may_be_text: bool, cluster: Cluster) -> str | None:
+def _date_order(column: "pd.Series", place: RowPlace, may_be_text: bool, cluster: Cluster) -> str | None:
     """For a column of dates, return the order of their fields, or "" if none shows. For any other, None."""
     has_time_dtype = column.dtype.kind in TIME_KINDS
     values = []
+    local_sample = []
     if may_be_text and not has_time_dtype and not hasattr(column.dtype, "categories"):
         values = column.dropna().to_numpy(object)
-    # Any other object stands as a text that is no date.
-    local_sample = [
-        str(value) if isinstance(value, str | date | time) else "x" for value in values[:_DATE_SAMPLE]
-    ]
-    sample = join_lists(local_sample, cluster)[:_DATE_SAMPLE]
+        for row, value in zip(np.flatnonzero(column.notna())[:_DATE_SAMPLE], values, strict=False):
+            text = str(value) if isinstance(value, str | date | time) else "x"  # no other object is a date
+            (number,) = place.numbers(slice(row, row + 1))
+            local_sample.append((int(number), text))
+    sample = [text for _, text in sorted(join_lists(local_sample, cluster))[:_DATE_SAMPLE]]
     if not any_rank(has_time_dtype, cluster) and not are_dates(sample):
         return None
     return find_order(join_sets(ambiguous_dates(map(str, values)), cluster))
@@ -133,12 +140,14 @@ def _categories(column: "pd.Series", name: str, cluster: Cluster) -> tuple[Label
     local_orders = []
     if hasattr(column.dtype, "categories"):
         local_orders.append(tuple(map(as_label, column.dtype.categories)))
-    counts = sum_counts(local_counts, cluster)
+    local_texts = {as_label(value): rows for value, rows in local_counts.items() if isinstance(value, str)}
+    texts = sum_counts(local_texts, cluster)
+    others = join_sets((as_label(value) for value in local_counts if not isinstance(value, str)), cluster)
     orders = join_sets(local_orders, cluster)
-    is_text = bool(counts) and all(isinstance(value, str) for value in counts)
+    is_text = bool(texts) and not others
     if not orders and not is_text:
         return None
-    check_spellings(f"The column {name!r}", counts, cluster)
+    check_spellings(f"The column {name!r}", texts, cluster)
     if len(orders) == 1:
         return orders.pop()
-    return tuple(sorted(map(as_label, counts), key=lambda level: (isinstance(level, str), level)))
+    return tuple(sorted({*texts, *others}, key=lambda level: (isinstance(level, str), level)))

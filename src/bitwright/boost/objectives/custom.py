@@ -8,7 +8,7 @@ import numpy as np
 
 from bitwright.boost.arrays import Array
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.distributed.collectives import join_rows
+from bitwright.boost.distributed.collectives import join_rows, locate_queries, locate_rows
 from bitwright.boost.gradients import GradientStats
 from bitwright.boost.settings import MetricFunction, MetricResult, ObjectiveFunction
 from bitwright.support.cluster import Cluster
@@ -152,12 +152,14 @@ def call_metric(
     Raises:
         InputError: If the function returns something else than results.
     """
-    labels = join_rows(data.labels, cluster)
-    predictions = join_rows(predictions, cluster)
-    weights = None if data.weights is None else join_rows(data.weights, cluster)
-    query_sizes = data.query_sizes()
-    if query_sizes is not None:
-        query_sizes = join_rows(query_sizes, cluster)
+    place = locate_rows(len(data.labels), data.place, cluster)
+    labels = join_rows(data.labels, place, cluster)
+    predictions = join_rows(predictions, place, cluster)
+    weights = None if data.weights is None else join_rows(data.weights, place, cluster)
+    query_sizes = None
+    if data.query_starts is not None:
+        query_place = locate_queries(data.query_starts, place, cluster)
+        query_sizes = join_rows(np.diff(data.query_starts), query_place, cluster)
     results = []
     if cluster.is_root:
         results = _checked_results(_call(function, labels, predictions, weights, query_sizes))

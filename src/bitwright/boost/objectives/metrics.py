@@ -5,7 +5,7 @@ from scipy.special import huber
 
 from bitwright.boost.arrays import Array
 from bitwright.boost.dataset import Dataset
-from bitwright.boost.distributed.collectives import join_rows, sum_integers
+from bitwright.boost.distributed.collectives import join_rows, locate_rows, sum_integers
 from bitwright.boost.distributed.exact_sums import exact_array_sum, weighted_mean
 from bitwright.boost.objectives.ranking import query_dcg
 from bitwright.boost.settings import Settings
@@ -100,9 +100,10 @@ def _row_losses(name: str, scores: Array, labels: Array, settings: Settings) -> 
 def _auc(scores: Array, data: Dataset, cluster: Cluster) -> float:
     """Return the weighted share of pairs of a positive and a negative that are in order. Ties count half."""
     local_weights = np.ones_like(data.labels) if data.weights is None else data.weights
-    scores = join_rows(scores, cluster)
-    labels = join_rows(data.labels, cluster)
-    weights = join_rows(local_weights, cluster)
+    place = locate_rows(len(scores), data.place, cluster)
+    scores = join_rows(scores, place, cluster)
+    labels = join_rows(data.labels, place, cluster)
+    weights = join_rows(local_weights, place, cluster)
     _, score_ranks = np.unique(scores, return_inverse=True)
     positives = np.bincount(score_ranks, weights * labels)
     negatives = np.bincount(score_ranks, weights * (1 - labels))

@@ -104,3 +104,4 @@ bench: bench-data .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/memory.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/tensors.py
 	$(HEAVY)/python benchmarks/boosting.py $(BENCH_DATA)/higgs
+	$(HEAVY)/python benchmarks/boosting_dask.py

@@ -23,7 +23,7 @@ from bitwright.stages.tune.synthetic import Graph
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # These measure parts of the implementation, and so import them.
-OF_INTERNALS = {"ablations.py", "boosting.py", "cost_model.py", "rules.py", "tensors.py"}
+OF_INTERNALS = {"ablations.py", "boosting.py", "cost_model.py", "reading.py", "rules.py", "tensors.py"}
 CRANFIELD = {
     "documents": b"<doc><docno>1</docno><title>a\nwing</title><text> its\n  lift .</text></doc>\n"
     b"<doc><docno>2</docno><title></title><text></text></doc>",
@@ -162,4 +162,5 @@ def test_benchmarks_import_no_internals():
             elif isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
     imported.discard("bitwright.stages.tune.synthetic")  # it makes models to measure on, and is not measured
+    imported.discard("bitwright.boost.dask")  # it is public
     assert [name for name in imported if name.startswith("bitwright.")] == []

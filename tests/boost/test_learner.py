@@ -274,7 +274,7 @@ def test_resumes_from_a_checkpoint_and_refuses_anothers(tmp_path, monkeypatch):
     rounds = []
 
     def save_and_stop(self, ensemble, history):
-        self._interval = 0
+        self.interval = 0
         save(self, ensemble, history)
         rounds.append(len(history))
         if len(history) == 4:

@@ -115,7 +115,7 @@ def test_a_checkpoint_knows_functions_by_what_they_compute(tmp_path, monkeypatch
         return model.fit(X, Y, eval_set=[(X[:99], Y[:99])], checkpoint=checkpoint).booster_
 
     def save_and_stop(self, ensemble, history, save=Checkpoint.save_if_due):
-        self._interval = 0
+        self.interval = 0
         save(self, ensemble, history)
         if len(history) == 3:
             raise KeyboardInterrupt

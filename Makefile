@@ -90,6 +90,7 @@ bench-data: $(VENV)/.base
 bench: bench-data .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/models.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/labelled.py $(BENCH_OPTIONS)
+	$(HEAVY)/python benchmarks/media.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/bounds.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/generation.py $(BENCH_OPTIONS) --optimum-python $(LOADERS)/python
 	$(HEAVY)/python benchmarks/chat.py $(BENCH_OPTIONS)

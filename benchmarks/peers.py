@@ -25,7 +25,22 @@ def may_saturate() -> bool:
 
 
 def _read_batches(samples: Path) -> list[Arrays]:
+    """From one .npz file of all samples, or a folder with one for each batch."""
+    if samples.is_dir():
+        return [dict(np.load(file)) for file in sorted(samples.glob("*.npz"))]
     return list(in_batches(dict(np.load(samples))))
+
+
+def _calibration_reader(batches: list[Arrays]) -> object:
+    from onnxruntime import quantization
+
+    unread = iter(batches)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> Arrays | None:
+            return next(unread, None)
+
+    return Reader()
 
 
 def _preprocess(model: Path, folder: str) -> Path:
@@ -45,26 +60,39 @@ def ort_dynamic(model: Path, out: Path, samples: Path | None) -> None:
         quantize_dynamic(_preprocess(model, folder), out, per_channel=True, reduce_range=may_saturate())
 
 
-def ort_static(model: Path, out: Path, samples: Path) -> None:
-    """ONNX Runtime's int8, with ranges from percentiles of the samples."""
+def ort_dynamic_products(model: Path, out: Path, samples: Path | None) -> None:
+    """The same for matrix products alone, since its integer convolutions are slow."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        preprocessed = _preprocess(model, folder)
+        quantize_dynamic(preprocessed, out, ["MatMul", "Gemm"], per_channel=True, reduce_range=may_saturate())
+
+
+def _ort_static(model: Path, out: Path, batches: list[Arrays], method: str, kinds: list[str] | None) -> None:
     from onnxruntime import quantization
-
-    batches = iter(_read_batches(samples)[:PERCENTILE_BATCHES])
-
-    class Reader(quantization.CalibrationDataReader):
-        def get_next(self) -> Arrays | None:
-            return next(batches, None)
 
     with tempfile.TemporaryDirectory() as folder:
         quantization.quantize_static(
             _preprocess(model, folder),
             out,
-            Reader(),
+            _calibration_reader(batches),
+            op_types_to_quantize=kinds,
             per_channel=True,
             reduce_range=may_saturate(),
             activation_type=quantization.QuantType.QUInt8,
-            calibrate_method=quantization.CalibrationMethod.Percentile,
+            calibrate_method=quantization.CalibrationMethod[method],
         )
+
+
+def ort_static(model: Path, out: Path, samples: Path) -> None:
+    """ONNX Runtime's int8, with ranges from percentiles of the samples."""
+    _ort_static(model, out, _read_batches(samples)[:PERCENTILE_BATCHES], "Percentile", None)
+
+
+def ort_static_extremes(model: Path, out: Path, samples: Path) -> None:
+    """The same with the samples' extremes, which suits samples of any shape, and for layers with weights."""
+    _ort_static(model, out, _read_batches(samples), "MinMax", ["Conv", "MatMul", "Gemm", "Relu"])
 
 
 def ort_4bit(model: Path, out: Path, samples: Path | None) -> None:
@@ -115,25 +143,22 @@ def ort_qnn(model: Path, out: Path, samples: Path) -> None:
     from onnxruntime import quantization
     from onnxruntime.quantization.execution_providers import qnn
 
-    batches = iter(_read_batches(samples)[:QNN_BATCHES])
-
-    class Reader(quantization.CalibrationDataReader):
-        def get_next(self) -> Arrays | None:
-            return next(batches, None)
-
+    reader = _calibration_reader(_read_batches(samples)[:QNN_BATCHES])
     with tempfile.TemporaryDirectory() as folder:
         path = _preprocess(model, folder)
         preprocessed = onnx.load(path)
         preprocessed.ClearField("metadata_props")  # the next step fails on a model that has any
         onnx.save(preprocessed, path)
         qnn.qnn_preprocess_model(path, path, fuse_layernorm=True)
-        config = qnn.get_qnn_qdq_config(path, Reader(), activation_type=quantization.QuantType.QUInt16)
+        config = qnn.get_qnn_qdq_config(path, reader, activation_type=quantization.QuantType.QUInt16)
         quantization.quantize(path, out, config)
 
 
 PEERS = {
     "ort_dynamic": ort_dynamic,
+    "ort_dynamic_products": ort_dynamic_products,
     "ort_static": ort_static,
+    "ort_static_extremes": ort_static_extremes,
     "ort_4bit": ort_4bit,
     "ort_float16": ort_float16,
     "ort_qnn": ort_qnn,
@@ -146,9 +171,9 @@ def main() -> None:
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("model", type=Path, help="the float ONNX file")
     parser.add_argument("out", type=Path, help="the ONNX file to write")
-    parser.add_argument("--samples", type=Path, help="an .npz file of inputs, for those that calibrate")
+    parser.add_argument("--samples", type=Path, help=".npz files of inputs, for those that calibrate")
     options = parser.parse_args()
-    if options.peer in ("ort_static", "ort_qnn", "nncf") and options.samples is None:
+    if options.peer in ("ort_static", "ort_static_extremes", "ort_qnn", "nncf") and options.samples is None:
         parser.error(f"{options.peer} calibrates, so it needs --samples.")
     PEERS[options.peer](options.model, options.out, options.samples)
 

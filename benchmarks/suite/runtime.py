@@ -50,11 +50,11 @@ def stored_bytes(model: Path) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def median_latencies(models: Sequence[Path], batch: Arrays) -> list[float]:
+def median_latencies(models: Sequence[Path], batch: Arrays, rounds: int = TIMED_ROUNDS) -> list[float]:
     """Time each model on one thread, in seconds. They take turns, so that a busy host slows all alike."""
     sessions = [open_session(model, threads=1) for model in models]
     timings: list[list[float]] = [[] for _ in models]
-    for _ in range(WARM_ROUNDS + TIMED_ROUNDS):
+    for _ in range(WARM_ROUNDS + rounds):
         for session, seconds in zip(sessions, timings, strict=True):
             start = time.perf_counter()
             session.run(None, batch)

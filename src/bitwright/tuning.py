@@ -140,6 +140,12 @@ FARTHEST_LINE = 2
 LEAST_DROP_RATIO = 0.05
 # And the most.
 MOST_DROP_RATIO = 8
+# An 8-bit trial that loses so many budgets is tried again without its outliers.
+FAR_OVER_BUDGET = 3
+# Those are this share of the layers, if all others together have under this share of the loss.
+FEW_LAYERS = 0.1
+# A drop under this share of the budget leaves it nearly unspent.
+NEARLY_UNSPENT = 0.1
 # Past so many percent, a drop no longer follows the loss.
 WRECKED_DROP = 30
 # The least that the 8-bit trial may scale the estimated cost of quantized activations by.
@@ -150,6 +156,8 @@ MOST_ACTIVATION_FACTOR = 100
 CANDIDATE_SHARES = tuple(0.75**step for step in range(-4, 7))
 # The most of the budget that a plan which ships without a bound is expected to lose.
 SAFEST_SHARE = 0.5
+# The shares of its drop at which other such plans follow it, in case it fails.
+SAFER_SHARES = (0.5, 0.2)
 # A plan under this share of the safest plan's size is preferred to it, even at 8 bits.
 CLEARLY_SMALLER = 0.9
 # The plans with more in float than the safest has, that are worth a check.
@@ -204,6 +212,8 @@ WORTH_A_FLOOR = 0.7
 SLOW_LOOKUP_SHARE = 0.1
 # A table with under this share of the weights is not worth much effort or risk.
 SMALL_TABLE_SHARE = 0.02
+# The default plan for a larger model is no heavier and no slower than it. A smaller one costs little anyway.
+HELD_TO_FLOAT_BYTES = 20_000_000
 # A larger float model is never copied into memory. Its products are then a little slower.
 MOST_COPIED_BYTES = 3_000_000_000
 # A session's own upkeep, fitted to the measured peaks.

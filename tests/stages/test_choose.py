@@ -105,8 +105,8 @@ def test_the_candidates_go_from_the_preferred_to_the_safest():
     assert narrow[0].relative_drop > 2
     assert narrow[-1].relative_drop < 0.25
     assert not any(x.is_safest for x in narrow)
-    assert (widths(safest.choices), safest.is_safest, safest.is_last_resort) == ({8}, True, False)
-    assert (widths(last_resort.choices), last_resort.is_last_resort) == ({8, 32}, True)
+    assert (widths(safest.choices), safest.is_safest) == ({8}, True)
+    assert (widths(last_resort.choices), last_resort.is_safest) == ({8, 32}, True)
     for smaller, safer in itertools.pairwise(x.choices for x in candidates):
         assert model.drop(safer) < model.drop(smaller)
         assert model.weigh(safer) > model.weigh(smaller)
@@ -240,3 +240,66 @@ def test_a_search_that_overshot_both_ways_goes_on_until_the_budget_is_well_spent
     model = Model(table(), lambda x: 100 * x * (1 + (x / 0.002) ** 2))
     assert 0.65 < model.drop(model.plans()[0]) <= 1
     assert len(model.runs) > 1 + Settings().work.corrections
+
+
+class FewObjects(Model):
+    """Its bound is over the budget even where nothing is lost, and small noise costs less than it seems."""
+
+    def run(self, choices):
+        trial = replace(super().run(choices), loss=self.loss(choices))
+        return replace(
+            trial, score=replace(trial.score, upper=trial.forecast + 1.4), forecast=trial.forecast + 1.4
+        )
+
+
+def test_where_no_bound_can_keep_the_budget_the_drop_is_aimed_at_half_of_it():
+    costs = table()
+    at_eight = Model(costs).loss(dict.fromkeys(costs.layers, STATIC[8]))
+    model = FewObjects(costs, lambda loss: 2.5 * (loss / at_eight) ** 3)
+    first, *safer = model.plans()
+    assert widths(first) == {8, 32}
+    assert 0.1 < model.drop(first) <= 0.6
+    assert len(safer) == 3
+    assert [model.drop(plan) for plan in safer] == sorted(map(model.drop, safer), reverse=True)
+
+
+def test_a_few_ruinous_layers_do_not_set_the_scale_for_the_others():
+    costs = table()
+    ruinous = costs.layers["layer0"]
+    prices = {recipe: replace(cost, loss=1e5 * cost.loss) for recipe, cost in ruinous.costs.items()}
+    layers = costs.layers | {"layer0": replace(ruinous, loss=1e5 * ruinous.loss, costs=prices)}
+    model = Model(replace(costs, layers=layers))
+    found = estimate(
+        model.costs, Builder(model.run, model.weigh), replace(LOOSE, max_accuracy_drop_percent=1), Settings()
+    )
+    assert [run["layer0"] for run in model.runs] == [STATIC[8], FLOAT]
+    assert found.eight_bit_trial.choices == model.runs[1]
+
+
+def smallest_is_worst(kind):
+    """A table in which any weights under 8 bits take more memory, or more time, than float."""
+    costs = table()
+    layers = {}
+    for name, layer in costs.layers.items():
+        worse = {kind: (2 if kind == "memory" else 1.05) * getattr(layer.costs[FLOAT], kind)}
+        prices = {r: replace(cost, **worse) if r.bits < 8 else cost for r, cost in layer.costs.items()}
+        if kind == "seconds":  # or only the fastest plans would be looked at anyway
+            prices[STATIC[8]] = replace(prices[STATIC[8]], seconds=layer.costs[FLOAT].seconds)
+        layers[name] = replace(layer, costs=prices)
+    seconds = costs.other.seconds + sum(layer.costs[FLOAT].seconds for layer in layers.values())
+    in_float = replace(costs.in_float, seconds=1.001 * seconds)
+    return replace(costs, layers=layers, in_float=in_float, is_held_to_float=True)
+
+
+@pytest.mark.parametrize("kind", ["memory", "seconds"])
+def test_a_large_models_default_plan_is_no_heavier_and_no_slower_than_float(kind):
+    costs = smallest_is_worst(kind)
+    most = getattr(costs.in_float, kind)
+
+    def totals(costs, prefer):
+        found = Model(costs).search(prefer=prefer, budget=5)
+        return [getattr(found.estimates.program.point(each.choices), kind) for each in found.candidates]
+
+    assert max(totals(costs, "balanced")) <= most
+    assert max(totals(costs, "size")) > most
+    assert max(totals(replace(costs, is_held_to_float=False), "balanced")) > most

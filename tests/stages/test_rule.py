@@ -17,7 +17,7 @@ CANDIDATES = [
     Candidate({}),
     Candidate({}),
     Candidate({}, is_safest=True),
-    Candidate({}, is_safest=True, is_last_resort=True),
+    Candidate({}, is_safest=True),
 ]
 CONFIRMED, UNCONFIRMED, OVER = (0.5, 0.9), (0.5, 1.1), (1.2, 2.0)
 

@@ -146,7 +146,8 @@ def measure(ready: Ready, request: Request) -> Costs | None:
     if not world().is_root:
         return None
     latency = estimate_latency(ready.rounding.encode, smoothed, target, survey.scenario, settings)
-    return tabulate_costs(prepared, offers, losses, latency, lengthening, metrics.power)
+    is_on_cpu = target.backend.device is None
+    return tabulate_costs(prepared, offers, losses, latency, lengthening, metrics.power, is_on_cpu)
 
 
 def estimate_front(ready: Ready, costs: Costs, request: Request) -> Explanation:

@@ -13,7 +13,7 @@ from bitwright.data.stress.coverage import Extent
 from bitwright.recipes.catalog import Choices, Recipe
 from bitwright.records import Score
 from bitwright.records.chat import Replies
-from bitwright.records.findings import DeviceCheck
+from bitwright.records.findings import DeviceCheck, Stop
 from bitwright.support.errors import BudgetError
 
 # From measuring to the search
@@ -77,6 +77,8 @@ class Costs:
     """What lies outside the layers."""
     power: int = 2
     """The metric's drop grows as the loss to half this power."""
+    is_held_to_float: bool = False
+    """Whether the default plan must be no heavier and no slower than the float model."""
 
 
 # Plans that were run
@@ -163,6 +165,10 @@ class Explanation:
     """The plans that the search ran, in order."""
     by_width: Mapping[str, Mapping[float, float]] = field(default_factory=dict)
     """For each layer and width, the estimated share of the metric that its rounded weights alone lose."""
+    restraint: Stop | None = None
+    """What would keep the chosen plan from getting clearly smaller, were there no budget at all."""
+    is_held_to_float: bool = False
+    """Whether a clearly smaller plan of no more loss was passed over, as heavier or slower than float."""
 
 
 # From the search to the result
@@ -176,9 +182,8 @@ class Candidate:
     seconds: float | None = None
     """The search's estimate."""
     is_safest: bool = False
-    """Whether it may ship on its drop alone, if no plan is confirmed."""
-    is_last_resort: bool = False
-    """Whether it saves so little that it is only tried where no other plan can ship."""
+    """Whether it may ship on its drop alone, if no plan is confirmed. Only the first such plan that
+    keeps the budget counts."""
     relative_drop: float | None = None
     """Its estimated drop, over that of the plan aimed for. None if it is not to be passed over for that."""
 

@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from bitwright.records.score import Score
+
+Stop = Literal["smallest", "float", "memory", "config", "bound", "cliff", "effort"]
+"""What can end a search short of its budget. `records.wording.verdict` has a sentence for each."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,10 @@ class Assessment:
     certainty: Certainty
     limiting_check: CheckOutcome | None
     """The check that kept the result from being smaller, if one is near its budget."""
+    stopped_by: Stop | None
+    """Why the search ended, if it left nearly all of the budget unspent."""
+    is_held_to_float: bool
+    """Whether a clearly smaller plan would have been heavier or slower than the float model."""
     smaller: float
     left_in_float: tuple[FloatPart, ...]
     faster: float | None

@@ -8,7 +8,7 @@ import jinja2
 from bitwright.records.wording import units
 from bitwright.records.wording.runtime import device_notes, runs_on
 from bitwright.records.wording.terms import lost, scores
-from bitwright.records.wording.verdict import bound_warning, checked_on, criteria, limit_note
+from bitwright.records.wording.verdict import bound_warning, checked_on, criteria, limit_note, unspent_note
 from bitwright.report import charts, notes
 from bitwright.report.escape import printable
 from bitwright.report.heat import heat_map
@@ -43,7 +43,7 @@ def render_html(report: Report) -> str:
         checked_on=checked_on(report),
         runs_on=runs_on(report),
         device_notes=device_notes(report["runtime"].get("device")),
-        limit_note=limit_note(report),
+        limit_note=unspent_note(report) or limit_note(report),
         scores=scores(report["accuracy"]["details"]),
         memory_note=notes.memory_note(report),
         rewrite_note=notes.rewrite_note(report),

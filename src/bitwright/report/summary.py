@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bitwright.records.wording.runtime import device_notes, runs_on
 from bitwright.records.wording.units import size
-from bitwright.records.wording.verdict import checked_on, drops, limit_note, some, warnings_of
+from bitwright.records.wording.verdict import checked_on, drops, limit_note, some, unspent_note, warnings_of
 from bitwright.report import notes
 from bitwright.report.text import labelled, listed
 from bitwright.report.types import LeftInFloat, Loading, Report
@@ -16,6 +16,7 @@ def summarize(report: Report) -> str:
     speed = report["speed"]
     commonest_first = sorted(report["recipes"].items(), key=lambda item: -item[1])
     lines = [
+        ("Stopped", unspent_note(report)),
         *listed("Drop", drops(report)),
         *listed("Checked", checked_on(report)),
         *listed("Device", device_notes(report["runtime"].get("device"))),

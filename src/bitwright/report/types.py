@@ -369,6 +369,11 @@ class VerifiedAccuracy(Accuracy):
     """The kinds of stress samples on which it is not confirmed."""
     limited_by: LimitingCheck | None
     """The check that limited the size, or None if none is near its budget."""
+    stopped_by: str | None
+    """Why the search ended, if under a tenth of every budget is spent: `smallest`, `float`, `memory`,
+    `config`, `bound`, `cliff` or `effort`."""
+    held_to_float: bool
+    """Whether a clearly smaller plan was passed over, as heavier or slower than the float model."""
 
 
 class LeftInFloat(TypedDict):

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from bitwright.backends import Backend, Footprint, Mode, Session
+from bitwright.backends import Backend, Footprint, Mode, Session, outputs_if_accepted
+from bitwright.backends.base import OutputShapes
 from bitwright.backends.timing import latencies
 from bitwright.data.stress.coverage import Coverage
 from bitwright.data.stress.empty import empty_inputs
@@ -14,7 +15,6 @@ from bitwright.model.scenario import Scenario
 from bitwright.recipes.costs import Benchmark, NonePassedError, TokenRates, Verified
 from bitwright.recipes.rewrite import Graphs
 from bitwright.records import Batch, Settings, Tensors
-from bitwright.records.chat import Replies
 from bitwright.support.events import assume, step
 from bitwright.support.memory import release_memory
 
@@ -56,7 +56,9 @@ def benchmark(
     release_memory(scratch)
     models = _load(verified, build_exact, prepared, backend, settings)
     (float_seconds, seconds, *exact_seconds), rates = _time(models, prepared.driver, scenario)
-    replies = _replies(prepared.driver, *models[:2])
+    replies = prepared.driver.replies(*models[:2])
+    is_mapped = prepared.model.mode is Mode.MAPPED
+    float_shapes = [_shapes_if_accepted(models[0][0], inputs) for inputs in empty.values() if is_mapped]
     del models
     release_memory(scratch)
 
@@ -66,10 +68,8 @@ def benchmark(
         feeds = scenario.feeds_of(role)
         float_files += [(file, feeds) for file in loaded.graph_files]
         files.append((path, feeds))
-    if prepared.model.mode is Mode.MAPPED and not empty:
-        float_loading = Footprint()
-        float_shapes: Sequence[object] = ()
-    else:
+    float_loading = Footprint()
+    if not is_mapped:  # measuring would load all of it
         float_loading, float_shapes = backend.footprint(float_files, scratch, list(empty.values()))
     loading, shapes = backend.footprint(files, scratch, list(empty.values()))
 
@@ -126,12 +126,9 @@ def _time(
     return totals, tuple(rates)
 
 
-def _replies(
-    driver: Driver, in_float: Sequence[Session], quantized: Sequence[Session]
-) -> tuple[Replies, ...]:
-    float_replies = driver.show(in_float)
-    replies = driver.show(quantized)
-    return tuple(Replies(prompt, float_replies[prompt], reply) for prompt, reply in replies.items())
+def _shapes_if_accepted(session: Session, inputs: Tensors) -> OutputShapes | None:
+    outputs = outputs_if_accepted(session, inputs)
+    return None if outputs is None else [list(array.shape) for array in outputs.values()]
 
 
 def _empty_inputs_taken(

@@ -12,12 +12,7 @@ def untimed(verified: Verified, prepared: Prepared, backend: Backend, settings: 
     driver = prepared.driver
     replies: tuple[Replies, ...] = ()
     if driver.writes_tokens:
-        in_float = driver.show(
-            [
-                backend.load(graph.proto, prepared.scratch, prepared.model.mode)
-                for graph in prepared.model.graphs
-            ]
-        )
-        quantized = driver.show([backend.open(path) for path in verified.paths])
-        replies = tuple(Replies(prompt, in_float[prompt], reply) for prompt, reply in quantized.items())
+        model = prepared.model
+        in_float = [backend.load(graph.proto, prepared.scratch, model.mode) for graph in model.graphs]
+        replies = driver.replies(in_float, [backend.open(path) for path in verified.paths])
     return Benchmark(None, None, None, Footprint(), Footprint(), settings.threads, replies=replies)

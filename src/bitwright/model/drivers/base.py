@@ -24,6 +24,7 @@ from bitwright.graph.load import Loaded, load
 from bitwright.graph.passes.noise import draws_random_numbers, freeze
 from bitwright.model.running import Results, run_all
 from bitwright.records import Array, Batch, DataOptions, Run, Signature, StatePairs, Tensors
+from bitwright.records.chat import Replies
 from bitwright.support.scratch import Scratch
 
 
@@ -218,3 +219,9 @@ class Driver:
     def show(self, sessions: Sequence[Session]) -> dict[str, str]:
         """What the model writes for a few prompts of the driver's own, by the prompts, for the report."""
         return {}
+
+    def replies(self, in_float: Sequence[Session], quantized: Sequence[Session]) -> tuple[Replies, ...]:
+        """What both models `show`, side by side."""
+        float_replies = self.show(in_float)
+        replies = self.show(quantized)
+        return tuple(Replies(prompt, float_replies[prompt], reply) for prompt, reply in replies.items())

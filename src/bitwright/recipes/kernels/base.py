@@ -68,6 +68,8 @@ class Kernel(ABC):
     """Whether its activations have 16 bits, which lose next to nothing."""
     for_decoding: ClassVar[bool] = False
     """Whether it only pays in language models, which read weights for one token and have wild outliers."""
+    for_memory: ClassVar[bool] = False
+    """Whether all that it saves is memory, so that it only pays where that is limited."""
     unfolds_tables: ClassVar[bool] = False
     """Whether a table is widened at load too, and not row by row."""
     joint: ClassVar[bool] = False

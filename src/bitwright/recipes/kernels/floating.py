@@ -1,11 +1,12 @@
 """Float compute on small storage, which works for any operator."""
 
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from bitwright.backends.cost_model import Work
-from bitwright.graph.editor import Editor
+from bitwright.graph.editor import Editor, Value
 from bitwright.recipes.kernels.base import Encoded, Kernel
 from bitwright.recipes.kernels.edits import correct_biases, write_lookups
 from bitwright.recipes.smoothed import Smoothed
@@ -13,6 +14,7 @@ from bitwright.recipes.storage.base import Form, Storage
 from bitwright.records import Layer
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
+_PASSES_OVER_PATCHES = 1  # to copy them
 
 # The copies of a weight at the peak of loading, when the process holds the file and the runtime a packed
 # copy. Set by hand.
@@ -37,6 +39,8 @@ class Floating(Kernel):
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
         if layer.kind == "table":
             return storage.lookup_work(positions, layer.columns)
+        if layer.window and len(layer.window.kernel) != 2 and not layer.depthwise:
+            return work_without_layout(layer, positions)
         has_bias_node = layer.kind == "matmul" and layer.sites[0].bias is not None
         bias_nodes = 1 if has_bias_node else 0
         return {
@@ -65,10 +69,25 @@ class Floating(Kernel):
         if not self.unfolds_tables:
             write_lookups(editor, encoded)
         if original.uses():
-            widened = encoded.weights.floats_in_layout(editor, layer)
+            widened = self.weight(editor, encoded)
             if layer.itemsize == 8:
                 widened = editor.cast(widened, ir.DataType.DOUBLE)
             original.replace_all_uses_with(widened)
+
+    def weight(self, editor: Editor, encoded: Encoded) -> Value:
+        """Add the nodes that give the layer's own weight in float32."""
+        return encoded.weights.floats_in_layout(editor, encoded.layer)
+
+
+def work_without_layout(conv: Layer, positions: float) -> Work:
+    """Count the work of a Conv whose weights the runtime does not lay out ahead: it multiplies patches."""
+    is_pointwise = math.prod(conv.shape[2:]) == 1
+    return {
+        "float product": positions * conv.size,
+        "pass": 0 if is_pointwise else _PASSES_OVER_PATCHES * positions * conv.rows,
+        "byte": 4 * conv.size,
+        "call": 1,
+    }
 
 
 def widened_bytes(layer: Layer) -> int:

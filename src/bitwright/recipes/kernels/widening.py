@@ -1,46 +1,51 @@
-"""A 1-D Conv in float, on weights that stay int8 in memory and are widened on each call."""
-
-from collections.abc import Sequence
+"""Float compute on weights that stay int8 in memory, and are widened on each call."""
 
 from bitwright.backends.cost_model import Work, total
-from bitwright.graph.editor import Editor
-from bitwright.recipes.kernels.base import Encoded, Kernel
-from bitwright.recipes.kernels.edits import correct_biases, sites_in_graph
-from bitwright.recipes.kernels.floating import Floating
+from bitwright.graph.editor import Editor, Value
+from bitwright.recipes.kernels.base import Encoded
+from bitwright.recipes.kernels.floating import Floating, work_without_layout
 from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, IntegerEncoding, Storage
 from bitwright.records import Layer
 
+_COPIES_AT_LOAD = 2  # the file's, and the runtime's
+_NODE_BYTES = 300  # about what its nodes take in a file
 
-class Widening(Kernel):
-    """The runtime lays out no 1-D Conv's weights ahead, so widening them late costs only one pass."""
+
+class Widening(Floating):
+    """As accurate as weights that widen at load, in a fraction of their memory, and a little slower."""
 
     name = "widened"
-    operator = ""
     reason = "Its weights are widened on each call, which keeps them small in memory."
     reads = Form.SCALED
+    for_memory = True
 
     def takes(self, layer: Layer, smoothed: Smoothed) -> bool:
-        return layer.window is not None and len(layer.window.kernel) == 1
+        return bool(layer.sites) and not layer.lookups and not layer.depthwise
+
+    def nbytes(self, layer: Layer) -> int:
+        return _NODE_BYTES
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
-        widening = {"pass": layer.size, "call": 2}
-        return total([Floating().work(layer, storage, positions), widening])
+        own = (
+            work_without_layout(layer, positions) if layer.window else super().work(layer, storage, positions)
+        )
+        return total([own, {"pass": layer.size, "call": 2}])
 
     def memory(self, layer: Layer, storage: Storage) -> int:
-        unpacked = layer.size if storage.unpacks else 0
-        return storage.nbytes(layer) + layer.size + unpacked
+        return _COPIES_AT_LOAD * storage.nbytes(layer)
 
-    def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
-        (encoded,) = layers
+    def weight(self, editor: Editor, encoded: Encoded) -> Value:
+        """Runtimes do not fold a DequantizeLinear. The Reshape keeps them from fusing it with the layer."""
         layer = encoded.layer
         weights = encoded.weights
         assert isinstance(weights, IntegerEncoding)
-        if encoded.shift is not None:
-            correct_biases(editor, encoded)
-        for _, conv in sites_in_graph(editor, layer.sites):
-            # Runtimes do not fold a DequantizeLinear. Right before the Conv, they might fuse the two.
-            codes = editor.reshape(weights.integers_in_layout(editor, layer), layer.columns, -1)
-            zero_points = editor.zero_point(layer.columns)
-            widened = editor.op("DequantizeLinear", codes, weights.scales(editor), zero_points, axis=0)
-            conv.replace_input_with(1, editor.reshape(widened, *layer.shape))
+        codes = weights.integers_in_layout(editor, layer)
+        if layer.order[-1] == 0:
+            codes = editor.reshape(codes, 1, layer.columns, layer.rows)
+            axis = 1
+        else:
+            codes = editor.reshape(codes, 1, layer.rows, layer.columns)
+            axis = 2
+        widened = editor.op("DequantizeLinear", codes, weights.scales(editor), axis=axis)
+        return editor.reshape(widened, *layer.shape)

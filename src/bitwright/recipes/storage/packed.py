@@ -121,7 +121,7 @@ class _Floats(Encoding):
 class Packed(Storage):
     """Pairs of weights as points of a spiral: see `weights.codebook`."""
 
-    gives = (Form.FLOATS, Form.INTEGERS, Form.SCALED)
+    gives = (Form.FLOATS, Form.INTEGERS)
     unpacks = True
 
     def nbytes(self, layer: Layer) -> int:

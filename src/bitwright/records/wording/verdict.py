@@ -12,6 +12,16 @@ Stored = Mapping[str, Any]
 
 _MOST_NAMES = 3  # that a sentence lists
 _SAMPLES_PER_HELD_OUT = 4  # a quarter of the data is held out
+_PREFER_SIZE = "--prefer size allows that."
+_STOPS = {
+    "smallest": "no plan on offer is clearly smaller, for this --prefer and within the guard rails.",
+    "float": f"a smaller plan would be heavier or slower than the float model. {_PREFER_SIZE}",
+    "memory": "a smaller plan would pass the limit on memory.",
+    "config": "the config ranks plans by its efficiency. Without one, the whole budget is put to use.",
+    "bound": "so few samples leave the upper bound far above the drop. More data gives a smaller file.",
+    "cliff": "the smaller plans that were tried broke it. --effort thorough tries more in between.",
+    "effort": "the search ran out of trials. --effort thorough goes on for longer.",
+}
 
 
 def some(names: Sequence[str]) -> str:
@@ -101,10 +111,20 @@ def _share_of_budget(criterion: Stored) -> float:
     return most_lost / budget
 
 
+def unspent_note(report: Stored) -> str | None:
+    """Say what stopped the search, if it left nearly all of the budget unspent."""
+    cause = report["accuracy"].get("stopped_by")
+    return None if cause is None else f"Over nine tenths of the budget are unspent: {_STOPS[cause]}"
+
+
 def limit_note(report: Stored) -> str | None:
     """Say which check kept the result from being smaller, if it was searched for under a budget."""
     if not report["front"] or report["budget"] is None or "limited_by" not in report["accuracy"]:
         return None
+    if report["accuracy"].get("stopped_by"):  # `unspent_note` says it
+        return None
+    if report["accuracy"].get("held_to_float"):
+        return f"A smaller plan would be heavier or slower than the float model. {_PREFER_SIZE}"
     limit = report["accuracy"]["limited_by"]
     if limit is None:
         return "No check is near its budget: --prefer, the guard rails or the narrowest widths set the size."

@@ -131,6 +131,8 @@ def _accuracy(metrics: MetricSet, score: Score, assessed: Assessment) -> types.V
         "settled_by": settled_by,
         "unconfirmed_on": list(certainty.unconfirmed_stress),
         "limited_by": limited_by,
+        "stopped_by": assessed.stopped_by,
+        "held_to_float": assessed.is_held_to_float,
     }
 
 

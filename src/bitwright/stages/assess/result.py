@@ -11,6 +11,7 @@ from bitwright.records import Settings
 from bitwright.records.findings import Assessment, RuntimeNeeds, Shortfalls
 from bitwright.stages.assess.accuracy import candidate_outcomes, certainty, limiting_check
 from bitwright.stages.assess.layers import left_in_float, quantized_layers
+from bitwright.stages.assess.unspent import what_stopped
 
 # A speed-up under this counts as slower than float. It is the least that is printed as 1.00x.
 _AS_FAST = 0.995
@@ -60,6 +61,8 @@ def assess(
         candidates=candidate_outcomes(metrics, verified.trials, chosen),
         certainty=certainty(metrics, verified, settings.effort),
         limiting_check=limiting_check(metrics, verified),
+        stopped_by=what_stopped(metrics, explained, verified, settings),
+        is_held_to_float=explained.is_held_to_float,
         smaller=prepared.model.nbytes / chosen.nbytes,
         left_in_float=left_in_float(layers, unchanged(prepared).bits, chosen.nbytes),
         faster=faster,

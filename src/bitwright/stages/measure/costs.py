@@ -26,6 +26,7 @@ def tabulate_costs(
     latency: Latency,
     lengthening: float,
     power: int,
+    is_on_cpu: bool,
 ) -> Costs:
     """Put a price on each recipe that is offered.
 
@@ -36,6 +37,7 @@ def tabulate_costs(
         latency: Estimates times.
         lengthening: How many times as long as the probes the longest input is.
         power: The metric's drop grows as the loss to half of this.
+        is_on_cpu: Whether the result will run on a CPU, the only place whose time and memory are estimated.
     """
     float_seconds = sum(latency.seconds(layer, FLOAT) for layer in prepared.layers)
     weights = sum(layer.size for layer in prepared.layers)
@@ -61,7 +63,8 @@ def tabulate_costs(
     float_seconds += other.seconds + latency.spared_seconds()
     float_memory = other.memory + sum(FLOAT.memory(layer) for layer in prepared.layers)
     in_float = Cost(0, prepared.model.nbytes, float_seconds, float_memory)
-    return Costs(layers, tuple(latency.links(offers)), in_float, other, power)
+    is_held_to_float = is_on_cpu and in_float.nbytes > tuning.HELD_TO_FLOAT_BYTES
+    return Costs(layers, tuple(latency.links(offers)), in_float, other, power, is_held_to_float)
 
 
 def _for_long_inputs(losses: Losses, lengthening: float) -> Losses:

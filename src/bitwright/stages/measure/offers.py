@@ -40,6 +40,7 @@ def offer_recipes(
     prepared = smoothed.prepared
     weights = sum(layer.size for layer in prepared.layers)
     limits_memory = settings.max_memory != target.most_memory
+    is_large = prepared.model.nbytes > tuning.HELD_TO_FLOAT_BYTES
     wants_decoding_kernels = scenario.decodes or metric.per_token or limits_memory
     shares_batches = not takes_one_sample(prepared.model.signature)
     must_be_invariant = shares_batches and (settings.stress or metric.needs_batch_invariance)
@@ -55,6 +56,8 @@ def offer_recipes(
         if scenario.prompt_loop and recipe.kernel.fixes_range:  # a few tokens of a chat far exceed the rest
             return False
         if not recipe.kernel.is_offered_on(settings.tune_for):
+            return False
+        if recipe.kernel.for_memory and not (limits_memory or is_large):
             return False
         return wants_decoding_kernels or not recipe.kernel.for_decoding
 

@@ -5,11 +5,13 @@ Losses add up only roughly. So the best plan under a limit on the summed loss is
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from bitwright import tuning
+from bitwright.metrics.checks import STRESS_FACTOR
 from bitwright.recipes.costs import Builder, Trial
 from bitwright.records import Settings
 from bitwright.stages.search.estimates import Estimates, Rate, is_scalable
@@ -34,7 +36,7 @@ def aim_at_budget(
     """Find the preferred plan among those whose bounds on held-out data are expected to keep the budget.
 
     Args:
-        estimates: Their last trial is the one at 8 bits.
+        estimates: Their `eight_bit_trial` gives the first aim.
         builder: Runs and weighs plans.
         budget: In percent.
         least_loss: The quantized plan that loses least, which is the answer if no other passes.
@@ -45,7 +47,7 @@ def aim_at_budget(
     """
     effort = settings.work
     rate = estimates.rate
-    first_trial = estimates.trials[-1]
+    first_trial = estimates.eight_bit_trial
     at_eight_bits = _Tried(estimates.program.point(first_trial.choices).loss, first_trial.forecast)
     limit = rate.loss(_first_aim(first_trial, budget) / 100)
     passed = None
@@ -61,6 +63,8 @@ def aim_at_budget(
         if bound <= budget:
             passed = point
 
+        if passed is None and _bound_has_no_room(trial, bound, budget):
+            break
         if best and _is_near(bound, budget, trial, effort.trust):  # the last step is taken without a trial
             step = rate.loss_ratio(min(tuning.AIM * budget / bound, tuning.LONGEST_STEP))
             estimates, last = _best_under(point.loss * step, estimates, builder, settings.prefer)
@@ -74,6 +78,29 @@ def aim_at_budget(
         if all(attempt.bound <= budget for attempt in tried):
             limit = max(limit, _extrapolated(at_eight_bits, tried[-1], tuning.AIM * budget))
     return estimates, passed or least_loss
+
+
+def aim_without_bound(
+    estimates: Estimates, builder: Builder, drop: float, least_loss: Point, settings: Settings
+) -> tuple[Estimates, Point]:
+    """Like `aim_at_budget`, but for a plan's drop itself, where no bound will keep the budget."""
+
+    def by_drop(trial: Trial) -> Trial:
+        return replace(trial, forecast=_worst_drop(trial))
+
+    judged = replace(estimates, trials=tuple(map(by_drop, estimates.trials)))
+    judging = replace(builder, run=lambda choices: by_drop(builder.run(choices)))
+    return aim_at_budget(judged, judging, drop, least_loss, settings)
+
+
+def _bound_has_no_room(trial: Trial, bound: float, budget: float) -> bool:
+    """Whether a plan that loses next to nothing has a bound over the budget, so that none will do better."""
+    return bound > budget and _worst_drop(trial) < tuning.NEARLY_UNSPENT * budget
+
+
+def _worst_drop(trial: Trial) -> float:
+    """On the user's samples or on any stress samples, for the budget that each has."""
+    return max([trial.score.drop, *(score.drop / STRESS_FACTOR for score in trial.stress.values())])
 
 
 def has_wide_bound(trial: Trial) -> bool:

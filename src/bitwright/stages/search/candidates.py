@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bitwright import tuning
 from bitwright.recipes.costs import Builder, Candidate, Costs
 from bitwright.records import AnalysisConfig, Settings
-from bitwright.stages.search.aiming import aim_at_budget, has_wide_bound
+from bitwright.stages.search.aiming import aim_at_budget, aim_without_bound, has_wide_bound
 from bitwright.stages.search.estimates import Estimates, estimate
 from bitwright.stages.search.program import Point, Totals
 from bitwright.stages.search.sizing import aim_at_size
@@ -53,15 +53,37 @@ def choose(
     aimed = None
     if has_bound:
         estimates, aimed = aim_at_budget(estimates, builder, budget, least_loss, settings)
-    safest = _at_eight_bits(estimates, budget, settings.prefer) or least_loss
-    candidates = _in_order_of_preference(aimed, safest, least_loss, estimates, settings.prefer)
+    wide, prefer = _at_eight_bits(estimates, settings.prefer)
+    safe_drop = tuning.SAFEST_SHARE * budget
+    safest = wide.preference(prefer).best(estimates.rate.loss(safe_drop / 100)) or least_loss
+    safer: list[Point] = []
+    may_be_confirmed = has_bound and any(trial.forecast <= budget for trial in estimates.trials)
+    is_settled = estimates.drop(safest) <= budget and _is_best_of(wide, prefer, safest)
+    if not may_be_confirmed and not is_settled:  # it is likely to ship, so aim it too
+        wide, safest = aim_without_bound(
+            wide, builder, safe_drop, least_loss, replace(settings, prefer=prefer)
+        )
+        estimates = replace(wide, program=replace(wide.program, allowed=estimates.program.allowed))
+        safer = _safer_than(safest, wide, prefer)
+    candidates = _in_order_of_preference(aimed, safest, [*safer, least_loss], estimates, settings.prefer)
     return Search(tuple(candidates), estimates)
 
 
+def _is_best_of(estimates: Estimates, prefer: str, point: Point) -> bool:
+    """Whether no budget would buy a better plan."""
+    best = estimates.preference(prefer).best(estimates.rate.loss(1))
+    return best is None or best.choices == point.choices
+
+
+def _safer_than(point: Point, estimates: Estimates, prefer: str) -> list[Point]:
+    limits = [point.loss * estimates.rate.loss_ratio(share) for share in tuning.SAFER_SHARES]
+    return list(filter(None, map(estimates.preference(prefer).best, limits)))
+
+
 def _in_order_of_preference(
-    aimed: Point | None, safest: Point, least_loss: Point, estimates: Estimates, prefer: str
+    aimed: Point | None, safest: Point, last_resorts: Sequence[Point], estimates: Estimates, prefer: str
 ) -> Sequence[Candidate]:
-    """The plans that beat the safest; the safest; a few with more in float; and the last resort."""
+    """The plans that beat the safest; the safest; a few with more in float; and the last resorts."""
 
     def relative_drop(point: Point) -> float | None:
         if aimed is None or not aimed.loss:
@@ -72,7 +94,7 @@ def _in_order_of_preference(
     wider = []
     neighbours = _around(aimed, estimates, prefer) if aimed else []
     for point in neighbours:
-        if point.choices in (safest.choices, least_loss.choices):
+        if any(point.choices == other.choices for other in (safest, *last_resorts)):
             continue
         if _is_preferred_to_safest(point, safest, prefer):
             preferred.append(Candidate(point.choices, point.seconds, relative_drop=relative_drop(point)))
@@ -81,9 +103,9 @@ def _in_order_of_preference(
 
     fallback = Candidate(safest.choices, safest.seconds, is_safest=True, relative_drop=relative_drop(safest))
     candidates = [*preferred, fallback, *wider[: tuning.MOST_WIDER]]
-    if least_loss.choices != safest.choices:
-        last_resort = Candidate(least_loss.choices, least_loss.seconds, is_safest=True, is_last_resort=True)
-        candidates.append(last_resort)
+    for point in last_resorts:
+        if all(point.choices != other.choices for other in candidates):
+            candidates.append(Candidate(point.choices, point.seconds, is_safest=True))
     return candidates
 
 
@@ -108,8 +130,8 @@ def _is_preferred_to_safest(point: Point, safest: Point, prefer: str) -> bool:
     return is_narrow or is_smaller or point.loss > safest.loss
 
 
-def _at_eight_bits(estimates: Estimates, budget: float, prefer: str) -> Point | None:
-    """The safest plan: 8 bits, and float where that is needed to stay well within the budget."""
+def _at_eight_bits(estimates: Estimates, prefer: str) -> tuple[Estimates, str]:
+    """Narrow the choice to the safest plans, of 8 bits or float, and say what to prefer among them."""
     allowed = {}
     for name, recipes in estimates.program.allowed.items():
         wide_recipes = [recipe for recipe in recipes if recipe.bits >= 8]
@@ -117,7 +139,7 @@ def _at_eight_bits(estimates: Estimates, budget: float, prefer: str) -> Point | 
     wide = replace(estimates, program=replace(estimates.program, allowed=allowed))
     if prefer == "size":  # all of its layers have one size, so it is their speed that is left to prefer
         prefer = "balanced"
-    return wide.preference(prefer).best(estimates.rate.loss(tuning.SAFEST_SHARE * budget / 100))
+    return wide, prefer
 
 
 def _least_loss(estimates: Estimates) -> Point:

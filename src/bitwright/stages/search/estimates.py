@@ -1,7 +1,7 @@
 """Ties the table of costs to plans that were really run."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -50,6 +50,7 @@ class Estimates:
         verdicts: What each layer's sensitivity allows, by its name.
         trials: The plans that were run, in order.
         spends: Whether all of the budget buys size and speed. Otherwise the config's efficiency ranks plans.
+        rated_by: The place among the trials of the one that gave the rate.
     """
 
     program: Program
@@ -58,6 +59,11 @@ class Estimates:
     verdicts: dict[str, Verdict]
     trials: tuple[Trial, ...]
     spends: bool
+    rated_by: int = 0
+
+    @property
+    def eight_bit_trial(self) -> Trial:
+        return self.trials[self.rated_by]
 
     def preference(self, prefer: str) -> Preference:
         """Return what picks the best plan for a value of `--prefer`."""
@@ -105,31 +111,49 @@ def estimate(costs: Costs, builder: Builder, config: AnalysisConfig, settings: S
         config: The guard rails, which limit each layer's recipes by its sensitivity.
         settings: With the limit on memory.
     """
-    trials = _eight_bit_trials(costs, builder)
+    trials = _eight_bit_trials(costs, builder, config.max_accuracy_drop_percent)
     last = trials[-1]
     rate = _rate_of(last, costs.power / 2)
     costs = _with_activations_of(last, costs)
     verdicts = {name: classify_layer(layer, rate.drop, config) for name, layer in costs.layers.items()}
     allowed = {name: verdict.allowed for name, verdict in verdicts.items()}
     program = Program(costs, allowed, most_memory=settings.max_memory or math.inf)
-    estimates = Estimates(program, rate, config, verdicts, tuple(trials), spends=not settings.configured)
+    spends = not settings.configured
+    estimates = Estimates(program, rate, config, verdicts, tuple(trials), spends, rated_by=len(trials) - 1)
     return estimates.knowing_size(last.choices, last.nbytes)
 
 
-def _eight_bit_trials(costs: Costs, builder: Builder) -> list[Trial]:
-    """Run all layers at 8 bits; if that wrecks the model, the milder half of them, and so on."""
+def _eight_bit_trials(costs: Costs, builder: Builder, budget: float) -> list[Trial]:
+    """Run all layers at 8 bits. If that is far over the budget, try again without the worst of them.
+
+    A few layers that no plan will have at 8 bits would otherwise set the scale for all the others.
+    """
     mildest_first = sorted(costs.layers, key=lambda name: costs.layers[name].loss)
-    trials: list[Trial] = []
-    while True:
-        choices = _at_eight_bits(costs, set(mildest_first))
-        if not trials or choices != trials[-1].choices:
+    trials = [builder.run(_at_eight_bits(costs, mildest_first))]
+
+    def try_only(names: Sequence[str]) -> None:
+        choices = _at_eight_bits(costs, set(names))
+        if choices != trials[-1].choices:
             trials.append(builder.run(choices))
-        if trials[-1].score.drop < tuning.WRECKED_DROP or len(mildest_first) == 1:
-            return trials
+
+    if trials[-1].score.drop > min(tuning.FAR_OVER_BUDGET * budget, tuning.WRECKED_DROP):
+        mildest_first = _without_outliers(costs, mildest_first)
+        try_only(mildest_first)
+    while trials[-1].score.drop >= tuning.WRECKED_DROP and len(mildest_first) > 1:
         fall_back(
             __name__, "8 bits throughout wreck the model, so sensitivity is scaled from its milder layers."
         )
         mildest_first = mildest_first[: len(mildest_first) // 2]
+        try_only(mildest_first)
+    return trials
+
+
+def _without_outliers(costs: Costs, mildest_first: list[str]) -> list[str]:
+    """Leave out the worst few layers, if nearly all of the loss is theirs."""
+    ordinary = mildest_first[: math.ceil((1 - tuning.FEW_LAYERS) * len(mildest_first))]
+    ordinary_loss = sum(costs.layers[name].loss for name in ordinary)
+    whole_loss = sum(layer.loss for layer in costs.layers.values())
+    return ordinary if ordinary_loss < tuning.FEW_LAYERS * whole_loss else mildest_first
 
 
 def _at_eight_bits(costs: Costs, names: Collection[str]) -> Choices:

@@ -1,12 +1,15 @@
 """Gathers what a search found for the report: its reasons, and the other plans that there were."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bitwright import tuning
 from bitwright.recipes.catalog import IN_FLOAT, Choices
 from bitwright.recipes.costs import Explanation, FrontPoint, LayerCosts
 from bitwright.records import Layer
+from bitwright.records.findings import Stop
 from bitwright.stages.search.estimates import Estimates, Rate
 from bitwright.stages.search.program import Point
 from bitwright.stages.search.reasons import reason_for
@@ -34,7 +37,48 @@ def explain(
         reasons = {layer.name: reason_for(estimates, layer, chosen[layer.name], prefer) for layer in layers}
     layer_costs = estimates.program.costs.layers
     by_width = {name: _drops_by_width(costs, estimates.rate) for name, costs in layer_costs.items()}
-    return Explanation(estimates.verdicts, reasons, _front(estimates, chosen), estimates.trials, by_width)
+    explained = Explanation(
+        estimates.verdicts, reasons, _front(estimates, chosen), estimates.trials, by_width
+    )
+    if not chosen:
+        return explained
+    point = estimates.program.point(chosen)
+    return replace(
+        explained,
+        restraint=_restraint(estimates, point, prefer),
+        is_held_to_float=_is_held_to_float(estimates, point, prefer),
+    )
+
+
+def _is_clearly_smaller(other: Point | None, chosen: Point) -> bool:
+    return other is not None and other.nbytes < tuning.CLEARLY_SMALLER * chosen.nbytes
+
+
+def _is_held_to_float(estimates: Estimates, chosen: Point, prefer: str) -> bool:
+    in_float = estimates.program.costs.in_float
+    if not estimates.program.costs.is_held_to_float or prefer != "balanced":
+        return False
+    free = estimates.preference(prefer).best_at_any_cost(chosen.loss)
+    is_worse_than_float = free is not None and (
+        free.memory > in_float.memory or free.seconds > in_float.seconds
+    )
+    return is_worse_than_float and _is_clearly_smaller(free, chosen)
+
+
+def _restraint(estimates: Estimates, chosen: Point, prefer: str) -> Stop | None:
+    """Lift one limit after another, until a plan that may lose everything is clearly smaller."""
+    everything = estimates.rate.loss(1)
+    rough = replace(estimates, program=replace(estimates.program, gap=_FRONT_GAP))
+    if not estimates.spends:
+        return "config"
+    if _is_clearly_smaller(rough.preference(prefer).best(everything), chosen):
+        return None
+    if _is_clearly_smaller(rough.preference(prefer).best_at_any_cost(everything), chosen):
+        return "float"
+    unlimited = replace(rough, program=replace(rough.program, most_memory=math.inf))
+    if _is_clearly_smaller(unlimited.preference(prefer).best_at_any_cost(everything), chosen):
+        return "memory"
+    return "smallest"
 
 
 def _drops_by_width(layer: LayerCosts, rate: Rate) -> dict[float, float]:

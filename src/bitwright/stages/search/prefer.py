@@ -1,14 +1,12 @@
 """Which plan is best among those under a limit on the loss."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from bitwright import tuning
 from bitwright.records import AnalysisConfig
 from bitwright.stages.search.program import UNLIMITED, Point, Program, Totals
-
-# If integer kernels hold over this share of the float file, the default keeps under the float model's peak.
-_MOSTLY_INTEGER = 0.5
 
 # Prices of the whole limit on the loss, the whole float file and the whole float latency. The small ones
 # break ties.
@@ -50,16 +48,23 @@ class Preference:
     def best(self, loss: float) -> Point | None:
         """Find the preferred plan whose loss is at most this, or None if there is none.
 
-        Where integer kernels hold most weights, `balanced` keeps under the float model's peak memory too.
+        For a large model, `balanced` is no heavier and no slower than float, if any such plan keeps the loss.
         """
-        limits = UNLIMITED._replace(loss=loss)
-        point = self._best(limits)
-        if point is None or self.prefer != "balanced":
+        point = self.best_at_any_cost(loss)
+        costs = self.program.costs
+        if point is None or self.prefer != "balanced" or not costs.is_held_to_float:
             return point
-        float_memory = self.program.costs.in_float.memory
-        if point.memory > float_memory and self._is_mostly_integer(point):
-            return self._best(limits._replace(memory=float_memory)) or point
-        return point
+        has_own_limit = self.program.most_memory < math.inf
+        most_memory = math.inf if has_own_limit else costs.in_float.memory
+        if point.memory <= most_memory and point.seconds <= costs.in_float.seconds:
+            return point
+        no_heavier = UNLIMITED._replace(loss=loss, memory=most_memory)
+        no_slower_either = no_heavier._replace(seconds=costs.in_float.seconds)
+        return self._best(no_slower_either) or self._best(no_heavier) or point
+
+    def best_at_any_cost(self, loss: float) -> Point | None:
+        """Like `best`, though the plan may be heavier or slower than the float model."""
+        return self._best(UNLIMITED._replace(loss=loss))
 
     def within(self, nbytes: float) -> Point | None:
         """Find the most accurate plan of at most this size; with `speed`, among the nearly fastest."""
@@ -75,7 +80,7 @@ class Preference:
         fastest = self.program.solve(self._unit_prices(_FOR_SPEED, limits.loss), limits)
         if self.prefer == "speed" or fastest is None:
             return fastest
-        limits = limits._replace(seconds=tuning.NEAR_FASTEST * fastest.seconds)
+        limits = limits._replace(seconds=min(tuning.NEAR_FASTEST * fastest.seconds, limits.seconds))
         if not self.spends:
             return self._most_efficient(fastest, limits)
         prices = Totals(
@@ -132,12 +137,6 @@ class Preference:
             nbytes=prices.nbytes / in_float.nbytes,
             seconds=prices.seconds / in_float.seconds,
         )
-
-    def _is_mostly_integer(self, point: Point) -> bool:
-        costs = self.program.costs
-        on_integer_kernels = [layer for name, layer in costs.layers.items() if point.choices[name].integer]
-        float_bytes = sum(layer.costs[layer.unchanged].nbytes for layer in on_integer_kernels)
-        return float_bytes > _MOSTLY_INTEGER * costs.in_float.nbytes
 
     def _smaller(self, point: Point) -> float:
         return self.program.costs.in_float.nbytes / point.nbytes

@@ -47,7 +47,9 @@ def choose_plan(
             fallback = place
 
         budgets_used = _budgets_used(checks, metrics)
-        unsettled = _unsettled(candidates, trials.keys(), confirmed, has_fallback=fallback is not None)
+        unsettled = _unsettled(candidates, trials.keys(), confirmed)
+        if fallback is not None:  # any other plan that is only there to fall back on is not needed
+            unsettled = [other for other in unsettled if not candidates[other].is_safest]
         promising = [other for other in unsettled if _may_pass(candidates[other], candidate, budgets_used)]
         place = min(promising, default=None)
 
@@ -64,13 +66,11 @@ def first_to_check(candidates: Sequence[Candidate]) -> int:
 
 
 def _unsettled(
-    candidates: Sequence[Candidate], checked: Collection[int], confirmed: int | None, has_fallback: bool
-) -> range:
+    candidates: Sequence[Candidate], checked: Collection[int], confirmed: int | None
+) -> Sequence[int]:
     """The places after the last plan that failed, and before the one that is confirmed."""
     end = len(candidates) if confirmed is None else confirmed
     failed = [place for place in checked if place < end]
-    if has_fallback and candidates[-1].is_last_resort:
-        end = min(end, len(candidates) - 1)
     return range(max(failed, default=-1) + 1, end)
 
 

@@ -10,7 +10,7 @@ import onnx
 import soundfile
 from data.samples import VOCABULARY, bert_folder, sentences
 from graphs import Net
-from models import pairs
+from models import pairs, voices
 from models.tiny import put
 from PIL import Image
 
@@ -91,6 +91,13 @@ def detector(home):
     (home / "photos").mkdir()
     for name in ["photo.jpg", *(f"photos/{number}.png" for number in range(SAMPLES))]:
         Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(home / name)
+
+
+def voice(home):
+    folder = home / "rhasspy/piper-voices/en/en_US/ljspeech/medium"
+    folder.mkdir(parents=True)
+    voices.save(folder, name="en_US-ljspeech-medium.onnx")
+    (home / "sentences.txt").write_text("\n".join(voices.sentences(16)))
 
 
 def speech(home):

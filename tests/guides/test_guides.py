@@ -89,6 +89,13 @@ def test_speech(tmp_path):
         assert (tmp_path / "whisper/onnx" / name).exists()
 
 
+def test_voice(tmp_path):
+    stand_ins.voice(tmp_path)
+    follow_with_stand_ins("voice.md", tmp_path)
+    assert (tmp_path / "hello.wav").stat().st_size > 2000
+    assert (tmp_path / "ljspeech.onnx.tokens.txt").exists()
+
+
 def test_trees(tmp_path):
     _, by_lightgbm, by_runtime = follow_with_stand_ins("trees.md", tmp_path)
     assert by_lightgbm == by_runtime == "[1. 0.]"

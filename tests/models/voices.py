@@ -70,8 +70,8 @@ def voice(speakers=1):
     return net.output(wave, "batch_size", 1, 1, "time", name="output").model()
 
 
-def save(folder, speakers=1):
-    path = folder / "voice.onnx"
+def save(folder, speakers=1, name="voice.onnx"):
+    path = folder / name
     onnx.save(voice(speakers), path)
-    (folder / "voice.onnx.json").write_text(json.dumps(config(speakers)))
+    (folder / f"{name}.json").write_text(json.dumps(config(speakers)))
     return path

@@ -47,6 +47,8 @@ def test_a_transposed_convolution_is_respelt_exactly_and_can_run_in_integers(tap
     for sound in (net.sound(3, 17), net.sound(1, 1)):
         assert relative(run(exact, sound), run(net.model(), sound)) < 1e-6
         assert relative(run(in_integers, sound), run(net.model(), sound)) < 0.02
+    nothing = net.sound(0, 8)
+    assert run(exact, nothing).shape == run(in_integers, nothing).shape == run(net.model(), nothing).shape
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,16 @@ def test_groups_and_pads_that_follow_the_length_are_widened_but_not_cut_into_pat
     assert kernels(made)["DequantizeLinear"] == 1, "the weights must stay int8 until they are used"
     sound = net.sound(2, 21)
     assert relative(run(made, sound), run(net.model(), sound)) < 0.02
+
+
+@pytest.mark.parametrize("outputs", [47, 48])
+def test_ten_bits_lose_a_quarter_of_what_eight_do(outputs):
+    net = one_layer("Conv", (outputs, 31, 3))
+    sound = net.sound(4, 30)
+    made = [written(net, f"{bits}bit-widened") for bits in (8, 10)]
+    at_eight, at_ten = (relative(run(model, sound), run(net.model(), sound)) for model in made)
+    assert at_ten == pytest.approx(at_eight / 4, rel=0.15)
+    assert not kernels(made[1]).keys() & {"Gather", "Cast"}, "the low bits unpack once, at load"
 
 
 def test_a_quiet_passage_keeps_its_detail_with_a_range_for_each_patch():

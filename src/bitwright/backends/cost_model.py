@@ -83,6 +83,30 @@ _AVX2 = {
     "byte": 0.0557,
     "call": 751.0,
 }
+# The same on an AMD Zen 4, which has VNNI.
+_VNNI = {
+    "float product": 0.0217,
+    "int8 product": 0.00592,
+    "nbits product": 0.0187,
+    "batched product": 0.0242,
+    "float conv": 0.0194,
+    "int8 conv": 0.00485,
+    "float depthwise": 0.0402,
+    "int8 depthwise": 0.0239,
+    "float step": 0.143,
+    "int8 step": 0.0538,
+    "patch": 0.0192,
+    "pass": 0.249,
+    "quantize": 0.0946,
+    "rescale": 0.263,
+    "move": 0.256,
+    "norm": 0.576,
+    "exp": 0.655,
+    "softmax": 0.36,
+    "index": 8.15,
+    "byte": 0.0854,
+    "call": 999.0,
+}
 # The same on a Xeon with AMX, whose tiles the runtime uses for int8 products.
 _AMX = {
     "float product": 0.0258,
@@ -131,7 +155,7 @@ _WASM = {
     "byte": 0.386,
     "call": 1030.0,
 }
-# The multiple of float's speed that int8 products have with dot-product instructions. Intel and Arm publish
+# The multiple of float's speed that int8 products have with dot-product instructions. Arm publishes
 # four times float's peak, of which a kernel is taken to reach four fifths.
 _DOT_PRODUCT_SPEEDUP = 3.25
 _DOT_PRODUCT_FACTOR = _AVX512["float product"] / _DOT_PRODUCT_SPEEDUP / _AVX512["int8 product"]
@@ -140,7 +164,7 @@ _SCALED = _AVX512 | {kind: _AVX512[kind] * _DOT_PRODUCT_FACTOR for kind in _INTE
 PROCESSORS = (
     Processor("avx2", "measured", _AVX2),
     Processor("avx512", "measured", _AVX512),
-    Processor("vnni", "scaled from published figures", _SCALED),
+    Processor("vnni", "measured", _VNNI),
     Processor("amx", "measured", _AMX),
     Processor("wasm", "measured", _WASM),
     Processor("arm", "scaled from published figures", _SCALED),

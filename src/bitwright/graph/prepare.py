@@ -81,7 +81,6 @@ def simplify(original: onnx.ModelProto, scratch: Scratch, gives_durations: bool 
     fold_constants(editor)
     split_gemms(editor)
     fold_constants(editor)
-    upsample_by_phases(editor)
     absorb_affines(editor)
     share_weights(editor)
     turn_tables_upright(editor)
@@ -89,6 +88,7 @@ def simplify(original: onnx.ModelProto, scratch: Scratch, gives_durations: bool 
     shrink_exactly(editor)
     einsums_to_matmuls(editor)
     spared = prune_rows(editor)
+    upsample_by_phases(editor)  # last, so that the names which calibrations hold stay as they were made
     proto = editor.finish()
 
     finished = Editor(proto, scratch)  # as later stages will see it: all constants typed, all uses in order

@@ -26,11 +26,13 @@ from bitwright.recipes.storage.floats import Float16, Float32, Weightless
 from bitwright.recipes.storage.graded import Graded
 from bitwright.recipes.storage.int8 import Int8
 from bitwright.recipes.storage.packed import Packed
+from bitwright.recipes.storage.ten_bits import TenBits
 from bitwright.records import Layer
 
 STORAGES: tuple[Storage, ...] = (
     Float32(32),
     Float16(16),
+    TenBits(10),
     Int8(8),
     *(Packed(bits) for bits in (6, 5, 4, 3, 2)),
     *(Blocks(bits) for bits in (4, 8)),

@@ -114,3 +114,24 @@ def round_int8(weights: Array, grid: Grid, gptq: Gptq) -> NdArrayQTensor:
     codes = np.zeros(weights.shape, np.int8)
     gptq.round(weights, partial(_round_rows, grid.scale, grid.paired, codes))
     return by_column(codes, grid.scale)
+
+
+@kernel
+def _round_rows_finely(
+    step_size: Array, largest: float, codes: Array, rows: Array, targets: Array, errors: Array, spread: Array
+) -> None:
+    """Like `_round_rows`, for codes of up to 16 bits that are not paired."""
+    for step in range(len(rows)):
+        values = feed(targets, errors, spread, step)
+        for column in range(len(values)):
+            code = round_code(values[column], step_size[column], np.float32(-largest), np.float32(largest))
+            codes[rows[step], column] = np.int16(code)
+            errors[step, column] -= code * step_size[column]
+
+
+def round_finely(weights: Array, scale: Array, steps: int, gptq: Gptq) -> Array:
+    """Round [rows, columns] to int16 codes, on a grid with so many steps for each of an int8 `scale`."""
+    codes = np.zeros(weights.shape, np.int16)
+    step_size = scale / np.float32(steps)
+    gptq.round(weights, partial(_round_rows_finely, step_size, float(steps * LARGEST_CODE), codes))
+    return codes

@@ -20,6 +20,8 @@ from bitwright.graph.editor import (
 )
 from bitwright.records import Array
 
+_TO_THE_END = 2**31 - 1  # as the end of a slice
+
 
 def upsample_by_phases(editor: Editor) -> None:
     """Replace each ConvTranspose of the main graph whose taps divide evenly among its phases."""
@@ -77,12 +79,11 @@ def _replace(editor: Editor, node: ir.Node) -> None:
 
 def _interleaved(editor: Editor, phases: Value, channels: int, stride: int, cuts: tuple[int, int]) -> Value:
     """From [samples, channels * phases, steps] to [samples, channels, steps * phases], less the cuts."""
-    steps = editor.op("Gather", editor.op("Shape", phases), ints(2))  # a -1 fails on an empty batch
-    by_phase = editor.op("Reshape", phases, editor.op("Concat", ints(0, channels, stride), steps, axis=0))
+    # A 0 keeps an axis as it is. A -1 fails on an empty batch, and the runtime makes one out of a Concat.
+    by_phase = editor.reshape(editor.op("Unsqueeze", phases, ints(2)), 0, channels, stride, 0)
     by_step = editor.op("Transpose", by_phase, perm=[0, 1, 3, 2])
-    length = editor.op("Mul", steps, ints(stride))
-    whole = editor.op("Reshape", by_step, editor.op("Concat", ints(0, channels), length, axis=0))
+    whole = editor.op("Reshape", by_step, editor.op("Mul", editor.op("Shape", phases), ints(0, 0, stride)))
     before, after = cuts
     if not before and not after:
         return whole
-    return editor.op("Slice", whole, ints(before), editor.op("Sub", length, ints(after)), ints(2))
+    return editor.op("Slice", whole, ints(before), ints(-after or _TO_THE_END), ints(2))

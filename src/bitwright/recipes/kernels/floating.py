@@ -14,7 +14,7 @@ from bitwright.recipes.storage.base import Form, Storage
 from bitwright.records import Layer
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_PASSES_OVER_PATCHES = 1  # to copy them
+_PASSES_OVER_PATCHES = 0.5  # what copying them costs, by convolutions of 64 to 512 channels
 
 # The copies of a weight at the peak of loading, when the process holds the file and the runtime a packed
 # copy. Set by hand.
@@ -83,7 +83,7 @@ def work_without_layout(conv: Layer, positions: float) -> Work:
     """Count the work of a Conv whose weights the runtime does not lay out ahead: it multiplies patches."""
     is_pointwise = math.prod(conv.shape[2:]) == 1
     return {
-        "float product": positions * conv.size,
+        "float conv": positions * conv.size,
         "pass": 0 if is_pointwise else _PASSES_OVER_PATCHES * positions * conv.rows,
         "byte": 4 * conv.size,
         "call": 1,

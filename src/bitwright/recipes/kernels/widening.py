@@ -1,5 +1,8 @@
 """Float compute on weights that stay int8 in memory, and are widened on each call."""
 
+import math
+from functools import partial, reduce
+
 from bitwright.backends.cost_model import Work, total
 from bitwright.graph.editor import Editor, Value
 from bitwright.recipes.kernels.base import Encoded
@@ -24,28 +27,37 @@ class Widening(Floating):
         return bool(layer.sites) and not layer.lookups and not layer.depthwise
 
     def nbytes(self, layer: Layer) -> int:
-        return _NODE_BYTES
+        return _NODE_BYTES + layer.columns  # and its zero points
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
         own = (
             work_without_layout(layer, positions) if layer.window else super().work(layer, storage, positions)
         )
-        return total([own, {"pass": layer.size, "call": 2}])
+        nodes = 2 * _part_count(storage) - 1  # each part is widened, and the later ones are added
+        return total([own, {"pass": nodes * layer.size, "call": nodes + 1}])
 
     def memory(self, layer: Layer, storage: Storage) -> int:
-        return _COPIES_AT_LOAD * storage.nbytes(layer)
+        unpacked_parts = _part_count(storage) - 1
+        return _COPIES_AT_LOAD * (storage.nbytes(layer) + unpacked_parts * layer.size)
 
     def weight(self, editor: Editor, encoded: Encoded) -> Value:
         """Runtimes do not fold a DequantizeLinear. The Reshape keeps them from fusing it with the layer."""
         layer = encoded.layer
-        weights = encoded.weights
-        assert isinstance(weights, IntegerEncoding)
-        codes = weights.integers_in_layout(editor, layer)
-        if layer.order[-1] == 0:
-            codes = editor.reshape(codes, 1, layer.columns, layer.rows)
-            axis = 1
-        else:
-            codes = editor.reshape(codes, 1, layer.rows, layer.columns)
-            axis = 2
-        widened = editor.op("DequantizeLinear", codes, weights.scales(editor), axis=axis)
-        return editor.reshape(widened, *layer.shape)
+        widened = [_widened(editor, part, layer) for part in encoded.weights.parts]
+        whole = reduce(partial(editor.op, "Add"), widened)
+        return editor.reshape(whole, *layer.shape)
+
+
+def _part_count(storage: Storage) -> int:
+    return math.ceil(storage.bits / 8)
+
+
+def _widened(editor: Editor, part: IntegerEncoding, layer: Layer) -> Value:
+    """Its values in the order of the layer's own weight, with the columns along one axis."""
+    codes = part.integers_in_layout(editor, layer)
+    zero_points = editor.zero_point(layer.columns)
+    if layer.order[-1] == 0:
+        by_column = editor.reshape(codes, 1, layer.columns, layer.rows)
+        return editor.op("DequantizeLinear", by_column, part.scales(editor), zero_points, axis=1)
+    by_row = editor.reshape(codes, 1, layer.rows, layer.columns)
+    return editor.op("DequantizeLinear", by_row, part.scales(editor), zero_points, axis=2)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import ClassVar
@@ -29,7 +30,7 @@ class Form(Enum):
 
     FLOATS = "float32"
     INTEGERS = "int8, with a scale for each column"
-    SCALED = "the same, to be widened before they are multiplied"
+    SCALED = "one or more such matrices, which are widened and added up"
     BLOCKS = "the runtime's packed blocks"
     ACTIVATIONS = "none: the kernel rounds an activation in their place"
 
@@ -57,6 +58,11 @@ class Encoding(ABC):
     @abstractmethod
     def floats(self, editor: Editor) -> Value:
         """Add the nodes that give the whole matrix, as float32 [rows, columns]."""
+
+    @property
+    def parts(self) -> Sequence["IntegerEncoding"]:
+        """The int8 matrices that add up to it, if it was made for `Form.SCALED`."""
+        raise NotImplementedError
 
     def floats_in_layout(self, editor: Editor, layer: Layer) -> Value:
         """Add the nodes that give the layer's own weight. Each that moves floats costs a copy at load."""
@@ -91,6 +97,10 @@ class IntegerEncoding(Encoding):
     @abstractmethod
     def integers(self, editor: Editor) -> Value:
         """Add the nodes that give the codes, as int8 [rows, columns]."""
+
+    @property
+    def parts(self) -> Sequence["IntegerEncoding"]:
+        return (self,)
 
     def scales(self, editor: Editor) -> Value:
         """Add the nodes that give `scale`."""
@@ -145,7 +155,7 @@ class Storage(ABC):
 
     @abstractmethod
     def encode(self, matrix: Matrix) -> Encoding:
-        """Round a matrix. If it has a grid, the result is an `IntegerEncoding`."""
+        """Round a matrix. If it has a grid, the result is an `IntegerEncoding`, or has such `parts`."""
 
     @property
     def shared_bytes(self) -> int:

@@ -46,7 +46,7 @@ $(TORCH_VENV)/.ready: $(VENV)/.dev $(TORCH_LOCK)
 
 .venv-heavy/.ready: pyproject.toml
 	test -x $(HEAVY)/python || $(PYTHON) -m venv .venv-heavy
-	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]' 'sentence-transformers>=6'
+	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]' 'sentence-transformers>=6' ultralytics
 	touch $@
 
 .venv-loaders/.ready: pyproject.toml

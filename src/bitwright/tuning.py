@@ -157,7 +157,7 @@ CANDIDATE_SHARES = tuple(0.75**step for step in range(-4, 7))
 # The most of the budget that a plan which ships without a bound is expected to lose.
 SAFEST_SHARE = 0.5
 # The shares of its drop at which other such plans follow it, in case it fails.
-SAFER_SHARES = (0.5, 0.2)
+SAFER_SHARES = (0.5, 0.2, 0.07)
 # A plan under this share of the safest plan's size is preferred to it, even at 8 bits.
 CLEARLY_SMALLER = 0.9
 # The plans with more in float than the safest has, that are worth a check.

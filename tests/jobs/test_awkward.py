@@ -415,3 +415,11 @@ def test_smoothing_that_is_given_up_is_reported(monkeypatch):
     result = replay(net, "8bit-static")
     assert "so it is not folded" in result.report["fallbacks"][0]
     assert error(net.model(), result.model, net.data(8)) < 0.05
+
+
+def test_a_float_model_too_large_to_copy_is_never_loaded_whole(monkeypatch):
+    monkeypatch.setattr("bitwright.tuning.MOST_COPIED_BYTES", 1)
+    net = mlp()
+    report = bitwright.quantize(net.model(), net.data(), 5, metric="error", effort="quick").report
+    assert report["loading"]["float"]["peak_bytes"] is None
+    assert report["coverage"]["empty_inputs"] == ["an empty batch"]

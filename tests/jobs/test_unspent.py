@@ -13,9 +13,9 @@ pytestmark = [
 ]
 
 
-def quantized(net, budget, samples=96, **options):
+def quantized(net, budget, samples=96, metric="error", **options):
     return bitwright.quantize(
-        net.model(), net.data(samples), budget, metric="error", effort="quick", **options
+        net.model(), net.data(samples), budget, metric=metric, effort="quick", **options
     )
 
 
@@ -23,7 +23,7 @@ def quantized(net, budget, samples=96, **options):
     ("budget", "options", "cause", "words"),
     [
         (90, {"prefer": "speed"}, "smallest", "no plan on offer is clearly smaller"),
-        (30, {"samples": 28}, "bound", "More data gives a smaller file"),
+        (20, {"samples": 24, "metric": "accuracy"}, "bound", "More data gives a smaller file"),
         (90, {"config": "conservative"}, "config", "the config ranks plans"),
     ],
 )

@@ -74,6 +74,15 @@ def test_rows_in_any_number_and_order(layout):
     assert case.score(batched(rows[:0], layout)).drop == 100
 
 
+def test_a_drop_of_less_than_one_object_leaves_the_bound_as_wide_as_none_does():
+    rows = objects(np.random.default_rng(0))
+    case = detector(rows, layout := LAYOUTS["picture, box, score, class"])
+    stray = [0, 900, 900, 930, 930, 0, np.sort(rows[rows[:, 5] == 0, 6])[0] + 1e-6]  # just above one true box
+    same, nearly = (case.score(batched(each, layout)) for each in (rows, np.vstack([rows, stray])))
+    assert 0 == same.drop < nearly.drop < 0.1
+    assert nearly.upper == pytest.approx(same.upper, rel=0.1)
+
+
 def test_a_first_batch_without_objects():
     rows = objects(np.random.default_rng(0))
     case = detector(rows := rows[rows[:, 0] >= 8], layout := LAYOUTS["picture, box, score, class"])

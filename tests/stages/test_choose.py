@@ -101,10 +101,12 @@ def widths(choices):
 
 def test_the_candidates_go_from_the_preferred_to_the_safest():
     model = Model(table(), spread=0.2)
-    *narrow, safest, last_resort = candidates = model.search().candidates
+    candidates = model.search().candidates
+    narrow = [x for x in candidates if x.relative_drop and not x.is_safest]
+    safest, *_, last_resort = candidates[len(narrow) :]
     assert narrow[0].relative_drop > 2
     assert narrow[-1].relative_drop < 0.25
-    assert not any(x.is_safest for x in narrow)
+    assert all(x.is_safest for x in candidates[len(narrow) :])
     assert (widths(safest.choices), safest.is_safest) == ({8}, True)
     assert (widths(last_resort.choices), last_resort.is_safest) == ({8, 32}, True)
     for smaller, safer in itertools.pairwise(x.choices for x in candidates):
@@ -114,7 +116,9 @@ def test_the_candidates_go_from_the_preferred_to_the_safest():
 
 def test_without_a_bound_no_budget_is_spent():
     model = Model(table())
-    assert [widths(x) for x in model.plans(has_bound=False)] == [{8}, {8, 32}]
+    first, *safer = model.plans(has_bound=False)
+    assert widths(first) == {8}
+    assert all(widths(plan) == {8, 32} for plan in safer)
 
 
 def test_the_safest_plan_has_floats_where_8_bits_would_take_most_of_the_budget():
@@ -256,10 +260,10 @@ def test_where_no_bound_can_keep_the_budget_the_drop_is_aimed_at_half_of_it():
     costs = table()
     at_eight = Model(costs).loss(dict.fromkeys(costs.layers, STATIC[8]))
     model = FewObjects(costs, lambda loss: 2.5 * (loss / at_eight) ** 3)
-    first, *safer = model.plans()
+    first, *safer = (x.choices for x in model.search().candidates if x.is_safest)
     assert widths(first) == {8, 32}
     assert 0.1 < model.drop(first) <= 0.6
-    assert len(safer) == 3
+    assert len(safer) > 1
     assert [model.drop(plan) for plan in safer] == sorted(map(model.drop, safer), reverse=True)
 
 

@@ -44,6 +44,13 @@ def test_the_first_confirmed_plan_ships_or_else_the_safest(scores, shipped, stri
     assert choose_plan(CANDIDATES, lambda at: trial(*scores[at]), METRIC, strict=True)[1] == strictly
 
 
+@pytest.mark.parametrize(("first_drop", "checked"), [(1.5, [0, 1]), (4, [0, 2]), (30, [0, 3])])
+def test_after_the_safest_plan_fails_only_one_that_should_keep_the_budget_is_tried(first_drop, checked):
+    ladder = [Candidate({}, is_safest=True, share_of_safest=share) for share in (1, 0.5, 0.2, 0)]
+    trials, place = choose_plan(ladder, lambda at: trial(0.9 if at else first_drop, 40), METRIC, strict=False)
+    assert (list(trials), place) == (checked, checked[-1])
+
+
 @pytest.mark.parametrize(("bound", "shipped"), [(1.49, 0), (1.51, 2)])
 def test_stress_samples_may_lose_half_as_much_again(bound, shipped):
     found = choose_plan(CANDIDATES, lambda _: trial(*CONFIRMED, long=(1.2, bound)), METRIC, strict=False)

@@ -186,6 +186,8 @@ class Candidate:
     keeps the budget counts."""
     relative_drop: float | None = None
     """Its estimated drop, over that of the plan aimed for. None if it is not to be passed over for that."""
+    share_of_safest: float = 0.0
+    """Its estimated drop over that of the first plan that `is_safest`. With 0 it is tried in any case."""
 
 
 @dataclass(frozen=True, eq=False)

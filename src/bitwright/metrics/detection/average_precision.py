@@ -1,5 +1,6 @@
 """Detectors: mean average precision lost, with the float model's boxes as the truth."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain, compress
 from typing import NamedTuple
@@ -179,5 +180,6 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Observed]]):
             return float(1 - map_50 + slips[kept].sum() / object_counts[kept].sum())
 
         estimate = jackknife(share_lost, len(images))
-        slack = 0.0 if estimate.value > 1e-9 else UNSEEN / objects
+        # A drop of under a few objects' worth shows nothing of how often one is lost outright.
+        slack = UNSEEN / objects * math.exp(-max(estimate.value, 0) * objects)
         return bounded_score(estimate, samples, details, slack)

@@ -147,10 +147,12 @@ def bound_warning(report: Stored) -> str | None:
     if accuracy["bound_within_budget"]:
         return None
     if any(criterion["upper_bound"] is None for criterion in criteria(report)):
+        too_few = "The estimate keeps the budget, but too few samples were held out and scored to bound it."
+        if accuracy["samples"] < LEAST_FOR_BOUND <= report["data"]["samples"] // _SAMPLES_PER_HELD_OUT:
+            return f"{too_few} The data has enough, and a higher --effort scores more of it."
         return (
-            "The estimate keeps the budget, but too few samples were held out and scored to bound it. That "
-            f"takes {LEAST_FOR_BOUND} ({_SAMPLES_PER_HELD_OUT * LEAST_FOR_BOUND} in all) that differ, from "
-            "at least 4 queries or batches; a few hundred are better."
+            f"{too_few} That takes {LEAST_FOR_BOUND} ({_SAMPLES_PER_HELD_OUT * LEAST_FOR_BOUND} in all) that "
+            "differ, from at least 4 queries or batches; a few hundred are better."
         )
     return f"The estimate keeps the budget, but its upper bound does not. {_way_to_confirm(accuracy)}"
 

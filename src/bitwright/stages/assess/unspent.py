@@ -1,11 +1,12 @@
 """Finds what stopped a search that left nearly all of its budget unspent."""
 
 import math
+from collections.abc import Sequence
 
 from bitwright import tuning
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import checks_of
-from bitwright.recipes.costs import Explanation, Verified
+from bitwright.recipes.costs import Explanation, Trial, Verified
 from bitwright.records import Settings
 from bitwright.records.findings import Stop
 
@@ -25,9 +26,17 @@ def what_stopped(
 
     if explained.restraint:
         return explained.restraint
+    if _smaller_plan_failed(verified.trials, chosen, metrics):
+        return "cliff"
     if any(check.score.upper > _BOUND_IN_THE_WAY * check.budget for check in checks):
         return "bound"
-    tried = (*explained.trials, *verified.trials)
-    if any(trial.nbytes < chosen.nbytes and metrics.objections(trial.score, strict=True) for trial in tried):
+    if _smaller_plan_failed(explained.trials, chosen, metrics):
         return "cliff"
     return "effort"
+
+
+def _smaller_plan_failed(trials: Sequence[Trial], chosen: Trial, metrics: MetricSet) -> bool:
+    smaller = [trial for trial in trials if trial.nbytes < chosen.nbytes]
+    return any(
+        not check.is_kept for trial in smaller for check in checks_of(metrics, trial.score, trial.stress)
+    )

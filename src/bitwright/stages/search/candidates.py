@@ -56,7 +56,6 @@ def choose(
     wide, prefer = _at_eight_bits(estimates, settings.prefer)
     safe_drop = tuning.SAFEST_SHARE * budget
     safest = wide.preference(prefer).best(estimates.rate.loss(safe_drop / 100)) or least_loss
-    safer: list[Point] = []
     may_be_confirmed = has_bound and any(trial.forecast <= budget for trial in estimates.trials)
     is_settled = estimates.drop(safest) <= budget and _is_best_of(wide, prefer, safest)
     if not may_be_confirmed and not is_settled:  # it is likely to ship, so aim it too
@@ -64,8 +63,8 @@ def choose(
             wide, builder, safe_drop, least_loss, replace(settings, prefer=prefer)
         )
         estimates = replace(wide, program=replace(wide.program, allowed=estimates.program.allowed))
-        safer = _safer_than(safest, wide, prefer)
-    candidates = _in_order_of_preference(aimed, safest, [*safer, least_loss], estimates, settings.prefer)
+    last_resorts = [*_safer_than(safest, wide, prefer), least_loss]
+    candidates = _in_order_of_preference(aimed, safest, last_resorts, estimates, settings.prefer)
     return Search(tuple(candidates), estimates)
 
 
@@ -76,6 +75,8 @@ def _is_best_of(estimates: Estimates, prefer: str, point: Point) -> bool:
 
 
 def _safer_than(point: Point, estimates: Estimates, prefer: str) -> list[Point]:
+    if not point.loss:
+        return []
     limits = [point.loss * estimates.rate.loss_ratio(share) for share in tuning.SAFER_SHARES]
     return list(filter(None, map(estimates.preference(prefer).best, limits)))
 
@@ -101,11 +102,15 @@ def _in_order_of_preference(
         else:
             wider.append(Candidate(point.choices, point.seconds))
 
-    fallback = Candidate(safest.choices, safest.seconds, is_safest=True, relative_drop=relative_drop(safest))
+    fallback = Candidate(
+        safest.choices, safest.seconds, is_safest=True, relative_drop=relative_drop(safest), share_of_safest=1
+    )
     candidates = [*preferred, fallback, *wider[: tuning.MOST_WIDER]]
     for point in last_resorts:
         if all(point.choices != other.choices for other in candidates):
-            candidates.append(Candidate(point.choices, point.seconds, is_safest=True))
+            is_last = point is last_resorts[-1]
+            share = 0.0 if is_last else (point.loss / safest.loss) ** estimates.rate.exponent
+            candidates.append(Candidate(point.choices, point.seconds, is_safest=True, share_of_safest=share))
     return candidates
 
 

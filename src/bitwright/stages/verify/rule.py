@@ -1,7 +1,7 @@
 """The one rule by which a plan is shipped.
 
 A plan is confirmed if its upper bound keeps every budget, and the most preferred confirmed plan ships. If
-there is none, the safest plan ships, if its drop keeps the budgets.
+there is none, the safest plan ships, if its drop keeps the budgets; or else a still safer one that does.
 
 A check takes a build and a run. So checks start at the plan that the search aimed for, and each result says
 which plan is worth the next: a more aggressive one after a pass, and a safer one after a failure.
@@ -46,10 +46,13 @@ def choose_plan(
         elif may_fall_back and all(check.is_kept for check in checks):
             fallback = place
 
-        budgets_used = _budgets_used(checks, metrics)
+        budgets_used = _budgets_used(checks, metrics, by_bound=True)
         unsettled = _unsettled(candidates, trials.keys(), confirmed)
         if fallback is not None:  # any other plan that is only there to fall back on is not needed
             unsettled = [other for other in unsettled if not candidates[other].is_safest]
+        if candidate.is_safest and not strict:
+            drops_used = _budgets_used(checks, metrics, by_bound=False)
+            unsettled = [other for other in unsettled if _may_keep(candidates[other], candidate, drops_used)]
         promising = [other for other in unsettled if _may_pass(candidates[other], candidate, budgets_used)]
         place = min(promising, default=None)
 
@@ -74,11 +77,23 @@ def _unsettled(
     return range(max(failed, default=-1) + 1, end)
 
 
-def _budgets_used(checks: Sequence[Check], metrics: MetricSet) -> float:
-    """By the bound that is nearest to its budget, or farthest over it."""
+def _budgets_used(checks: Sequence[Check], metrics: MetricSet, by_bound: bool) -> float:
+    """By the bound, or the drop, that is nearest to its budget, or farthest over it."""
     if any(check.score.failure for check in checks):
         return 0.0  # a failure says nothing of the next plan's drop
-    return max(check.used(check.score.upper, metrics.power) for check in checks)
+    return max(
+        check.used(check.score.upper if by_bound else check.score.drop, metrics.power) for check in checks
+    )
+
+
+def _may_keep(candidate: Candidate, checked: Candidate, drops_used: float) -> bool:
+    """Whether a plan to fall back on is expected to keep the budget, going by another that took so many.
+
+    One that is not might keep it by luck.
+    """
+    if not candidate.share_of_safest:
+        return True
+    return drops_used * candidate.share_of_safest <= checked.share_of_safest
 
 
 def _may_pass(candidate: Candidate, checked: Candidate, budgets_used: float) -> bool:

@@ -1,6 +1,7 @@
 """Float compute on weights that stay int8 in memory, and are widened on each call."""
 
 import math
+from dataclasses import replace
 from functools import partial, reduce
 
 from bitwright.backends.cost_model import Work, total
@@ -53,11 +54,8 @@ def _part_count(storage: Storage) -> int:
 
 
 def _widened(editor: Editor, part: IntegerEncoding, layer: Layer) -> Value:
-    """Its values in the order of the layer's own weight, with the columns along one axis."""
-    codes = part.integers_in_layout(editor, layer)
+    """Its values as [1, *the weight's own shape]. They are stored so, since each Reshape is a copy at load."""
+    order = (0, *(axis + 1 for axis in layer.order))
+    codes = part.integers_in_layout(editor, replace(layer, shape=(1, *layer.shape), order=order))
     zero_points = editor.zero_point(layer.columns)
-    if layer.order[-1] == 0:
-        by_column = editor.reshape(codes, 1, layer.columns, layer.rows)
-        return editor.op("DequantizeLinear", by_column, part.scales(editor), zero_points, axis=1)
-    by_row = editor.reshape(codes, 1, layer.rows, layer.columns)
-    return editor.op("DequantizeLinear", by_row, part.scales(editor), zero_points, axis=2)
+    return editor.op("DequantizeLinear", codes, part.scales(editor), zero_points, axis=order[-1])

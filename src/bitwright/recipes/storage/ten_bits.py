@@ -16,6 +16,7 @@ from bitwright.weights.int8 import by_column, round_finely
 _STEPS = 4  # within one step of the int8 grid
 _PER_BYTE = 4  # of the two low bits
 _SHIFTS = 2 * np.arange(_PER_BYTE, dtype=np.uint8)
+_WORKING_ROOM = 0.6  # the memory that unpacking a weight takes, over that of a 4-bit one
 _NODE_BYTES = 600  # about what a layer's nodes take in a file
 
 
@@ -49,7 +50,8 @@ def _unpacked(editor: Editor, codes: Array) -> Value:
     by_byte = (np.arange(256)[:, None] >> _SHIFTS) % _STEPS
     table = editor.once("low bits", lambda: editor.constant(by_byte.astype(np.int8)))
 
-    looked_up = editor.op("Gather", table, editor.cast(editor.constant(packed), ir.DataType.INT32))
+    store_gated = editor.deferred(round(_WORKING_ROOM * codes.size))
+    looked_up = editor.op("Gather", table, editor.cast(store_gated(packed), ir.DataType.INT32))
     if padded.size > codes.size:
         looked_up = editor.op("Slice", editor.reshape(looked_up, -1), ints(0), ints(codes.size))
     return editor.reshape(looked_up, *codes.shape)

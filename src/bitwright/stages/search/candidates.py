@@ -62,7 +62,7 @@ def choose(
         wide, safest = aim_without_bound(
             wide, builder, safe_drop, least_loss, replace(settings, prefer=prefer)
         )
-        estimates = replace(wide, program=replace(wide.program, allowed=estimates.program.allowed))
+        estimates = replace(wide, program=estimates.program)
     last_resorts = [*_safer_than(safest, wide, prefer), least_loss]
     candidates = _in_order_of_preference(aimed, safest, last_resorts, estimates, settings.prefer)
     return Search(tuple(candidates), estimates)
@@ -141,10 +141,11 @@ def _at_eight_bits(estimates: Estimates, prefer: str) -> tuple[Estimates, str]:
     for name, recipes in estimates.program.allowed.items():
         wide_recipes = [recipe for recipe in recipes if recipe.bits >= 8]
         allowed[name] = wide_recipes or recipes
-    wide = replace(estimates, program=replace(estimates.program, allowed=allowed))
+    program = replace(estimates.program, allowed=allowed)
     if prefer == "size":  # all of its layers have one size, so it is their speed that is left to prefer
         prefer = "balanced"
-    return wide, prefer
+        program = replace(program, costs=replace(program.costs, is_held_to_float=False))
+    return replace(estimates, program=program), prefer
 
 
 def _least_loss(estimates: Estimates) -> Point:

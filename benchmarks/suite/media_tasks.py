@@ -27,7 +27,7 @@ SAME_OBJECT = 0.5  # the IoU from which a box counts as found
 def _run(model: Path, samples: Iterator[Arrays], outputs: Sequence[str]) -> Iterator[list[np.ndarray]]:
     session = open_session(model)
     for inputs in samples:
-        yield session.run(list(outputs), {port.name: inputs[port.name] for port in session.get_inputs()})
+        yield session.run(list(outputs), inputs)
 
 
 # A voice
@@ -61,6 +61,7 @@ def score_voice(model: Path, data: Path) -> float:
     import jiwer
     import transformers
 
+    transformers.logging.set_verbosity_error()
     speaker = _speaker(model)
     recognizer = transformers.pipeline("automatic-speech-recognition", TRANSCRIBER)
     sentences = captions(data, "test", 60)
@@ -89,7 +90,7 @@ def listener_inputs(files: Sequence[Path]) -> Iterator[Arrays]:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(LISTENER)
     for file in files:
         sound, rate = soundfile.read(file)
-        yield dict(extractor(sound, sampling_rate=rate, return_tensors="np"))
+        yield {"input_values": extractor(sound, sampling_rate=rate, return_tensors="np").input_values}
 
 
 def score_listener(model: Path, data: Path) -> float:
@@ -115,7 +116,7 @@ def detector_inputs(files: Sequence[Path]) -> Iterator[Arrays]:
 
     processor = transformers.AutoImageProcessor.from_pretrained(DETECTOR)
     for file in files:
-        yield dict(processor(Image.open(file).convert("RGB"), return_tensors="np"))
+        yield {"pixel_values": processor(Image.open(file).convert("RGB"), return_tensors="np").pixel_values}
 
 
 def _corners(boxes: np.ndarray) -> np.ndarray:

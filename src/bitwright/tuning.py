@@ -214,6 +214,9 @@ SLOW_LOOKUP_SHARE = 0.1
 SMALL_TABLE_SHARE = 0.02
 # The default plan for a larger model is no heavier and no slower than it. A smaller one costs little anyway.
 HELD_TO_FLOAT_BYTES = 20_000_000
+# The time of such a plan, over the float model's. That is estimated with our exact rewrites, which save about
+# so much in the models of benchmarks/media.py.
+AS_FAST_AS_FLOAT = 1.04
 # A larger float model is never copied into memory. Its products are then a little slower.
 MOST_COPIED_BYTES = 3_000_000_000
 # A session's own upkeep, fitted to the measured peaks.

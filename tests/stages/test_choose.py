@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bitwright import AnalysisConfig, BudgetError
+from bitwright import AnalysisConfig, BudgetError, tuning
 from bitwright.recipes.catalog import FLOAT, IN_FLOAT, RECIPES
 from bitwright.recipes.costs import Builder, Cost, Costs, LayerCosts, Link, Trial
 from bitwright.records.score import Score
@@ -247,24 +247,30 @@ def test_a_search_that_overshot_both_ways_goes_on_until_the_budget_is_well_spent
 
 
 class FewObjects(Model):
-    """Its bound is over the budget even where nothing is lost, and small noise costs less than it seems."""
+    """Its drop counts the few objects that are lost, and its bound is over the budget even if none is."""
+
+    def __init__(self, costs, drop, seed):
+        super().__init__(costs, drop)
+        self.rng = np.random.default_rng(seed)
 
     def run(self, choices):
-        trial = replace(super().run(choices), loss=self.loss(choices))
-        return replace(
-            trial, score=replace(trial.score, upper=trial.forecast + 1.4), forecast=trial.forecast + 1.4
-        )
+        trial = super().run(choices)
+        counted = 0.5 * self.rng.poisson(trial.score.drop / 0.5)
+        score = Score(counted, 1.3 * counted + 1.4, 64)
+        return replace(trial, score=score, loss=self.loss(choices), forecast=score.upper)
 
 
 def test_where_no_bound_can_keep_the_budget_the_drop_is_aimed_at_half_of_it():
-    costs = table()
+    costs = table(count=10)
     at_eight = Model(costs).loss(dict.fromkeys(costs.layers, STATIC[8]))
-    model = FewObjects(costs, lambda loss: 2.5 * (loss / at_eight) ** 3)
-    first, *safer = (x.choices for x in model.search().candidates if x.is_safest)
-    assert widths(first) == {8, 32}
-    assert 0.1 < model.drop(first) <= 0.6
-    assert len(safer) > 1
-    assert [model.drop(plan) for plan in safer] == sorted(map(model.drop, safer), reverse=True)
+    drops = []
+    for seed in range(6):
+        model = FewObjects(costs, lambda loss: 3 * loss / at_eight, seed)
+        first, *safer = (x.choices for x in model.search().candidates if x.is_safest)
+        assert all(model.drop(plan) < model.drop(first) for plan in safer)
+        drops.append(model.drop(first))
+    assert 0.2 < min(drops) < np.median(drops) < 0.7
+    assert max(drops) < 1
 
 
 def test_a_few_ruinous_layers_do_not_set_the_scale_for_the_others():
@@ -285,7 +291,7 @@ def smallest_is_worst(kind):
     costs = table()
     layers = {}
     for name, layer in costs.layers.items():
-        worse = {kind: (2 if kind == "memory" else 1.05) * getattr(layer.costs[FLOAT], kind)}
+        worse = {kind: (2 if kind == "memory" else 1.095) * getattr(layer.costs[FLOAT], kind)}
         prices = {r: replace(cost, **worse) if r.bits < 8 else cost for r, cost in layer.costs.items()}
         if kind == "seconds":  # or only the fastest plans would be looked at anyway
             prices[STATIC[8]] = replace(prices[STATIC[8]], seconds=layer.costs[FLOAT].seconds)
@@ -298,7 +304,7 @@ def smallest_is_worst(kind):
 @pytest.mark.parametrize("kind", ["memory", "seconds"])
 def test_a_large_models_default_plan_is_no_heavier_and_no_slower_than_float(kind):
     costs = smallest_is_worst(kind)
-    most = getattr(costs.in_float, kind)
+    most = getattr(costs.in_float, kind) * (tuning.AS_FAST_AS_FLOAT if kind == "seconds" else 1)
 
     def totals(costs, prefer):
         found = Model(costs).search(prefer=prefer, budget=5)

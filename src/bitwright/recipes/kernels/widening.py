@@ -54,7 +54,7 @@ def _part_count(storage: Storage) -> int:
 
 
 def _widened(editor: Editor, part: IntegerEncoding, layer: Layer) -> Value:
-    """Its values as [1, *the weight's own shape]. They are stored so, since each Reshape is a copy at load."""
+    """Its values as [1, *the weight's own shape]. They are stored so, as a Reshape is a copy at load."""
     order = (0, *(axis + 1 for axis in layer.order))
     codes = part.integers_in_layout(editor, replace(layer, shape=(1, *layer.shape), order=order))
     zero_points = editor.zero_point(layer.columns)

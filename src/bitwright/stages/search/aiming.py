@@ -5,7 +5,6 @@ Losses add up only roughly. So the best plan under a limit on the summed loss is
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -81,16 +80,34 @@ def aim_at_budget(
 
 
 def aim_without_bound(
-    estimates: Estimates, builder: Builder, drop: float, least_loss: Point, settings: Settings
-) -> tuple[Estimates, Point]:
-    """Like `aim_at_budget`, but for a plan's drop itself, where no bound will keep the budget."""
+    estimates: Estimates, builder: Builder, drop: float, settings: Settings
+) -> tuple[Estimates, Point | None]:
+    """Find the preferred plan that is expected to lose `drop` percent, where no bound will keep the budget.
 
-    def by_drop(trial: Trial) -> Trial:
-        return replace(trial, forecast=_worst_drop(trial))
+    Returns:
+        The estimates with the new trials, and the plan if there is one.
+    """
+    point = estimates.preference(settings.prefer).best(_loss_that_costs(drop, estimates))
+    for _ in range(settings.work.corrections):
+        if point is None or any(trial.choices == point.choices for trial in estimates.trials):
+            break
+        estimates, _ = estimates.after_trying(point.choices, builder)
+        point = estimates.preference(settings.prefer).best(_loss_that_costs(drop, estimates))
+    return estimates, point
 
-    judged = replace(estimates, trials=tuple(map(by_drop, estimates.trials)))
-    judging = replace(builder, run=lambda choices: by_drop(builder.run(choices)))
-    return aim_at_budget(judged, judging, drop, least_loss, settings)
+
+def _loss_that_costs(drop: float, estimates: Estimates) -> float:
+    """Scale from the last trial. If that counted only a few changes, pool it with all the others."""
+    trials = [trial for trial in estimates.trials[estimates.rated_by :] if _worst_drop(trial) < math.inf]
+    if trials and not has_wide_bound(trials[-1]):
+        trials = trials[-1:]
+    losses = np.array([estimates.program.point(trial.choices).loss for trial in trials])
+    if not losses.any():
+        return estimates.rate.loss(drop / 100)
+    exponent = estimates.rate.exponent
+    factor = sum(map(_worst_drop, trials)) / 100 / np.sum(losses**exponent)
+    farthest = losses.max() * estimates.rate.loss_ratio(tuning.MOST_DROP_RATIO)
+    return float(min(Rate(factor, exponent).loss(drop / 100), farthest) if factor else farthest)
 
 
 def _bound_has_no_room(trial: Trial, bound: float, budget: float) -> bool:

@@ -60,7 +60,7 @@ def _is_held_to_float(estimates: Estimates, chosen: Point, prefer: str) -> bool:
         return False
     free = estimates.preference(prefer).best_at_any_cost(chosen.loss)
     is_worse_than_float = free is not None and (
-        free.memory > in_float.memory or free.seconds > in_float.seconds
+        free.memory > in_float.memory or free.seconds > tuning.AS_FAST_AS_FLOAT * in_float.seconds
     )
     return is_worse_than_float and _is_clearly_smaller(free, chosen)
 

@@ -56,10 +56,11 @@ class Preference:
             return point
         has_own_limit = self.program.most_memory < math.inf
         most_memory = math.inf if has_own_limit else costs.in_float.memory
-        if point.memory <= most_memory and point.seconds <= costs.in_float.seconds:
+        most_seconds = tuning.AS_FAST_AS_FLOAT * costs.in_float.seconds
+        if point.memory <= most_memory and point.seconds <= most_seconds:
             return point
         no_heavier = UNLIMITED._replace(loss=loss, memory=most_memory)
-        no_slower_either = no_heavier._replace(seconds=costs.in_float.seconds)
+        no_slower_either = no_heavier._replace(seconds=most_seconds)
         return self._best(no_slower_either) or self._best(no_heavier) or point
 
     def best_at_any_cost(self, loss: float) -> Point | None:

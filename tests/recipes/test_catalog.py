@@ -149,8 +149,8 @@ def test_a_recipe_answers_truly_for_itself(smoothed_models, target, recipe):
         if recipe.integer:
             ran = kernels(made)
             assert kernel.operator in ran
-            unpacking = {"Cast"} if isinstance(kernel, PerPatch) else {"Gather", "Cast"}  # it gathers patches
-            assert not ran.keys() & unpacking, "unpacking must fold away at load"
+            assert ran["Gather"] == isinstance(kernel, PerPatch), "but for its peaks', none may be left"
+            assert not ran["Cast"], "unpacking must fold away at load"
             assert ran[layers[0].op] == kernel.rotates
 
 

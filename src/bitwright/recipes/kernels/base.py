@@ -140,10 +140,6 @@ class Kernel(ABC):
         int8_copies = 2 if storage.unpacks else 1
         return storage.nbytes(layer) + int8_copies * layer.size
 
-    def working_bytes(self, layer: Layer, positions: float) -> float:
-        """Estimate the memory that it needs while it runs, beyond the layer's input and output."""
-        return 0
-
     def least_scale(self, layer: Layer, smoothed: Smoothed) -> Array | float:
         """Return a floor under the int8 scales of a layer's weights: one number, or [columns]."""
         return 0.0

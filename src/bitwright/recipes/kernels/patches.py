@@ -5,22 +5,27 @@ runtime's integer Conv, a product also leaves its result in float.
 """
 
 from collections.abc import Sequence
-
-import numpy as np
+from functools import partial
 
 from bitwright.backends.cost_model import Work, total
 from bitwright.graph.editor import Editor, Value, ints, operand
 from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.kernels.edits import corrected_bias, sites_in_graph
-from bitwright.recipes.kernels.per_token import PerToken
+from bitwright.recipes.kernels.int8_matmul import QuantizedInput
+from bitwright.recipes.kernels.per_token import PerToken, quantized_by_peaks, row_peaks
 from bitwright.recipes.smoothed import Smoothed
-from bitwright.recipes.storage.base import Storage
+from bitwright.recipes.storage.base import IntegerEncoding, Storage
 from bitwright.records import Layer, Window
 
 _SWAP_STEPS_AND_CHANNELS = [0, 2, 1]
-_PATCH_NODE_BYTES = 900  # about what its nodes take in a file
-_PATCH_CALLS = 12  # the nodes that cut the patches, and that turn the input and the result
-_FLOAT_COPIES_OF_PATCHES = 2  # as they are cut, and divided by their peaks
+_TO_THE_END = 2**31 - 1  # as the end of a slice
+# About what its nodes come to, once and for each tap: their bytes in a file, and their calls in a run.
+_NODE_BYTES = 500
+_TAP_BYTES = 250
+_CALLS = 10
+_TAP_CALLS = 4
+_PASSES_OVER_PATCHES = 2  # to cut them, and to divide them by their peaks
+_PASSES_FOR_PEAKS = 1.5  # over the input
 
 
 class PerPatch(PerToken):
@@ -35,60 +40,57 @@ class PerPatch(PerToken):
         return len(window.kernel) == 1 and window.groups == 1 and window.has_stated_pads
 
     def nbytes(self, layer: Layer) -> int:
-        return _PATCH_NODE_BYTES
+        return _NODE_BYTES + _TAP_BYTES * layer.shape[2]
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
         patch_values = positions * layer.rows
         around_product = {
-            "move": positions * (layer.shape[1] + layer.columns),
-            "pass": (1 + self.range_passes) * patch_values,
+            "move": positions * layer.columns,
+            "pass": _PASSES_OVER_PATCHES * patch_values,
             "quantize": patch_values,
-            "call": _PATCH_CALLS + 2 * self.range_passes,
+            "call": _CALLS + _TAP_CALLS * layer.shape[2],
         }
         return total([super().work(layer, storage, positions), around_product])
 
     def input_work(self, layer: Layer, smoothed: Smoothed, values: float) -> Work:
-        """It follows the size of the patches, and is part of `work`."""
-        return {}
-
-    def working_bytes(self, layer: Layer, positions: float) -> float:
-        return _FLOAT_COPIES_OF_PATCHES * 4 * positions * layer.rows
+        return {"move": values, "pass": _PASSES_FOR_PEAKS * values}
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
-        layer = encoded.layer
-        for site, conv in sites_in_graph(editor, layer.sites):
-            patches = _patches(editor, operand(conv, 0), layer)
+        window = encoded.layer.window
+        assert window is not None and isinstance(encoded.weights, IntegerEncoding)
+        for site, conv in sites_in_graph(editor, encoded.layer.sites):
+            sound = operand(conv, 0)
+            patches = editor.once((sound, window, self), partial(_quantized_patches, editor, sound, window))
             bias = corrected_bias(editor, site, encoded)
-            result, bias_due = self.product(editor, patches, encoded, bias, smoothed.input_of(layer))
+            result, bias_due = self.multiply(editor, patches, encoded.weights, bias)
             editor.rename_like(result, conv)
             if bias_due is not None:
                 result = editor.op("Add", result, bias_due)
             editor.replace(conv.outputs[0], editor.op("Transpose", result, perm=_SWAP_STEPS_AND_CHANNELS))
 
 
-def _patches(editor: Editor, sound: Value, layer: Layer) -> Value:
-    """From [samples, channels, steps] to [samples, patches, taps * channels]. Like layers share them."""
-    window = layer.window
-    assert window is not None
+def _quantized_patches(editor: Editor, sound: Value, window: Window) -> QuantizedInput:
+    """From [samples, channels, steps] to codes of [samples, patches, taps * channels].
 
-    def cut() -> Value:
-        steps = editor.op("Transpose", sound, perm=_SWAP_STEPS_AND_CHANNELS)
-        if any(window.pads):
-            before, after = window.pads
-            steps = editor.op("Pad", steps, ints(0, before, 0, 0, after, 0))
-        if window.kernel == window.strides == (1,):
-            return steps
-        by_tap = editor.op("Gather", steps, _places(editor, steps, window), axis=1)
-        return editor.reshape(by_tap, 0, 0, layer.rows)
-
-    return editor.once((sound, window, "patches"), cut)
+    Each tap is rounded before they are joined, since all patches in float would be the largest tensor.
+    """
+    steps = editor.op("Transpose", sound, perm=_SWAP_STEPS_AND_CHANNELS)
+    if any(window.pads):
+        before, after = window.pads
+        steps = editor.op("Pad", steps, ints(0, before, 0, 0, after, 0))
+    peaks_by_tap = _by_tap(editor, row_peaks(editor, steps), window)
+    peaks = editor.op("Max", *peaks_by_tap) if len(peaks_by_tap) > 1 else peaks_by_tap[0]
+    return quantized_by_peaks(editor, _by_tap(editor, steps, window), peaks)
 
 
-def _places(editor: Editor, steps: Value, window: Window) -> Value:
-    """[patches, taps]: the step that each tap reads of a padded [samples, steps, channels]."""
-    offsets = np.arange(window.kernel[0]) * window.dilations[0]
-    length = editor.op("Gather", editor.op("Shape", steps), np.int64(1))
-    past_last_start = editor.op("Sub", length, offsets[-1])
-    starts = editor.op("Range", np.int64(0), past_last_start, np.int64(window.strides[0]))
-    return editor.op("Add", editor.op("Unsqueeze", starts, ints(1)), offsets)
+def _by_tap(editor: Editor, steps: Value, window: Window) -> list[Value]:
+    """What each tap reads of a padded [samples, steps, ...], as [samples, patches, ...]."""
+    if window.kernel == window.strides == (1,):
+        return [steps]
+    offsets = [tap * window.dilations[0] for tap in range(window.kernel[0])]
+    slices = []
+    for offset in offsets:
+        end = offset - offsets[-1] or _TO_THE_END
+        slices.append(editor.op("Slice", steps, ints(offset), ints(end), ints(1), ints(*window.strides)))
+    return slices

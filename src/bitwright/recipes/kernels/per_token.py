@@ -1,5 +1,7 @@
 """MatMul on the int8 kernel, with a symmetric range for each token of its input."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bitwright.backends.cost_model import Work
@@ -31,13 +33,25 @@ class PerToken(Int8MatMul):
         return NdArrayQTensor.quantize(inputs, "q8s,block=row").dequantize()
 
     def quantize(self, editor: Editor, inputs: Value, observed: Activation) -> QuantizedInput:
-        highest = editor.reduce("ReduceMax", inputs, -1)
-        lowest = editor.reduce("ReduceMin", inputs, -1)
-        peaks = editor.op("Max", highest, editor.op("Neg", lowest), SMALLEST_PEAK)
-        peaks = one_along(editor, peaks, -1)
+        return quantized_by_peaks(editor, [inputs], row_peaks(editor, inputs))
 
-        scale = editor.constant(np.float32(1 / 127))
-        zero_point = editor.constant(np.uint8(128))
-        normalized = editor.op("Mul", inputs, editor.op("Reciprocal", peaks))
-        codes = editor.op("QuantizeLinear", normalized, scale, zero_point)
-        return QuantizedInput(codes, scale, zero_point, peaks)
+
+def row_peaks(editor: Editor, rows: Value) -> Value:
+    """Add the nodes that give the largest magnitude of each row of [..., channels], as [..., 1]."""
+    highest = editor.reduce("ReduceMax", rows, -1)
+    lowest = editor.reduce("ReduceMin", rows, -1)
+    peaks = editor.op("Max", highest, editor.op("Neg", lowest), SMALLEST_PEAK)
+    return one_along(editor, peaks, -1)
+
+
+def quantized_by_peaks(editor: Editor, pieces: Sequence[Value], peaks: Value) -> QuantizedInput:
+    """Add the nodes that round rows by their `peaks`, [..., 1]. They come in pieces of [..., channels]."""
+    scale = editor.constant(np.float32(1 / 127))
+    zero_point = editor.constant(np.uint8(128))
+    reciprocals = editor.op("Reciprocal", peaks)
+    codes = []
+    for piece in pieces:
+        normalized = editor.op("Mul", piece, reciprocals)
+        codes.append(editor.op("QuantizeLinear", normalized, scale, zero_point))
+    joined = editor.op("Concat", *codes, axis=-1) if len(codes) > 1 else codes[0]
+    return QuantizedInput(joined, scale, zero_point, peaks)

@@ -82,20 +82,15 @@ def _price(
         fall_back(__name__, f"Layer {layer.name!r} is not offered {', '.join(unmeasured)}: {why}.")
 
     sharers = math.ceil(layer_count / _WIDTHS_IN_A_PLAN)
-    spare_bytes = _largest_tensor_bytes(latency.nodes)  # what a kernel can work in without raising the peak
     costs = {}
     for recipe, loss in losses.by_recipe.items():
         if recipe == FLOAT or recipe in recipes:
             nbytes = recipe.nbytes(layer) + recipe.storage.shared_bytes // sharers
-            memory = recipe.memory(layer) + int(max(latency.working_bytes(layer, recipe) - spare_bytes, 0))
-            costs[recipe] = Cost(loss, nbytes, latency.seconds(layer, recipe), memory)
+            costs[recipe] = Cost(loss, nbytes, latency.seconds(layer, recipe), recipe.memory(layer))
     return costs
 
 
 def _activation_bytes(nodes: Sequence[Node]) -> int:
     """About what a session needs beside its weights."""
-    return tuning.SESSION_BYTES + tuning.LIVE_TENSORS * _largest_tensor_bytes(nodes)
-
-
-def _largest_tensor_bytes(nodes: Sequence[Node]) -> int:
-    return 4 * max((node.values for node in nodes), default=0)
+    largest = max((node.values for node in nodes), default=0)
+    return tuning.SESSION_BYTES + tuning.LIVE_TENSORS * 4 * largest

@@ -135,10 +135,6 @@ class Latency:
             own += runs.times * self._seconds(recipe.kernel.work(layer, recipe.storage, runs.positions))
         return own + self._input_seconds(layer, recipe) / self._readers[layer.source]
 
-    def working_bytes(self, layer: Layer, recipe: Recipe) -> float:
-        """The memory that a layer's kernel needs while it runs."""
-        return recipe.kernel.working_bytes(layer, self._positions(layer)) if layer.sites else 0
-
     def _fewest_positions(self, layer: Layer) -> float:
         """Those of a step, if the layer runs in a loop."""
         return self._runs(layer)[-1].positions

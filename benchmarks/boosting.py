@@ -15,6 +15,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightgbm
 import numpy as np
@@ -29,10 +30,12 @@ from bitwright.boost.schema import Schema
 from bitwright.boost.settings import Settings
 from bitwright.boost.training import Execution, Problem
 from bitwright.support import cluster as mpi
-from bitwright.support.cluster import world
+from bitwright.support.cluster import SOLO, world
 
 SHAPES = {"base": (28, 63), "leaves": (28, 255), "wide": (200, 63)}
 SEEDS = range(5)
+APART = "2 processes that each train alone on half"  # what the two cores give when nothing is shared
+FEW_ROWS = "2 ranks, a 32nd of the rows"
 
 
 def table(title, header, rows):
@@ -312,28 +315,53 @@ def scale(options):
     table(f"Ten times the rows: 28 features, {options.trees} trees of 63 leaves", header, rows())
 
 
-def child_ranks(rows, trees, threads):
-    """Prints the seconds of a fit, and for each rank the work before each collective and the wait in it."""
-    cluster, (x, y) = world(), synthetic(rows, 28)
-    own, clock, ends = cluster.share(rows), [], []
-    data = Dataset(x[own.start : own.stop], y[own.start : own.stop].astype(np.float32))
+def _timed_run(x, y, trees, threads, cluster):
+    """Returns the seconds of a fit, and for each rank the work before each collective and the wait in it."""
     schema = Schema(tuple(map(str, range(28))), classes=(0, 1))
-    problem = Problem(data, [], schema, Settings("binary", n_estimators=trees, num_leaves=63))
-    few = Dataset(data.features[:40_000], data.labels[:40_000])
-    training.train(Problem(few, [], schema, Settings("binary", n_estimators=1)), Execution(threads, cluster))
-    if cluster.size > 1:
-        wait = mpi._wait
-        mpi._wait = lambda request: clock.extend([time.perf_counter(), wait(request) or time.perf_counter()])
-    cluster.allgather(None)
-    start = time.perf_counter()
+    problem = Problem(Dataset(x, y), [], schema, Settings("binary", n_estimators=trees, num_leaves=63))
+    clock, ends, wait = [], [], mpi._wait
+
+    def timed_wait(request):
+        clock.append(time.perf_counter())
+        wait(request)
+        clock.append(time.perf_counter())
+
     how = Execution(threads, cluster, watcher=lambda *_: ends.append((len(clock), time.perf_counter())))
-    result = training.train(problem, how)
-    seconds = time.perf_counter() - start
+    with mock.patch.object(mpi, "_wait", timed_wait):
+        start = time.perf_counter()
+        result = training.train(problem, how)
+        seconds = time.perf_counter() - start
     steps = cluster.allgather(np.diff(clock[ends[0][0] - 1 : ends[-1][0]]).reshape(-1, 2).tolist())
+    model = hashlib.sha256(to_text(result.ensemble).encode()).hexdigest()
+    times = {"seconds": seconds, "tree": (ends[-1][1] - ends[0][1]) / (trees - 1), "steps": steps}
+    return {"model": model, **times, **vars(result.traffic)}
+
+
+def child_ranks(rows, trees, repeats):
+    """On two ranks, tries each way to use two cores in turn, and prints the best run of each."""
+    cluster, (x, y) = world(), synthetic(rows, 28)
+    y = y.astype(np.float32)
+
+    def run(count, threads, ranks, is_halved):
+        own = cluster.share(count) if is_halved else range(count)
+        cluster.allgather(None)
+        result = {"seconds": 0}
+        if is_halved or cluster.is_root:
+            result = _timed_run(x[own.start : own.stop], y[own.start : own.stop], trees, threads, ranks)
+        return max(cluster.allgather(result), key=lambda each: each["seconds"])
+
+    ways = {
+        "1 thread": (rows, 1, SOLO, False),
+        "2 threads": (rows, 2, SOLO, False),
+        "2 ranks": (rows, 1, cluster, True),
+        APART: (rows, 1, SOLO, True),
+        FEW_ROWS: (rows // 32, 1, cluster, True),
+    }
+    run(*ways[FEW_ROWS])  # which loads the kernels
+    rounds = [{name: run(*way) for name, way in ways.items()} for _ in range(repeats)]
+    best = {name: min((each[name] for each in rounds), key=lambda each: each["seconds"]) for name in ways}
     if cluster.is_root:
-        model = hashlib.sha256(to_text(result.ensemble).encode()).hexdigest()
-        times = {"seconds": seconds, "tree": (ends[-1][1] - ends[0][1]) / (trees - 1), "steps": steps}
-        print(json.dumps({"model": model, **times, **vars(result.traffic)}))
+        print(json.dumps(best))
 
 
 def _on_64_ranks(two, alone, trees):
@@ -349,32 +377,30 @@ def _on_64_ranks(two, alone, trees):
         yield [network, *(f"{each * 1e3:.1f}" for each in costs), f"{alone / sum(costs):.0f}"]
 
 
-def ranks(options):
-    trees, count, mpiexec = options.trees, 2 * options.rows, Path(sys.executable).with_name("mpiexec")
-    launcher = [str(mpiexec) if mpiexec.exists() else "mpiexec", "-n"]
-    ways = {
-        "1 rank": ("1", count, 1),
-        "1 rank, 2 threads": ("1", count, 2),
-        "2 ranks": ("2", count, 1),
-        "a 32nd of the rows": ("2", count // 32, 1),
-    }
-    runs = [
-        [_child("ranks", rows, trees, threads, launcher=[*launcher, n]) for n, rows, threads in ways.values()]
-        for _ in range(options.repeats)
-    ]
-    *whole, small = (min(each, key=lambda run: run["seconds"]) for each in zip(*runs, strict=True))
-    one, _, two = whole
-    rows = (
-        [
-            name,
-            f"{run['seconds']:.2f}",
-            f"{one['seconds'] / run['seconds']:.2f}",
-            run["model"] == one["model"],
-        ]
-        for name, run in zip(ways, whole, strict=False)
-    )
-    title = f"Real ranks: {count:,} rows, 28 features, {trees} trees of 63 leaves, binning included"
+def _two_cores(count, options):
+    """Prints the table for one number of rows, and returns its runs."""
+    mpiexec = Path(sys.executable).with_name("mpiexec")
+    launcher = [str(mpiexec) if mpiexec.exists() else "mpiexec", "-n", "2"]
+    runs = _child("ranks", count, options.trees, options.repeats, launcher=launcher)
+    one = runs["1 thread"]
+    rows = []
+    for name in ("1 thread", "2 threads", "2 ranks", APART):
+        seconds = runs[name]["seconds"]
+        is_same = "" if name == APART else runs[name]["model"] == one["model"]
+        rows.append([name, f"{seconds:.2f}", f"{one['seconds'] / seconds:.2f}", is_same])
+    title = f"Two cores: {count:,} rows, 28 features, {options.trees} trees of 63 leaves, binning included"
     table(title, ["run on", "seconds", "times faster", "the same model"], rows)
+    return runs
+
+
+def cores(options):
+    _two_cores(options.rows, options)
+
+
+def ranks(options):
+    trees, count = options.trees, 2 * options.rows
+    runs = _two_cores(count, options)
+    one, two, small = runs["1 thread"], runs["2 ranks"], runs[FEW_ROWS]
     print(
         f"\nFor a tree, a rank offers {two['histogram_bytes'] / trees / 1e6:.1f} MB of histograms: "
         f"{two['histogram_bytes'] / two['bins'] / 16:.2f} of what two float64 a bin would take."
@@ -390,7 +416,7 @@ def ranks(options):
 
 
 def main():
-    sections = {each.__name__: each for each in (speed, accuracy, hard, tails, rare, scale, ranks)}
+    sections = {each.__name__: each for each in (speed, accuracy, hard, tails, rare, scale, cores, ranks)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -24,6 +24,8 @@ MAX_CATEGORY = (1 << 20) - 1
 """The largest code of a category. A split is stored as one bit for each code up to its largest."""
 # The sampled cells that a rank holds at once. Set by hand: fewer passes over the rows, against memory.
 _CELLS_AT_ONCE = 1 << 21
+# The sampled cells that one task copies. Set by hand, to stay in the cache.
+_GATHERED_CELLS = 1 << 17
 # The codes that are checked at once. Set by hand, to keep temporaries small.
 _CODES_AT_ONCE = 1 << 16
 # Categories get bins beyond `max_bin` until they hold this share of the rows. As in LightGBM.
@@ -150,14 +152,14 @@ def _cut_columns(
         )
 
     local_cuts: list[_ColumnCuts] = []
-    for batch in _sampled_columns(features, sample, sample_size, cluster):
+    for batch in _sampled_columns(features, sample, sample_size, pool, cluster):
         local_cuts += filter(None, pool.map(cut, batch))
     all_cuts = [_ColumnCuts(*fields) for fields in join_lists(local_cuts, cluster)]
     return sorted(all_cuts, key=lambda cuts: cuts.column)
 
 
 def _sampled_columns(
-    features: Matrix, sample: Array, sample_size: int, cluster: Cluster
+    features: Matrix, sample: Array, sample_size: int, pool: Pool, cluster: Cluster
 ) -> Iterator[list[_SampledColumn]]:
     """Yield this rank's share of the columns in batches, with the cells of every rank's `sample` of rows."""
     if is_sparse(features):
@@ -171,8 +173,19 @@ def _sampled_columns(
         return
     columns_per_rank = max(1, _CELLS_AT_ONCE // max(sample_size, 1))
     for batch in blocks(features.shape[1], columns_per_rank * cluster.size):
-        first, share = deal_columns(features[sample, batch], cluster)
+        first, share = deal_columns(_gather(features[:, batch], sample, pool), cluster)
         yield [_SampledColumn(column, cells) for column, cells in enumerate(share.T, batch.start + first)]
+
+
+def _gather(columns: Array, sample: Array, pool: Pool) -> Array:
+    """Return (sampled row, column) from `columns` (row, column), with each column's cells side by side."""
+    gathered = np.empty((len(sample), columns.shape[1]), columns.dtype, order="F")
+
+    def copy(rows: slice) -> None:
+        gathered[rows] = columns[sample[rows]]
+
+    pool.map(copy, blocks(len(sample), max(1, _GATHERED_CELLS // columns.shape[1])))
+    return gathered
 
 
 def _distinct_values(cells: Array, sample_size: int) -> tuple[Array, Array, bool]:

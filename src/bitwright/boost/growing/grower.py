@@ -207,13 +207,13 @@ class Grower:
             entries, outliers = space.entries[:, rows]
             sampled = fill_entries(codes, self._sample_rows(rows, iteration), entries)
             self._sampled_rows[shard] = sampled
-            excess = space.excess[shard]
-            listed = 0
-            if quantization.has_outliers:
-                listed = list_outliers(
-                    entries[:sampled], grad[rows], hess[rows], limits, scales, outliers, excess
-                )
             space.spans[ALL_ROWS, shard, 0] = (0, sampled)
+            if not quantization.has_outliers:
+                return [sampled, 0, 0]
+            excess = space.excess[shard]
+            listed = list_outliers(
+                entries[:sampled], grad[rows], hess[rows], limits, scales, outliers, excess
+            )
             space.spans[OUTLIERS, shard, 0] = (0, listed)
             grad_excess, hess_excess = np.abs(excess[:, :listed]).astype(np.int64).sum(axis=1)
             return [sampled, grad_excess, hess_excess]

@@ -192,6 +192,8 @@ def _plan_histogram(space: Workspace, plan: Plan) -> int:
     groups = len(space.table)
     if len(space.binned.columns) < space.sampled.size:  # the listed features make one more group
         groups += 1
+    for group in range(groups):
+        space.claimed_shards[group, 0] = 0
     return groups * plan.parts + count_excess_tasks(plan)
 
 

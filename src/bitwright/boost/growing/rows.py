@@ -45,9 +45,9 @@ class SortedShard(NamedTuple):
     spans: Array  # (leaf, begin and end)
 
 
-def shard_size(count: int, threads: int) -> int:
+def shard_size(count: int, threads: int, most_rows: int = SHARD_ROWS) -> int:
     """Return the number of rows in a shard, such that `count` rows give every thread as many shards."""
-    shards = ceil_divide(count, SHARD_ROWS)
+    shards = ceil_divide(count, most_rows)
     if count >= _MIN_ROWS_PER_THREAD * threads:
         shards = ceil_divide(shards, threads) * threads
     return max(1, ceil_divide(count, max(shards, 1)))

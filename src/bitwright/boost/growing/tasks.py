@@ -24,7 +24,7 @@ from bitwright.boost.growing.workspace import (
     Plan,
     Workspace,
 )
-from bitwright.boost.native import helper
+from bitwright.boost.native import atomic_add, helper
 from bitwright.tensor.kernels.jit import inline
 
 
@@ -46,8 +46,15 @@ def _clear(words: Array) -> None:
         words[index] = 0
 
 
+@inline
+def _claim_shard(space: Workspace, group: int) -> int:
+    """Take a group's next shard. So a thread that runs faster takes more, and none waits long for another."""
+    shard: int = atomic_add(space.claimed_shards[group], 0, 1)
+    return shard
+
+
 @helper
-def _build_group(space: Workspace, plan: Plan, group: int, part: int, wide: Array, narrow: Array) -> None:
+def _build_group(space: Workspace, plan: Plan, group: int, wide: Array, narrow: Array) -> None:
     """Build one part of the histogram, for one group of narrow features."""
     group_width = space.table.shape[2]
     end_feature = min((group + 1) * group_width, len(space.binned.columns))
@@ -55,7 +62,8 @@ def _build_group(space: Workspace, plan: Plan, group: int, part: int, wide: Arra
     width = offsets.size - 1
     _clear(wide[offsets[0] : offsets[-1]])
     room = plan.narrow_capacity
-    for shard in range(part, space.spans.shape[1], plan.parts):
+    shard = _claim_shard(space, group)
+    while shard < space.spans.shape[1]:
         start = shard * plan.shard_rows
         begin = space.spans[ALL_ROWS, shard, plan.leaf, 0]
         end = space.spans[ALL_ROWS, shard, plan.leaf, 1]
@@ -68,21 +76,24 @@ def _build_group(space: Workspace, plan: Plan, group: int, part: int, wide: Arra
             accumulate_group(entries, begin, stop, space.table[group], start, width, plan.counting, narrow)
             room -= stop - begin
             begin = stop
+        shard = _claim_shard(space, group)
     flush(narrow, offsets, wide)
 
 
 @inline
-def _build_listed(space: Workspace, plan: Plan, part: int, wide: Array) -> None:
-    """Build one part of the histogram, for the listed features."""
+def _build_listed(space: Workspace, plan: Plan, group: int, wide: Array) -> None:
+    """Build one part of the histogram, for the listed features, which are the last group."""
     binned = space.binned
     first_listed_bin = binned.offsets[len(binned.columns)]
     _clear(wide[first_listed_bin:])
     total = 0
-    for shard in range(part, space.spans.shape[1], plan.parts):
+    shard = _claim_shard(space, group)
+    while shard < space.spans.shape[1]:
         start = shard * plan.shard_rows
         span = space.spans[ALL_ROWS, shard, plan.leaf]
         entries = space.entries[ALL_ROWS, start + span[0] : start + span[1]]
         total += accumulate_lists(entries, binned, start, plan.counting, wide)
+        shard = _claim_shard(space, group)
     fill_zero_bins(binned, total, wide)
 
 
@@ -111,9 +122,9 @@ def _build_histogram(space: Workspace, plan: Plan, task: int, thread: int) -> No
     group, part = divmod(task - excess_tasks, plan.parts)
     wide = space.histograms[CODES, plan.slot] if part == 0 else space.partial[part]
     if group < len(space.table):
-        _build_group(space, plan, group, part, wide, space.narrow[thread])
+        _build_group(space, plan, group, wide, space.narrow[thread])
     else:
-        _build_listed(space, plan, part, wide)
+        _build_listed(space, plan, group, wide)
 
 
 @inline

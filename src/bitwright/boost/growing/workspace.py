@@ -50,6 +50,7 @@ OFFERED = 16
 DONE = 32
 DISMISSED = 48
 _TICKET_PLACES = 64
+_WORDS_IN_A_LINE = 8
 
 
 class Rules(Protocol):
@@ -119,7 +120,7 @@ class Plan(Protocol):
     sibling: int  # the leaf that gets a histogram by subtraction, or -1
     slot: int  # where the histogram is built
     counting: bool  # whether the histogram counts rows, instead of summing their codes
-    parts: int  # the histogram is built in this many parts, each from every `parts`-th shard
+    parts: int  # the histogram is built in this many parts, each from the shards that it claims
     left_rows: int  # the size of the left child, after a partition
     planes: int  # how many are in use in each histogram
     narrow_capacity: int  # the rows that narrow words can sum
@@ -143,6 +144,7 @@ class Workspace(NamedTuple):
     excess: Array  # (shard, gradient or hessian, place)
     histograms: Array  # (plane, slot, bin); the last slot is for exact counts
     partial: Array  # (part, bin): the parts of a histogram, after the first
+    claimed_shards: Array  # (group, cache line): in the first word, how many the parts have claimed
     narrow: Array  # (thread, feature in the group * SLOTS)
     scratch: Array  # (thread, entry)
     sums: Array  # (thread, 4, bin of a feature): the three arrays that `splitting` reads, and its scratch
@@ -185,8 +187,9 @@ def allocate(
     plan = records(Plan, 1)
     plan["shard_rows"] = shard_rows
     plan["feature_blocks"] = 1 if threads == 1 else min(features, _FEATURE_BLOCKS_PER_THREAD * threads)
+    table = group_rows(binned.columns, pool)
     return Workspace(
-        table=group_rows(binned.columns, pool),
+        table=table,
         binned=binned,
         categorical=bins.categorical,
         directions=constraints.directions[bins.columns],
@@ -198,6 +201,7 @@ def allocate(
         excess=np.empty((shards, 2, shard_rows), np.float32),
         histograms=np.empty((1, leaves + 1, all_bins), np.int64),
         partial=np.empty((threads, all_bins), np.int64),
+        claimed_shards=np.zeros((len(table) + 1, _WORDS_IN_A_LINE), np.int64),  # the listed are a group too
         narrow=np.zeros((threads, GROUP_WIDTH * SLOTS), np.int32),
         scratch=np.empty((threads, max(SCRATCH_SIZE, most_bins)), np.uint32),
         sums=np.empty((threads, 4, most_bins)),

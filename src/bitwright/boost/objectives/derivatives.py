@@ -15,6 +15,8 @@ from bitwright.support.errors import InputError
 from bitwright.support.threads import Pool
 
 _UNIT_HESSIAN = ("regression", "huber", "l1", "quantile")  # the objectives that give every row a hessian of 1
+# The most rows in one task. Set by hand: the kernels are so quick that with fewer, threads queue for the GIL.
+_MOST_PART_ROWS = 1 << 18
 
 
 class Derivatives:
@@ -53,7 +55,7 @@ class Derivatives:
         self.constant_hessian = settings.objective in _UNIT_HESSIAN and data.weights is None and not function
         self._ranking: LambdaRank | None = None
         if data.query_starts is None:
-            self._parts = blocks(count, shard_size(count, pool.size))
+            self._parts = blocks(count, shard_size(count, pool.size, _MOST_PART_ROWS))
         else:
             depth = settings.lambdarank_truncation_level
             self._ranking = LambdaRank(data.labels, data.query_starts, depth, pool.size)

@@ -11,6 +11,8 @@ from bitwright.boost.gradients import widen
 from bitwright.boost.native import kernel
 from bitwright.support.cluster import Cluster
 
+_NO_COUNTS = np.empty(0, np.int64)
+
 
 @dataclass
 class Traffic:
@@ -57,28 +59,37 @@ class TreeSums:
         self._runs = runs
         self._traffic = traffic
         self._bins = int(np.diff(runs).sum())
-        self._wide_message = np.empty(planes * self._bins, np.int64)
-        self._narrow_message = self._wide_message.view(np.int32)[: self._bins]
+        self._planes = planes
 
-    def sum_count(self, count: Array) -> None:
-        """Sum a (1) array that holds a number of rows."""
-        self._add_up(count)
+    def sum_counts(self, counts: Array) -> None:
+        """Sum a few `counts` (count) by themselves."""
+        self._add_up(counts)
         self._traffic.counts += 1
 
     def sum_row_counts(self, histograms: Array, slot: int) -> None:
         """Sum one slot of `histograms` (plane, slot, bin), whose first plane counts the rows in each bin."""
-        self._sum(histograms, slot, self._narrow_message, packed=False)
+        self._sum(histograms[:1], slot, np.int32, packed=False, counts=_NO_COUNTS)
 
-    def sum_codes(self, histograms: Array, slot: int, fits_narrow_words: bool) -> None:
-        """Sum one slot of `histograms` (plane, slot, bin). If the sums fit 16 + 16 bits, they travel so."""
-        message = self._narrow_message if fits_narrow_words else self._wide_message
-        self._sum(histograms, slot, message, packed=fits_narrow_words)
+    def sum_codes(
+        self, histograms: Array, slot: int, fits_narrow_words: bool, counts: Array = _NO_COUNTS
+    ) -> None:
+        """Sum one slot of `histograms` (plane, slot, bin), and a few `counts` (count) in the same message.
+
+        If the histogram's sums fit 16 + 16 bits, they travel so.
+        """
+        word_type = np.int32 if fits_narrow_words else np.int64
+        self._sum(histograms[: self._planes], slot, word_type, fits_narrow_words, counts)
         self._traffic.bins += self._bins
 
-    def _sum(self, histograms: Array, slot: int, message: Array, packed: bool) -> None:
-        planes = histograms[: message.size // self._bins]
+    def _sum(
+        self, planes: Array, slot: int, word_type: type[np.integer], packed: bool, counts: Array
+    ) -> None:
+        words = len(planes) * self._bins
+        message = np.empty(words + counts.size, word_type)
         _copy(planes, slot, self._runs, packed, outwards=True, message=message)
+        message[words:] = counts
         self._add_up(message)
+        counts[:] = message[words:]
         _copy(planes, slot, self._runs, packed, outwards=False, message=message)
         self._traffic.histograms += 1
         self._traffic.histogram_bytes += message.nbytes

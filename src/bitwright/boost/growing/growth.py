@@ -81,6 +81,7 @@ def _reset(space: Workspace, quantization: Quantization, rows: int, solo: bool) 
     plan["sibling"] = -1
     plan["slot"] = 0
     plan["counting"] = False
+    plan["guessing"] = False
     plan["narrow_capacity"] = GradientStats.rows_per_word(quantization.bins)
     plan["planes"] = PLANES_WITH_OUTLIERS if quantization.has_outliers else 1
     plan["solo"] = solo
@@ -90,7 +91,6 @@ def _reset(space: Workspace, quantization: Quantization, rows: int, solo: bool) 
 def _lead_over_ranks(space: Workspace, cluster: Cluster, traffic: Traffic) -> None:
     plan = space.plan[0]
     leaf_rows = space.leaves["rows"]
-    left_rows = space.plan["left_rows"]
     planes = int(plan["planes"])
     narrow_capacity = plan["narrow_capacity"] if planes == 1 else 0  # the outliers' excess needs wide words
     with tree_sums(space.binned.offsets, space.sampled, planes, cluster, traffic) as sums:
@@ -99,9 +99,13 @@ def _lead_over_ranks(space: Workspace, cluster: Cluster, traffic: Traffic) -> No
             if step == FINISHED:
                 break
             if step == SUM_COUNT:
-                sums.sum_count(left_rows)
+                sums.sum_counts(space.counts)
             elif plan["counting"]:
                 sums.sum_row_counts(space.histograms, plan["slot"])
+            elif plan["guessing"]:
+                # Each rank took its smaller child, so the sum is of at most half of the leaf's rows.
+                fits_narrow_words = bool(leaf_rows[plan["leaf"]] // 2 <= narrow_capacity)
+                sums.sum_codes(space.histograms, plan["slot"], fits_narrow_words, space.counts)
             else:
                 fits_narrow_words = bool(leaf_rows[plan["leaf"]] <= narrow_capacity)
                 sums.sum_codes(space.histograms, plan["slot"], fits_narrow_words)

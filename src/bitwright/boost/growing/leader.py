@@ -13,8 +13,11 @@ from bitwright.boost.growing.workspace import (
     BUILT,
     FINISHED,
     HISTOGRAM,
+    LEFT_ROWS,
+    LEFT_VOTES,
     MERGE,
     PARTITION,
+    RIGHT_VOTES,
     SEARCH,
     SIBLING,
     SUM_COUNT,
@@ -163,8 +166,8 @@ def _commit_split(space: Workspace, plan: Plan) -> None:
     _divide_spans(space, plan, index, new_index)
     _narrow_groups(space, index, new_index)
     _divide_sums(space, plan, left, right)
-    right.rows = left.rows - plan.left_rows
-    left.rows = plan.left_rows
+    right.rows = left.rows - space.counts[LEFT_ROWS]
+    left.rows = space.counts[LEFT_ROWS]
     left.depth += 1
     right.depth = left.depth
     left.parent = right.parent = new_index - 1
@@ -186,6 +189,7 @@ def _commit_split(space: Workspace, plan: Plan) -> None:
 @helper
 def _plan_histogram(space: Workspace, plan: Plan) -> int:
     plan.step = HISTOGRAM
+    plan.source = plan.leaves if plan.guessing else plan.leaf
     threads = space.partial.shape[0]
     shards = space.spans.shape[1]
     plan.parts = max(1, min(threads, shards, space.leaves[plan.leaf].rows // _ROWS_PER_PART))
@@ -211,11 +215,49 @@ def _plan_partition(space: Workspace, plan: Plan) -> int:
 
 
 @inline
+def _after_partition(space: Workspace, plan: Plan) -> int:
+    """Count this rank's part of the children. With several ranks, go on to its smaller child's histogram.
+
+    That is nearly always the smaller on every rank. One sum then carries both the counts and the histogram.
+    """
+    left_rows = right_rows = 0
+    for shard in range(space.spans.shape[1]):
+        middle = space.middles[ALL_ROWS, shard]
+        left_rows += middle - space.spans[ALL_ROWS, shard, plan.leaf, 0]
+        right_rows += space.spans[ALL_ROWS, shard, plan.leaf, 1] - middle
+    is_left = left_rows <= right_rows
+    space.counts[LEFT_ROWS] = left_rows
+    space.counts[LEFT_VOTES] = is_left and right_rows > 0  # a rank with no rows here agrees with either
+    space.counts[RIGHT_VOTES] = not is_left
+
+    leaf = space.leaves[plan.leaf]
+    rules = space.rules[0]
+    has_room = plan.leaves + 1 < space.leaves.size and leaf.depth + 1 < rules.max_depth
+    if plan.solo or not has_room or leaf.rows < 3 * rules.min_rows:  # or no child can need a histogram
+        plan.step = SUM_COUNT
+        return 0
+    # The number of the right child is still free, and so are the spans and the slot that go with it.
+    for kind in range(count_lists(plan)):
+        for shard in range(space.spans.shape[1]):
+            spans = space.spans[kind, shard]
+            middle = space.middles[kind, shard]
+            spans[plan.leaves, 0] = spans[plan.leaf, 0] if is_left else middle
+            spans[plan.leaves, 1] = middle if is_left else spans[plan.leaf, 1]
+    plan.guessing = True
+    plan.counting = False
+    plan.slot = plan.leaves
+    return _plan_histogram(space, plan)
+
+
+@helper
 def _after_count(space: Workspace, plan: Plan) -> int:
     """Go on from a partition, now that the children's sizes on all ranks are known."""
     leaves = space.leaves
     rules = space.rules[0]
-    smaller_child = min(plan.left_rows, leaves[plan.leaf].rows - plan.left_rows)
+    counts = space.counts
+    has_histogram = plan.guessing and min(counts[LEFT_VOTES], counts[RIGHT_VOTES]) == 0
+    plan.guessing = False
+    smaller_child = min(counts[LEFT_ROWS], leaves[plan.leaf].rows - counts[LEFT_ROWS])
     # Sizes were estimated from the hessians. If a child is too small after all, count and search again.
     plan.counting = smaller_child < rules.min_rows
     if plan.counting:
@@ -225,9 +267,12 @@ def _after_count(space: Workspace, plan: Plan) -> int:
         return _plan_histogram(space, plan)
     _commit_split(space, plan)
     a_child_can_split = leaves[plan.leaf].min_tally > 0 or leaves[plan.sibling].min_tally > 0
-    if plan.leaves < leaves.size and a_child_can_split:
+    if plan.leaves == leaves.size or not a_child_can_split:
+        return _plan_partition(space, plan)
+    if not has_histogram:
         return _plan_histogram(space, plan)
-    return _plan_partition(space, plan)
+    plan.step = SEARCH
+    return plan.feature_blocks
 
 
 @helper
@@ -240,6 +285,8 @@ def advance(space: Workspace, plan: Plan) -> int:
     if ended == MERGE:
         plan.step = SUM_HISTOGRAM
         return 0
+    if ended == SUM_COUNT or (ended == SUM_HISTOGRAM and plan.guessing):
+        return _after_count(space, plan)
     if ended == SUM_HISTOGRAM:
         if plan.leaves == 1 and not plan.counting:
             _sum_root(space, plan)
@@ -251,11 +298,5 @@ def advance(space: Workspace, plan: Plan) -> int:
             _keep_best_split(space, plan.sibling, np.int64(SIBLING))
         return _plan_partition(space, plan)
     if ended == PARTITION:
-        plan.step = SUM_COUNT
-        plan.left_rows = 0
-        for shard in range(space.spans.shape[1]):
-            plan.left_rows += space.middles[ALL_ROWS, shard] - space.spans[ALL_ROWS, shard, plan.leaf, 0]
-        return 0
-    if ended == SUM_COUNT:
-        return _after_count(space, plan)
+        return _after_partition(space, plan)
     return _plan_histogram(space, plan)  # the root's, at the start

@@ -65,8 +65,8 @@ def _build_group(space: Workspace, plan: Plan, group: int, wide: Array, narrow: 
     shard = _claim_shard(space, group)
     while shard < space.spans.shape[1]:
         start = shard * plan.shard_rows
-        begin = space.spans[ALL_ROWS, shard, plan.leaf, 0]
-        end = space.spans[ALL_ROWS, shard, plan.leaf, 1]
+        begin = space.spans[ALL_ROWS, shard, plan.source, 0]
+        end = space.spans[ALL_ROWS, shard, plan.source, 1]
         entries = space.entries[ALL_ROWS, start : start + end]
         while begin < end:
             if room == 0:
@@ -90,7 +90,7 @@ def _build_listed(space: Workspace, plan: Plan, group: int, wide: Array) -> None
     shard = _claim_shard(space, group)
     while shard < space.spans.shape[1]:
         start = shard * plan.shard_rows
-        span = space.spans[ALL_ROWS, shard, plan.leaf]
+        span = space.spans[ALL_ROWS, shard, plan.source]
         entries = space.entries[ALL_ROWS, start + span[0] : start + span[1]]
         total += accumulate_lists(entries, binned, start, plan.counting, wide)
         shard = _claim_shard(space, group)
@@ -105,7 +105,7 @@ def _build_excess(space: Workspace, plan: Plan, which: int) -> None:
     total = 0
     for shard in range(space.spans.shape[1]):
         start = shard * plan.shard_rows
-        span = space.spans[OUTLIERS, shard, plan.leaf]
+        span = space.spans[OUTLIERS, shard, plan.source]
         outliers = space.entries[OUTLIERS, start + span[0] : start + span[1]]
         excess = space.excess[shard, which]
         total += accumulate_excess(outliers, excess, space.table, space.binned, start, wide)

@@ -31,6 +31,12 @@ PARTITION = 5  # divide the rows of the best leaf
 SUM_COUNT = 6  # sum the size of its left child over the ranks
 FINISHED = 7
 
+# Places in `counts`, which the ranks add up after a partition. Each rank votes for its smaller child.
+LEFT_ROWS = 0
+LEFT_VOTES = 1
+RIGHT_VOTES = 2
+COUNTS = 3
+
 # The two lists of entries that each shard has.
 ALL_ROWS = 0
 OUTLIERS = 1
@@ -119,9 +125,10 @@ class Plan(Protocol):
     leaf: int  # the leaf that gets a histogram, or is partitioned
     sibling: int  # the leaf that gets a histogram by subtraction, or -1
     slot: int  # where the histogram is built
+    source: int  # the leaf whose spans it is built from
+    guessing: bool  # whether it is that of a child which is only known to be the smaller on this rank
     counting: bool  # whether the histogram counts rows, instead of summing their codes
     parts: int  # the histogram is built in this many parts, each from the shards that it claims
-    left_rows: int  # the size of the left child, after a partition
     planes: int  # how many are in use in each histogram
     narrow_capacity: int  # the rows that narrow words can sum
     feature_blocks: int  # the tasks of a merge or a search
@@ -141,6 +148,7 @@ class Workspace(NamedTuple):
     entries: Array  # (all rows or outliers, row)
     spans: Array  # (all rows or outliers, shard, leaf, begin and end)
     middles: Array  # (all rows or outliers, shard): where the last partition divided the span
+    counts: Array  # (`COUNTS`), of the last partition
     excess: Array  # (shard, gradient or hessian, place)
     histograms: Array  # (plane, slot, bin); the last slot is for exact counts
     partial: Array  # (part, bin): the parts of a histogram, after the first
@@ -198,6 +206,7 @@ def allocate(
         entries=np.empty((2, rows), np.uint32),
         spans=np.zeros((2, shards, leaves, 2), np.int64),
         middles=np.zeros((2, shards), np.int64),
+        counts=np.zeros(COUNTS, np.int64),
         excess=np.empty((shards, 2, shard_rows), np.float32),
         histograms=np.empty((1, leaves + 1, all_bins), np.int64),
         partial=np.empty((threads, all_bins), np.int64),

@@ -32,7 +32,9 @@ from bitwright.boost import Classifier, Ranker, Regressor
 from bitwright.boost.dask import DaskClassifier, DaskRanker, DaskRegressor, WorkerLostError, messages, ranks
 from bitwright.boost.dask.links import accept_links
 from bitwright.boost.dask.tasks import Call, run_on_workers
+from bitwright.boost.distributed.collectives import deal_columns
 from bitwright.boost.formats import checkpoint
+from bitwright.support.cluster import Cluster
 
 QUICK = {"n_estimators": 3, "num_leaves": 6, "subsample_for_bin": 5000}
 ROWS = 40_000  # enough that the gradients' steps follow from a sample of rows
@@ -234,6 +236,22 @@ def test_the_collectives_on_more_ranks_than_workers(client, size):
     everyone, *_ = client.gather(futures)
     reduced = [[[sum(range(size)), -size * 2**40]], [[size - 1, -(2**40)]], [[0, -(2**40)]]]
     assert everyone == [(reduced, [(other, rank) for other in range(size)], "from 0") for rank in range(size)]
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csc_array])
+def test_the_sample_for_the_bins_travels_without_its_rows(form):
+    class Recorder(Cluster):
+        size = 2
+
+        def exchange(self, values):
+            sent.append(messages.pack(values))
+            return values[:1]
+
+    sent = []
+    block = np.nan_to_num(X[:100, :4])
+    for rows in (block, np.random.default_rng(0).permuted(block, axis=0)):  # each column in its own order
+        deal_columns(form(rows), Recorder())
+    assert sent[0] == sent[1]
 
 
 def test_messages_hold_plain_values_only():

@@ -45,9 +45,7 @@ class _Selection(NamedTuple):
     """One worker's rows of one collection."""
 
     empty: Block  # no rows, with the dtypes and categories that the whole collection has
-    pieces: list[
-        tuple[int, slice]
-    ]  # the place of a partition among the task's arguments, and its rows to take
+    pieces: list[tuple[int, slice]]  # a partition's place among the task's arguments, and the rows to take
 
     def take(self, partitions: Sequence[Block]) -> Block:
         blocks = [_slice_rows(partitions[argument], rows) for argument, rows in self.pieces]
@@ -98,6 +96,13 @@ class _Partitioned:
         return _Selection(self._empty, pieces)
 
 
+class _Table(NamedTuple):
+    """A training or validation set on the cluster."""
+
+    collections: dict[str, _Partitioned]  # by the field of `GivenSet`
+    queries: Array | None  # (query + 1) where each starts, for a ranker
+
+
 def is_collection(data: object) -> bool:
     """Return whether `data` is a Dask array, frame or series."""
     return bool(dask.is_dask_collection(data)) and hasattr(data, "to_delayed")
@@ -129,38 +134,34 @@ def share_out(client: Client, sets: Sequence[GivenSet], in_queries: bool) -> dic
         WorkerLostError: If a worker that holds a partition has gone.
     """
     futures = _compute(client, sets)
-    holders = _choose_holders(
-        client, [future for fields in futures for listed in fields.values() for future in listed]
-    )
+    all_futures = [future for fields in futures for listed in fields.values() for future in listed]
+    holders = _choose_holders(client, all_futures)
     outlines = _fetch_outlines(client, holders)
-    tables = [
-        {field: _Partitioned(listed, outlines) for field, listed in fields.items()} for fields in futures
-    ]
-    for number, table in enumerate(tables):
-        _check_lengths(table, number)
-    queries = [
-        _whole_queries(given.group, table["X"]) if in_queries else None
-        for given, table in zip(sets, tables, strict=True)
-    ]
+    tables = []
+    for number, (given, fields) in enumerate(zip(sets, futures, strict=True)):
+        collections = {field: _Partitioned(listed, outlines) for field, listed in fields.items()}
+        _check_lengths(collections, number)
+        queries = _whole_queries(given.group, collections["X"]) if in_queries else None
+        tables.append(_Table(collections, queries))
+    workers = dict.fromkeys(holders[future] for table in tables for future in table.collections["X"].futures)
+    return {worker: _share_of(worker, tables, holders) for worker in workers}
 
-    shares = {}
-    for worker in dict.fromkeys(holders[future] for table in tables for future in table["X"].futures):
-        arguments: dict[Future, int] = {}
-        plans = []
-        for table, starts in zip(tables, queries, strict=True):
-            place = _place_on(worker, table["X"], holders)
-            selections = {
-                field: collection.select(place.runs, arguments) for field, collection in table.items()
-            }
-            plans.append(SetPlan(selections, None if starts is None else _query_sizes(starts, place), place))
-        shares[worker] = Share(plans, list(arguments))
-    return shares
+
+def _share_of(worker: str, tables: Sequence[_Table], holders: Mapping[Future, str]) -> Share:
+    arguments: dict[Future, int] = {}
+    plans = []
+    for collections, queries in tables:
+        place = _place_on(worker, collections["X"], holders)
+        selections = {field: each.select(place.runs, arguments) for field, each in collections.items()}
+        group = None if queries is None else _query_sizes(queries, place)
+        plans.append(SetPlan(selections, group, place))
+    return Share(plans, list(arguments))
 
 
 def _name(field: str, set_number: int) -> str:
-    return (
-        _ROW_FIELDS[field] if set_number == 0 else f"{_ROW_FIELDS[field]} of validation set {set_number - 1}"
-    )
+    if set_number == 0:
+        return _ROW_FIELDS[field]
+    return f"{_ROW_FIELDS[field]} of validation set {set_number - 1}"
 
 
 def _compute(client: Client, sets: Sequence[GivenSet]) -> list[dict[str, list[Future]]]:
@@ -220,11 +221,11 @@ def _survey(*partitions: Block) -> list[_Outline]:
     return [_Outline(block.shape[0], _slice_rows(block, slice(0)).copy()) for block in partitions]
 
 
-def _check_lengths(table: Mapping[str, _Partitioned], set_number: int) -> None:
-    rows = table["X"].rows
+def _check_lengths(collections: Mapping[str, _Partitioned], set_number: int) -> None:
+    rows = collections["X"].rows
     if rows == 0:
         raise InputError(f"{_name('X', set_number)} has no rows. Give more data.")
-    for field, collection in table.items():
+    for field, collection in collections.items():
         if collection.rows != rows:
             raise InputError(
                 f"{_name(field, set_number)} has {collection.rows:,} rows, and its X has {rows:,}. "

@@ -95,7 +95,7 @@ def _raise_cause(client: Client, futures: Mapping[str, Future]) -> None:
     for worker, future in futures.items():
         error = future.exception() if future.status == "error" else None
         if error is not None and not isinstance(error, Interrupted | KilledWorker):
-            error.add_note(f"This was on the worker {worker}, which counts only its own rows.")
+            error.add_note(f"On the worker {worker}. Any row numbers count that worker's rows alone.")
             raise error.with_traceback(future.traceback())
     present = client.nthreads()
     for worker in futures:

@@ -25,6 +25,7 @@ import onnxruntime
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+from reading import reading_jobs
 
 from bitwright import NdArrayQTensor, Observer
 
@@ -45,6 +46,8 @@ FORMATS = {
 }
 PAUSE_SECONDS = 0.12  # before each turn, so that the last contender's threads stop spinning
 TURN_SECONDS = 0.1
+# A vector after the first finds the codes in the core's own cache, so it costs the arithmetic alone.
+FURTHER_VECTORS = 3
 Job = Callable[[], object]
 quantize = NdArrayQTensor.quantize
 
@@ -58,12 +61,12 @@ class Case(NamedTuple):
     shows_memory: bool = False
 
 
-def best_times(jobs: dict[str, Job], rounds: int) -> dict[str, float]:
+def best_times(jobs: dict[str, Job], rounds: int, pause: float = PAUSE_SECONDS) -> dict[str, float]:
     """Give each job a turn in each round, and return its fastest call, in milliseconds."""
     best = dict.fromkeys(jobs, math.inf)
     for _ in range(rounds):
         for name, job in jobs.items():
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(pause)
             deadline = time.perf_counter() + TURN_SECONDS
             while True:
                 start = time.perf_counter()
@@ -259,6 +262,31 @@ def measure(threads: int, rounds: int, only: str | None) -> None:
         print_memory_limits(weights, rounds)
 
 
+def measure_limits(rounds: int) -> None:
+    """Print each matrix-vector product beside what its reading, and its arithmetic, take alone.
+
+    This runs in a child process, on one thread.
+    """
+    weights = np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32)
+    vectors = weights[: 1 + FURTHER_VECTORS].T.copy()
+    cases = [(name, scheme, ()) for name, scheme in FORMATS.items()]
+    cases.append(("8-bit, int8 activations", EIGHT_BITS, ("int8",)))
+    cases.append(("4-bit, int8 activations", FOUR_BITS, ("int8",)))
+    for name, scheme, activations in cases:
+        tensor = quantize(weights, scheme)
+        arrays = [tensor.qtensor, *tensor.qparams.widened]
+        readers = {f"reader {number}": job for number, job in enumerate(reading_jobs(arrays))}
+        one = partial(tensor.matmul, vectors[:, 0].copy(), *activations)
+        several = partial(tensor.matmul, vectors, *activations)
+        one()  # which compiles it
+        times = best_times({"one": one, "several": several, **readers}, rounds, pause=0)
+        reading = min(times[reader] for reader in readers)
+        arithmetic = (times["several"] - times["one"]) / FURTHER_VECTORS
+        megabytes = sum(array.nbytes for array in arrays) / 1e6
+        cells = [f"{megabytes:.1f}", *(f"{each:.2f}" for each in (times["one"], reading, arithmetic))]
+        print(f"| {name} | {' | '.join(cells)} | {times['one'] / reading:.1f} |", flush=True)
+
+
 def measure_first_calls() -> None:
     """Print, as JSON, how long the first call of each kernel takes. This runs in a child process."""
     x = np.ones((64, 256), np.float32)
@@ -290,18 +318,28 @@ def child_command(task: str) -> list[str]:
     return [sys.executable, "-W", "ignore", __file__, *sys.argv[1:], "--child", task]
 
 
+def run_on_threads(task: str, threads: int) -> None:
+    limits = {f"{library}_NUM_THREADS": str(threads) for library in ("NUMBA", "OMP", "OPENBLAS", "MKL")}
+    pin_to_cores = None
+    if hasattr(os, "sched_setaffinity"):  # quantize_matmul_4bits has no setting for its threads
+        cores = sorted(os.sched_getaffinity(0))[-threads:]
+        pin_to_cores = partial(os.sched_setaffinity, 0, cores)
+    command = [*child_command(task), "--threads", str(threads)]
+    subprocess.run(command, env=os.environ | limits, preexec_fn=pin_to_cores, check=True)
+
+
 def print_speed_table(thread_counts: list[int]) -> None:
     heading = f"{SIZE} x {SIZE} float32 values on {processor_name()}."
     print(f"{heading} Times are in ms; the ratio is to the fastest peer.\n")
     print("| what | threads | bitwright | peers | times faster |\n|---|---|---|---|---|", flush=True)
     for threads in thread_counts:
-        limits = {f"{library}_NUM_THREADS": str(threads) for library in ("NUMBA", "OMP", "OPENBLAS", "MKL")}
-        pin_to_cores = None
-        if hasattr(os, "sched_setaffinity"):  # quantize_matmul_4bits has no setting for its threads
-            cores = sorted(os.sched_getaffinity(0))[-threads:]
-            pin_to_cores = partial(os.sched_setaffinity, 0, cores)
-        command = [*child_command("measure"), "--threads", str(threads)]
-        subprocess.run(command, env=os.environ | limits, preexec_fn=pin_to_cores, check=True)
+        run_on_threads("measure", threads)
+
+
+def print_limits_table() -> None:
+    header = "| matrix-vector | MB | bitwright | reading only | arithmetic only | times the reading |"
+    print(f"\n{header}\n|---|---|---|---|---|---|", flush=True)
+    run_on_threads("limits", 1)
 
 
 def print_first_call_table() -> None:
@@ -318,15 +356,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=list(GROUPS))
-    parser.add_argument("--child", choices=["measure", "first"], help=argparse.SUPPRESS)
+    parser.add_argument("--only", choices=[*GROUPS, "limits"])
+    parser.add_argument("--child", choices=["measure", "limits", "first"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child == "first":
         measure_first_calls()
     elif args.child == "measure":
         measure(args.threads[0], args.rounds, args.only)
+    elif args.child == "limits":
+        measure_limits(args.rounds)
     else:
-        print_speed_table(args.threads)
+        if args.only != "limits":
+            print_speed_table(args.threads)
+        if args.only in (None, "limits"):
+            print_limits_table()
         if not args.only:
             print_first_call_table()
 

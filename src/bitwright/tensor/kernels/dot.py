@@ -31,6 +31,8 @@ FLOAT_LEVELS = 5  # any others: NF4
 STREAMS = 4
 # How many bytes ahead each row is prefetched. It is the best of 512 to 2,048 in benchmarks/tensors.py.
 _PREFETCH_BYTES = 1024
+# How many rows `table_dot` multiplies by each load of the vector. AVX2 has the registers for only one.
+_ROWS_TOGETHER = 2 if LANES == 16 else 1
 
 
 class Layout(NamedTuple):
@@ -108,15 +110,17 @@ def _unit_sums(layout: Layout, sources: list[Pointer], levels: Value, unit: Poin
         if layout.floats:
             return byte_dot.float_sums(sources, unit, e4m3=layout.kind == E4M3)
         return byte_dot.integer_sums(sources, unit, layout.digits)
-    if layout.floats:
-        return [
-            table_dot.float_sums(source, layout.bits, layout.registers, levels, unit) for source in sources
-        ]
     even = layout.kind == EVEN_LEVELS
-    return [
-        table_dot.integer_sums(source, layout.bits, layout.registers, levels, unit, layout.digits, even)
-        for source in sources
-    ]
+    sums = []
+    for first in range(0, STREAMS, _ROWS_TOGETHER):
+        rows = sources[first : first + _ROWS_TOGETHER]
+        if layout.floats:
+            sums += table_dot.float_sums(rows, layout.bits, layout.registers, levels, unit)
+        else:
+            sums += table_dot.integer_sums(
+                rows, layout.bits, layout.registers, levels, unit, layout.digits, even
+            )
+    return sums
 
 
 def _zero_point_term(matrix: BlocksFields, row_cell: Value, block_sums: Pointer) -> Value:

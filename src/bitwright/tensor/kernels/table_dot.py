@@ -5,6 +5,7 @@ share a scale. Small whole levels are looked up as bytes and multiplied as integ
 """
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +17,9 @@ from bitwright.tensor.kernels.simd import Pointer, Value, constant
 from bitwright.tensor.kernels.vectors import REGISTER, Digits
 
 T = TypeVar("T")
+
+# How many sums of floats are kept apart, so that no multiplication waits for the one before. Set by hand.
+_CHAINS = 4
 
 
 def _transposed(registers: list[T], shuffle: Callable[[T, list[int], T], T]) -> list[T]:
@@ -66,13 +70,34 @@ def _planes(codes: Pointer, bits: int, registers: int) -> Iterator[Value]:
             yield words >> shift
 
 
+def _planes_of_rows(sources: list[Pointer], bits: int, registers: int) -> Iterator[tuple[Value, ...]]:
+    """Yield each plane of all the rows together, so that one load of the vector serves them all."""
+    return zip(*(_planes(codes, bits, registers) for codes in sources), strict=True)
+
+
+def _joined_digits(sums: list[Value]) -> Value:
+    """Add up the sums for each digit of the vector, lowest first, as floats."""
+    low = cpu.widened(sums[0], 0)
+    if len(sums) == 1:
+        return low.to("f4")
+    middle = cpu.widened(sums[1], 8)
+    high = cpu.widened(sums[2], 8)  # it cannot shift by all 16 bits
+    return (low + middle + (high << 8)).to("f4")
+
+
 def integer_sums(
-    codes: Pointer, bits: int, registers: int, levels: Value, unit: Pointer, digits: Digits, even: bool
-) -> Value:
-    """Multiply a unit of codes whose levels are whole numbers by a unit of the vector.
+    sources: list[Pointer],
+    bits: int,
+    registers: int,
+    levels: Value,
+    unit: Pointer,
+    digits: Digits,
+    even: bool,
+) -> list[Value]:
+    """Multiply units of codes whose levels are whole numbers by a unit of the vector.
 
     Args:
-        codes: The unit's bytes in one row.
+        sources: The unit's bytes in each of several rows.
         bits: What a code takes in the store.
         registers: How many registers the unit's codes fill.
         levels: The 16 levels, each within 15 of the offset that made them unsigned.
@@ -82,35 +107,39 @@ def integer_sums(
             adds the offset.
 
     Returns:
-        Each lane's sum, as a float.
+        For each source, each lane's sum as a float.
     """
     table = levels.to("u1")
     sign_bit = table.lane(0)  # code 0 stands for the offset alone
     lines = [unit + number * digits.line_bytes for number in range(digits.lines)]
     # These sums may wrap on the way, but starting from the correction, they end in range.
-    sums = [(line + (digits.line_bytes - REGISTER)).load(REGISTER).view(cpu.BYTE_SUM) for line in lines]
-    for plane_number, plane in enumerate(_planes(codes, bits, registers)):
-        code_bytes = plane.view("u1")
-        if even:
-            weights = (code_bytes ^ sign_bit) & (sign_bit * 2 - 1)
-        else:
-            weights = cpu.look_up_bytes(table, code_bytes & 15)
-        for number, line in enumerate(lines):
-            inputs = (line + REGISTER * plane_number).load(REGISTER)
-            sums[number] = cpu.in_order(cpu.add_byte_products(sums[number], weights, inputs))
-    low = cpu.widened(sums[0], 0)
-    if digits.lines == 1:
-        return low.to("f4")
-    middle = cpu.widened(sums[1], 8)
-    high = cpu.widened(sums[2], 8)  # it cannot shift by all 16 bits
-    return (low + middle + (high << 8)).to("f4")
+    corrections = [
+        (line + (digits.line_bytes - REGISTER)).load(REGISTER).view(cpu.BYTE_SUM) for line in lines
+    ]
+    sums = [list(corrections) for _ in sources]
+    for plane_number, planes in enumerate(_planes_of_rows(sources, bits, registers)):
+        inputs = [(line + REGISTER * plane_number).load(REGISTER) for line in lines]
+        for row_sums, plane in zip(sums, planes, strict=True):
+            code_bytes = plane.view("u1")
+            if even:
+                weights = (code_bytes ^ sign_bit) & (sign_bit * 2 - 1)
+            else:
+                weights = cpu.look_up_bytes(table, code_bytes & 15)
+            for number, values in enumerate(inputs):
+                row_sums[number] = cpu.in_order(cpu.add_byte_products(row_sums[number], weights, values))
+    return [_joined_digits(row_sums) for row_sums in sums]
 
 
-def float_sums(codes: Pointer, bits: int, registers: int, levels: Value, unit: Pointer) -> Value:
+def float_sums(
+    sources: list[Pointer], bits: int, registers: int, levels: Value, unit: Pointer
+) -> list[Value]:
     """Do as `integer_sums` does, for any 16 `levels` and a unit of floats."""
-    sums = [constant([0] * LANES, "f4")] * 4
-    for plane_number, plane in enumerate(_planes(codes, bits, registers)):
-        for byte, weights in enumerate(cpu.look_up_by_byte(levels, plane)):
-            values = (unit.view("f4") + (4 * plane_number + byte) * LANES).load(LANES)
-            sums[byte] = cpu.in_order(weights.apply("fmuladd", values, sums[byte]))
-    return (sums[0] + sums[1]) + (sums[2] + sums[3])
+    chains = _CHAINS // len(sources)
+    sums = [[constant([0] * LANES, "f4")] * chains for _ in sources]
+    for plane_number, planes in enumerate(_planes_of_rows(sources, bits, registers)):
+        inputs = [(unit.view("f4") + (4 * plane_number + byte) * LANES).load(LANES) for byte in range(4)]
+        for row_sums, plane in zip(sums, planes, strict=True):
+            for byte, weights in enumerate(cpu.look_up_by_byte(levels, plane)):
+                chain = byte % chains
+                row_sums[chain] = cpu.in_order(weights.apply("fmuladd", inputs[byte], row_sums[chain]))
+    return [reduce(Value.__add__, row_sums) for row_sums in sums]

@@ -65,8 +65,8 @@ def compare(client, options):
     shared = {"n_estimators": options.trees, "num_leaves": LEAVES}
     models = {
         "bitwright": DaskClassifier(**shared),
+        # With `use_quantized_grad` on two workers, LightGBM 4.7 fails a check or learns next to nothing.
         "LightGBM float": lightgbm.DaskLGBMClassifier(**shared, verbose=-1),
-        "LightGBM quantized": lightgbm.DaskLGBMClassifier(**shared, verbose=-1, use_quantized_grad=True),
     }
     first_bytes = []
     for model in models.values():
@@ -127,11 +127,11 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rows", type=int, default=2_000_000)
-    parser.add_argument("--trees", type=int, default=60)
+    parser.add_argument("--trees", type=int, default=40)
     parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "X does not have valid feature names")
-    warnings.filterwarnings("ignore", "Parameter n_jobs will be ignored")
+    warnings.filterwarnings("ignore", "Parameter .* will be ignored")
     on_loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=1, **on_loopback) as cluster, Client(cluster) as client:
         tree_bytes = compare(client, options)

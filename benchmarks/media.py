@@ -4,13 +4,12 @@
     listen    wav2vec2-base-960h, quantized on some of LibriSpeech's speakers; the word error rate on others
     boxes     DETR, quantized on 200 ImageNet photographs; its average precision at IoU 0.5 on COCO's labels
 
-`drop` is what the budget is held against: bitwright's own report, or `bitwright compare` for a peer.
+The reported drop is the one that bitwright holds against its budget, without labels.
 `faster` and `lighter` are against the float file, for one sample on one thread.
 """
 
 import json
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,10 +33,9 @@ from suite import data as public
 from suite import media_tasks as tasks
 from suite.runtime import Arrays, cold_start, median_latencies, stored_bytes
 
-PEERS = ["ort_dynamic", "ort_dynamic_products", "ort_static_extremes"]
-QUANTIZERS = ["default", *PEERS]
-PEER_SAMPLES = 16
-TIMED_ROUNDS = 7
+QUANTIZERS = ["default", "ort_dynamic", "ort_static"]
+PEER_SAMPLES = 8
+TIMED_ROUNDS = 5
 MODEL = "model.onnx"
 
 
@@ -69,10 +67,12 @@ class Case:
     name_on_hub: str
     samples: Callable[[Path, Path], tuple[Path, Iterator[Arrays]]]
     score: Callable[[Path, Path], float]
+    dynamic_peer: str = "ort_dynamic_products"
+    """Which leaves convolutions in float, unless the model has no other layers."""
 
 
 CASES = {
-    "voice": Case(f"{tasks.VOICES}/{tasks.VOICE}", write_sentences, tasks.score_voice),
+    "voice": Case(f"{tasks.VOICES}/{tasks.VOICE}", write_sentences, tasks.score_voice, "ort_dynamic"),
     "listen": Case(tasks.LISTENER, find_clips, tasks.score_listener),
     "boxes": Case(tasks.DETECTOR, copy_photographs, tasks.score_detector),
 }
@@ -95,19 +95,17 @@ def prepare(case: Case, data: Path, folder: Path) -> dict[str, str]:
     }
 
 
-def run_quantizer(quantizer: str, given: dict[str, str], folder: Path) -> Usage:
-    if quantizer in PEERS:
-        return run_peer(quantizer, Path(given["graph"]), folder / MODEL, Path(given["inputs"]))
+def run_quantizer(case: Case, quantizer: str, given: dict[str, str], folder: Path) -> Usage:
+    peers = {"ort_dynamic": case.dynamic_peer, "ort_static": "ort_static_extremes"}
+    if quantizer in peers:
+        return run_peer(peers[quantizer], Path(given["graph"]), folder / MODEL, Path(given["inputs"]))
     return quantize(given["model"], Path(given["samples"]), folder / MODEL)
 
 
-def drop_of(model: Path, given: dict[str, str]) -> float:
+def reported_drop(model: Path) -> str:
+    """Give the cell of what bitwright's own check found. The peers check nothing."""
     report = Path(f"{model}.report.json")
-    if report.exists():
-        return json.loads(report.read_text("utf-8"))["accuracy"]["drop"]
-    command = [*BITWRIGHT, "compare", given["model"], model, "--data", given["samples"]]
-    printed = subprocess.check_output([*command, "--effort", "quick", "--json"])
-    return json.loads(printed)["accuracy"]["drop"]
+    return f"{json.loads(report.read_text('utf-8'))['accuracy']['drop']:.2f}" if report.exists() else ""
 
 
 def costs(models: Sequence[Path], given: dict[str, str]) -> list[list[float]]:
@@ -133,7 +131,7 @@ def measure(name: str, quantizers: Sequence[str], options: Options) -> list[list
     models = {}
     for quantizer in quantizers:
         try:
-            results.keep(f"{name}/{quantizer}", partial(run_quantizer, quantizer, given))
+            results.keep(f"{name}/{quantizer}", partial(run_quantizer, case, quantizer, given))
             models[quantizer] = results.root / name / quantizer / MODEL
         except CommandError as error:
             print(error, file=sys.stderr)
@@ -144,9 +142,15 @@ def measure(name: str, quantizers: Sequence[str], options: Options) -> list[list
     )
 
     for (quantizer, model), key, own_ratios in zip(models.items(), made, ratios, strict=True):
-        drop = results.keep(f"{key}.drop", lambda _, model=model: drop_of(model, given), [key])
         score = results.keep(f"{key}.score", lambda _, model=model: case.score(model, options.data), [key])
-        rows.append([name, f"`{quantizer}`", *(f"{figure:.2f}" for figure in (drop, score, *own_ratios))])
+        rows.append(
+            [
+                name,
+                f"`{quantizer}`",
+                reported_drop(model),
+                *(f"{figure:.2f}" for figure in (score, *own_ratios)),
+            ]
+        )
     return rows
 
 
@@ -164,7 +168,7 @@ def main() -> None:
     rows = []
     for name in options.cases:
         rows += measure(name, options.only, options)
-    print_table(("case", "quantizer", "drop %", "score %", "smaller", "faster", "lighter"), rows)
+    print_table(("case", "quantizer", "reported drop %", "score %", "smaller", "faster", "lighter"), rows)
 
 
 if __name__ == "__main__":

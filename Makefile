@@ -98,7 +98,7 @@ bench: bench-data .venv-heavy/.ready .venv-loaders/.ready
 	$(HEAVY)/python benchmarks/runtimes.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/ablations.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/rules.py $(BENCH_OPTIONS)
-	$(HEAVY)/python benchmarks/cost_model.py
+	$(HEAVY)/python benchmarks/cost_model.py --work $(BENCH_WORK)
 	$(HEAVY)/python benchmarks/cost_model.py wasm
 	$(HEAVY)/python benchmarks/depth.py $(BENCH_OPTIONS)
 	$(HEAVY)/python benchmarks/tasks.py $(BENCH_OPTIONS)

@@ -1,7 +1,8 @@
 """Fits the cost model to this processor, and prints the figures to put in backends/cost_model.py.
 
 It does what `bitwright tune` does, and shows the class's own figures beside the fitted ones. With `wasm` the
-models run in onnxruntime-web, under Node.
+models run in onnxruntime-web, under Node. With `--work`, it then tries the fitted costs on the real models
+that models.py has built there.
 """
 
 import argparse
@@ -11,15 +12,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
 from chromium import install
 from common import HOME, print_table
 
-from bitwright.backends.cost_model import processor_class
+from bitwright.backends.cost_model import Processor, processor_class
 from bitwright.backends.processor import host
-from bitwright.jobs.tune import time_cases, time_natively
+from bitwright.jobs.tune import Timer, time_case, time_cases, time_natively
 from bitwright.records import Tensors
 from bitwright.stages.tune.fit import fit, misses
+from bitwright.stages.tune.suite import Case
 
+RECIPES = ("8bit-static", "8bit-token")
+SAMPLES = 6
 TIME_IN_WASM = """
 import { readFileSync } from 'node:fs';
 import * as ort from 'onnxruntime-web';
@@ -52,6 +57,14 @@ def time_in_wasm(files: Sequence[Path], inputs: Tensors) -> list[float]:
     return np.median(json.loads(printed), axis=1).tolist()
 
 
+def try_on(folder: Path, timer: Timer, processor: Processor) -> list[str]:
+    """Give a real model's row: in float, and with each recipe for all the layers that take it."""
+    model = onnx.load(folder / "model.onnx")
+    samples = {name: array[:SAMPLES] for name, array in np.load(folder / "calib.npz").items()}
+    timings = time_case(Case(lambda: (model, samples), RECIPES), timer)
+    return [folder.name, *(f"{timing.predict(processor) / timing.seconds:.2f}" for timing in timings)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -59,7 +72,9 @@ def main() -> None:
     parser.add_argument(
         "processor", nargs="?", help="the class whose figures to start from (default: this machine's)"
     )
-    today = processor_class(parser.parse_args().processor)
+    parser.add_argument("--work", type=Path, metavar="FOLDER", help="where models.py keeps its float models")
+    options = parser.parse_args()
+    today = processor_class(options.processor)
     timer = time_in_wasm if today.name == "wasm" else time_natively
 
     timings = time_cases(timer)
@@ -73,6 +88,14 @@ def main() -> None:
     for name, processor in (("today", today), ("fitted", fitted)):
         errors = misses(timings, processor)
         print(f"{name}: off by {np.median(errors):.0%} in the median, and {errors.max():.0%} at most")
+    if options.work:
+        print("\nThe estimated time over the measured one:\n")
+        rows = [
+            try_on(folder, timer, fitted)
+            for folder in sorted(options.work.iterdir())
+            if (folder / "calib.npz").exists()
+        ]
+        print_table(("case", "float", *RECIPES), rows)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ ONLY_KEYWORDS = {
     "image_processor",
     "audio_processor",
     "generation_config",
+    "voice_config",
     "model_config",
 }
 

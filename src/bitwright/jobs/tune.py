@@ -76,7 +76,7 @@ def time_cases(timer: Timer, progress: Progress | None = None) -> list[Timing]:
         if progress:
             progress(_STAGE, done, len(CASES))
         with warnings.catch_warnings(action="ignore", category=BitwrightWarning):  # of so few samples
-            timings += _time_case(case, timer)
+            timings += time_case(case, timer)
     if progress:
         progress(_STAGE, len(CASES), len(CASES))
     return timings
@@ -87,7 +87,8 @@ def time_natively(files: Sequence[Path], inputs: Tensors) -> list[float]:
     return latencies([partial(REFERENCE.open(file, threads=1), inputs) for file in files], _SECONDS)
 
 
-def _time_case(case: Case, timer: Timer) -> list[Timing]:
+def time_case(case: Case, timer: Timer) -> list[Timing]:
+    """Time one model in float and under each of its recipes."""
     model, samples = case.make()
     request = request_of({"effort": "quick", "stress": False}, metric="error")
     target = request.target

@@ -59,8 +59,8 @@ def choose(
     may_be_confirmed = has_bound and any(trial.forecast <= budget for trial in estimates.trials)
     is_settled = estimates.drop(safest) <= budget and _is_best_of(wide, prefer, safest)
     if not may_be_confirmed and not is_settled:  # it is likely to ship, so aim it too
-        wide, point = aim_without_bound(wide, builder, safe_drop, replace(settings, prefer=prefer))
-        safest = point or least_loss
+        wide, tried = aim_without_bound(wide, builder, safe_drop, replace(settings, prefer=prefer))
+        safest = tried or least_loss
         estimates = replace(wide, program=estimates.program)
     last_resorts = [*_safer_than(safest, wide, prefer), least_loss]
     candidates = _in_order_of_preference(aimed, safest, last_resorts, estimates, settings.prefer)

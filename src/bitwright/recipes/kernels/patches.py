@@ -4,6 +4,7 @@ Sound has loud and quiet passages, and one range for both drowns the quiet ones 
 runtime's integer Conv, a product also leaves its result in float.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -40,7 +41,7 @@ class PerPatch(PerToken):
         return len(window.kernel) == 1 and window.groups == 1 and window.has_stated_pads
 
     def nbytes(self, layer: Layer) -> int:
-        return _NODE_BYTES + _TAP_BYTES * layer.shape[2]
+        return _NODE_BYTES + _TAP_BYTES * _taps(layer)
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
         patch_values = positions * layer.rows
@@ -48,7 +49,7 @@ class PerPatch(PerToken):
             "move": positions * layer.columns,
             "pass": _PASSES_OVER_PATCHES * patch_values,
             "quantize": patch_values,
-            "call": _CALLS + _TAP_CALLS * layer.shape[2],
+            "call": _CALLS + _TAP_CALLS * _taps(layer),
         }
         return total([super().work(layer, storage, positions), around_product])
 
@@ -68,6 +69,10 @@ class PerPatch(PerToken):
             if bias_due is not None:
                 result = editor.op("Add", result, bias_due)
             editor.replace(conv.outputs[0], editor.op("Transpose", result, perm=_SWAP_STEPS_AND_CHANNELS))
+
+
+def _taps(conv: Layer) -> int:
+    return math.prod(conv.shape[2:])
 
 
 def _quantized_patches(editor: Editor, sound: Value, window: Window) -> QuantizedInput:

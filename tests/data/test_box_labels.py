@@ -103,6 +103,38 @@ def test_cocos_classes_go_by_the_models_names_and_other_images_stay_unknown(tmp_
     assert "the model has no class" in note
 
 
+def test_yolos_files_may_end_in_capitals(tmp_path):
+    folder = save_images(tmp_path / "val", scenes(2))
+    save_yolo(folder, scenes(2))
+    expected, _ = objects_in(folder)
+    (folder / "1.txt").rename(folder / "1.TXT")
+    objects, _ = objects_in(folder)
+    np.testing.assert_array_equal(objects[1], expected[1])
+
+
+def coco_with_box(tmp_path, box):
+    folder = save_images(tmp_path / "val", scenes(1))
+    coco = {
+        "images": [{"id": "1", "file_name": "0.png", "width": str(WIDTH), "height": str(HEIGHT)}],
+        "annotations": [{"image_id": "1", "category_id": "10", "bbox": box}],
+        "categories": [{"id": "10", "name": "red"}, {"id": "2", "name": "lime"}],
+    }
+    (folder / "labels.json").write_text(json.dumps(coco))
+    return folder
+
+
+def test_cocos_numbers_may_be_text(tmp_path):
+    (objects,), _ = objects_in(coco_with_box(tmp_path, ["32", "16", "64", "32"]))
+    assert objects.tolist() == [[1, 0.25, 0.25, 0.75, 0.75]]
+
+
+@pytest.mark.parametrize("left", [np.nan, np.inf])
+def test_a_box_that_is_not_finite_is_named(left, tmp_path):
+    objects, (note,) = objects_in(coco_with_box(tmp_path, [left, 16, 64, 32]))
+    assert objects is None
+    assert "0.png has a box that is not finite" in note
+
+
 @pytest.mark.parametrize(
     ("line", "reason"),
     [

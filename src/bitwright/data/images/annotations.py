@@ -73,7 +73,8 @@ def _yolo_file(image: Path) -> Path | None:
         if above.name == "images":
             candidates.insert(0, above.with_name("labels") / beside.relative_to(above))
             break
-    return next((file for file in candidates if file.is_file()), None)
+    spellings = (file.with_suffix(suffix) for file in candidates for suffix in (".txt", ".TXT"))
+    return next((file for file in spellings if file.is_file()), None)
 
 
 def _by_yolo(images: Sequence[Path]) -> Objects:
@@ -148,10 +149,12 @@ def _coco_objects(coco: Coco, names: Sequence[str]) -> dict[str, Array]:
     rows: dict[object, list[list[float]]] = {key: [] for key in images}
     for annotation in annotations:
         image = images[annotation["image_id"]]
-        left, top, width, height = annotation["bbox"]
-        corners = np.array([left, top, left + width, top + height], float)
+        left, top, width, height = map(float, annotation["bbox"])
+        corners = np.array([left, top, left + width, top + height])
+        if not np.isfinite(corners).all():
+            raise ValueError(f"{image['file_name']} has a box that is not finite")
         sides = [float(image["width"]), float(image["height"])]
-        if min(sides) <= 0:
+        if not all(0 < side < np.inf for side in sides):
             raise ValueError(f"{image['file_name']} has no size")
         rows[image["id"]].append([classes[annotation["category_id"]], *(corners / np.tile(sides, 2))])
     return {
@@ -164,7 +167,7 @@ def _coco_classes(coco: Coco, names: Sequence[str]) -> dict[object, int]:
     """From a category's id to the model's number for it. Ultralytics numbers them in the order of the ids."""
     categories = {category["id"]: category["name"] for category in coco["categories"]}
     if not names:
-        return {key: number for number, key in enumerate(sorted(categories))}
+        return {key: number for number, key in enumerate(sorted(categories, key=float))}
     numbers = class_numbers(categories.values(), names)
     for annotation in coco["annotations"]:
         name = categories[annotation["category_id"]]

@@ -68,7 +68,8 @@ def test_rows_in_any_number_and_order(layout):
     shuffled = batched(rng.permutation(rows), layout)
     assert (case.score(shuffled).drop, case.loss(shuffled)) == (0, 0)
     fewer = case.score(batched(rows[rows[:, 5] > 0], layout))
-    assert (fewer.drop, fewer.details["objects"]) == (pytest.approx(100 / 3), len(rows))
+    assert (fewer.details["map_50"], fewer.details["objects"]) == (pytest.approx(2 / 3), len(rows))
+    assert fewer.drop == pytest.approx(100 / 3, rel=0.02)
     elsewhere = np.column_stack([rows[:, 0] // 8 * 8 + (rows[:, 0] + 1) % 8, rows[:, 1:]])
     assert case.score(batched(elsewhere, layout)).drop > 90
     assert case.score(batched(rows[:0], layout)).drop == 100
@@ -83,10 +84,46 @@ def test_a_drop_of_less_than_one_object_leaves_the_bound_as_wide_as_none_does():
     assert nearly.upper == pytest.approx(same.upper, rel=0.1)
 
 
+def average_precision(scores, is_real):
+    hits = is_real[np.argsort(-scores)]
+    return (hits.cumsum() / np.arange(1, len(hits) + 1))[hits].sum() / hits.sum()
+
+
+@pytest.mark.parametrize("has_background", [False, True])
+def test_the_drop_is_what_labels_drawn_by_the_scores_would_show(has_background):
+    """No box is lost, so only the order of the real and the false ones changes."""
+    rng = np.random.default_rng(0)
+    boxes, _ = scenes(rng, anchors=40)
+    boxes[..., 0] = 30 * np.arange(40)
+    before = np.where(np.arange(40) < 12, rng.uniform(0, 5, (32, 40)), -12)
+    after = before + rng.normal(0, 0.8, before.shape)
+    chances = expit(before - np.log(10) * has_background).ravel()
+    labels = rng.random((400, chances.size)) < chances
+    kept = [np.mean([average_precision(each.ravel(), real) for real in labels]) for each in (before, after)]
+
+    def outputs(logits):
+        other = np.full_like(logits, 1 if has_background else -20)
+        return {"boxes": boxes, "logits": np.dstack([logits + has_background, other])}
+
+    found = Case("auto", outputs(before), pictures(32)).score(outputs(after))
+    assert found.details["map_50"] == 1
+    assert found.drop == pytest.approx(100 * (1 - kept[1] / kept[0]), rel=0.15)
+
+
+@pytest.mark.parametrize(("count", "score", "least", "most"), [(1, 0.3, 0, 1), (4, 0.9, 5, 25)])
+def test_a_rare_class_counts_by_how_many_objects_it_may_have(count, score, least, most):
+    boxes, scores = scenes(np.random.default_rng(0), classes=4)
+    scores[..., 3] = 0
+    with_rare = scores.copy()
+    with_rare[:count, 20, 3] = score
+    case = Case("auto", {"out": yolo(boxes, with_rare)}, pictures(32))
+    assert least < case.score({"out": yolo(boxes, scores)}).drop < most
+
+
 def test_a_first_batch_without_objects():
     rows = objects(np.random.default_rng(0))
     case = detector(rows := rows[rows[:, 0] >= 8], layout := LAYOUTS["picture, box, score, class"])
-    assert case.score(batched(rows[rows[:, 5] > 0], layout)).drop == pytest.approx(100 / 3)
+    assert case.score(batched(rows[rows[:, 5] > 0], layout)).drop == pytest.approx(100 / 3, rel=0.02)
 
 
 def test_indices_of_the_boxes_that_were_kept():
@@ -94,7 +131,8 @@ def test_indices_of_the_boxes_that_were_kept():
     kept = np.array([(picture, anchor % 3, anchor) for picture in range(8) for anchor in range(4)])
     outputs = {"boxes": boxes, "scores": scores.swapaxes(1, 2), "indices": kept}
     case = Case("auto", [outputs], pictures(8), last_ops={"indices": "NonMaxSuppression"})
-    assert case.score([outputs | {"indices": kept[kept[:, 1] > 0]}]).drop == pytest.approx(100 / 3)
+    fewer = case.score([outputs | {"indices": kept[kept[:, 1] > 0]}])
+    assert fewer.details["map_50"] == pytest.approx(2 / 3)
 
 
 def test_boxes_that_slip_under_the_threshold_are_estimated_steadily():

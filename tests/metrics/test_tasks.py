@@ -43,7 +43,8 @@ def test_small_boxes_that_move_lose_their_precision(layout):
     wanted, found = LAYOUTS[layout](boxes, scores), LAYOUTS[layout](moved, scores)
     case = Case("auto", wanted, pictures(32))
     result = case.score(found)
-    assert (result.drop, result.details["objects"]) == (pytest.approx(100 / 3), 4 * 32)
+    assert (result.details["map_50"], result.details["objects"]) == (pytest.approx(2 / 3), 4 * 32)
+    assert result.drop == pytest.approx(100 / 3, rel=0.1)
     assert Case("error", wanted).score(found).drop < 2
     assert (
         case.score(
@@ -59,7 +60,8 @@ def test_small_boxes_that_move_lose_their_precision(layout):
 def test_average_precision_of_a_false_box_above_the_true_ones():
     wanted = np.tile([[10.0, 10, 20, 20, 0.8, 0]], (8, 1, 1))
     found = np.concatenate([wanted, np.tile([[50.0, 50, 60, 60, 0.9, 0]], (8, 1, 1))], 1)
-    assert score("detection", wanted, found).drop == pytest.approx(50)
+    assert score("detection", wanted, found).details["map_50"] == pytest.approx(0.5)
+    assert score("detection", wanted, found).drop > 50
     assert score("detection", wanted, wanted[:, :0]).drop == 100
     with pytest.raises(InputError, match="finds nothing"):
         score("detection", wanted * [1, 1, 1, 1, 0.1, 1], wanted)

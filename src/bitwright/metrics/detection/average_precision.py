@@ -1,4 +1,4 @@
-"""Detectors: mean average precision lost, with the float model's boxes as the truth."""
+"""Detectors: the mean average precision lost, estimated from the float model's boxes and their scores."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from bitwright.metrics.arrays import Flags, Floats
 from bitwright.metrics.base import Metric
 from bitwright.metrics.bounds import UNSEEN, bounded_score, jackknife
 from bitwright.metrics.detection.box_layouts import find_layout
-from bitwright.metrics.detection.boxes import Boxes, overlaps
+from bitwright.metrics.detection.boxes import SAME_OBJECT, Boxes, overlaps
+from bitwright.metrics.detection.expected import Rankings, expected_share_lost, rank
 from bitwright.metrics.detection.labels import BoxLabels, Labelled, scores_on_labels
 from bitwright.metrics.detection.matching import Matches, match, mean_average_precision
 from bitwright.metrics.evidence import Evidence
@@ -20,8 +21,8 @@ from bitwright.records import Batch, Score, Tensors
 from bitwright.support.errors import InputError
 
 _SURE = 0.25  # the least score of a true box: YOLO's default
-_FAINT = 0.05  # the least score of a candidate's box. By hand
-_SAME_OBJECT = 0.5  # the IoU over which a box is suppressed: PASCAL VOC's for one object
+_FAINT = 0.05  # the least score of a box that counts at all. By hand
+_FAINTEST = 0.02  # and of the candidate's box that may stand for it, so that a small fall is no loss. By hand
 _MOST_BOXES = 1000  # of an image, for the score. By hand: it bounds the time
 _FOLLOWED = 32  # of the float model's boxes in an image, for the loss. By hand: it bounds the time
 _SEARCHED = 8 * _FOLLOWED  # of the candidate's boxes, among which those are looked for. By hand
@@ -34,26 +35,31 @@ _MOST_SLIP = _BAND / 3  # in logits: the furthest that it may have stood. By han
 class _FloatImage(NamedTuple):
     """What the float model finds in one image."""
 
-    objects: Boxes  # after suppression: the truth for the score
+    detections: Boxes  # after suppression: what the score counts
     surest: Boxes  # before it: what the loss follows
-    detections: Boxes  # after suppression, with the faint ones too: what is scored on the user's labels
 
 
 class _Observed(NamedTuple):
     """Of one image."""
 
-    matches: Matches
+    in_float: Boxes
+    in_candidate: Boxes
+    matches: Matches  # with the float model's sure boxes as the truth
     labelled: Labelled | None
+
+
+def _scoring(boxes: Boxes, least_score: float) -> Boxes:
+    return boxes.only(boxes.scores >= least_score)
 
 
 def _suppress(boxes: Boxes, least_score: float) -> Boxes:
     """Apply greedy non-maximum suppression within each class."""
-    boxes = boxes.only(boxes.scores >= least_score)
+    boxes = _scoring(boxes, least_score)
     kept = np.ones(len(boxes.scores), bool)
     for row in range(len(kept)):
         if kept[row]:
             later = slice(row + 1, None)
-            is_near = overlaps(boxes.corners[row : row + 1], boxes.corners[later])[0] > _SAME_OBJECT
+            is_near = overlaps(boxes.corners[row : row + 1], boxes.corners[later])[0] > SAME_OBJECT
             kept[later] &= ~(is_near & (boxes.classes[later] == boxes.classes[row]))
     return boxes.only(kept)
 
@@ -68,15 +74,19 @@ def _logits(scores: Floats) -> Floats:
     return np.asarray(logit(scores.clip(1e-6, 1 - 1e-6)))
 
 
-def _smooth_slips(images: Sequence[Matches], cutoff: float) -> tuple[list[Matches], Floats]:
-    """Replace the true boxes that slipped under the detector's own threshold by the number to expect.
+def _smooth_slips(images: Sequence[Matches], cutoff: float) -> tuple[list[Flags], Floats]:
+    """Find the true boxes that slipped under the detector's own threshold, and the number to expect.
 
     Few slip, so counting them is noisy. Each box in a band over the threshold instead adds the chance that
-    its own fall would have taken it under, had it stood anywhere in the band.
+    its own fall would have taken it under, had it stood anywhere in the band. A `cutoff` of 0 means none.
 
     Returns:
-        The images without those boxes, and how many to expect in each, [images].
+        Which of each image's true boxes slipped, and how many to expect in each, [images].
     """
+    if not cutoff:
+        return [np.zeros(len(image.truth.scores), bool) for image in images], np.zeros(len(images))
+    cutoff = min(image.truth.scores.min(initial=cutoff) for image in images)
+
     heights = []  # over the threshold, in logits
     falls = []
     for image in images:
@@ -89,12 +99,11 @@ def _smooth_slips(images: Sequence[Matches], cutoff: float) -> tuple[list[Matche
     usual_fall = float(np.sqrt(all_falls @ all_falls / max(len(all_falls), 1)))
     reach = min(_SLIP_DEVIATIONS * usual_fall, _MOST_SLIP)
 
-    remaining = []
+    slipped = []
     for image, height in zip(images, heights, strict=True):
-        has_slipped = np.isnan(image.new_scores) & (height < reach)
-        remaining.append(image._replace(truth=image.truth.only(~has_slipped)))
+        slipped.append(np.isnan(image.new_scores) & (height < reach))
     expected_slips = np.array([(fall / _BAND).clip(0, 1).sum() for fall in falls])
-    return remaining, expected_slips
+    return slipped, expected_slips
 
 
 class DetectionMetric(Metric[list[_FloatImage], list[_Observed]]):
@@ -105,7 +114,7 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Observed]]):
     """
 
     name = "detection"
-    description = "mAP at IoU 0.5 lost, with the float model's boxes after suppression as the truth"
+    description = "the mAP at IoU 0.5 that is estimated to be lost, from the float model's boxes and scores"
     power = 1
     gain = 0.5
 
@@ -130,56 +139,61 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Observed]]):
         return [_suppress(image, _SURE) for image in self._read(batch, outputs)]
 
     def digest(self, batch: Batch, outputs: Tensors) -> list[_FloatImage]:
-        images = []
-        for image in self._read(batch, outputs):
-            detections = _suppress(image, _FAINT)
-            objects = detections.only(detections.scores >= _SURE)
-            images.append(_FloatImage(objects, image.only(slice(_FOLLOWED)), detections))
-        return images
+        images = self._read(batch, outputs)
+        return [_FloatImage(_suppress(image, _FAINT), image.only(slice(_FOLLOWED))) for image in images]
 
     def distance(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> float:
         """Compare each of the surest boxes with its nearest counterpart, since their order may change."""
         total = 0.0
         for image, candidate in zip(digest, self._read(batch, outputs, _SEARCHED), strict=True):
-            scores = image.surest.scores[:, None]
+            before = self.layout.chances(image.surest.scores)[:, None]
+            after = self.layout.chances(candidate.scores)
             overlap = overlaps(image.surest.corners, candidate.corners)
-            costs = (scores - candidate.scores) ** 2 + scores * (1 - overlap) ** 2
+            costs = (before - after) ** 2 + before * (1 - overlap) ** 2
             # A box that is gone has lost only as much as took it under the detector's own threshold.
-            cost_if_gone = np.maximum(scores - self._cutoff, 0) ** 2
+            cost_if_gone = np.maximum(before - self._cutoff, 0) ** 2
             total += float(np.hstack([costs, cost_if_gone]).min(1).sum())
         return total / max(len(digest), 1)
 
     def observe(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> list[_Observed]:
         observed = []
         for row, (image, candidate) in enumerate(zip(digest, self._read(batch, outputs), strict=True)):
-            detections = _suppress(candidate, _FAINT)
-            labelled = self._labels.matched(batch, row, image.detections, detections)
-            observed.append(_Observed(match(image.objects, detections), labelled))
+            in_float = image.detections
+            in_candidate = _suppress(candidate, _FAINTEST)
+            detections = _scoring(in_candidate, _FAINT)
+            matches = match(_scoring(in_float, _SURE), detections)
+            labelled = self._labels.matched(batch, row, in_float, detections)
+            observed.append(_Observed(in_float, in_candidate, matches, labelled))
         return observed
 
     def score(self, observed: Sequence[list[_Observed]], samples: int) -> Score:
-        images = [image.matches for image in chain.from_iterable(observed)]
-        true_scores = np.concatenate([image.truth.scores for image in images])
-        objects = len(true_scores)
+        images = list(chain.from_iterable(observed))
+        matches = [image.matches for image in images]
+        object_counts = np.array([len(image.truth.scores) for image in matches])
+        objects = int(object_counts.sum())
         if not objects:
             raise InputError(
                 f"The float model finds nothing in the data with a score of {_SURE} or more, so there are no "
                 "boxes to keep. Give images of what it detects, and check their preprocessing."
             )
-        precision = mean_average_precision(images)
+        precision = mean_average_precision(matches)
         details = {"map_50": precision[0], "map_50_to_95": precision.mean(), "objects": objects}
-        details |= scores_on_labels([image.labelled for image in chain.from_iterable(observed)])
+        details |= scores_on_labels([image.labelled for image in images])
 
-        object_counts = np.array([len(image.truth.scores) for image in images])
-        slips = np.zeros(len(images))
-        if self._cutoff:
-            images, slips = _smooth_slips(images, min(self._cutoff, true_scores.min()))
+        slipped, slips = _smooth_slips(matches, self._cutoff)
+        rankings = [self._ranked(image, flags) for image, flags in zip(images, slipped, strict=True)]
 
         def share_lost(kept: Flags) -> float:
-            map_50 = mean_average_precision(list(compress(images, kept)))[0]
-            return float(1 - map_50 + slips[kept].sum() / object_counts[kept].sum())
+            share_slipped = slips[kept].sum() / max(object_counts[kept].sum(), 1)
+            return expected_share_lost(list(compress(rankings, kept))) + float(share_slipped)
 
         estimate = jackknife(share_lost, len(images))
         # A drop of under a few objects' worth shows nothing of how often one is lost outright.
         slack = UNSEEN / objects * math.exp(-max(estimate.value, 0) * objects)
         return bounded_score(estimate, samples, details, slack)
+
+    def _ranked(self, image: _Observed, has_slipped: Flags) -> Rankings:
+        """Leave out the sure boxes that slipped, which lead the float model's."""
+        rows = np.delete(np.arange(len(image.in_float.scores)), np.flatnonzero(has_slipped))
+        in_float = image.in_float.only(rows)
+        return rank(in_float, self.layout.chances(in_float.scores), image.in_candidate)

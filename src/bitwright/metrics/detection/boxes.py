@@ -9,7 +9,11 @@ from scipy.special import expit, softmax
 from bitwright.metrics.arrays import require_finite
 from bitwright.records import Array, Tensors
 
+SAME_OBJECT = 0.5  # the IoU from which two boxes stand for one object: PASCAL VOC's
 _NO_PICTURE = -1  # owns the rows that hold no object
+# A detector with a background class learns from the background at a fraction of its real weight, a tenth in
+# DETR (Carion et al. 2020). So its scores overstate the odds of an object by this factor.
+_BACKGROUND_ODDS = 10
 
 
 class Boxes(NamedTuple):
@@ -77,6 +81,12 @@ class BoxLayout:
         """The names of all the outputs that it reads."""
         names = (self.boxes, self.scores, self.classes, self.pictures, self.count, self.kept)
         return tuple(name for name in names if name)
+
+    def chances(self, scores: Array) -> Array:
+        """Turn boxes' scores into the chances that they are real objects."""
+        if self.background is None:
+            return scores
+        return np.asarray(scores / (scores + _BACKGROUND_ODDS * (1 - scores)))
 
     def where(self, letter: str) -> Array:
         """List the indices of the columns with this letter."""

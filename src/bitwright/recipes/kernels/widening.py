@@ -14,6 +14,7 @@ from bitwright.records import Layer
 
 _COPIES_AT_LOAD = 2  # the file's, and the runtime's
 _NODE_BYTES = 300  # about what its nodes take in a file
+_PASSES_TO_WIDEN = 4  # a DequantizeLinear with a scale for each column, as timed on a Zen 4
 
 
 class Widening(Floating):
@@ -31,11 +32,15 @@ class Widening(Floating):
         return _NODE_BYTES + layer.columns  # and its zero points
 
     def work(self, layer: Layer, storage: Storage, positions: float) -> Work:
-        own = (
-            work_without_layout(layer, positions) if layer.window else super().work(layer, storage, positions)
-        )
-        nodes = 2 * _part_count(storage) - 1  # each part is widened, and the later ones are added
-        return total([own, {"pass": nodes * layer.size, "call": nodes + 1}])
+        parts = _part_count(storage)
+        additions = parts - 1
+        passes = _PASSES_TO_WIDEN * parts + additions
+        widening = {"pass": passes * layer.size, "call": parts + additions + 1}
+        if not layer.window:
+            return total([super().work(layer, storage, positions), widening])
+        has_neighbours_in_layout = len(layer.window.kernel) == 2
+        reordering = {"move": positions * layer.columns if has_neighbours_in_layout else 0}
+        return total([work_without_layout(layer, positions), widening, reordering])
 
     def memory(self, layer: Layer, storage: Storage) -> int:
         unpacked_parts = _part_count(storage) - 1

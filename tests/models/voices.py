@@ -45,7 +45,15 @@ def _frames(net, hidden, durations):
     return net.op("MatMul", hidden, net.op("Cast", path, to=onnx.TensorProto.FLOAT))
 
 
-def voice(speakers=1):
+def _tone(net, frames):
+    """A sine that follows a predicted pitch, of about 0.3 radians for each value of the sound."""
+    hidden = net.op("Tanh", net.conv(frames, 128, 32, 3, pads=[1, 1], name="intonation"))
+    pitch = net.op("Add", net.op("Tanh", net.conv(hidden, 1, 128, 1, name="pitch")), np.float32(3))
+    stretched = net.op("Resize", pitch, "", np.float32([1, 1, HOP]))
+    return net.op("Sin", net.op("CumSum", net.op("Mul", stretched, np.float32(0.1)), np.int64(2)))
+
+
+def voice(speakers=1, has_oscillator=False):
     net = Net()
     ids = net.input("input", "batch_size", "phonemes", dtype=np.int64)
     net.input("input_lengths", "batch_size", dtype=np.int64)
@@ -66,12 +74,14 @@ def voice(speakers=1):
     frames = net.op("Tanh", net.conv(frames, 32, 128, 3, pads=[1, 1], name="flow"))
     taps = net.random(32, 1, 2 * HOP, scale=0.05)
     wave = net.op("ConvTranspose", frames, taps, strides=[HOP], pads=[HOP // 2] * 2, name="upsample")
+    if has_oscillator:
+        wave = net.op("Add", wave, _tone(net, frames))
     wave = net.op("Unsqueeze", net.op("Tanh", wave), _ints(1))
     return net.output(wave, "batch_size", 1, 1, "time", name="output").model()
 
 
-def save(folder, speakers=1, name="voice.onnx"):
+def save(folder, speakers=1, name="voice.onnx", has_oscillator=False):
     path = folder / name
-    onnx.save(voice(speakers), path)
+    onnx.save(voice(speakers, has_oscillator), path)
     (folder / f"{name}.json").write_text(json.dumps(config(speakers)))
     return path

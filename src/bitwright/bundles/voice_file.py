@@ -26,14 +26,15 @@ class VoiceFile(LoneFile):
         return [attachment_path(self.out, suffix) for suffix in (*self.suffixes, SUFFIX, _TOKENS)]
 
     @property
-    def _companions(self) -> dict[str, bytes]:
-        config = self.source.data_options.voice_config or {}
-        return {SUFFIX: json.dumps(config, indent=2).encode(), _TOKENS: sherpa_tokens(config).encode()}
+    def _config_file(self) -> bytes:
+        return json.dumps(self.source.data_options.voice_config, indent=2).encode()
 
     def write(self, contents: Contents, editable: Collection[Path] = ()) -> None:
-        super().write(replace(contents, attachments={**contents.attachments, **self._companions}))
+        tokens = sherpa_tokens(self.source.data_options.voice_config or {})
+        attachments = {**contents.attachments, SUFFIX: self._config_file, _TOKENS: tokens.encode()}
+        super().write(replace(contents, attachments=attachments))
 
     def write_float(self) -> list[Path]:
         with atomic_paths(attachment_path(self.out, SUFFIX)) as (config,):
-            config.write_bytes(self._companions[SUFFIX])
+            config.write_bytes(self._config_file)
             return super().write_float()

@@ -23,6 +23,7 @@ Attribute = int | float | str | Sequence[int] | Sequence[float] | ir.Graph | Non
 """An attribute of a new node. None leaves it out."""
 MICROSOFT = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
+TO_THE_END = 2**31 - 1  # as the end of a slice
 _AXES_AS_INPUT_SINCE = 18  # the opset, for all reductions but ReduceSum
 
 

@@ -1,40 +1,58 @@
-"""Lets a voice speak with another model's durations, so that the two waveforms line up."""
+"""Lets a voice speak with another model's durations and pitch, so that the two waveforms line up."""
 
 import onnx
 import onnx_ir as ir
 
 from bitwright.graph import serialized
 from bitwright.graph.analysis.lengths import duration_rounding
-from bitwright.graph.editor import Editor, ints, operand
-from bitwright.records.voice import DURATIONS, GIVEN_DURATIONS
+from bitwright.graph.analysis.oscillator import pitch_reader
+from bitwright.graph.editor import TO_THE_END, Editor, Value, ints, operand
+from bitwright.records.voice import DURATIONS, GIVEN_PROSODY, PITCH
 from bitwright.support.scratch import Scratch
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
 
-def take_durations(model: ir.Model, scratch: Scratch) -> None:
-    """Add the output `DURATIONS` and the input `GIVEN_DURATIONS` to a model with a `duration_rounding`."""
+def take_prosody(model: ir.Model, scratch: Scratch) -> None:
+    """Give a model with a `duration_rounding` the input `GIVEN_PROSODY`, and outputs for what it replaces."""
     editor = Editor(model, scratch)
     rounding = duration_rounding(editor.graph)
     assert rounding is not None
-    own = operand(rounding, 0)
+    oscillator = pitch_reader(editor.graph, rounding)
 
-    shown = editor.op("Identity", own)
-    shown.name = DURATIONS
-    shown.type = _FLOAT
-    editor.graph.outputs.append(shown)
-
-    given = ir.Value(name=GIVEN_DURATIONS, type=_FLOAT, shape=ir.Shape([None, None]))
+    given = ir.Value(name=GIVEN_PROSODY, type=_FLOAT, shape=ir.Shape([None, None]))
     editor.graph.inputs.append(given)
-    flat_given = editor.op("Reshape", given, ints(-1))
-    flat_own = editor.op("Reshape", own, ints(-1))
-    chosen = editor.op("Where", editor.op("IsNaN", flat_given), flat_own, flat_given)
-    rounding.replace_input_with(0, editor.op("Reshape", chosen, editor.op("Shape", own)))
+    columns = ints(1)
+
+    count = _count_per_sample(editor, operand(rounding, 0), given)
+    _replace_input(editor, rounding, editor.op("Slice", given, ints(0), count, columns), DURATIONS)
+    if oscillator is not None:
+        start = editor.op("Neg", _count_per_sample(editor, operand(oscillator, 0), given))
+        _replace_input(editor, oscillator, editor.op("Slice", given, start, ints(TO_THE_END), columns), PITCH)
     editor.finish()
 
 
-def taking_durations(proto: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
-    """Like `take_durations`, on a copy."""
+def taking_prosody(proto: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
+    """Like `take_prosody`, on a copy."""
     model = serialized.editable(proto)
-    take_durations(model, scratch)
+    take_prosody(model, scratch)
     return serialized.serialize(model)
+
+
+def _count_per_sample(editor: Editor, own: Value, given: Value) -> Value:
+    samples = editor.op("Gather", editor.op("Shape", given), ints(0))
+    return editor.op("Div", editor.op("Size", own), samples)
+
+
+def _replace_input(editor: Editor, reader: ir.Node, given: Value, output: str) -> None:
+    """Feed a node what is given, unless that is NaN, and show what it read before as an output."""
+    own = operand(reader, 0)
+    shown = editor.op("Identity", own)
+    shown.name = output
+    shown.type = _FLOAT
+    editor.graph.outputs.append(shown)
+
+    flat_given = editor.op("Reshape", given, ints(-1))
+    flat_own = editor.op("Reshape", own, ints(-1))
+    chosen = editor.op("Where", editor.op("IsNaN", flat_given), flat_own, flat_given)
+    reader.replace_input_with(0, editor.op("Reshape", chosen, editor.op("Shape", own)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitwright.data.roles import is_cache, token_input
 from bitwright.records import Array, Batch, DataOptions, Run, Signature, Tensors, TensorSpec
-from bitwright.records.voice import DURATIONS
+from bitwright.records.voice import PROSODY
 from bitwright.support.errors import InputError
 from bitwright.support.scratch import Scratch
 
@@ -78,9 +78,9 @@ class Evidence:
     def floats(self) -> dict[str, Array]:
         """The first batch's values of the `scored` outputs that are floating-point.
 
-        A voice's durations say nothing of its task, and are left out.
+        A voice's durations and pitch say nothing of its task, and are left out.
         """
-        arrays = {spec.name: self.outputs[0][spec.name] for spec in self.scored if spec.name != DURATIONS}
+        arrays = {spec.name: self.outputs[0][spec.name] for spec in self.scored if spec.name not in PROSODY}
         return {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
 
     def all_of(self, name: str) -> list[Array]:

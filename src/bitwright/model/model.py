@@ -12,6 +12,7 @@ from bitwright.graph import serialized
 from bitwright.graph.load import Loaded
 from bitwright.model.drivers.base import Driver
 from bitwright.model.drivers.catalog import DRIVERS
+from bitwright.model.drivers.voice import Voice
 from bitwright.records import Batch, DataOptions, Signature
 from bitwright.support.scratch import Scratch
 
@@ -63,8 +64,8 @@ class Model:
         """
         first = replace(self.graphs[0], signature=self.graphs[0].signature.taking(batch.inputs))
         graphs = (first, *self.graphs[1:])
-        if self.driver.recognizes(graphs):
-            return Model(graphs, type(self.driver)(graphs, options))
+        if isinstance(self.driver, Voice):
+            return Model(graphs, Voice(graphs, options))
         for kind in DRIVERS:
             if kind.roles == self.driver.roles and kind.suits(first.signature, batch, options):
                 return Model(graphs, kind(graphs, options))
@@ -76,7 +77,7 @@ def load_model(paths: Sequence[Path], driver: type[Driver], options: DataOptions
 
     Args:
         paths: The files, as the driver found them.
-        driver: The kind of driver, unless another recognizes the graphs.
+        driver: The kind of driver, unless the graphs are a voice's.
         options: What the user and the model's configs say about its use.
         scratch: Takes the large tensors.
 
@@ -85,5 +86,5 @@ def load_model(paths: Sequence[Path], driver: type[Driver], options: DataOptions
     """
     graphs = tuple(driver.load_graphs(paths, scratch))
     options = with_ultralytics_options(options, serialized.metadata(graphs[0].proto))
-    kind = next((kind for kind in DRIVERS if kind.recognizes(graphs)), driver)
+    kind = Voice if Voice.recognizes(graphs) else driver
     return Model(graphs, kind(graphs, options))

@@ -3,11 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from bitwright.graph.editor import Editor, Value, attribute, ints, operand
+from bitwright.graph.editor import TO_THE_END, Editor, Value, attribute, ints, operand
 from bitwright.graph.passes.softmax import softmax_wrapped_by
 
 _ALLOW_ZERO_SINCE = 14  # the opset that gave Reshape its attribute `allowzero`
-_TO_THE_END = 1 << 30  # as the end of a slice
 
 
 def one_along(editor: Editor, reduced: Value, axis: int) -> Value:
@@ -68,7 +67,7 @@ def keep_softmax_axes(editor: Editor) -> None:
             continue
         softmax, shape = wrapped
         axis = attribute(node, "axis", 1)
-        last_axes = editor.op("Slice", shape, ints(axis), ints(_TO_THE_END))
+        last_axes = editor.op("Slice", shape, ints(axis), ints(TO_THE_END))
         flat_length = editor.op("ReduceProd", last_axes)
         # Zeros keep the other axes. From a Concat, the runtime would make the last length a -1.
         flat_shape = editor.op("Pad", flat_length, ints(axis, 0))

@@ -39,20 +39,23 @@ def length_setters(graph: ir.Graph, given: Collection[ir.Node] = ()) -> set[Valu
     for node in walk.nodes_below(graph):
         if is_op(node, *_LENGTH_OPERANDS):
             lengths += [optional_operand(node, place) for place in _LENGTH_OPERANDS[node.op_type]]
-    return _behind(lengths, given)
+    return behind(lengths, given)
 
 
 def duration_rounding(graph: ir.Graph) -> ir.Node | None:
     """Find the one node that rounds what the model has learnt to predict into lengths, in float32."""
     roundings = {node for node in graph if is_op(node, *ROUNDINGS)}
     setters = length_setters(graph, roundings)
-    learnt = [node for node in roundings if node.outputs[0] in setters and _is_predicted(node)]
+    learnt = [node for node in roundings if node.outputs[0] in setters and is_predicted(node, ())]
     return learnt[0] if len(learnt) == 1 else None
 
 
-def _is_predicted(rounding: ir.Node) -> bool:
-    """Whether its input comes from the model's inputs by way of weights, and none of those is in half."""
-    sources = _behind(rounding.inputs, ())
+def is_predicted(reader: ir.Node, given: Collection[ir.Node]) -> bool:
+    """Whether a node's input comes from the model's inputs by way of weights, and none of those is in half.
+
+    What lies behind the `given` nodes does not count.
+    """
+    sources = behind(reader.inputs, given)
     makers = [value.producer() for value in sources]
     operands: list[Value] = []
     for node in makers:
@@ -62,8 +65,8 @@ def _is_predicted(rounding: ir.Node) -> bool:
     return bool(operands) and not is_half and any(value.is_graph_input() for value in sources)
 
 
-def _behind(results: Iterable[Value | None], given: Collection[ir.Node]) -> set[Value]:
-    """These tensors, and those whose values they are computed from."""
+def behind(results: Iterable[Value | None], given: Collection[ir.Node]) -> set[Value]:
+    """Find these tensors and those whose values they are computed from, back to the `given` nodes."""
     pending = list(results)
     reached: set[Value] = set()
     while pending:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bitwright.graph.editor import (
+    TO_THE_END,
     Editor,
     Value,
     attribute,
@@ -19,8 +20,6 @@ from bitwright.graph.editor import (
     optional_operand,
 )
 from bitwright.records import Array
-
-_TO_THE_END = 2**31 - 1  # as the end of a slice
 
 
 def upsample_by_phases(editor: Editor) -> None:
@@ -86,4 +85,4 @@ def _interleaved(editor: Editor, phases: Value, channels: int, stride: int, cuts
     before, after = cuts
     if not before and not after:
         return whole
-    return editor.op("Slice", whole, ints(before), ints(-after or _TO_THE_END), ints(2))
+    return editor.op("Slice", whole, ints(before), ints(-after or TO_THE_END), ints(2))

@@ -13,7 +13,7 @@ from bitwright.metrics.bounds import Estimate, bounded_score, jackknife
 from bitwright.metrics.evidence import Evidence
 from bitwright.metrics.signals.parts import holds_measures
 from bitwright.records import Array, Batch, Score, Tensors
-from bitwright.records.voice import DURATIONS, GIVEN_DURATIONS
+from bitwright.records.voice import GIVEN_PROSODY, PROSODY
 
 _CLOSE = 0.25  # of the output's variance. With a larger residual, `error` is about as strict
 _ROUNDING = 1e-6  # of a value: a difference under this is only float32's rounding
@@ -85,11 +85,11 @@ def _copies_of(output_name: str, input_name: str, evidence: Evidence) -> list[Co
 
 def find_copies(evidence: Evidence) -> list[Copy]:
     """Pair each output that is close to an input with the closest. One that only hands it on is left out."""
-    fed_back = {GIVEN_DURATIONS, *(name for _, name in evidence.data_options.state_pairs)}
+    fed_back = {GIVEN_PROSODY, *(name for _, name in evidence.data_options.state_pairs)}
     input_names = [name for name in evidence.batches[0].inputs if name not in fed_back]
     copies = []
     for spec in evidence.scored:
-        if spec.name == DURATIONS or not holds_measures(spec.name, evidence):
+        if spec.name in PROSODY or not holds_measures(spec.name, evidence):
             continue
         options = []
         for input_name in input_names:

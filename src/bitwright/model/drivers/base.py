@@ -121,11 +121,6 @@ class Driver:
         return [load(path, scratch) for path in paths]
 
     @classmethod
-    def recognizes(cls, graphs: Sequence[Loaded]) -> bool:
-        """Whether the graphs alone show that it is their driver, whatever the data."""
-        return False
-
-    @classmethod
     def suits(cls, signature: Signature, batch: Batch, options: DataOptions) -> bool:
         """Whether it is the driver for graphs in its roles, with data such as this batch."""
         return True

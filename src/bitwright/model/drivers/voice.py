@@ -2,7 +2,7 @@
 
 A duration that rounds the other way shifts all the sound after it, and no listener minds. So the two are
 judged apart. The durations are compared as an output of their own, and both models then speak with the
-float model's.
+float model's. The same goes for the pitch, where that drives an oscillator.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,21 +17,22 @@ from bitwright.backends import Session
 from bitwright.data.roles import token_input
 from bitwright.graph import serialized
 from bitwright.graph.analysis.lengths import ROUNDINGS, duration_rounding
-from bitwright.graph.durations import take_durations, taking_durations
+from bitwright.graph.analysis.oscillator import pitch_reader
 from bitwright.graph.load import Loaded
+from bitwright.graph.prosody import take_prosody, taking_prosody
 from bitwright.model.drivers.base import Driver, Role
 from bitwright.records import Array, Batch, DataOptions, Run, Signature, Tensors, TensorSpec
-from bitwright.records.voice import DURATIONS, GIVEN_DURATIONS, MOST_PHONEME_IDS
+from bitwright.records.voice import DURATIONS, GIVEN_PROSODY, MOST_PHONEME_IDS, PITCH
 from bitwright.support.errors import InputError
 from bitwright.support.events import assume
 from bitwright.support.scratch import Scratch
 
 _FLOAT32 = np.dtype(np.float32)
-_OWN_DURATIONS = {GIVEN_DURATIONS: np.full((1, 1), np.nan, np.float32)}
+_OWN_PROSODY = {GIVEN_PROSODY: np.full((1, 1), np.nan, np.float32)}
 
 
 class Voice(Driver):
-    """Its decisions are the durations."""
+    """Its decisions are its prosody: the durations, and any pitch."""
 
     adds_inputs = True
     gives_durations = True
@@ -43,24 +44,31 @@ class Voice(Driver):
 
     @classmethod
     def recognizes(cls, graphs: Sequence[Loaded]) -> bool:
+        """Whether the graphs are a voice's, which they show whatever the data."""
         signature = graphs[0].signature
         if len(graphs) > 1 or token_input(signature) is None or signature.operators.isdisjoint(ROUNDINGS):
             return False
         return duration_rounding(serialized.view(graphs[0].proto).graph) is not None
 
-    @classmethod
-    def suits(cls, signature: Signature, batch: Batch, options: DataOptions) -> bool:
-        return False
+    @cached_property
+    def _prosody(self) -> tuple[str, ...]:
+        """The names of the outputs that hold it."""
+        graph = serialized.view(self.graphs[0].proto).graph
+        rounding = duration_rounding(graph)
+        assert rounding is not None
+        return (DURATIONS,) if pitch_reader(graph, rounding) is None else (DURATIONS, PITCH)
 
     @cached_property
     def signature(self) -> Signature:
         own = self.data_signature
-        given = TensorSpec(GIVEN_DURATIONS, _FLOAT32, (None, None))
-        durations = TensorSpec(DURATIONS, _FLOAT32, None)
-        return replace(own, inputs=(*own.inputs, given), outputs=(*own.outputs, durations))
+        given = TensorSpec(GIVEN_PROSODY, _FLOAT32, (None, None))
+        prosody = [TensorSpec(name, _FLOAT32, None) for name in self._prosody]
+        return replace(own, inputs=(*own.inputs, given), outputs=(*own.outputs, *prosody))
 
     def announce(self) -> None:
         assume("durations", "compared on their own; both models then speak with the float model's")
+        if PITCH in self._prosody:
+            assume("pitch", "compared on its own; both models' oscillators then follow the float model's")
 
     # The teacher-forced pass
 
@@ -68,26 +76,28 @@ class Voice(Driver):
         return {name: name for name in serialized.output_names(self.graphs[0].proto)}
 
     def adapt_forced_pass(self, role: Role, model: ir.Model, scratch: Scratch) -> None:
-        take_durations(model, scratch)
+        take_prosody(model, scratch)
 
     def feeds(self, role: Role, tensors: Tensors) -> Tensors:
-        return {**_OWN_DURATIONS, **tensors}
+        return {**_OWN_PROSODY, **tensors}
 
     def decide(self, sessions: Sequence[Session], batches: Sequence[Batch]) -> list[Array]:
         run = self.in_use(sessions)
-        durations: list[Array] = []
+        decisions: list[Array] = []
         for batch in batches:
-            durations += list(run(batch.inputs)[DURATIONS].reshape(batch.size, -1))
-        return durations
+            outputs = run(batch.inputs)
+            prosody = [outputs[name].reshape(batch.size, -1) for name in self._prosody]
+            decisions += list(np.hstack(prosody))
+        return decisions
 
     def with_decisions(self, batch: Batch, decisions: Sequence[Array]) -> Batch:
-        inputs = {**batch.inputs, GIVEN_DURATIONS: np.stack(decisions)}
+        inputs = {**batch.inputs, GIVEN_PROSODY: np.stack(decisions)}
         return replace(batch, inputs=inputs, source_mask=batch.mask)
 
     # In use
 
     def as_checked(self, graph: onnx.ModelProto, scratch: Scratch) -> onnx.ModelProto:
-        return super().as_checked(taking_durations(graph, scratch), scratch)
+        return super().as_checked(taking_prosody(graph, scratch), scratch)
 
     def in_use(self, sessions: Sequence[Session]) -> Run:
         return lambda inputs: sessions[0](self.feeds(self.roles[0], inputs))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from bitwright.backends.cost_model import Work, total
-from bitwright.graph.editor import Editor, Value, ints, operand
+from bitwright.graph.editor import TO_THE_END, Editor, Value, ints, operand
 from bitwright.recipes.kernels.base import Encoded
 from bitwright.recipes.kernels.edits import corrected_bias, sites_in_graph
 from bitwright.recipes.kernels.int8_matmul import QuantizedInput
@@ -19,7 +19,6 @@ from bitwright.recipes.storage.base import IntegerEncoding, Storage
 from bitwright.records import Layer, Window
 
 _SWAP_STEPS_AND_CHANNELS = [0, 2, 1]
-_TO_THE_END = 2**31 - 1  # as the end of a slice
 # About what its nodes come to, once and for each tap: their bytes in a file, and their calls in a run.
 _NODE_BYTES = 500
 _TAP_BYTES = 250
@@ -96,6 +95,6 @@ def _by_tap(editor: Editor, steps: Value, window: Window) -> list[Value]:
     offsets = [tap * window.dilations[0] for tap in range(window.kernel[0])]
     slices = []
     for offset in offsets:
-        end = offset - offsets[-1] or _TO_THE_END
+        end = offset - offsets[-1] or TO_THE_END
         slices.append(editor.op("Slice", steps, ints(offset), ints(end), ints(1), ints(*window.strides)))
     return slices

@@ -13,8 +13,8 @@ from bitwright.backends import REFERENCE, Backend, RunError
 from bitwright.backends.device import Device
 from bitwright.backends.timing import latencies
 from bitwright.data.split import Split
-from bitwright.graph.durations import taking_durations
 from bitwright.graph.load import Loaded
+from bitwright.graph.prosody import taking_prosody
 from bitwright.metrics import Metric
 from bitwright.metrics.on_device import Witness, check_on_device
 from bitwright.model.model import Model
@@ -98,8 +98,8 @@ def pair(model_a: Model, model_b: Model, scratch: Scratch) -> list[ComparedModel
     (a,) = model_a.graphs
     (b,) = model_b.graphs
     if model_a.driver.gives_durations and model_b.driver.gives_durations:
-        a = _taking_durations(model_a, scratch)
-        b = _taking_durations(model_b, scratch)
+        a = _taking_prosody(model_a, scratch)
+        b = _taking_prosody(model_b, scratch)
     common = common_signature(a.signature, b.signature)
     repeatable_a, repeatable_b = with_one_noise([a.proto, b.proto], scratch)
     return [
@@ -108,9 +108,9 @@ def pair(model_a: Model, model_b: Model, scratch: Scratch) -> list[ComparedModel
     ]
 
 
-def _taking_durations(voice: Model, scratch: Scratch) -> Loaded:
+def _taking_prosody(voice: Model, scratch: Scratch) -> Loaded:
     (loaded,) = voice.graphs
-    return replace(loaded, proto=taking_durations(loaded.proto, scratch), signature=voice.signature)
+    return replace(loaded, proto=taking_prosody(loaded.proto, scratch), signature=voice.signature)
 
 
 def score(runs: Sequence[Run], metric: Metric, split: Split, most_batches: float) -> Score:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from bitwright.backends import REFERENCE, Mode, Session
 from bitwright.backends.base import Shape
-from bitwright.graph.editor import Editor, Value, ints, name_of
+from bitwright.graph.editor import TO_THE_END, Editor, Value, ints, name_of
 from bitwright.records import Array, Tensors
 from bitwright.support.scratch import Scratch
 
@@ -23,7 +23,6 @@ _PROBED_TYPES = (
 _NOT_DATA = ("Shape", "Size")
 _SLICE_HAS_STEPS_SINCE = 10  # an opset
 _PURE_INITIALIZERS_SINCE = 4  # an IR version. Before it, an initializer had to be an input too
-_TO_THE_END = 2**31 - 1  # as the end of a slice
 
 
 @dataclass(frozen=True)
@@ -165,5 +164,5 @@ def _add_probes(editor: Editor, names: Iterable[str], probe: Callable[[Value], V
 def _strided(editor: Editor, tensor: Value, strides: Shape) -> Value:
     axes = range(len(strides))
     starts = [0 for _ in axes]
-    ends = [_TO_THE_END for _ in axes]
+    ends = [TO_THE_END for _ in axes]
     return editor.op("Slice", tensor, ints(*starts), ints(*ends), ints(*axes), ints(*strides))

@@ -22,7 +22,7 @@ from bitwright.metrics import Metric
 from bitwright.model.prepared import Prepared
 from bitwright.model.scenario import Scenario
 from bitwright.records import Batch, DataOptions, Layer
-from bitwright.records.voice import GIVEN_DURATIONS
+from bitwright.records.voice import GIVEN_PROSODY
 from bitwright.support.cache import Cache
 
 MOST_TOKENS = 2048
@@ -179,7 +179,7 @@ def _long_inputs(
 def _acceptance(prepared: Prepared, metric: Metric, example: Batch) -> Callable[[Batch], bool]:
     """Make a test of whether the float model takes a batch, and gives numbers for it."""
     load = cache(lambda: prepared.open_reference(Mode.BRIEF))
-    decided = [name for name in example.inputs if name != GIVEN_DURATIONS]  # those fit only their own text
+    decided = [name for name in example.inputs if name != GIVEN_PROSODY]  # those fit only their own text
 
     def accepts(batch: Batch) -> bool:
         inputs = {name: example.inputs[name][: batch.size] for name in decided if name not in batch.inputs}

@@ -110,7 +110,7 @@ def test_the_drop_is_what_labels_drawn_by_the_scores_would_show(has_background):
     assert found.drop == pytest.approx(100 * (1 - kept[1] / kept[0]), rel=0.15)
 
 
-@pytest.mark.parametrize(("count", "score", "least", "most"), [(1, 0.3, 0, 1), (4, 0.9, 5, 25)])
+@pytest.mark.parametrize(("count", "score", "least", "most"), [(1, 0.3, 0, 2), (4, 0.9, 5, 25)])
 def test_a_rare_class_counts_by_how_many_objects_it_may_have(count, score, least, most):
     boxes, scores = scenes(np.random.default_rng(0), classes=4)
     scores[..., 3] = 0

@@ -119,7 +119,7 @@ def test_compare_lines_up_a_voice_that_speaks_more_slowly(model):
 def test_a_pitch_that_drives_an_oscillator_is_judged_apart_from_the_sound(tmp_path, no_benchmark):
     singer = voices.save(tmp_path, has_oscillator=True)
     plan = Plan({"intonation": "3bit-float"})
-    with pytest.raises(bitwright.BudgetError, match="error metric on .*'pitch"):
+    with pytest.raises(bitwright.BudgetError, match=r"error metric on .*'pitch"):
         bitwright.quantize(singer, SENTENCES, plan=plan, **QUICK)
     lenient = bitwright.quantize(singer, SENTENCES, plan=plan, max_error=100, **QUICK)
     assert judges(lenient.report)["audio"]["drop"] < 1e-3

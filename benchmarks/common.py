@@ -122,6 +122,18 @@ def make_parser(description: str | None, cases: Collection[str]) -> argparse.Arg
     return parser
 
 
+def add_only(parser: argparse.ArgumentParser, quantizers: Collection[str]) -> None:
+    """Add the flag that picks among a table's rows."""
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=quantizers,
+        default=quantizers,
+        metavar="QUANTIZER",
+        help="run only these rows: %(choices)s",
+    )
+
+
 def parse(parser: argparse.ArgumentParser, benchmark: str) -> Options:
     """Read the command line, and open this benchmark's part of the results folder."""
     given = parser.parse_intermixed_args()

@@ -22,6 +22,7 @@ from common import (
     CommandError,
     Options,
     Usage,
+    add_only,
     make_parser,
     parse,
     print_table,
@@ -129,14 +130,7 @@ def measure(case_name: str, quantizer: str, options: Options) -> list[str]:
 
 def main() -> None:
     parser = make_parser(__doc__, CASES)
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        choices=QUANTIZERS,
-        default=QUANTIZERS,
-        metavar="QUANTIZER",
-        help="run only these rows: %(choices)s",
-    )
+    add_only(parser, QUANTIZERS)
     options = parse(parser, "labelled")
     rows = []
     for case_name in options.cases:

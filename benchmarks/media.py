@@ -22,6 +22,7 @@ from common import (
     CommandError,
     Options,
     Usage,
+    add_only,
     make_parser,
     parse,
     print_table,
@@ -156,14 +157,7 @@ def measure(name: str, quantizers: Sequence[str], options: Options) -> list[list
 
 def main() -> None:
     parser = make_parser(__doc__, CASES)
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        choices=QUANTIZERS,
-        default=QUANTIZERS,
-        metavar="QUANTIZER",
-        help="run only these rows: %(choices)s",
-    )
+    add_only(parser, QUANTIZERS)
     options = parse(parser, "media")
     rows = []
     for name in options.cases:

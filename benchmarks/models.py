@@ -16,6 +16,7 @@ from common import (
     CommandError,
     Results,
     Usage,
+    add_only,
     make_parser,
     parse,
     print_table,
@@ -161,18 +162,12 @@ def three_bit_plan(model: Path) -> bitwright.Plan:
 
 def main() -> None:
     parser = make_parser(__doc__, REFERENCES)
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        choices=sorted(set().union(*QUANTIZERS.values())),
-        metavar="QUANTIZER",
-        help="of each case's rows, run only these: %(choices)s",
-    )
+    add_only(parser, sorted(set().union(*QUANTIZERS.values())))
     options = parse(parser, "models")
     rows = []
     speed_rows = []
     for case in options.cases:
-        quantizers = [name for name in QUANTIZERS[case] if options.only is None or name in options.only]
+        quantizers = [name for name in QUANTIZERS[case] if name in options.only]
         if not quantizers:
             continue
         comparison = Comparison(case, build_reference(case, options.data, options.work), options.results)

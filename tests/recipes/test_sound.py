@@ -116,3 +116,18 @@ def test_a_quiet_passage_keeps_its_detail_with_a_range_for_each_patch():
         relative(run(written(net, f"8bit-{k}", data), sound)[..., 32:], quiet) for k in ("token", "static")
     ]
     assert errors[0] < 0.1 < 0.5 < errors[1]
+
+
+@pytest.mark.parametrize(("groups", "is_joined"), [(24, True), (4, False)])
+def test_a_group_norm_with_a_group_for_each_channel_becomes_one_node(groups, is_joined):
+    net = Net()
+    features = net.conv(net.input("x", "N", 32, "T"), 24, 32, 3, name="layer")
+    grouped = net.op("Reshape", features, np.array([0, groups, -1]))
+    normal = net.op("InstanceNormalization", grouped, net.random(groups), net.random(groups), epsilon=0.1)
+    back = net.op("Reshape", normal, net.op("Shape", features))
+    net.output(net.op("Add", net.op("Mul", back, net.random(24, 1)), net.random(24, 1)), "N", 24, "U")
+
+    sound = {"x": net.random(16, 32, 17)}
+    exact = written(net, "float", sound)
+    assert ("Reshape" not in kernels(exact)) == is_joined
+    assert relative(run(exact, sound), run(net.model(), sound)) < 1e-6

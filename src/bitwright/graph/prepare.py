@@ -18,6 +18,7 @@ from bitwright.graph.passes.einsum import einsums_to_matmuls
 from bitwright.graph.passes.exact import shrink_exactly
 from bitwright.graph.passes.fusions import regroup_gelus
 from bitwright.graph.passes.gemm import split_gemms
+from bitwright.graph.passes.group_norms import join_group_norms
 from bitwright.graph.passes.opset import raise_opset
 from bitwright.graph.passes.rows import prune_rows
 from bitwright.graph.passes.sharing import share_weights, turn_tables_upright
@@ -88,7 +89,9 @@ def simplify(original: onnx.ModelProto, scratch: Scratch, gives_durations: bool 
     shrink_exactly(editor)
     einsums_to_matmuls(editor)
     spared = prune_rows(editor)
-    upsample_by_phases(editor)  # last, so that the names which calibrations hold stay as they were made
+    # These come last, so that the names which calibrations hold stay as they were made.
+    upsample_by_phases(editor)
+    join_group_norms(editor)
     proto = editor.finish()
 
     finished = Editor(proto, scratch)  # as later stages will see it: all constants typed, all uses in order

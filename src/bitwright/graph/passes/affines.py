@@ -23,7 +23,7 @@ from bitwright.graph.editor import (
 )
 from bitwright.records import Array
 
-_DEFAULT_EPSILON = 1e-5  # BatchNormalization's, in ONNX's specification
+DEFAULT_EPSILON = 1e-5  # of the norms, in ONNX's specification
 
 
 class _Affine(NamedTuple):
@@ -96,7 +96,7 @@ def _next_affine(editor: Editor, node: ir.Node) -> _Affine | None:
         return _batch_norm(editor, user, channels)
     if not (is_op(user, "Mul") or (is_conv and is_op(user, "Add"))):
         return None
-    vector = _channel_vector(editor, other_operand(user, result), channels, spatial_axes=len(shape) - 2)
+    vector = channel_vector(editor, other_operand(user, result), channels, spatial_axes=len(shape) - 2)
     if vector is None or not np.isfinite(vector).all():
         return None
     if is_op(user, "Mul"):
@@ -108,12 +108,12 @@ def _batch_norm(editor: Editor, norm: ir.Node, channels: int) -> _Affine | None:
     if any(constant_shape(value) != (channels,) for value in norm.inputs[1:]):
         return None
     gain, offset, mean, variance = (editor.array(operand(norm, index)) for index in range(1, 5))
-    epsilon = np.float32(attribute(norm, "epsilon", _DEFAULT_EPSILON))
+    epsilon = np.float32(attribute(norm, "epsilon", DEFAULT_EPSILON))
     factor = gain / np.sqrt(variance + epsilon)
     return _Affine(factor, offset - mean * factor)
 
 
-def _channel_vector(editor: Editor, value: Value, channels: int, spatial_axes: int) -> Array | None:
+def channel_vector(editor: Editor, value: Value, channels: int, spatial_axes: int) -> Array | None:
     """[channels]: a constant that broadcasts as one number for each channel, and adds no axis.
 
     `spatial_axes` follow the channel axis. A Conv's result also has a batch axis, which a MatMul's may lack.

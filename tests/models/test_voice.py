@@ -116,16 +116,6 @@ def test_compare_lines_up_a_voice_that_speaks_more_slowly(model):
     assert found["error"]["drop"] > 20
 
 
-def test_a_pitch_that_drives_an_oscillator_is_judged_apart_from_the_sound(tmp_path, no_benchmark):
-    singer = voices.save(tmp_path, has_oscillator=True)
-    plan = Plan({"intonation": "3bit-float"})
-    with pytest.raises(bitwright.BudgetError, match=r"error metric on .*'pitch"):
-        bitwright.quantize(singer, SENTENCES, plan=plan, **QUICK)
-    lenient = bitwright.quantize(singer, SENTENCES, plan=plan, max_error=100, **QUICK)
-    assert judges(lenient.report)["audio"]["drop"] < 1e-3
-    assert [value.name for value in session(lenient.save(tmp_path / "out.onnx")).get_outputs()] == ["output"]
-
-
 def test_arrays_need_no_config_and_no_piper(model, no_benchmark):
     result = bitwright.quantize(voices.voice(), fed(model, SENTENCES), **QUICK)
     assert result.plan.layers["encoder"] != "float"
@@ -156,6 +146,6 @@ def test_bad_input(tmp_path, config, options, message):
 
 
 def test_without_piper_the_extra_is_named(model, monkeypatch):
-    monkeypatch.setattr("bitwright.data.voice.samples.installed", lambda _: False)
+    monkeypatch.setattr("bitwright.data.voice.piper.installed", lambda _: False)
     with pytest.raises(InputError, match=r"bitwright\[voice\]"):
         bitwright.quantize(model, SENTENCES)

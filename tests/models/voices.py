@@ -1,4 +1,4 @@
-"""A small voice with Piper's inputs: phonemes get durations, and each frame is turned into sound."""
+"""Small voices with Piper's and Kokoro's inputs: phonemes get durations, and frames become sound."""
 
 import json
 import string
@@ -53,7 +53,7 @@ def _tone(net, frames):
     return net.op("Sin", net.op("CumSum", net.op("Mul", stretched, np.float32(0.1)), np.int64(2)))
 
 
-def voice(speakers=1, has_oscillator=False):
+def voice(speakers=1):
     net = Net()
     ids = net.input("input", "batch_size", "phonemes", dtype=np.int64)
     net.input("input_lengths", "batch_size", dtype=np.int64)
@@ -65,23 +65,37 @@ def voice(speakers=1, has_oscillator=False):
             "Gather", net.random(speakers, 1, 64), net.input("sid", "batch_size", dtype=np.int64)
         )
         embedded = net.op("Add", embedded, speaker)
+    wave = _sound(net, embedded, length_scale, noise_scale, has_oscillator=False)
+    return net.output(net.op("Unsqueeze", wave, _ints(1)), "batch_size", 1, 1, "time", name="output").model()
+
+
+def kokoro(tokens="input_ids"):
+    net = Net()
+    embedded = net.op("Gather", net.random(178, 64), net.input(tokens, 1, "phonemes", dtype=np.int64))
+    styled = net.op("Add", embedded, net.op("MatMul", net.input("style", 1, 256), net.random(256, 64) / 16))
+    length_scale = net.op("Reciprocal", net.input("speed", 1))
+    wave = _sound(net, styled, length_scale, noise_scale=None, has_oscillator=True)
+    return net.output(net.op("Squeeze", wave, _ints(1)), 1, "time", name="waveform").model()
+
+
+def _sound(net, embedded, length_scale, noise_scale, has_oscillator):
     hidden = net.op("Transpose", embedded, perm=[0, 2, 1])
     hidden = net.op("Tanh", net.conv(hidden, 128, 64, 5, pads=[2, 2], name="encoder"))
     durations = net.op("Mul", net.op("Exp", net.conv(hidden, 1, 128, 1, name="durations")), length_scale)
 
     frames = _frames(net, hidden, durations)
-    frames = net.op("Add", frames, net.op("Mul", net.op("RandomNormalLike", frames), noise_scale))
+    if noise_scale is not None:
+        frames = net.op("Add", frames, net.op("Mul", net.op("RandomNormalLike", frames), noise_scale))
     frames = net.op("Tanh", net.conv(frames, 32, 128, 3, pads=[1, 1], name="flow"))
     taps = net.random(32, 1, 2 * HOP, scale=0.05)
     wave = net.op("ConvTranspose", frames, taps, strides=[HOP], pads=[HOP // 2] * 2, name="upsample")
     if has_oscillator:
         wave = net.op("Add", wave, _tone(net, frames))
-    wave = net.op("Unsqueeze", net.op("Tanh", wave), _ints(1))
-    return net.output(wave, "batch_size", 1, 1, "time", name="output").model()
+    return net.op("Tanh", wave)
 
 
-def save(folder, speakers=1, name="voice.onnx", has_oscillator=False):
+def save(folder, speakers=1, name="voice.onnx"):
     path = folder / name
-    onnx.save(voice(speakers, has_oscillator), path)
+    onnx.save(voice(speakers), path)
     (folder / f"{name}.json").write_text(json.dumps(config(speakers)))
     return path

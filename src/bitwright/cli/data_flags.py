@@ -78,6 +78,9 @@ def other_data_flags(
     language: Annotated[
         str | None, flag(Heading.OTHER_DATA, "CODE", "What is spoken, or translated into, such as en.")
     ] = None,
+    voices: Annotated[
+        str | None, flag(Heading.OTHER_DATA, "PATH", "Kokoro's speakers: a .bin file or a folder.")
+    ] = None,
     state: Annotated[
         list[str] | None, flag(Heading.OTHER_DATA, "OUTPUT=INPUT", "Feed an output to the next step.")
     ] = None,

@@ -19,6 +19,8 @@ _CHATTY_PACKAGES = (
     "timm",
     "sentence_transformers",
     "piper",
+    "kokoro_onnx",
+    "phonemizer",
 )
 _ONE_AT_A_TIME = threading.RLock()  # torch traces through global state
 _MOST_REASON_CHARACTERS = 300  # of a library's message, which can run to pages

@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from bitwright.calibration.archive import observed
 from bitwright.data.split import Split, open_data
+from bitwright.data.voice.kokoro import is_kokoro
 from bitwright.graph import branches
 from bitwright.jobs.options import Request
 from bitwright.jobs.protected import input_files
@@ -149,6 +150,8 @@ def _chat_use(data: object, request: Request) -> ChatUse:
 
 
 def _check_use(source: Source, model: Model) -> None:
+    if source.data_options.voices is not None and not is_kokoro(model.driver.data_signature):
+        raise InputError("--voices is for Kokoro, which takes token ids, a style and a speed. Leave it out.")
     if source.has_several_graphs:
         return
     if source.data_options.language:

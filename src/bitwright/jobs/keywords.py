@@ -124,6 +124,9 @@ class DataKeywords(TextKeywords, ImageKeywords, total=False):
         Config | None, "The content of an encoder-decoder model's `generation_config.json`."
     ]
     voice_config: Annotated[Config | None, "The content of a Piper voice's `.onnx.json`."]
+    voices: Annotated[
+        PathLike | None, "Kokoro's speakers: one's `.bin` file, a folder of them, or an archive of several."
+    ]
     model_config: Annotated[
         Config | None, "The content of the model's `config.json`, which is evidence of its task."
     ]

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bitwright.data.sources import sample_files
+from bitwright.data.voice.styles import style_files
 from bitwright.jobs.options import Request
 from bitwright.model.model import Model
 from bitwright.sources.folder import companions
@@ -48,6 +49,8 @@ def input_files(
     else:
         paths += _paths_among([data], os.path.exists)
     paths += model.files
+    if source.data_options.voices is not None:
+        paths += style_files(Path(source.data_options.voices))
     paths += _read_with_model(named, source)
     if request.cache is not None:
         paths.append(entry_path(request.cache, "*"))

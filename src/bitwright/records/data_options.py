@@ -96,6 +96,7 @@ class DataOptions:
     language: str | None = None
     white_level: float | None = None
     voice_config: Config | None = None
+    voices: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         self._normalize()
@@ -116,6 +117,8 @@ class DataOptions:
             raise InputError(f"prompt is {self.prompt!r}. Give a text, or the name of one of the model's.")
         if not isinstance(self.language, str | None):
             raise InputError(f"language is {self.language!r}. Give a code, such as 'en'.")
+        if not isinstance(self.voices, str | os.PathLike | None):
+            raise InputError(f"voices is {self.voices!r}. Give the path of a file or a folder.")
         if len(self.text_column) > 2:
             raise InputError("Name one text column, or two for pairs.")
 

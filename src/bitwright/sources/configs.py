@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bitwright.data.processors import MALFORMED_CONFIG_ERRORS, with_processors
 from bitwright.data.text import tokenizer_files
+from bitwright.data.voice import kokoro, styles
 from bitwright.records.data_options import Config, DataOptions
 from bitwright.records.generation_settings import SETTINGS
 from bitwright.sources.sentence import modules as sentence_modules
@@ -54,7 +55,9 @@ def fill_options(
         config = read_config(folder / "config.json")
     try:
         data_options = with_processors(data_options, folder, config)
-        if folder:
+        if folder and config.get("model_type") == kokoro.MODEL_TYPE:  # its tokenizer takes phonemes, not text
+            data_options = _with_voices(data_options, folder / styles.FOLDER)
+        elif folder:
             data_options = _with_text_options(data_options, folder)
         if folder and loaded_config is None:  # a loaded model does not run through sentence-transformers
             prompt = sentence_modules.prompt(folder, data_options.prompt)
@@ -90,6 +93,10 @@ def _with_text_options(data_options: DataOptions, folder: Path) -> DataOptions:
         assume("pooling", f"{pooling}, from the model's modules.json")
     length_limit = tokenizer_files.length_limit(folder)
     return data_options.filled(tokenizer=tokenizer, length_limit=length_limit, pooling=pooling)
+
+
+def _with_voices(data_options: DataOptions, voices: Path) -> DataOptions:
+    return data_options.filled(voices=str(voices) if voices.is_dir() else None)
 
 
 def _class_names(config: Config) -> list[str] | None:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from bitwright.data.roles import quoted
 from bitwright.data.voice import config as voice
+from bitwright.data.voice import styles
 from bitwright.graph.external import locations
 from bitwright.graph.load import parse
 from bitwright.sources.chat_use import gets_fused_graph
@@ -58,7 +59,7 @@ def rounds_for_model(name: str, source: Source) -> list[Choose]:
                 refuse_own_code(folder, name)
             check_texts(source.data, fill_options(source.data_options, folder), source.chat, files)
         if model:
-            return [*model.graphs, *model.others, *_voice_configs(model.graphs, files)]
+            return [*model.graphs, *model.others, *_voice_files(model.graphs, files)]
         return [SHARD_INDEX] if SHARD_INDEX in files else []
 
     def weights(files: Sequence[str], folder: Path | None) -> list[str]:
@@ -90,7 +91,7 @@ def rounds_for_graph(name: str, graph: str) -> list[Choose]:
         paths = [PurePosixPath(file) for file in files]
         at_home = [str(path.relative_to(home)) for path in paths if path.is_relative_to(home)]
         configs = [str(home / file) for file in companions(at_home)]
-        return [graph, *configs, *_voice_configs([graph], files)]
+        return [graph, *configs, *_voice_files([graph], files)]
 
     def weights_and_modules(files: Sequence[str], folder: Path | None) -> list[str]:
         assert folder is not None
@@ -101,8 +102,10 @@ def rounds_for_graph(name: str, graph: str) -> list[Choose]:
     return [graph_and_configs, weights_and_modules]
 
 
-def _voice_configs(graphs: Sequence[str], files: Sequence[str]) -> list[str]:
-    return [graph + voice.SUFFIX for graph in graphs if graph + voice.SUFFIX in files]
+def _voice_files(graphs: Sequence[str], files: Sequence[str]) -> list[str]:
+    """Piper's configs, and Kokoro's speakers."""
+    configs = [graph + voice.SUFFIX for graph in graphs if graph + voice.SUFFIX in files]
+    return [*configs, *filter(styles.IN_FOLDER.fullmatch, files)]
 
 
 def _external_data(graphs: Sequence[str], files: Sequence[str], folder: Path) -> list[str]:

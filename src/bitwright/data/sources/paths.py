@@ -16,6 +16,7 @@ from bitwright.data.samples import SampleSet
 from bitwright.data.sources.listing import ARRAY_SUFFIXES, TEXT_SUFFIXES, having, list_files, text_files
 from bitwright.data.sources.texts import corpus_samples
 from bitwright.data.text.documents import open_corpus
+from bitwright.data.voice.samples import reads_phonemes
 from bitwright.records import DataOptions, Signature
 from bitwright.support.errors import InputError
 from bitwright.tables.formats import SUFFIXES as TABLE_SUFFIXES
@@ -29,7 +30,7 @@ def _takes_text(signature: Signature, data_options: DataOptions) -> bool:
     tokens = token_input(signature)
     if tokens is None:
         return False
-    has_reader = data_options.tokenizer is not None or data_options.voice_config is not None
+    has_reader = data_options.tokenizer is not None or reads_phonemes(signature, data_options)
     user_expects_text = has_reader or bool(data_options.text_column)
     return user_expects_text or tokens.name == "input_ids"
 

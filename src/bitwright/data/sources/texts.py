@@ -3,7 +3,7 @@
 from bitwright.data.samples import SampleSet
 from bitwright.data.text.documents import Corpus
 from bitwright.data.text.samples import text_samples
-from bitwright.data.voice.samples import voice_samples
+from bitwright.data.voice.samples import reads_phonemes, voice_samples
 from bitwright.records import DataOptions, Signature
 
 
@@ -13,5 +13,5 @@ def corpus_samples(name: str, corpus: Corpus, signature: Signature, data_options
     Raises:
         InputError: If text cannot fill the model's inputs, or the options do not suit the model.
     """
-    reader = text_samples if data_options.voice_config is None else voice_samples
+    reader = voice_samples if reads_phonemes(signature, data_options) else text_samples
     return reader(name, corpus, signature, data_options)

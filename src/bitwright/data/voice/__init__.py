@@ -1,1 +1,1 @@
-"""Text for a voice in Piper's format."""
+"""Text for a voice in Piper's or Kokoro's format."""

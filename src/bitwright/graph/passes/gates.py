@@ -16,11 +16,14 @@ from bitwright.graph.editor import Editor, Value
 GATED_SINCE = (1, 17)  # earlier releases do not inline an If, and would unpack on every call
 # The runtime makes ten passes at most, and what is left by then is run on every call, without a word.
 _STAGES = 8
+# Each stage unpacks this share of what the one before it did. A weight takes about ten times as much
+# memory while it is unpacked as it does from then on, so all stages then peak alike.
+_TAPER = 0.9
 _GATE = "unpacking gate"
 
 
 def spread(editor: Editor) -> None:
-    """Share out the editor's chains of unpacking evenly over the stages, the largest first.
+    """Share out the editor's chains of unpacking over the stages, the largest first.
 
     The graph computes the same. A small one is left as it is.
     """
@@ -33,7 +36,7 @@ def spread(editor: Editor) -> None:
     stage = 0
     done = 0
     for size, constants in chains:
-        end_of_stage = total * (stage + 1) / stages
+        end_of_stage = total * (1 - _TAPER ** (stage + 1)) / (1 - _TAPER**stages)
         if done and done + size / 2 > end_of_stage:
             gate = _next_gate(editor, gate)
             stage += 1

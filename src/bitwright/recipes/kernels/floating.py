@@ -17,10 +17,11 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 _PASSES_OVER_PATCHES = 0.5  # what copying them costs, by convolutions of 64 to 512 channels
 
 # The copies of a weight at the peak of loading, when the process holds the file and the runtime a packed
-# copy. Set by hand.
+# copy. From the peaks of chains of products and of convolutions.
 _COPIES_OF_A_TABLE = 2  # as it is stored, since its rows are widened on each call
 _COPIES_IF_UNCHANGED = 1.1
-_FLOAT_COPIES_IF_WIDENED = 1.5
+_FLOAT_COPIES_IF_CAST = 1.2
+_FLOAT_COPIES_IF_SCALED = 2.1  # codes are cast and then scaled, and a pass of folding keeps both
 # A tied embedding is widened, scaled and turned twice in one pass of folding, which keeps all four.
 _FLOAT_COPIES_IF_TIED = 4
 
@@ -56,7 +57,7 @@ class Floating(Kernel):
             return _COPIES_OF_A_TABLE * stored
         if storage.is_original:
             return int(_COPIES_IF_UNCHANGED * stored)
-        return stored + widened_bytes(layer)
+        return stored + widened_bytes(layer, storage)
 
     def write(self, editor: Editor, layers: Sequence[Encoded], smoothed: Smoothed, alone: bool) -> None:
         (encoded,) = layers
@@ -90,10 +91,12 @@ def work_without_layout(conv: Layer, positions: float) -> Work:
     }
 
 
-def widened_bytes(layer: Layer) -> int:
+def widened_bytes(layer: Layer, storage: Storage) -> int:
     """Estimate the memory that a weight takes in floats while the runtime widens it at load."""
-    is_tied = bool(layer.lookups and layer.sites)
-    copies = _FLOAT_COPIES_IF_TIED if is_tied else _FLOAT_COPIES_IF_WIDENED
+    if layer.lookups and layer.sites:
+        copies: float = _FLOAT_COPIES_IF_TIED
+    else:
+        copies = _FLOAT_COPIES_IF_SCALED if storage.quantized else _FLOAT_COPIES_IF_CAST
     return int(layer.size * layer.itemsize * copies)
 
 

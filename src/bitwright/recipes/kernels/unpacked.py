@@ -21,4 +21,4 @@ class Unpacked(Floating):
         return super().work(layer, Float32(32), positions)
 
     def memory(self, layer: Layer, storage: Storage) -> int:
-        return storage.nbytes(layer) + widened_bytes(layer)
+        return storage.nbytes(layer) + widened_bytes(layer, storage)

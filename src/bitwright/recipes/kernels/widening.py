@@ -51,7 +51,21 @@ class Widening(Floating):
         layer = encoded.layer
         widened = [_widened(editor, part, layer) for part in encoded.weights.parts]
         whole = reduce(partial(editor.op, "Add"), widened)
-        return editor.reshape(whole, *layer.shape)
+        weight = editor.reshape(whole, *layer.shape)
+        _put_off(editor, weight)
+        return weight
+
+
+def _put_off(editor: Editor, weight: Value) -> None:
+    """Keep a weight from being widened before its layer's input is ready.
+
+    Of a node's inputs, the runtime first computes the one whose maker stands last in the graph. Were that the
+    weight, it would widen every layer's before it ran any. So the weight's maker goes to the front.
+    """
+    maker = weight.producer()
+    assert maker is not None
+    editor.scope.remove(maker)
+    editor.scope.insert_before(editor.scope[0], maker)
 
 
 def _part_count(storage: Storage) -> int:

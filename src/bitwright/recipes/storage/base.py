@@ -116,11 +116,12 @@ class IntegerEncoding(Encoding):
         return editor.op("Mul", codes, self.scales(editor))
 
     def floats_in_layout(self, editor: Editor, layer: Layer) -> Value:
-        if layer.window is None:
+        if layer.kind not in ("conv", "constant") or layer.order[0] == 0:
             return super().floats_in_layout(editor, layer)
-        codes = editor.cast(self.integers_in_layout(editor, layer))
-        other_axes = [1] * (len(layer.shape) - 1)
-        return editor.op("Mul", codes, editor.reshape(self.scales(editor), -1, *other_axes))
+        # The weight's first axes are the matrix's columns.
+        row_axes = layer.order.index(0)
+        scales = editor.reshape(self.scales(editor), *layer.shape[:-row_axes], *[1] * row_axes)
+        return editor.op("Mul", editor.cast(self.integers_in_layout(editor, layer)), scales)
 
     def columns(self, editor: Editor, indices: Value) -> Value:
         def transposed() -> Value:

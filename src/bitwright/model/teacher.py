@@ -135,4 +135,4 @@ class _Completed(Stressor):
 
     def derive(self, batches: Sequence[Batch], use: Use, most: float, seed: int) -> Sequence[Batch]:
         given = [self._as_given(batch) for batch in batches]
-        return [self._teacher.complete(batch) for batch in self._inner.derive(given, use, most, seed)]
+        return list(in_parallel(self._teacher.complete, self._inner.derive(given, use, most, seed)))

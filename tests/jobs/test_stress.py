@@ -91,6 +91,28 @@ def accumulator():
     return net.output(net.linear(total, 64, 128, name="up"), "N", "T", 128)
 
 
+def test_a_wide_bound_on_a_few_long_inputs_gets_a_second_look(no_benchmark):
+    net = Net()
+    steps = net.input("x", "N", "T", 64)
+    lateness = net.op("CumSum", net.op("Abs", steps), np.int64(1))
+    shared = net.op("MatMul", lateness, np.ones((64, 1), np.float32) / 64)  # it is the same for all symbols
+    hidden = net.op("Add", steps, net.op("Mul", net.op("Mul", shared, shared), np.float32(0.02)))
+    weight = net.random(64, 32)
+    net.output(net.op("MatMul", hidden, weight - weight.mean(0), name="up"), "N", "T", 32)
+    data = {"x": net.random(48, 20, 64)}
+
+    def checked(budget):
+        options = {"metric": "ctc", "blank": 0, "plan": Plan({"up": "8bit-token"}), "max_drop": budget}
+        return inputs_of(bitwright.quantize(net.model(), data, **options))
+
+    at_ease = checked(90)
+    (own,), (long,) = (at_ease[name]["judges"] for name in ("held-out samples", "long inputs"))
+    least, most = max(own["upper_bound"], long["drop"] / 1.5), long["upper_bound"] / 1.5
+    assert least < most
+    in_doubt = checked((least + most) / 2)
+    assert in_doubt["long inputs"]["samples"] == at_ease["long inputs"]["samples"] + 16
+
+
 def test_a_series_is_checked_at_four_times_its_length(no_benchmark):
     net = accumulator()
     options = {"metric": "error", "plan": Plan({"up": "8bit-static"}), "max_drop": 20}

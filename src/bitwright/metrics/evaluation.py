@@ -90,6 +90,15 @@ class Baseline:
         """
         load = cache(self.load)
         own_set = EvaluationSet(self.metrics, own, self._references(load, own, stage), spare)
+        return own_set, self._stress_sets(load, stress, stage)
+
+    def record_stress(self, stress: Sequence[InputSet], stage: str) -> list[EvaluationSet]:
+        """Like `record`, for stress samples alone."""
+        return self._stress_sets(cache(self.load), stress, stage)
+
+    def _stress_sets(
+        self, load: Callable[[], Run], stress: Sequence[InputSet], stage: str
+    ) -> list[EvaluationSet]:
         stress_sets = []
         for inputs in stress:
             try:
@@ -99,7 +108,7 @@ class Baseline:
                 fall_back(__name__, message)
             else:
                 stress_sets.append(EvaluationSet(self.metrics, inputs, references))
-        return own_set, stress_sets
+        return stress_sets
 
     def _references(self, load: Callable[[], Run], inputs: InputSet, stage: str) -> Mapping[int, Reference]:
         count = len(inputs.batches)

@@ -55,6 +55,21 @@ class StressSource:
                 sets.append(InputSet(stressor.name, derived, self._driver_for(stressor)))
         return sets
 
+    def enlarged(self, inputs: InputSet, batches: Sequence[Batch]) -> InputSet | None:
+        """Add to the check's stress samples of one kind, if they are few and a count on them is noisy.
+
+        Args:
+            inputs: Those that it has.
+            batches: The user's own, which they were made from.
+        """
+        if not self.needs_many or inputs.samples > Use.SECOND_LOOK.least:
+            return None
+        for stressor in self.coverage.stressors:
+            if stressor.name == inputs.name and stressor.can_make_more:
+                more = stressor.derive(batches, Use.SECOND_LOOK, 0, self.seed)
+                return replace(inputs, batches=[*inputs.batches, *more])
+        return None
+
     def _wanted(self, stressor: Stressor, batches: int, use: Use) -> float:
         if use is Use.CALIBRATION:
             return min(stressor.share * max(batches, tuning.STRESS_CHEAP_WORK / self.work), batches)

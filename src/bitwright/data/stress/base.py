@@ -21,11 +21,13 @@ class Use(IntEnum):
     CALIBRATION = 0
     SEARCH = 1
     CHECK = 2
+    SECOND_LOOK = 3
+    """More for the check, where its own are too few to tell."""
 
     @property
     def least(self) -> int:
         """The fewest samples that this use needs, whatever they cost."""
-        return {Use.CALIBRATION: 1, Use.SEARCH: 2, Use.CHECK: LEAST_FOR_BOUND}[self]
+        return (1, 2, LEAST_FOR_BOUND, 2 * LEAST_FOR_BOUND)[self]
 
 
 class Stressor(ABC):
@@ -39,6 +41,8 @@ class Stressor(ABC):
     """The share of a stage's allowance of work that they may take."""
     allowance_to_count: float = tuning.STRESS_ALLOWANCE_TO_COUNT
     """Their share of the check's allowance, where the metric counts decisions."""
+    can_make_more: bool = False
+    """Whether it makes other samples from the same batches for each use."""
     state: StatePairs = ()
     """The outputs that each batch hands to the next, where the user's samples do not."""
 

@@ -20,7 +20,7 @@ SHORT_TOKENS = (8, 16, 12)
 # The shares of the longest length that long inputs take in turn. By hand.
 _LENGTH_SHARES = (1, 1 / 4, 1 / 2, 1 / 4, 1 / 4)
 # The most long inputs for each use. By hand: more would tighten a bound by little.
-_MOST_SAMPLES = {Use.CALIBRATION: 32, Use.SEARCH: 32, Use.CHECK: 96}
+_MOST_SAMPLES = {Use.CALIBRATION: 32, Use.SEARCH: 32, Use.CHECK: 96, Use.SECOND_LOOK: 32}
 # The queries that long inputs are spread over. By hand: a few more than a bound over queries needs.
 _QUERIES = 6
 
@@ -62,6 +62,7 @@ class LongInputs(Stressor):
     share = tuning.LONG_CALIBRATION_SHARE
     allowance = tuning.LONG_ALLOWANCE
     allowance_to_count = tuning.LONG_ALLOWANCE
+    can_make_more = True
 
     @staticmethod
     def least_for(lengths: Sequence[int]) -> int:

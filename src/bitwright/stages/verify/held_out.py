@@ -1,8 +1,8 @@
 """Chooses what plans are checked on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from bitwright.data.split import Split, joined
 from bitwright.data.stress.base import Use
@@ -28,6 +28,8 @@ class HeldOut:
     coverage: Coverage
     reach: Mapping[str, int]
     """The most samples that each effort would score, from the one in use upwards."""
+    enlarged: Callable[[InputSet], InputSet | None]
+    """See `StressSource.enlarged`."""
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -41,7 +43,9 @@ def held_out(split: Split, workload: Workload, stress: StressSource, settings: S
     batches = workload.affordable(split.held_out, allowance)
     own = InputSet(SAMPLES, joined(batches, split.spare), stress.driver)
     derived = stress.derive(batches, Use.CHECK, allowance)
-    return HeldOut(own, len(split.spare), tuple(derived), stress.coverage, _reach(split, workload, settings))
+    reach = _reach(split, workload, settings)
+    enlarged = partial(stress.enlarged, batches=batches)
+    return HeldOut(own, len(split.spare), tuple(derived), stress.coverage, reach, enlarged)
 
 
 def with_large_batches(data: HeldOut, workload: Workload, settings: Settings) -> HeldOut:

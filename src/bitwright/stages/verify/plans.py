@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bitwright.backends import Backend, Session
@@ -10,7 +11,7 @@ from bitwright.graph.load import load
 from bitwright.graph.save import embed_weights, save
 from bitwright.metrics import MetricSet
 from bitwright.metrics.checks import SAMPLES, checks_of, complaint, widened, widening
-from bitwright.metrics.evaluation import Baseline, evaluate_stress
+from bitwright.metrics.evaluation import Baseline
 from bitwright.metrics.on_device import carried_to_device
 from bitwright.model.prepared import Prepared
 from bitwright.recipes.catalog import Choices
@@ -21,8 +22,11 @@ from bitwright.records.findings import DeviceCheck
 from bitwright.stages.verify.device import Calls, try_on_device
 from bitwright.stages.verify.held_out import HeldOut
 from bitwright.stages.verify.rule import choose_plan
+from bitwright.stages.verify.stress import StressCheck
 from bitwright.support.events import fall_back, report, step
 from bitwright.support.memory import release_memory
+
+_FLOAT_STAGE = "run on held-out data"
 
 
 def verify(
@@ -51,8 +55,9 @@ def verify(
         NonePassedError: If the rule leaves no plan to ship.
     """
     metrics = baseline.metrics
-    own_set, stress_sets = baseline.record(data.own, data.stress, "run on held-out data", data.spare)
+    own_set, stress_sets = baseline.record(data.own, data.stress, _FLOAT_STAGE, data.spare)
     added_errors = widening(len(candidates))
+    stress = StressCheck(stress_sets, data.enlarged, partial(baseline.record_stress, stage=_FLOAT_STAGE))
     files: dict[int, tuple[Path, ...]] = {}
     on_device: list[Trial] = []
 
@@ -69,8 +74,7 @@ def verify(
         score = widened(own_score, added_errors)
         stressed = {}
         if candidate.is_safest or not metrics.objections(score, strict=True):
-            scores = evaluate_stress(stress_sets, plan, stage, own_score, loss)
-            stressed = {name: widened(each, added_errors) for name, each in scores.items()}
+            stressed = stress.scores(plan, stage, own_score, loss, added_errors)
         trial = Trial(candidate.choices, score, loss, nbytes, stressed, seconds=candidate.seconds)
         if backend.device is None or not _may_ship(trial, candidate, metrics):
             return trial
@@ -93,7 +97,7 @@ def verify(
         if trial.score.failure:
             fall_back(__name__, f"A plan of {trial.nbytes:,} bytes was passed over. {trial.score.failure}")
 
-    checked = [data.own, *(inputs for inputs in data.stress if inputs.name in chosen.stress)]
+    checked = [data.own, *stress.behind(chosen.stress)]
     extents = {each.name: data.coverage.extent(each.batches, bool(each.driver.state)) for each in checked}
     return Verified(safest_first, chosen, files[place], data.reach, extents)
 

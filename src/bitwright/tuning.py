@@ -217,6 +217,8 @@ HELD_TO_FLOAT_BYTES = 20_000_000
 # The time of such a plan, over the float model's. That is estimated with our exact rewrites, which save about
 # so much in the models of benchmarks/media.py.
 AS_FAST_AS_FLOAT = 1.04
+# The memory of its weights, over the float model's. The rest is kept back for its nodes, which are more.
+AS_LIGHT_AS_FLOAT = 0.7
 # A larger float model is never copied into memory. Its products are then a little slower.
 MOST_COPIED_BYTES = 3_000_000_000
 # A session's own upkeep, fitted to the measured peaks.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bitwright import tuning
 from bitwright.backends import Footprint
 from bitwright.data.stress.coverage import Extent
 from bitwright.recipes.catalog import Choices, Recipe
@@ -79,6 +80,12 @@ class Costs:
     """The metric's drop grows as the loss to half this power."""
     is_held_to_float: bool = False
     """Whether the default plan must be no heavier and no slower than the float model."""
+
+    @property
+    def as_light_as_float(self) -> float:
+        """The memory that such a plan is kept under if it can be, which leaves room for what is missed."""
+        of_float_weights = self.in_float.memory - self.other.memory
+        return self.other.memory + tuning.AS_LIGHT_AS_FLOAT * of_float_weights
 
 
 # Plans that were run

@@ -12,7 +12,9 @@ from bitwright.recipes.smoothed import Smoothed
 from bitwright.recipes.storage.base import Form, IntegerEncoding, Storage
 from bitwright.records import Layer
 
-_COPIES_AT_LOAD = 2  # the file's, and the runtime's
+# At the peak, from chains of products and of convolutions.
+_COPIES_AS_STORED = 1.2
+_BYTES_IF_UNPACKED = 2.2  # of a weight's part that is unpacked at load
 _NODE_BYTES = 300  # about what its nodes take in a file
 _PASSES_TO_WIDEN = 4  # a DequantizeLinear with a scale for each column, as timed on a Zen 4
 
@@ -44,7 +46,9 @@ class Widening(Floating):
 
     def memory(self, layer: Layer, storage: Storage) -> int:
         unpacked_parts = _part_count(storage) - 1
-        return _COPIES_AT_LOAD * (storage.nbytes(layer) + unpacked_parts * layer.size)
+        return int(
+            _COPIES_AS_STORED * storage.nbytes(layer) + _BYTES_IF_UNPACKED * unpacked_parts * layer.size
+        )
 
     def weight(self, editor: Editor, encoded: Encoded) -> Value:
         """Runtimes do not fold a DequantizeLinear. The Reshape keeps them from fusing it with the layer."""

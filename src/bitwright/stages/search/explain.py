@@ -55,12 +55,13 @@ def _is_clearly_smaller(other: Point | None, chosen: Point) -> bool:
 
 
 def _is_held_to_float(estimates: Estimates, chosen: Point, prefer: str) -> bool:
-    in_float = estimates.program.costs.in_float
-    if not estimates.program.costs.is_held_to_float or prefer != "balanced":
+    costs = estimates.program.costs
+    if not costs.is_held_to_float or prefer != "balanced":
         return False
     free = estimates.preference(prefer).best_at_any_cost(chosen.loss)
     is_worse_than_float = free is not None and (
-        free.memory > in_float.memory or free.seconds > tuning.AS_FAST_AS_FLOAT * in_float.seconds
+        free.memory > costs.as_light_as_float
+        or free.seconds > tuning.AS_FAST_AS_FLOAT * costs.in_float.seconds
     )
     return is_worse_than_float and _is_clearly_smaller(free, chosen)
 

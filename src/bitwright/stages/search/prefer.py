@@ -54,14 +54,16 @@ class Preference:
         costs = self.program.costs
         if point is None or self.prefer != "balanced" or not costs.is_held_to_float:
             return point
-        has_own_limit = self.program.most_memory < math.inf
-        most_memory = math.inf if has_own_limit else costs.in_float.memory
+        with_room, at_most = costs.as_light_as_float, float(costs.in_float.memory)
+        if self.program.most_memory < math.inf:  # the user's own limit takes their place
+            with_room = at_most = math.inf
         most_seconds = tuning.AS_FAST_AS_FLOAT * costs.in_float.seconds
-        if point.memory <= most_memory and point.seconds <= most_seconds:
+        if point.memory <= with_room and point.seconds <= most_seconds:
             return point
-        no_heavier = UNLIMITED._replace(loss=loss, memory=most_memory)
+        no_heavier = UNLIMITED._replace(loss=loss, memory=at_most)
         no_slower_either = no_heavier._replace(seconds=most_seconds)
-        return self._best(no_slower_either) or self._best(no_heavier) or point
+        lighter = no_slower_either._replace(memory=with_room)
+        return self._best(lighter) or self._best(no_slower_either) or self._best(no_heavier) or point
 
     def best_at_any_cost(self, loss: float) -> Point | None:
         """Like `best`, though the plan may be heavier or slower than the float model."""

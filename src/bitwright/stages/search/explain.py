@@ -19,6 +19,7 @@ from bitwright.support.threads import in_parallel
 _FRONT = (0.03, 0.1, 0.3, 0.6, 1, 2, 5)
 # How far from the best a point of the front may be, as a share of its price. Set by hand, to solve sooner.
 _FRONT_GAP = 0.01
+_ABOUT_THE_SAME_LOSS = 1.5  # times a plan's. With exactly its own, no layer could leave float
 
 
 def explain(
@@ -58,7 +59,7 @@ def _is_held_to_float(estimates: Estimates, chosen: Point, prefer: str) -> bool:
     costs = estimates.program.costs
     if not costs.is_held_to_float or prefer != "balanced":
         return False
-    free = estimates.preference(prefer).best_at_any_cost(chosen.loss)
+    free = estimates.preference(prefer).best_at_any_cost(_ABOUT_THE_SAME_LOSS * chosen.loss)
     is_worse_than_float = free is not None and (
         free.memory > costs.as_light_as_float
         or free.seconds > tuning.AS_FAST_AS_FLOAT * costs.in_float.seconds

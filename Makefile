@@ -26,7 +26,7 @@ BENCH_WORK ?= build/bench/models
 BENCH_FLAGS ?=
 BENCH_OPTIONS = --data $(BENCH_DATA) --work $(BENCH_WORK) $(BENCH_FLAGS)
 
-.PHONY: demo lint test test-torch test-heavy lock bench-data bench
+.PHONY: demo lint test test-base test-torch test-heavy lock bench-data bench
 
 $(VENV)/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -66,10 +66,13 @@ lint: $(VENV)/.dev
 test-torch: $(TORCH_VENV)/.ready
 	$(TORCH)/python -m pytest -q -m torch tests/models
 
-test: $(VENV)/.dev
-	$(MAKE) -j 2 test-torch lint  # each keeps one core busy
+# Each worker starts on a run of neighbouring tests, so that a module's fixtures and kernels are mostly made once.
+test-base: lint
 	$(BIN)/python -m compileall -q src  # for the many commands that tests start, where Python keeps no bytecode
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test: $(VENV)/.dev
+	$(MAKE) -j 2 test-torch test-base
 
 test-heavy: .venv-heavy/.ready .venv-loaders/.ready bench-data
 	$(HEAVY)/pytest -q -m 'heavy or torch' -k 'not sentence_transformers and not optimum'

@@ -27,7 +27,13 @@ class Use(IntEnum):
     @property
     def least(self) -> int:
         """The fewest samples that this use needs, whatever they cost."""
-        return (1, 2, LEAST_FOR_BOUND, 2 * LEAST_FOR_BOUND)[self]
+        by_use = {
+            Use.CALIBRATION: 1,
+            Use.SEARCH: 2,
+            Use.CHECK: LEAST_FOR_BOUND,
+            Use.SECOND_LOOK: 2 * LEAST_FOR_BOUND,
+        }
+        return by_use[self]
 
 
 class Stressor(ABC):

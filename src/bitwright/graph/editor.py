@@ -50,6 +50,17 @@ def is_op(node: ir.Node | None, *kinds: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in kinds
 
 
+def sole_followers(node: ir.Node, *kinds: str) -> list[ir.Node] | None:
+    """List the nodes after this one, if each alone reads the one before and they are of these types."""
+    chain = [node]
+    for kind in kinds:
+        user = sole_user(chain[-1].outputs[0])
+        if user is None or not is_op(user, kind):
+            return None
+        chain.append(user)
+    return chain[1:]
+
+
 def operand(node: ir.Node, index: int) -> Value:
     """Return an input that the node must have."""
     value = node.inputs[index]

@@ -15,7 +15,7 @@ from bitwright.graph.editor import (
     name_of,
     operand,
     other_operand,
-    sole_user,
+    sole_followers,
     users,
 )
 
@@ -30,7 +30,7 @@ def regroup_gelus(editor: Editor) -> None:
     for node in editor.nodes():
         if not is_op(node, "Erf"):
             continue
-        followers = _sole_followers(node, "Add", "Mul", "Mul")
+        followers = sole_followers(node, "Add", "Mul", "Mul")
         if followers is None:
             continue
         add, halving, gating = followers
@@ -40,17 +40,6 @@ def regroup_gelus(editor: Editor) -> None:
         if half.const_value is not None and activation.const_value is None:
             gated = editor.op("Mul", activation, one_plus_erf)
             editor.replace(gating.outputs[0], editor.op("Mul", gated, half))
-
-
-def _sole_followers(node: ir.Node, *kinds: str) -> list[ir.Node] | None:
-    """The chain of nodes after this one, if each alone reads the one before and they are of these types."""
-    chain = [node]
-    for kind in kinds:
-        user = sole_user(chain[-1].outputs[0])
-        if user is None or not is_op(user, kind):
-            return None
-        chain.append(user)
-    return chain[1:]
 
 
 def avoid_skip_norms(editor: Editor) -> None:

@@ -15,7 +15,7 @@ from bitwright.graph.editor import (
     is_op,
     operand,
     other_operand,
-    sole_user,
+    sole_followers,
 )
 from bitwright.graph.passes.affines import DEFAULT_EPSILON, channel_vector
 
@@ -33,7 +33,7 @@ def _own_affine(norm: ir.Node) -> tuple[Value, Value]:
 
 def _join(editor: Editor, norm: ir.Node) -> None:
     conv = _conv_before(editor, norm)
-    followers = _users_in_turn(norm, "Reshape", "Mul", "Add")
+    followers = sole_followers(norm, "Reshape", "Mul", "Add")
     if conv is None or followers is None:
         return
     features = conv.outputs[0]
@@ -69,17 +69,6 @@ def _conv_before(editor: Editor, norm: ir.Node) -> ir.Node | None:
     if weight_shape is None or editor.array(operand(grouping, 1)).tolist() != [0, weight_shape[0], -1]:
         return None
     return conv
-
-
-def _users_in_turn(node: ir.Node, *kinds: str) -> list[ir.Node] | None:
-    chain = []
-    for kind in kinds:
-        user = sole_user(node.outputs[0])
-        if user is None or not is_op(user, kind):
-            return None
-        chain.append(user)
-        node = user
-    return chain
 
 
 def _is_shape_of(shape: Value, tensor: Value) -> bool:

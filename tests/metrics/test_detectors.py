@@ -149,6 +149,17 @@ def test_boxes_that_slip_under_the_threshold_are_estimated_steadily():
     assert np.std(found) < 0.5 * np.std(missing)
 
 
+def test_a_box_that_goes_is_priced_by_its_chance_over_that_of_the_threshold():
+    """With a background class, a score of 0.9 is a chance of 9 in 19, and one of 0.1 is 1 in 91."""
+    boxes = np.tile([10.0, 10, 40, 40], (32, 3, 1))
+    logits = np.tile(np.log([[9, 1], [1, 9], [1, 9]]), (32, 1, 1))
+    case = Case("auto", {"boxes": boxes, "logits": logits}, pictures(32))
+    (criterion,) = case.metric.criteria
+    digest = criterion.metric.digest(case.batches[0], {"boxes": boxes[:8], "logits": logits[:8]})
+    gone = {"boxes": boxes[:8, :0], "logits": logits[:8, :0]}
+    assert criterion.metric.distance(case.batches[0], digest, gone) == pytest.approx((9 / 19 - 1 / 91) ** 2)
+
+
 @pytest.mark.parametrize("scale", [640, 1])
 def test_keypoints_joined_to_a_grid_of_boxes(scale):
     rng = np.random.default_rng(0)

@@ -145,13 +145,14 @@ class DetectionMetric(Metric[list[_FloatImage], list[_Observed]]):
     def distance(self, batch: Batch, digest: list[_FloatImage], outputs: Tensors) -> float:
         """Compare each of the surest boxes with its nearest counterpart, since their order may change."""
         total = 0.0
+        cutoff = self.layout.chances(np.array(self._cutoff))
         for image, candidate in zip(digest, self._read(batch, outputs, _SEARCHED), strict=True):
             before = self.layout.chances(image.surest.scores)[:, None]
             after = self.layout.chances(candidate.scores)
             overlap = overlaps(image.surest.corners, candidate.corners)
             costs = (before - after) ** 2 + before * (1 - overlap) ** 2
             # A box that is gone has lost only as much as took it under the detector's own threshold.
-            cost_if_gone = np.maximum(before - self._cutoff, 0) ** 2
+            cost_if_gone = np.maximum(before - cutoff, 0) ** 2
             total += float(np.hstack([costs, cost_if_gone]).min(1).sum())
         return total / max(len(digest), 1)
 

@@ -111,7 +111,7 @@ class BoxLayout:
         if self.scores is None:
             return boxes, table[..., self.columns.index("s") : self.columns.rindex("s") + 1]
         scores = outputs[self.scores]
-        if scores.size == boxes.size // 4:  # one for each box
+        if self.background is None and scores.size == boxes.size // 4:  # one for each box, or no boxes
             return boxes, scores.reshape(*boxes.shape[:2], 1)
         if scores.ndim == 2:
             scores = scores[None]

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TORCH_VENV := .venv-torch
 TORCH := $(TORCH_VENV)/bin
 # On Linux, pip takes a CUDA build of several GB unless it is set to look in PyTorch's index of CPU builds.
-WITH_TORCH ?= torch==2.13.0 onnxruntime-genai onnxscript sentencepiece 'sentence-transformers>=6'
+WITH_TORCH ?= torch==2.13.0 onnxruntime-genai onnxscript sentencepiece 'sentence-transformers>=6' silero-vad
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # The versions that the two test environments get. They are constraints, so a package that a platform does not
 # need is left out. Where a version has no build for your Python, `make test LOCKED=no` takes the newest.
@@ -46,7 +46,7 @@ $(TORCH_VENV)/.ready: $(VENV)/.dev $(TORCH_LOCK)
 
 .venv-heavy/.ready: pyproject.toml
 	test -x $(HEAVY)/python || $(PYTHON) -m venv .venv-heavy
-	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]' 'sentence-transformers>=6' ultralytics
+	$(HEAVY)/python -m pip install --quiet --editable '.[dev,bench]' 'sentence-transformers>=6' silero-vad ultralytics
 	touch $@
 
 .venv-loaders/.ready: pyproject.toml

@@ -6,12 +6,10 @@ import numpy as np
 import onnx
 import pytest
 from models import voices
+from models.voices import fed
 
 import bitwright
 from bitwright import InputError, Plan
-from bitwright.data.split import joined
-from bitwright.jobs.inputs import open_inputs
-from bitwright.jobs.options import request_of
 
 kokoro_onnx = pytest.importorskip("kokoro_onnx")
 pytestmark = pytest.mark.filterwarnings("ignore::bitwright.BitwrightWarning")
@@ -39,11 +37,6 @@ def folder(tmp_path_factory):
     with (folder / "all.bin").open("wb") as archive:
         np.savez(archive, **STYLES)
     return folder
-
-
-def fed(model, data, **options):
-    with open_inputs(model, data, request_of(options), None) as inputs:
-        return [batch.inputs for batch in joined(inputs.split.calibration, inputs.split.held_out)]
 
 
 def content(inputs):

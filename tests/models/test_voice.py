@@ -10,13 +10,11 @@ import piper
 import pytest
 from graphs import session
 from models import voices
+from models.voices import fed
 from onnx import numpy_helper
 
 import bitwright
 from bitwright import InputError, Plan
-from bitwright.data.split import joined
-from bitwright.jobs.inputs import open_inputs
-from bitwright.jobs.options import request_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitwright.BitwrightWarning")
 
@@ -45,16 +43,12 @@ def judges(report):
     return {judge["metric"]: judge for judge in report["accuracy"]["judges"]}
 
 
-def fed(model, lines):
-    with open_inputs(model, lines, request_of({}), None) as inputs:
-        return [batch.inputs for batch in joined(inputs.split.calibration, inputs.split.held_out)]
-
-
 def test_the_layers_before_the_durations_shrink_too(result):
     assert result.plan.layers["encoder"] != "float"
     assert result.report["size"]["smaller"] > 2.5
     assert set(judges(result.report)) == {"audio", "error"}
     assert "long inputs" in str(result)
+    assert set(result.report["speed"]["input_shapes"]) == {"input", "input_lengths", "scales"}
 
 
 def test_piper_speaks_with_the_result_at_the_same_pace(model, saved):

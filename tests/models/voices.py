@@ -7,6 +7,10 @@ import numpy as np
 import onnx
 from graphs import Net
 
+from bitwright.data.split import joined
+from bitwright.jobs.inputs import open_inputs
+from bitwright.jobs.options import request_of
+
 HOP = 64
 _SYMBOLS = ["_", "^", "$", " ", ".", *string.ascii_lowercase, *"ɐɑɒæðəɚɛɜɡɪŋɔɹʃʊʌʒθˈˌː"]
 _WORDS = ["the", "dog", "cat", "man", "rides", "plays", "throws", "horse", "guitar", "onion", "outside"]
@@ -99,3 +103,8 @@ def save(folder, speakers=1, name="voice.onnx"):
     onnx.save(voice(speakers), path)
     (folder / f"{name}.json").write_text(json.dumps(config(speakers)))
     return path
+
+
+def fed(model, data, **options):
+    with open_inputs(model, data, request_of(options), None) as inputs:
+        return [batch.inputs for batch in joined(inputs.split.calibration, inputs.split.held_out)]

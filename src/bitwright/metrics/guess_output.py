@@ -94,7 +94,8 @@ def _lone_number(evidence: Evidence, name: str) -> Guess | None:
 def _lone_probability(evidence: Evidence, name: str, values: Array) -> Guess:
     is_positive = values > 0.5
     if not is_positive.any() or is_positive.all():
-        return Guess(("error", "class"), f"{name!r} lies between 0 and 1, but never crosses a half.")
+        why = f"{name!r} lies between 0 and 1, but does not cross a half in the first samples."
+        return Guess(("error", "class"), why)
     is_squashed = evidence.spec(name).last_op in ("Sigmoid", "Softmax")
     if (is_squashed and not mentions(name, *_MEASURE_WORDS)) or mentions(name, "prob"):
         return Guess(("class",), f"{name!r} is a lone probability, which counts as two classes.")

@@ -22,7 +22,7 @@ _WHISPER_DEFAULTS = {"n_fft": 400, "hop_length": 160, "chunk_length": 30, "featu
 _WAV2VEC2 = "Wav2Vec2FeatureExtractor"
 _WAV2VEC2_EPSILON = 1e-7  # added to the variance, as transformers does
 # Where the model has no window, clips are cut here. By hand: attention's memory grows with its square.
-_LONGEST_SECONDS = 30
+LONGEST_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _whisper(config: Config, rate: int) -> Extractor:
 
 
 def _build(config: Config, rate: int) -> Extractor:
-    window = _LONGEST_SECONDS * rate
+    window = LONGEST_SECONDS * rate
     if not config:
         return Extractor("the waveform", rate, window, np.asarray)
     name = _class_name(config)

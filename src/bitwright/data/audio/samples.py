@@ -7,8 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bitwright.data.audio.features import Extractor, extractor
+from bitwright.data.arrays.named import NamedArrays
+from bitwright.data.arrays.samples import ArrayReader
+from bitwright.data.audio.features import LONGEST_SECONDS, Extractor, extractor
 from bitwright.data.audio.files import load_clip, missing_sound_library
+from bitwright.data.audio.frames import detector_rate, detector_steps, is_voice_detector
 from bitwright.data.audio.transcripts import ctc_symbols, read_transcripts, spell
 from bitwright.data.media import nearly_all_blank, passed_over, readable
 from bitwright.data.roles import fits, fixed, quoted
@@ -53,6 +56,27 @@ def _sound_input(name: str, signature: Signature, data_options: DataOptions) -> 
     return spec, features
 
 
+def _refuse_silence(name: str, clips: Sequence[Path], rate: int, window: int) -> None:
+    """A silent clip is an ordinary input, but if nearly all are, they show nothing of how the model hears."""
+
+    def is_silent(clip: Path) -> bool:
+        sound, _ = load_clip(clip, rate, window)
+        middle = sound[len(sound) // _EDGE_PARTS : -len(sound) // _EDGE_PARTS]
+        return bool(np.ptp(middle) < 2 * _SILENT_AMPLITUDE)
+
+    if nearly_all_blank(clips, is_silent):
+        raise InputError(f"{name} has little but silence. Give clips like those that the model will hear.")
+
+
+def _detector_samples(
+    name: str, clips: Sequence[Path], signature: Signature, data_options: DataOptions
+) -> SampleSet:
+    rate = detector_rate(data_options)
+    _refuse_silence(name, clips, rate, LONGEST_SECONDS * rate)
+    steps = NamedArrays(name, detector_steps(clips, rate), is_batch=False)
+    return ArrayReader(signature, data_options).samples(name, lambda: [steps])
+
+
 @dataclass(frozen=True, eq=False)
 class _ClipReader:
     clips: Sequence[Path]
@@ -64,11 +88,6 @@ class _ClipReader:
     spec: TensorSpec
     features: Extractor
     notes: list[str]
-
-    def is_silent(self, clip: Path) -> bool:
-        sound, _ = load_clip(clip, self.features.rate, self.features.window)
-        middle = sound[len(sound) // _EDGE_PARTS : -len(sound) // _EDGE_PARTS]
-        return bool(np.ptp(middle) < 2 * _SILENT_AMPLITUDE)
 
     def _label(self, transcript: str) -> Array | None:
         if self.symbols and transcript:
@@ -106,7 +125,7 @@ class _ClipReader:
 def audio_samples(
     name: str, clips: Sequence[Path], files: Sequence[Path], signature: Signature, data_options: DataOptions
 ) -> SampleSet:
-    """Survey sound files. Each is one sample.
+    """Survey sound files. Each is one sample, but for a voice detector, which hears them as one stream.
 
     Args:
         name: What messages call the data.
@@ -120,6 +139,10 @@ def audio_samples(
     """
     notes_on_files = passed_over(files, clips, "sound")
     clips = readable(clips, missing_sound_library, notes_on_files)
+    if is_voice_detector(signature):
+        steps = _detector_samples(name, clips, signature, data_options)
+        return replace(steps, notes=[*steps.notes, *notes_on_files])
+
     spec, features = _sound_input(name, signature, data_options)
     notes: list[str] = []
     transcripts = read_transcripts(files, clips, data_options, notes)
@@ -128,9 +151,7 @@ def audio_samples(
     writes_text = bool(data_options.generation_config)
     reader = _ClipReader(clips, transcripts, symbols, writes_text, signature, spec, features, notes)
     assume("preprocessing", f"{features.name}, of one channel at {features.rate:,} Hz")
-    # A silent clip is an ordinary input, but if nearly all are, they show nothing of how the model hears.
-    if nearly_all_blank(clips, reader.is_silent):
-        raise InputError(f"{name} has little but silence. Give clips like those that the model will hear.")
+    _refuse_silence(name, clips, features.rate, features.window)
 
     keys = np.fromiter(map(file_key, clips), np.uint64)
     settings = repr((features.name, features.rate, features.window))

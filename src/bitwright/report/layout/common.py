@@ -10,6 +10,7 @@ from bitwright.metrics import MetricSet
 from bitwright.model.drivers.base import Call, Loop
 from bitwright.records import Score
 from bitwright.records.findings import DeviceCheck, RuntimeNeeds
+from bitwright.records.voice import GIVEN_PROSODY
 from bitwright.report import types
 
 T = TypeVar("T")
@@ -89,12 +90,13 @@ def processor() -> types.ProcessorInfo:
 
 def timing(faster: float | None, call: Call, loops: Sequence[Loop], threads: int) -> types.Timing:
     """Lay out a speed-up with what was timed: a call, any loops within it, and the threads."""
+    own_inputs = {name: array for name, array in call.inputs.items() if name != GIVEN_PROSODY}
     return {
         "faster": faster,
         "threads": threads,
         "decoding": call.is_cached_step,
         "steps": max((loop.steps for loop in loops), default=None),
-        "input_shapes": {name: list(array.shape) for name, array in call.inputs.items()},
+        "input_shapes": {name: list(array.shape) for name, array in own_inputs.items()},
         "processor": processor(),
     }
 

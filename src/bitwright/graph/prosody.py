@@ -13,12 +13,22 @@ from bitwright.support.scratch import Scratch
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
 
+def prosody_readers(graph: ir.Graph) -> dict[str, ir.Node]:
+    """Find the nodes that read the durations and any pitch, in a graph that has a `duration_rounding`."""
+    rounding = duration_rounding(graph)
+    assert rounding is not None
+    oscillator = pitch_reader(graph, rounding)
+    if oscillator is None:
+        return {DURATIONS: rounding}
+    return {DURATIONS: rounding, PITCH: oscillator}
+
+
 def take_prosody(model: ir.Model, scratch: Scratch) -> None:
     """Give a model with a `duration_rounding` the input `GIVEN_PROSODY`, and outputs for what it replaces."""
     editor = Editor(model, scratch)
-    rounding = duration_rounding(editor.graph)
-    assert rounding is not None
-    oscillator = pitch_reader(editor.graph, rounding)
+    readers = prosody_readers(editor.graph)
+    rounding = readers[DURATIONS]
+    oscillator = readers.get(PITCH)
 
     given = ir.Value(name=GIVEN_PROSODY, type=_FLOAT, shape=ir.Shape([None, None]))
     editor.graph.inputs.append(given)

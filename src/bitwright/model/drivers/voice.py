@@ -17,12 +17,11 @@ from bitwright.backends import Session
 from bitwright.data.roles import token_input
 from bitwright.graph import serialized
 from bitwright.graph.analysis.lengths import ROUNDINGS, duration_rounding
-from bitwright.graph.analysis.oscillator import pitch_reader
 from bitwright.graph.load import Loaded
-from bitwright.graph.prosody import take_prosody, taking_prosody
+from bitwright.graph.prosody import prosody_readers, take_prosody, taking_prosody
 from bitwright.model.drivers.base import Driver, Role
 from bitwright.records import Array, Batch, DataOptions, Run, Signature, Tensors, TensorSpec
-from bitwright.records.voice import DURATIONS, GIVEN_PROSODY, MOST_PHONEME_IDS, PITCH
+from bitwright.records.voice import GIVEN_PROSODY, MOST_PHONEME_IDS, PITCH
 from bitwright.support.errors import InputError
 from bitwright.support.events import assume
 from bitwright.support.scratch import Scratch
@@ -53,10 +52,7 @@ class Voice(Driver):
     @cached_property
     def _prosody(self) -> tuple[str, ...]:
         """The names of the outputs that hold it."""
-        graph = serialized.view(self.graphs[0].proto).graph
-        rounding = duration_rounding(graph)
-        assert rounding is not None
-        return (DURATIONS,) if pitch_reader(graph, rounding) is None else (DURATIONS, PITCH)
+        return tuple(prosody_readers(serialized.view(self.graphs[0].proto).graph))
 
     @cached_property
     def signature(self) -> Signature:

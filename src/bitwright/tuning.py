@@ -60,6 +60,10 @@ SMOOTHING_STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 # The crest factor, peak over deviation, above which channels count as sparse. A normal channel has 4 or 5,
 # and one after ViT's Gelu over 10.
 SPARSE_CREST = 8
+# A sparse tensor's range is widened until rounding leaves this share of its power as noise: 37 dB under it.
+HEADROOM_NOISE = 2e-4
+# And by at most this factor.
+MOST_HEADROOM = 4
 # About the share of the weights' rounding error that GPTQ leaves in the output.
 GPTQ_LEAVES = 0.4
 # By how much smoothing must cut the estimated error, where it is free.

@@ -81,7 +81,7 @@ def llama(tmp_path_factory):
     home = tmp_path_factory.mktemp("chat")
     model = chats.save_model(transformers, home / "llama", tie_word_embeddings=True)
     data = chats.save_chats(home / "chats.jsonl", chats.some_chats())
-    result = quantize(home / "llama", data, BUDGET)
+    result = quantize(home / "llama", data, BUDGET, tune_for="vnni")  # the same plan on every processor
     result.save(home / "out")
     return home, model, result
 

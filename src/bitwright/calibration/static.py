@@ -64,6 +64,7 @@ class Activation:
         """Choose the range with the least squared error on the sample, and widen it towards the extremes.
 
         The sample misses rare peaks, and clipping a peak harms a model far more than its squared error says.
+        A sparse tensor also gets room beyond the extremes.
         """
         observer = Observer(exact_values=0)
         observer.update(sample.rows)
